@@ -1,0 +1,157 @@
+//! Copy routines, chosen by size and by what the CPU offers at run time.
+//!
+//! All allow overlap, and all treat the bytes as plain data that another process may be changing.
+
+#[derive(Clone, Copy)]
+#[repr(C, packed)]
+struct Unaligned<T>(T);
+
+/// Copies `size_of::<T>()` to twice as many bytes, as a first and a last `T`.
+///
+/// # Safety
+/// As [`bytes`], with `len` in that range.
+#[inline(always)]
+unsafe fn ends<T: Copy>(from: *const u8, to: *mut u8, len: usize) {
+    let last = len - size_of::<T>();
+    // SAFETY: both accesses lie within the first `len` bytes, and `Unaligned` needs no alignment.
+    unsafe {
+        let head = from.cast::<Unaligned<T>>().read_volatile();
+        let tail = from.add(last).cast::<Unaligned<T>>().read_volatile();
+        to.cast::<Unaligned<T>>().write_volatile(head);
+        // Storing a word twice could undo the answer of a peer that saw the first store.
+        if last != 0 {
+            to.add(last).cast::<Unaligned<T>>().write_volatile(tail);
+        }
+    }
+}
+
+/// # Safety
+/// `from` must be readable and `to` writable for `len` bytes.
+#[inline(always)]
+pub(crate) unsafe fn bytes(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: each arm gets a length in its range; the rest is the caller's promise.
+    unsafe {
+        match len {
+            8..=16 => ends::<u64>(from, to, len),
+            33.. => long(from, to, len),
+            17..=32 => ends::<u128>(from, to, len),
+            4..=7 => ends::<u32>(from, to, len),
+            2..=3 => ends::<u16>(from, to, len),
+            1 => ends::<u8>(from, to, len),
+            0 => {}
+        }
+    }
+}
+
+/// # Safety
+/// As [`bytes`].
+#[inline(never)]
+unsafe fn long(from: *const u8, to: *mut u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if len >= x86::LOOP_FROM && x86::suits(from, to, len) {
+        // SAFETY: `suits` found AVX2 and no overlap.
+        return unsafe { x86::copy::<false>(from, to, len) };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { std::ptr::copy(from, to, len) }
+}
+
+/// # Safety
+/// As [`bytes`].
+pub(crate) unsafe fn bulk(from: *const u8, to: *mut u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if len >= x86::STREAM_FROM && x86::suits(from, to, len) {
+        // SAFETY: `suits` found AVX2 and no overlap.
+        return unsafe { x86::copy::<true>(from, to, len) };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { bytes(from, to, len) }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    /// From here libc may use `rep movsb`, which is erratic on lines that another CPU wrote.
+    pub const LOOP_FROM: usize = 2 << 10;
+    /// From here source and destination together outgrow a typical last-level cache.
+    pub const STREAM_FROM: usize = 8 << 20;
+    const STEP: usize = 128;
+    const PREFETCH: usize = 1024;
+
+    pub fn suits(from: *const u8, to: *mut u8, len: usize) -> bool {
+        from.addr().abs_diff(to.addr()) >= len && is_x86_feature_detected!("avx2")
+    }
+
+    /// # Safety
+    /// The CPU has AVX2, and the ranges are valid, apart and longer than 64 bytes.
+    #[target_feature(enable = "avx2")]
+    pub unsafe fn copy<const STREAM: bool>(from: *const u8, to: *mut u8, len: usize) {
+        let mut at = to.addr().wrapping_neg() % 64;
+        // SAFETY: every access is below `len`, the vector stores are aligned by the choice of
+        // `at`, and a prefetch cannot fault.
+        unsafe {
+            std::ptr::copy_nonoverlapping(from, to, at);
+            while at + STEP <= len {
+                if at + PREFETCH < len {
+                    _mm_prefetch::<_MM_HINT_T0>(from.add(at + PREFETCH).cast());
+                    _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(at + PREFETCH + 64).cast());
+                }
+                let (source, target) =
+                    (from.add(at).cast::<__m256i>(), to.add(at).cast::<__m256i>());
+                let values = [0, 1, 2, 3].map(|i| _mm256_loadu_si256(source.add(i)));
+                for (i, value) in values.into_iter().enumerate() {
+                    if STREAM {
+                        _mm256_stream_si256(target.add(i), value);
+                    } else {
+                        _mm256_store_si256(target.add(i), value);
+                    }
+                }
+                at += STEP;
+            }
+            if STREAM {
+                _mm_sfence();
+            }
+            std::ptr::copy_nonoverlapping(from.add(at), to.add(at), len - at);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::ViewMut;
+
+    #[test]
+    fn every_routine_copies_exactly_its_range() {
+        let source: Vec<u8> = (0..(8 << 20) + 200).map(|i| (i % 251) as u8).collect();
+        for len in (0..70).chain([2047, 2048, 2049, 5000, (8 << 20) + 77]) {
+            for shift in [0, 1, 33] {
+                let mut target = vec![0xff; len + 70];
+                let from = &source[3..3 + len];
+                ViewMut::from(&mut target[shift..]).stream_from(from.into());
+                assert!(
+                    target[shift..shift + len] == *from,
+                    "{len} bytes at {shift}"
+                );
+                assert!(
+                    target[..shift]
+                        .iter()
+                        .chain(&target[shift + len..])
+                        .all(|&b| b == 0xff)
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn overlapping_ranges_copy_as_if_buffered() {
+        for len in [3, 12, 30, 100, 9000] {
+            let mut bytes: Vec<u8> = (0..len + 1).map(|i| i as u8).collect();
+            let mut expected = bytes.clone();
+            expected.copy_within(..len, 1);
+            let all = ViewMut::from(&mut bytes[..]);
+            all.skip(1).copy_from(all.view());
+            assert_eq!(bytes, expected);
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! Every setting, with UCX's name where UCX has one, its default and its meaning.
+
+mod list;
+mod value;
+
+pub use list::{Filter, glob};
+pub use tracing::level_filters::LevelFilter;
+pub use value::{AtomicMode, format_size, parse_size};
+
+use crate::{Result, error};
+use std::time::Duration;
+use value::{Bounded, Value};
+
+/// One setting as a listing shows it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Entry {
+    /// The variable's name, with its `UCX_` prefix.
+    pub name: &'static str,
+    /// The value in force, as it could be typed.
+    pub value: String,
+    /// What it does.
+    pub meaning: String,
+}
+
+macro_rules! settings {
+    ($($(#[doc = $doc:literal])+ $field:ident: $type:ty $([$low:expr, $high:expr])? = $name:literal, $default:literal;)+) => {
+        /// The settings of a context. `None` stands for `auto`, and `usize::MAX` for `inf`.
+        #[derive(Clone, Debug, PartialEq)]
+        #[non_exhaustive]
+        pub struct Settings {
+            $($(#[doc = $doc])+ #[doc = concat!("\n\n`", $name, "`, by default `", $default, "`.")] pub $field: $type,)+
+        }
+
+        const NAMES: &[&str] = &[$($name),+];
+
+        impl Default for Settings {
+            fn default() -> Self {
+                Self { $($field: Value::parse($default).expect("a unit test parses every default"),)+ }
+            }
+        }
+
+        impl Settings {
+            fn assign(&mut self, name: &str, text: &str) -> Result<(), String> {
+                match name {
+                    $($name => {
+                        let value: $type = Value::parse(if text.is_empty() { $default } else { text })?;
+                        $(value.within($low, $high)?;)?
+                        self.$field = value;
+                    })+
+                    _ => return Err(format!("no such setting{}", suggestion(name))),
+                }
+                Ok(())
+            }
+
+            /// Checks values that were assigned to fields directly.
+            pub fn validate(&self) -> Result<()> {
+                $($(self.$field.within($low, $high).map_err(|why| error!(InvalidInput, "{}: {why}", $name))?;)?)+
+                Ok(())
+            }
+
+            /// Every setting, in the manual's order.
+            pub fn entries(&self) -> Vec<Entry> {
+                vec![$(Entry { name: $name, value: self.$field.show(), meaning: concat!($($doc),+).trim().into() }),+]
+            }
+        }
+    };
+}
+
+settings! {
+    /// The lanes to use: `all`, a list, or `^` and a list to leave out. UCX's aliases work.
+    lanes: Filter = "UCX_TLS", "all";
+    /// The network interfaces and RDMA ports to use, by name or pattern, such as `eth0,mlx5_*:1`.
+    net_devices: Filter = "UCX_NET_DEVICES", "all";
+    /// The size from which bcopy replaces short.
+    bcopy_thresh: Option<usize> = "UCX_BCOPY_THRESH", "auto";
+    /// The size from which zcopy replaces bcopy, on lanes that have it.
+    zcopy_thresh: Option<usize> = "UCX_ZCOPY_THRESH", "auto";
+    /// The size from which a message waits for its receive instead of travelling at once.
+    rndv_thresh: Option<usize> = "UCX_RNDV_THRESH", "auto";
+    /// The size from which an RDMA lane registers a buffer for one operation instead of copying it.
+    register_thresh: usize = "UCX_REGISTER_THRESH", "256K";
+    /// The most memory that a worker holds for messages and stream data that nobody has received.
+    max_unexpected: usize = "UCX_MAX_UNEXPECTED", "128M";
+    /// Who performs atomics on a region that does not say: `cpu` or `device`.
+    atomic_mode: AtomicMode = "UCX_ATOMIC_MODE", "cpu";
+    /// How long the network may stay silent before a peer behind it counts as failed.
+    peer_timeout: Duration [1, 86_400] = "UCX_PEER_TIMEOUT", "20s";
+    /// How long an incoming connection may take to prove itself before it is dropped.
+    handshake_timeout: Duration [0, 86_400] = "UCX_HANDSHAKE_TIMEOUT", "10s";
+    /// What is logged to standard error: `error`, `warn`, `info`, `debug` or `trace`. With `auto`,
+    /// Rust programs log to their own subscriber, and C programs and the tools log warnings.
+    log_level: Option<LevelFilter> = "UCX_LOG_LEVEL", "auto";
+
+    /// How many RDMA devices one large transfer is striped across.
+    max_rma_rails: u32 [1, 4] = "UCX_MAX_RMA_RAILS", "1";
+    /// The GID to use, instead of the choice by type and subnet.
+    ib_gid_index: Option<u32> [0, 255] = "UCX_IB_GID_INDEX", "auto";
+    /// The depth of each send queue, on `rc_verbs` and `dc`.
+    rc_tx_queue_len: u32 [4, 16_384] = "UCX_RC_TX_QUEUE_LEN", "256";
+    /// The depth of the shared receive queue.
+    rc_rx_queue_len: u32 [4, 65_535] = "UCX_RC_RX_QUEUE_LEN", "1024";
+    /// The depth of the send completion queue, which all queue pairs of a device share.
+    rc_tx_cq_len: u32 [4, 1 << 20] = "UCX_RC_TX_CQ_LEN", "4096";
+    /// How long a queue pair waits for an acknowledgement before it sends again.
+    rc_timeout: Duration [0, 3600] = "UCX_RC_TIMEOUT", "100ms";
+    /// How often it sends again before it fails. Soft-RoCE takes 7 as for ever.
+    rc_retry_count: u32 [0, 7] = "UCX_RC_RETRY_COUNT", "6";
+    /// How long a sender is told to wait when no receive buffer is posted.
+    rc_rnr_timeout: Duration [0, 1] = "UCX_RC_RNR_TIMEOUT", "1ms";
+    /// How often it then tries again; 7 is for ever.
+    rc_rnr_retry_count: u32 [0, 7] = "UCX_RC_RNR_RETRY_COUNT", "7";
+    /// The most DC initiators that a worker makes.
+    dc_num_dci: u32 [1, 1024] = "UCX_DC_MLX5_NUM_DCI", "32";
+    /// How many requests a peer may post on a DC initiator while others wait for one.
+    dc_quota: u32 [1, 65_535] = "UCX_DC_MLX5_QUOTA", "32";
+    /// The number of peers above which new ones use `dc` rather than `rc_verbs`.
+    dc_min_peers: u32 = "UCX_DC_MIN_PEERS", "64";
+}
+
+fn suggestion(name: &str) -> String {
+    let nearest = NAMES
+        .iter()
+        .min_by_key(|known| strsim::damerau_levenshtein(name, known));
+    nearest.map_or(String::new(), |known| format!("; the nearest is {known}"))
+}
+
+fn full_name(name: &str) -> String {
+    let name = name.trim().to_ascii_uppercase();
+    if name.starts_with("UCX_") {
+        name
+    } else {
+        format!("UCX_{name}")
+    }
+}
+
+impl Settings {
+    /// The defaults, changed by this process's `UCX_*` variables.
+    pub fn from_env() -> Result<Self> {
+        Self::from_env_with_prefix("")
+    }
+
+    /// As [`Settings::from_env`]; then `UCX_<prefix>_TLS` overrides `UCX_TLS`, and so on.
+    pub fn from_env_with_prefix(prefix: &str) -> Result<Self> {
+        let mut settings = Self::default();
+        for prefix in ["UCX".into(), format!("UCX_{prefix}")] {
+            for name in NAMES {
+                let variable = name.replacen("UCX", &prefix, 1);
+                if let Some(text) = std::env::var_os(&variable) {
+                    settings.set_as(&variable, name, &text.to_string_lossy())?;
+                }
+            }
+        }
+        Ok(settings)
+    }
+
+    /// Whether `name`, with or without `UCX_`, is a setting.
+    pub fn knows(name: &str) -> bool {
+        NAMES.contains(&full_name(name).as_str())
+    }
+
+    /// Sets `name`, with or without `UCX_`, from text. Empty text restores the default.
+    pub fn set(&mut self, name: &str, text: &str) -> Result<()> {
+        let name = full_name(name);
+        self.set_as(&name, &name, text)
+    }
+
+    fn set_as(&mut self, variable: &str, name: &str, text: &str) -> Result<()> {
+        let bare = text.trim().trim_matches(['"', '\'']).trim();
+        self.assign(name, bare)
+            .map_err(|why| error!(InvalidInput, "{variable}={text:?}: {why}"))
+    }
+
+    /// Logs a warning for each `UCX_*` variable that is no setting, once per process.
+    pub fn warn_of_unknown_variables() {
+        static ONCE: std::sync::Once = std::sync::Once::new();
+        ONCE.call_once(|| {
+            for (name, _) in std::env::vars_os() {
+                if let Some(warning) = unknown_variable(&name.to_string_lossy()) {
+                    tracing::warn!("{warning}");
+                }
+            }
+        });
+    }
+}
+
+fn unknown_variable(name: &str) -> Option<String> {
+    let rest = name.strip_prefix("UCX_")?;
+    // `UCX_MPI_TLS` is meant for the context whose prefix is `MPI`.
+    let prefixed = rest
+        .split_once('_')
+        .is_some_and(|(_, tail)| Settings::knows(tail));
+    (!NAMES.contains(&name) && !prefixed).then(|| {
+        format!(
+            "{name} is not a rucx setting and is ignored{}",
+            suggestion(name)
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_listed_value_reads_back() {
+        let defaults = Settings::default();
+        defaults.validate().unwrap();
+        let mut copy = defaults.clone();
+        for entry in defaults.entries() {
+            copy.set(entry.name, &entry.value).unwrap();
+        }
+        assert_eq!(copy, defaults);
+    }
+
+    #[test]
+    fn a_bad_value_names_its_variable_and_changes_nothing() {
+        let mut settings = Settings::default();
+        for (name, text) in [
+            ("ZCOPY_THRESH", "lots"),
+            ("RC_RETRY_COUNT", "8"),
+            ("PEER_TIMEOUT", "1ms"),
+            ("TLS", "^"),
+        ] {
+            let message = settings.set(name, text).unwrap_err().to_string();
+            assert!(
+                message.contains(&format!("UCX_{name}")) && message.contains(text),
+                "{message}"
+            );
+        }
+        assert_eq!(settings, Settings::default());
+    }
+
+    #[test]
+    fn an_unknown_variable_suggests_the_nearest() {
+        assert!(unknown_variable("UCX_TSL").unwrap().ends_with("UCX_TLS"));
+        assert_eq!(
+            ["UCX_TLS", "UCX_MPI_TLS", "PATH"].map(unknown_variable),
+            [None, None, None]
+        );
+    }
+}

@@ -1,0 +1,233 @@
+//! Reads and shows the values of settings the way that people type them.
+
+use crate::{Result, error};
+use std::time::Duration;
+use tracing::level_filters::LevelFilter;
+
+pub(super) trait Value: Sized {
+    fn parse(text: &str) -> Result<Self, String>;
+    fn show(&self) -> String;
+}
+
+pub(super) trait Bounded {
+    fn within(&self, low: u32, high: u32) -> Result<(), String>;
+}
+
+/// Who performs the atomics on a region. A NIC's atomics are not atomic against a CPU's, so all
+/// initiators must use the same one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum AtomicMode {
+    /// A CPU: the initiator's where it maps the region, otherwise the owner's.
+    #[default]
+    Cpu,
+    /// The owner's RDMA device, also for initiators on the owner's host.
+    Device,
+}
+
+/// Splits `1.5 MB` into `1.5` and `mb`.
+fn number_and_unit(text: &str) -> (&str, String) {
+    let text = text.trim();
+    let (number, unit) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit() && c != '.')
+            .unwrap_or(text.len()),
+    );
+    (number, unit.trim().to_lowercase())
+}
+
+/// Reads a size such as `8k`, `8 KB`, `1.5MiB` or `inf`. Units are powers of 1024, as in UCX.
+pub fn parse_size(text: &str) -> Result<usize> {
+    usize::parse(text).map_err(|why| error!(InvalidInput, "{text:?}: {why}"))
+}
+
+/// Shows a size exactly, in the largest unit that divides it: `8K`, `1000`, `inf`.
+pub fn format_size(size: usize) -> String {
+    let unit = [(40, 'T'), (30, 'G'), (20, 'M'), (10, 'K')]
+        .into_iter()
+        .find(|(shift, _)| size.trailing_zeros() >= *shift);
+    match (size, unit) {
+        (usize::MAX, _) => "inf".into(),
+        (1.., Some((shift, letter))) => format!("{}{letter}", size >> shift),
+        _ => size.to_string(),
+    }
+}
+
+impl Value for usize {
+    fn parse(text: &str) -> Result<Self, String> {
+        const EXPECTED: &str = "expected a size such as 512, 8k, 1MiB or inf";
+        let (number, unit) = number_and_unit(text);
+        let shift = match unit.as_str() {
+            "inf" | "infinity" | "unlimited" if number.is_empty() => return Ok(usize::MAX),
+            "" | "b" | "byte" | "bytes" => 0,
+            "k" | "kb" | "ki" | "kib" => 10,
+            "m" | "mb" | "mi" | "mib" => 20,
+            "g" | "gb" | "gi" | "gib" => 30,
+            "t" | "tb" | "ti" | "tib" => 40,
+            _ => return Err(EXPECTED.into()),
+        };
+        let size = match (number.parse::<usize>(), number.parse::<f64>()) {
+            (Ok(whole), _) => whole.checked_mul(1 << shift),
+            // Without a unit, `1.024` may well mean 1024.
+            (_, Ok(fraction)) if shift > 0 => {
+                Some((fraction * (1u64 << shift) as f64) as usize).filter(|&n| n < usize::MAX)
+            }
+            _ => return Err(EXPECTED.into()),
+        };
+        size.ok_or_else(|| "the size is too large; inf means no limit".into())
+    }
+
+    fn show(&self) -> String {
+        format_size(*self)
+    }
+}
+
+impl Value for u32 {
+    fn parse(text: &str) -> Result<Self, String> {
+        text.parse().map_err(|_| "expected a whole number".into())
+    }
+
+    fn show(&self) -> String {
+        self.to_string()
+    }
+}
+
+impl Value for Duration {
+    fn parse(text: &str) -> Result<Self, String> {
+        let (number, unit) = number_and_unit(text);
+        let nanoseconds = match unit.as_str() {
+            "ns" => 1.0,
+            "us" | "µs" => 1e3,
+            "ms" => 1e6,
+            "" | "s" | "sec" => 1e9,
+            "m" | "min" => 60e9,
+            "h" => 3600e9,
+            _ => f64::NAN,
+        } * number.parse().unwrap_or(f64::NAN);
+        if nanoseconds.is_nan() {
+            return Err("expected a time such as 500ms, 20s or 2m".into());
+        }
+        Ok(Duration::from_nanos(nanoseconds.round() as u64))
+    }
+
+    fn show(&self) -> String {
+        format!("{self:?}").replace('µ', "u")
+    }
+}
+
+impl<T: Value> Value for Option<T> {
+    fn parse(text: &str) -> Result<Self, String> {
+        if text.eq_ignore_ascii_case("auto") {
+            return Ok(None);
+        }
+        T::parse(text).map(Some).map_err(|why| why + ", or auto")
+    }
+
+    fn show(&self) -> String {
+        self.as_ref().map_or("auto".into(), T::show)
+    }
+}
+
+impl Value for AtomicMode {
+    fn parse(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "cpu" | "guess" => Ok(Self::Cpu),
+            "device" => Ok(Self::Device),
+            _ => Err("expected cpu or device".into()),
+        }
+    }
+
+    fn show(&self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+impl Value for LevelFilter {
+    fn parse(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "off" => Ok(Self::OFF),
+            "fatal" | "error" => Ok(Self::ERROR),
+            "warn" | "warning" | "diag" => Ok(Self::WARN),
+            "info" => Ok(Self::INFO),
+            "debug" => Ok(Self::DEBUG),
+            "trace" | "req" | "data" | "async" | "func" | "poll" => Ok(Self::TRACE),
+            _ => Err("expected off, error, warn, info, debug or trace".into()),
+        }
+    }
+
+    fn show(&self) -> String {
+        self.to_string()
+    }
+}
+
+impl Bounded for u32 {
+    fn within(&self, low: u32, high: u32) -> Result<(), String> {
+        (low..=high)
+            .contains(self)
+            .then_some(())
+            .ok_or_else(|| format!("expected {low} to {high}"))
+    }
+}
+
+impl Bounded for Duration {
+    fn within(&self, low: u32, high: u32) -> Result<(), String> {
+        let range = Self::from_secs(low.into())..=Self::from_secs(high.into());
+        range
+            .contains(self)
+            .then_some(())
+            .ok_or_else(|| format!("expected {low} to {high} seconds"))
+    }
+}
+
+impl<T: Bounded> Bounded for Option<T> {
+    fn within(&self, low: u32, high: u32) -> Result<(), String> {
+        self.as_ref()
+            .map_or(Ok(()), |value| value.within(low, high))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_read_as_people_type_them() {
+        for (text, size) in [
+            ("0", 0),
+            ("8k", 8192),
+            (" 8 KB ", 8192),
+            ("1MiB", 1 << 20),
+            ("1.5m", 3 << 19),
+            ("INF", usize::MAX),
+        ] {
+            assert_eq!(parse_size(text).unwrap(), size, "{text}");
+            assert_eq!(parse_size(&format_size(size)).unwrap(), size);
+        }
+        for text in [
+            "",
+            "k",
+            "-1",
+            "1.024",
+            "1,024",
+            "8 kg",
+            "99999999999T",
+            "1..2k",
+            "5inf",
+        ] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn times_read_with_their_units() {
+        for (text, millis) in [
+            ("500ms", 500),
+            ("1.5 s", 1500),
+            ("2", 2000),
+            ("2m", 120_000),
+            ("1000us", 1),
+        ] {
+            assert_eq!(Duration::parse(text), Ok(Duration::from_millis(millis)));
+        }
+        assert!(Duration::parse("soon").is_err());
+    }
+}

@@ -1,0 +1,157 @@
+//! A slab whose handles carry a generation, so that a stale handle finds nothing.
+
+/// Names one value of a [`Slab`], for as long as that value stays in it.
+///
+/// It is one word, so that it can travel in a frame and come back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Handle(u64);
+
+impl Handle {
+    /// A handle that no slab ever gives out.
+    pub const NONE: Self = Self(u64::MAX);
+
+    /// The handle that [`Handle::to_bits`] gave `bits` for. Any value is safe to look up.
+    #[inline]
+    pub const fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+
+    /// The handle as a number.
+    #[inline]
+    pub const fn to_bits(self) -> u64 {
+        self.0
+    }
+
+    /// The slot's position: small, and reused after removal.
+    #[inline]
+    pub const fn index(self) -> usize {
+        self.0 as u32 as usize
+    }
+}
+
+#[derive(Debug)]
+struct Slot<T> {
+    handle: Handle,
+    value: Option<T>,
+}
+
+/// Values in reusable slots. It allocates only when it holds more values than ever before.
+#[derive(Debug)]
+pub struct Slab<T> {
+    slots: Vec<Slot<T>>,
+    free: Vec<u32>,
+}
+
+impl<T> Default for Slab<T> {
+    fn default() -> Self {
+        Self {
+            slots: Vec::new(),
+            free: Vec::new(),
+        }
+    }
+}
+
+impl<T> Slab<T> {
+    /// Stores `value`.
+    #[inline(always)]
+    pub fn insert(&mut self, value: T) -> Handle {
+        let index = self.free.pop().unwrap_or_else(|| self.grow());
+        let slot = &mut self.slots[index as usize];
+        // A free slot holds `None`; forgetting it spares the check that a drop would make.
+        std::mem::forget(slot.value.replace(value));
+        slot.handle
+    }
+
+    #[cold]
+    fn grow(&mut self) -> u32 {
+        let index = self.slots.len() as u32;
+        self.slots.push(Slot {
+            handle: Handle(1 << 32 | u64::from(index)),
+            value: None,
+        });
+        index
+    }
+
+    /// Makes sure that the next insertion needs no memory, and says whether it could.
+    #[inline]
+    pub fn try_reserve(&mut self) -> bool {
+        !self.free.is_empty()
+            || (self.slots.len() < u32::MAX as usize && self.slots.try_reserve(1).is_ok())
+    }
+
+    /// The value, if it is still there.
+    #[inline]
+    pub fn get(&self, handle: Handle) -> Option<&T> {
+        self.slots
+            .get(handle.index())
+            .filter(|slot| slot.handle == handle)?
+            .value
+            .as_ref()
+    }
+
+    /// The value, if it is still there.
+    #[inline]
+    pub fn get_mut(&mut self, handle: Handle) -> Option<&mut T> {
+        self.slots
+            .get_mut(handle.index())
+            .filter(|slot| slot.handle == handle)?
+            .value
+            .as_mut()
+    }
+
+    /// Takes the value out, if it is still there.
+    #[inline(always)]
+    pub fn remove(&mut self, handle: Handle) -> Option<T> {
+        let slot = self
+            .slots
+            .get_mut(handle.index())
+            .filter(|slot| slot.handle == handle)?;
+        let value = slot.value.take()?;
+        slot.handle.0 = handle.0.wrapping_add(1 << 32);
+        self.free.push(handle.index() as u32);
+        Some(value)
+    }
+
+    /// How many values it holds.
+    pub fn len(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
+    /// Whether it holds no value.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Every value with its handle.
+    pub fn iter(&self) -> impl Iterator<Item = (Handle, &T)> {
+        self.slots
+            .iter()
+            .filter_map(|slot| Some((slot.handle, slot.value.as_ref()?)))
+    }
+
+    /// Every value with its handle.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (Handle, &mut T)> {
+        self.slots
+            .iter_mut()
+            .filter_map(|slot| Some((slot.handle, slot.value.as_mut()?)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stale_handle_misses_the_next_value_in_its_slot() {
+        let mut slab = Slab::default();
+        let old = slab.insert("old");
+        assert_eq!(slab.remove(old), Some("old"));
+        let new = slab.insert("new");
+        assert_eq!(new.index(), old.index());
+        assert_eq!((slab.get(old), slab.get(new)), (None, Some(&"new")));
+        assert_eq!(
+            (slab.remove(old), slab.get(Handle::NONE), slab.len()),
+            (None, None, 1)
+        );
+    }
+}

@@ -1,0 +1,186 @@
+//! Byte ranges that a peer may change at any moment. They offer copies and never a slice.
+
+use crate::copy;
+use std::marker::PhantomData;
+
+/// Bytes that stay readable for `'a`, but whose values may change between two reads.
+#[derive(Clone, Copy, Debug)]
+pub struct View<'a> {
+    start: *const u8,
+    len: usize,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+impl<'a> View<'a> {
+    /// No bytes.
+    pub const EMPTY: Self = Self {
+        start: std::ptr::dangling(),
+        len: 0,
+        borrow: PhantomData,
+    };
+
+    /// # Safety
+    /// `len` bytes at `start` must stay mapped and readable for `'a`. With no bytes, any pointer will do.
+    #[inline]
+    pub const unsafe fn from_raw(start: *const u8, len: usize) -> Self {
+        Self {
+            start,
+            len,
+            borrow: PhantomData,
+        }
+    }
+
+    /// The first byte's address.
+    #[inline]
+    pub fn as_ptr(self) -> *const u8 {
+        self.start
+    }
+
+    /// How many bytes.
+    #[inline]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// The first `len` bytes, or all if there are fewer.
+    #[inline]
+    pub fn take(self, len: usize) -> Self {
+        Self {
+            len: len.min(self.len),
+            ..self
+        }
+    }
+
+    /// What follows the first `len` bytes, which may be nothing.
+    #[inline]
+    pub fn skip(self, len: usize) -> Self {
+        let len = len.min(self.len);
+        Self {
+            start: self.start.wrapping_add(len),
+            len: self.len - len,
+            ..self
+        }
+    }
+
+    /// Adds a copy to the end of `out`.
+    #[inline]
+    pub fn append_to(self, out: &mut Vec<u8>) {
+        out.reserve(self.len);
+        // SAFETY: the spare capacity holds `len` bytes, which the copy initialises.
+        unsafe {
+            copy::bytes(self.start, out.as_mut_ptr().add(out.len()), self.len);
+            out.set_len(out.len() + self.len);
+        }
+    }
+
+    /// A copy of the bytes.
+    pub fn to_vec(self) -> Vec<u8> {
+        let mut out = Vec::new();
+        self.append_to(&mut out);
+        out
+    }
+}
+
+impl<'a> From<&'a [u8]> for View<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self {
+            start: bytes.as_ptr(),
+            len: bytes.len(),
+            borrow: PhantomData,
+        }
+    }
+}
+
+/// Bytes that stay writable for `'a`, and that others may read or write meanwhile.
+#[derive(Clone, Copy, Debug)]
+pub struct ViewMut<'a> {
+    view: View<'a>,
+}
+
+impl<'a> ViewMut<'a> {
+    /// # Safety
+    /// `len` bytes at `start` must stay mapped, readable and writable for `'a`, with no Rust
+    /// reference to them in use. With no bytes, any pointer will do.
+    #[inline]
+    pub const unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
+        Self {
+            view: View {
+                start,
+                len,
+                borrow: PhantomData,
+            },
+        }
+    }
+
+    /// The first byte's address.
+    #[inline]
+    pub fn as_ptr(self) -> *mut u8 {
+        self.view.start.cast_mut()
+    }
+
+    /// The same bytes, for reading.
+    #[inline]
+    pub fn view(self) -> View<'a> {
+        self.view
+    }
+
+    /// How many bytes.
+    #[inline]
+    pub fn len(self) -> usize {
+        self.view.len
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.view.is_empty()
+    }
+
+    /// The first `len` bytes, or all if there are fewer.
+    #[inline]
+    pub fn take(self, len: usize) -> Self {
+        Self {
+            view: self.view.take(len),
+        }
+    }
+
+    /// What follows the first `len` bytes, which may be nothing.
+    #[inline]
+    pub fn skip(self, len: usize) -> Self {
+        Self {
+            view: self.view.skip(len),
+        }
+    }
+
+    /// Copies as much of `from` as fits, and returns how much that was. The two may overlap.
+    #[inline(always)]
+    pub fn copy_from(self, from: View<'_>) -> usize {
+        let len = self.len().min(from.len);
+        // SAFETY: both views are valid for `len` bytes.
+        unsafe { copy::bytes(from.start, self.as_ptr(), len) };
+        len
+    }
+
+    /// [`ViewMut::copy_from`] for a transfer that may exceed the cache: a huge one bypasses it.
+    pub fn stream_from(self, from: View<'_>) -> usize {
+        let len = self.len().min(from.len);
+        // SAFETY: both views are valid for `len` bytes.
+        unsafe { copy::bulk(from.start, self.as_ptr(), len) };
+        len
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for ViewMut<'a> {
+    #[inline]
+    fn from(bytes: &'a mut [u8]) -> Self {
+        // SAFETY: the slice is borrowed exclusively for `'a`.
+        unsafe { Self::from_raw(bytes.as_mut_ptr(), bytes.len()) }
+    }
+}

@@ -1,0 +1,70 @@
+//! What a context holds of a lane: its devices, a way to open it, and registered memory.
+
+use crate::{Identity, Lane, MemoryKey};
+use std::sync::Arc;
+use ucs::Result;
+use ucs::memory::Rights;
+
+/// A device as listings show it.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Device {
+    /// Such as `memory`, `eth0` or `mlx5_0:1`.
+    pub name: String,
+    /// Named facts: addresses, link layer, speed, NUMA node.
+    pub facts: Vec<(&'static str, String)>,
+}
+
+impl Device {
+    /// A device with these facts.
+    pub fn new(name: impl Into<String>, facts: Vec<(&'static str, String)>) -> Self {
+        Self {
+            name: name.into(),
+            facts,
+        }
+    }
+}
+
+/// One kind of lane, ready to be opened by the workers of a context.
+pub trait Driver: Send + Sync {
+    /// The lane's name in addresses, settings and listings.
+    fn name(&self) -> &'static str;
+
+    /// The devices that its lanes use.
+    fn devices(&self) -> Vec<Device>;
+
+    /// Opens the lane of the worker `owner`.
+    fn open(&self, owner: &Identity) -> Result<Box<dyn Lane>>;
+
+    /// Where memory is registered for its puts, gets and atomics. Drivers may share one.
+    fn domain(&self) -> Option<Arc<dyn Domain>> {
+        None
+    }
+}
+
+/// Registers memory with devices, for all workers of a context.
+pub trait Domain: Send + Sync {
+    /// Opens `len` bytes at `start` to the devices, and to peers as far as `remote` says. Unless
+    /// `writable`, the devices only read it. A low locked-memory limit is an error of kind
+    /// `Exhausted` that names `ulimit -l`.
+    ///
+    /// # Safety
+    /// The memory must stay mapped until the registration is dropped, and tolerate until then
+    /// whatever peers may do to it.
+    unsafe fn register(
+        &self,
+        start: *mut u8,
+        len: usize,
+        writable: bool,
+        remote: Rights,
+    ) -> Result<Box<dyn Registration>>;
+}
+
+/// Memory that devices may access. Once it is dropped, none does.
+pub trait Registration: Send + Sync {
+    /// For this side of a zcopy operation.
+    fn local_key(&self) -> MemoryKey;
+
+    /// For a peer's [`Target`](crate::Target).
+    fn remote_key(&self) -> MemoryKey;
+}

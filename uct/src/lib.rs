@@ -1,0 +1,21 @@
+//! The lanes of rucx: ways to move frames, and sometimes memory, between two workers.
+//!
+//! A [`Driver`] belongs to a context and opens one [`Lane`] per worker. A lane states what it can
+//! do in its [`Caps`] and answers [`Sent::NoRoom`] when it is full. It never fragments, queues or
+//! chooses: `ucp` does that.
+
+mod caps;
+mod driver;
+mod frame;
+mod identity;
+mod lane;
+mod registry;
+mod rma;
+
+pub use caps::{Caps, Features, Limits};
+pub use driver::{Device, Domain, Driver, Registration};
+pub use frame::{Header, Incoming};
+pub use identity::{Host, Identity, Secret, WorkerId};
+pub use lane::{Armed, Lane, Link, Sent, Sink};
+pub use registry::{Probe, probe};
+pub use rma::{Atomic, MAX_RAILS, MemoryKey, Target, Token, Wide};

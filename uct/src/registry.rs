@@ -1,0 +1,59 @@
+//! The lanes of this build, and which of them the settings and the machine allow.
+
+use crate::Driver;
+use std::sync::Arc;
+use ucs::{Result, Settings, error};
+
+/// One lane of rucx, and its driver or the reason that there is none.
+#[non_exhaustive]
+pub struct Probe {
+    /// The lane's name.
+    pub name: &'static str,
+    /// Whether `UCX_TLS` allows it.
+    pub wanted: bool,
+    /// The driver, or why the lane is unavailable.
+    pub driver: Result<Arc<dyn Driver>>,
+}
+
+/// The names in `UCX_TLS` that stand for each lane, its own first.
+const ALIASES: [&[&str]; 5] = [
+    &["self"],
+    &["shm", "sm", "mm", "posix", "sysv", "xpmem"],
+    &["tcp"],
+    &["rc_verbs", "rc", "rc_v", "rc_x", "rc_mlx5", "ib"],
+    &["dc", "dc_x", "dc_mlx5", "ib"],
+];
+
+/// Looks for every lane.
+pub fn probe(settings: &Settings) -> Vec<Probe> {
+    let probe = |aliases: &[&'static str]| {
+        let name = aliases[0];
+        // UCX writes a literal transport name with a backslash, and an auxiliary use with `:aux`.
+        let names_it = |item: &str| {
+            aliases
+                .iter()
+                .any(|alias| alias.eq_ignore_ascii_case(item.trim_start_matches('\\')))
+        };
+        let wanted = settings.lanes.allows(names_it);
+        let driver = match name {
+            _ if !wanted => Err(error!(
+                Unsupported,
+                "left out by UCX_TLS={}", settings.lanes
+            )),
+
+            "self" => Err(error!(Unsupported, "not in this build")),
+
+            "shm" => Err(error!(Unsupported, "not in this build")),
+
+            "tcp" => Err(error!(Unsupported, "not in this build")),
+
+            _ => Err(error!(Unsupported, "not in this build")),
+        };
+        Probe {
+            name,
+            wanted,
+            driver,
+        }
+    };
+    ALIASES.into_iter().map(probe).collect()
+}
