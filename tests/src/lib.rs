@@ -1,0 +1,12 @@
+//! The harness of rucx's tests: real processes, network namespaces, data patterns and waiting.
+
+mod network;
+mod pattern;
+mod ranks;
+mod wait;
+
+pub use fastrand::Rng;
+pub use network::{Namespace, Network};
+pub use pattern::{GUARD, Guarded, assert_pattern, assert_same, fill, pattern};
+pub use ranks::{Rank, Ranks};
+pub use wait::{PATIENCE, Patience, wait_for, wait_until};
