@@ -9,8 +9,10 @@ mod driver;
 mod frame;
 mod identity;
 mod lane;
+pub mod listen;
 mod registry;
 mod rma;
+mod tcp;
 
 pub use caps::{Caps, Features, Limits};
 pub use driver::{Device, Domain, Driver, Registration};

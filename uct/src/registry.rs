@@ -45,7 +45,7 @@ pub fn probe(settings: &Settings) -> Vec<Probe> {
 
             "shm" => Err(error!(Unsupported, "not in this build")),
 
-            "tcp" => Err(error!(Unsupported, "not in this build")),
+            "tcp" => crate::tcp::driver(settings),
 
             _ => Err(error!(Unsupported, "not in this build")),
         };

@@ -1,0 +1,134 @@
+//! The server's end: a port that yields each client's greeting once.
+
+use crate::tcp::door::{Door, dismiss};
+use crate::tcp::message::Kind;
+use crate::tcp::socket::Socket;
+use crate::tcp::time_until;
+use std::fmt;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use ucs::event::EventSet;
+use ucs::{Error, Result, Settings, error};
+
+/// The most batches of events in one poll, so that a flood of strangers cannot hold it.
+const MAX_ROUNDS: usize = 64;
+
+/// A listening port. Strangers and clients that stay silent never come out of it.
+pub struct Acceptor {
+    door: Door,
+    events: Arc<EventSet>,
+}
+
+impl Acceptor {
+    /// Listens at `address`, even if a server has just left it. `[::]` takes IPv4 too.
+    pub fn bind(address: SocketAddr, settings: &Settings) -> Result<Self> {
+        let events = Arc::new(EventSet::new()?);
+        let listener = Socket::listen(address, &events)
+            .map_err(|cause| Error::os(format_args!("listen at {address}"), cause))?;
+        let door = Door::new(listener, Kind::Greeting, settings)?;
+        Ok(Self { door, events })
+    }
+
+    /// Where it listens, with the port that the system chose for port 0.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.door.address()
+    }
+
+    /// Readable when [`Acceptor::poll`] has work. It never changes.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+
+    /// How soon to poll even if the descriptor stays quiet.
+    pub fn wake_in(&self) -> Option<Duration> {
+        time_until(self.door.wake_at())
+    }
+
+    /// The next client. Call it until there is none.
+    pub fn poll(&mut self) -> Option<Caller> {
+        self.door.expire(Instant::now());
+        for _ in 0..MAX_ROUNDS {
+            if let Some(caller) = self.next() {
+                return Some(caller);
+            }
+            let tokens = self.events.ready();
+            if tokens.map(|token| self.door.on_event(token)).count() == 0 {
+                break;
+            }
+        }
+        self.next()
+    }
+
+    fn next(&mut self) -> Option<Caller> {
+        // A connection that has no addresses any more has been reset.
+        std::iter::from_fn(|| self.door.next()).find_map(|(socket, greeting)| {
+            Some(Caller {
+                local: socket.local_addr().ok()?,
+                peer: socket.peer_addr().ok()?,
+                socket: Some(socket),
+                greeting,
+            })
+        })
+    }
+}
+
+impl fmt::Debug for Acceptor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Acceptor({})", self.local_addr())
+    }
+}
+
+/// A client that waits for its answer, for as long as it takes. Dropping it rejects the client.
+pub struct Caller {
+    /// Gone once the client is answered.
+    socket: Option<Socket>,
+    greeting: Vec<u8>,
+    local: SocketAddr,
+    peer: SocketAddr,
+}
+
+impl Caller {
+    /// What the client sent. It is untrusted.
+    pub fn greeting(&self) -> &[u8] {
+        &self.greeting
+    }
+
+    /// Where the client dialled from.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.peer
+    }
+
+    /// The address of this host that it reached.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.local
+    }
+
+    /// Sends the reply, which needs no further call to arrive. It fails with `PeerFailed` if the
+    /// client is known to have left. A reply that is too long rejects the client.
+    pub fn accept(mut self, reply: &[u8]) -> Result<()> {
+        let message = super::wrap(Kind::Accept, "reply", reply)?;
+        match self.socket.take().filter(|socket| !socket.is_readable()) {
+            Some(socket) => socket.send_whole(&message),
+            None => Err(error!(
+                PeerFailed,
+                "the client at {} left before it was accepted", self.peer
+            )),
+        }
+    }
+}
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        if let Some(socket) = self.socket.take() {
+            dismiss(socket, Kind::Reject, &[]);
+        }
+    }
+}
+
+impl fmt::Debug for Caller {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Caller({})", self.peer)
+    }
+}

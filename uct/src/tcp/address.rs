@@ -1,0 +1,190 @@
+//! This host's interfaces, the lane's address, and the order in which to try a peer's.
+//!
+//! An address is the port (2 bytes), then each IP address as its length and its bytes.
+
+use crate::{Device, Host};
+use if_addrs::IfAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use ucs::codec::Reader;
+use ucs::settings::{Filter, glob};
+use ucs::{Error, ErrorKind, Result, error};
+
+/// The most IP addresses that a lane lists.
+const MAX_LISTED: usize = 8;
+
+struct Interface {
+    name: String,
+    ip: IpAddr,
+    prefix: u8,
+    /// Whether the settings allow it.
+    chosen: bool,
+}
+
+impl Interface {
+    fn shares_subnet(&self, other: IpAddr) -> bool {
+        let same_bits = match (self.ip, other) {
+            (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+            (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+            _ => return false,
+        };
+        same_bits >= self.prefix.into()
+    }
+}
+
+/// The addresses of this host, the most promising first.
+pub struct Interfaces(Vec<Interface>);
+
+impl Interfaces {
+    pub fn find(filter: &Filter) -> Result<Self> {
+        let found = if_addrs::get_if_addrs();
+        let mut found = match found.map_err(|cause| Error::os("list network interfaces", cause)) {
+            Ok(found) => found,
+            Err(cause) if cause.kind() == ErrorKind::Exhausted => return Err(cause),
+            Err(cause) => {
+                tracing::warn!("tcp is reachable from this host only: {cause}");
+                Vec::new()
+            }
+        };
+        // A link-local IPv6 address is useless without the name of the dialler's own interface.
+        found.retain(|it| !matches!(it.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
+        // An interface with many addresses must not crowd the others out of the list.
+        let mut ranked: Vec<_> = (found.iter().enumerate())
+            .map(|(index, it)| {
+                let earlier = (found[..index].iter())
+                    .filter(|other| other.name == it.name)
+                    .filter(|other| other.ip().is_ipv4() == it.ip().is_ipv4());
+                ((!it.is_oper_up(), earlier.count()), it)
+            })
+            .collect();
+        ranked.sort_by_key(|(rank, _)| *rank);
+        let interface = |(_, it): (_, &if_addrs::Interface)| Interface {
+            name: it.name.clone(),
+            ip: it.ip(),
+            prefix: match &it.addr {
+                IfAddr::V4(address) => address.prefixlen,
+                IfAddr::V6(address) => address.prefixlen,
+            },
+            chosen: filter.allows(|item| glob(item, &it.name)),
+        };
+        Ok(Self(ranked.into_iter().map(interface).collect()))
+    }
+
+    /// The interfaces in use. Loopback always is.
+    pub fn devices(&self) -> Vec<Device> {
+        let mut devices: Vec<Device> = Vec::new();
+        for it in self.0.iter().filter(|it| it.chosen || it.ip.is_loopback()) {
+            let fact = ("address", format!("{}/{}", it.ip, it.prefix));
+            match devices.iter_mut().find(|device| device.name == it.name) {
+                Some(device) => device.facts.push(fact),
+                None => devices.push(Device::new(&it.name, vec![fact])),
+            }
+        }
+        devices
+    }
+
+    /// The address of a lane that listens on the wildcard address `bound`.
+    pub fn address(&self, bound: SocketAddr) -> Vec<u8> {
+        let mut out = bound.port().to_le_bytes().to_vec();
+        let listed = (self.0.iter())
+            .filter(|it| it.chosen && !it.ip.is_loopback() && (it.ip.is_ipv4() || bound.is_ipv6()));
+        for it in listed.take(MAX_LISTED) {
+            match it.ip {
+                IpAddr::V4(ip) => out.extend([4].into_iter().chain(ip.octets())),
+                IpAddr::V6(ip) => out.extend([16].into_iter().chain(ip.octets())),
+            }
+        }
+        out
+    }
+
+    /// Where to dial a lane on the host `theirs`, best first.
+    pub fn targets(&self, ours: &Host, theirs: &Host, address: &[u8]) -> Result<Vec<SocketAddr>> {
+        let (port, mut ips) = parse(address)?;
+        ips.retain(|ip| {
+            let ip = ip.to_canonical();
+            !(ours.is_local(theirs) || ip.is_loopback() || ip.is_unspecified())
+        });
+        // An address that we have too, such as a bridge's, leads back to this host.
+        ips.sort_by_key(|&ip| {
+            let near = self.0.iter().any(|it| it.chosen && it.shares_subnet(ip));
+            (self.0.iter().any(|it| it.ip == ip), !near)
+        });
+        if ours.may_be_local(theirs) {
+            ips.insert(0, Ipv4Addr::LOCALHOST.into());
+        }
+        if ips.is_empty() {
+            return Err(error!(
+                Unreachable,
+                "the peer is in another host or network namespace and lists no IP address; check its interfaces and UCX_NET_DEVICES"
+            ));
+        }
+        Ok(ips.into_iter().map(|ip| (ip, port).into()).collect())
+    }
+}
+
+fn parse(address: &[u8]) -> Result<(u16, Vec<IpAddr>)> {
+    let mut from = Reader::new("tcp address", address);
+    let (port, mut ips) = (from.u16()?, Vec::new());
+    while !from.rest().is_empty() && ips.len() < MAX_LISTED {
+        ips.push(match from.u8()? {
+            4 => IpAddr::from(from.array::<4>()?),
+            16 => IpAddr::from(from.array::<16>()?),
+            _ => return Err(error!(Malformed, "the tcp address is damaged")),
+        });
+    }
+    if port == 0 || !from.rest().is_empty() {
+        return Err(error!(Malformed, "the tcp address is damaged"));
+    }
+    Ok((port, ips))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn host(ips: &[&str]) -> Interfaces {
+        let interface = |ip: &&str| Interface {
+            name: "eth0".into(),
+            ip: ip.parse().unwrap(),
+            prefix: 24,
+            chosen: true,
+        };
+        Interfaces(ips.iter().map(interface).collect())
+    }
+
+    fn order(address: &[u8], boot: u128, network: u64) -> Result<Vec<String>> {
+        let here = Host {
+            boot: 1,
+            network: 1,
+        };
+        let ours = host(&["172.17.0.1", "10.0.0.1"]);
+        let targets = ours.targets(&here, &Host { boot, network }, address)?;
+        Ok(targets.iter().map(ToString::to_string).collect())
+    }
+
+    #[test]
+    fn a_shared_subnet_comes_first_and_our_own_address_last() {
+        let theirs = host(&["127.0.0.1", "172.17.0.1", "fd00::2", "10.0.0.2"]);
+        let address = theirs.address("[::]:7".parse().unwrap());
+        let remote = ["10.0.0.2:7", "[fd00::2]:7", "172.17.0.1:7"];
+        assert_eq!(order(&address, 2, 1).unwrap(), remote);
+        assert_eq!(order(&address, 1, 1).unwrap(), ["127.0.0.1:7"]);
+        let unsure = order(&address, 0, 0).unwrap();
+        assert!(unsure[0] == "127.0.0.1:7" && unsure[1..] == remote);
+    }
+
+    #[test]
+    fn a_remote_peer_cannot_point_at_our_loopback() {
+        let cause = order(&[7, 0, 4, 127, 0, 0, 1, 4, 0, 0, 0, 0], 2, 1).unwrap_err();
+        assert_eq!(cause.kind(), ErrorKind::Unreachable);
+    }
+
+    #[test]
+    fn a_damaged_address_is_malformed() {
+        for address in [&[][..], &[7], &[0, 0], &[7, 0, 5], &[7, 0, 16, 1]] {
+            assert_eq!(
+                order(address, 1, 1).unwrap_err().kind(),
+                ErrorKind::Malformed
+            );
+        }
+    }
+}

@@ -1,0 +1,307 @@
+//! Takes a request to the first of several addresses that answers it.
+//!
+//! A silent address is not given up while its kernel answers, since the peer may only be busy: the
+//! next one is tried beside it. An address that asks for it is dialled again.
+
+use super::message::{Collector, Fault, Kind, Message};
+use super::silence::Patience;
+use super::socket::Socket;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use ucs::event::{EventSet, Interest};
+use ucs::{Error, ErrorKind, Result, View, error};
+
+/// How long an address has to itself while it does not connect, and while it does not answer.
+const CONNECT_ALONE: Duration = Duration::from_millis(250);
+const ANSWER_ALONE: Duration = Duration::from_secs(1);
+/// How often an address may hang up without a word.
+const MAX_HANG_UPS: u32 = 3;
+
+/// What to say, and how.
+pub struct Errand {
+    /// A whole message.
+    pub request: Vec<u8>,
+    /// Whether it must never be delivered twice.
+    pub once: bool,
+    pub source: Option<SocketAddr>,
+    pub patience: Patience,
+    pub events: Arc<EventSet>,
+    /// What `events` calls all the sockets of this dial.
+    pub token: u64,
+}
+
+/// The address that answered, and what the judge made of it.
+pub struct Reached<T> {
+    pub socket: Socket,
+    pub target: SocketAddr,
+    pub verdict: T,
+}
+
+struct Call {
+    socket: Socket,
+    sent: usize,
+    answer: Collector,
+}
+
+enum Stage {
+    Untried,
+    Resting(Instant),
+    Calling(Call),
+    Failed(Error),
+}
+
+struct Attempt {
+    target: SocketAddr,
+    stage: Stage,
+    redials: u32,
+    hang_ups: u32,
+}
+
+pub struct Dial {
+    errand: Errand,
+    attempts: Vec<Attempt>,
+    last_start: Instant,
+}
+
+impl Errand {
+    fn call(&self, target: SocketAddr) -> Result<Call> {
+        let socket = Socket::new(target, &self.events).map_err(failure)?;
+        self.patience.apply(&socket).map_err(failure)?;
+        // A request never fills a window, so here the kernel's own limit is safe. On loopback,
+        // silence only means that a busy peer's backlog is full.
+        let limit = (!target.ip().is_loopback()).then(|| self.patience.limit());
+        let options = socket.options();
+        options.set_tcp_user_timeout(limit).map_err(failure)?;
+        if let Some(source) = self.source {
+            (options.set_reuse_address(true))
+                .and_then(|()| socket.bind(source))
+                .map_err(|cause| Error::os(format_args!("dial from {source}"), cause))?;
+        }
+        socket.connect(target).map_err(failure)?;
+        // The kernel may pick the very port that nobody listens on, and connect it to itself.
+        if socket.local_addr().is_ok_and(|local| local == target) {
+            return Err(failure(io::Error::from_raw_os_error(libc::ECONNREFUSED)));
+        }
+        Ok(Call {
+            socket,
+            sent: 0,
+            answer: Collector::default(),
+        })
+    }
+}
+
+fn failure(cause: io::Error) -> Error {
+    match cause.raw_os_error() {
+        Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS) => {
+            Error::os("open a socket", cause)
+        }
+        Some(libc::ETIMEDOUT) => error!(Unreachable, "silent for UCX_PEER_TIMEOUT"),
+        _ => Error::new(ErrorKind::Unreachable, cause),
+    }
+}
+
+impl Call {
+    fn advance(&mut self, request: &[u8]) -> Result<Option<Message>, Fault> {
+        // Reading comes first: a request must not follow word that it comes too late.
+        let answer = self.answer.collect(&self.socket)?;
+        if answer.is_none() && self.sent < request.len() {
+            let sent = self.socket.send(&request[self.sent..], View::EMPTY);
+            self.sent += sent.map_err(Fault::Ended)?;
+        }
+        Ok(answer)
+    }
+}
+
+impl Attempt {
+    fn has_spoken(&self) -> bool {
+        matches!(&self.stage, Stage::Calling(call) if call.sent > 0)
+    }
+
+    fn start(&mut self, errand: &Errand) {
+        self.stage = match errand.call(self.target) {
+            Ok(call) => Stage::Calling(call),
+            Err(cause) if self.hang_ups > 0 && cause.kind() == ErrorKind::Unreachable => {
+                Stage::Failed(hung_up())
+            }
+            Err(cause) => Stage::Failed(cause),
+        };
+    }
+
+    fn rest(&mut self, now: Instant) -> Stage {
+        let pause = Duration::from_millis(1 << self.redials.min(7));
+        self.redials = self.redials.saturating_add(1);
+        Stage::Resting(now + pause)
+    }
+
+    /// Moves on as far as it can. An error ends the whole dial.
+    fn advance<T>(
+        &mut self,
+        errand: &Errand,
+        now: Instant,
+        judge: &mut impl FnMut(Message) -> Result<T>,
+    ) -> Result<Option<Reached<T>>> {
+        if matches!(self.stage, Stage::Resting(until) if until <= now) {
+            self.start(errand);
+        }
+        let mut call = match std::mem::replace(&mut self.stage, Stage::Untried) {
+            Stage::Calling(call) => call,
+            other => {
+                self.stage = other;
+                return Ok(None);
+            }
+        };
+        let outcome = call.advance(&errand.request);
+        let asked = call.sent == errand.request.len();
+        self.stage = match outcome {
+            Ok(None) => {
+                let interest = if asked {
+                    Interest::Read
+                } else {
+                    Interest::Both
+                };
+                call.socket.watch(interest, errand.token)?;
+                Stage::Calling(call)
+            }
+            Ok(Some(answer)) if answer.kind == Kind::Again => self.rest(now),
+            Ok(Some(answer)) => match judge(answer) {
+                Ok(verdict) => {
+                    let (socket, target) = (call.socket, self.target);
+                    return Ok(Some(Reached {
+                        socket,
+                        target,
+                        verdict,
+                    }));
+                }
+                Err(cause) => Stage::Failed(cause),
+            },
+            Err(Fault::Foreign) => Stage::Failed(error!(Unreachable, "it does not speak rucx")),
+            Err(Fault::Version(cause)) => Stage::Failed(cause),
+            Err(Fault::Ended(cause)) if asked && errand.once => {
+                return Err(super::loss(self.target, cause));
+            }
+            Err(Fault::Ended(cause)) => self.after_end(cause, now),
+        };
+        Ok(None)
+    }
+
+    fn after_end(&mut self, cause: io::Error, now: Instant) -> Stage {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof};
+        match cause.kind() {
+            TimedOut if self.target.ip().is_loopback() => self.rest(now),
+            BrokenPipe | ConnectionReset | UnexpectedEof if self.hang_ups < MAX_HANG_UPS => {
+                self.hang_ups += 1;
+                self.rest(now)
+            }
+            _ if self.hang_ups > 0 => Stage::Failed(hung_up()),
+            _ => Stage::Failed(failure(cause)),
+        }
+    }
+}
+
+fn hung_up() -> Error {
+    error!(PeerFailed, "it hung up during the handshake")
+}
+
+impl Dial {
+    /// Nothing happens before the first [`Dial::advance`].
+    pub fn new(targets: &[SocketAddr], errand: Errand) -> Self {
+        let attempt = |&target| Attempt {
+            target,
+            stage: Stage::Untried,
+            redials: 0,
+            hang_ups: 0,
+        };
+        Self {
+            errand,
+            attempts: targets.iter().map(attempt).collect(),
+            last_start: Instant::now(),
+        }
+    }
+
+    /// Whether someone may be acting on the request.
+    pub fn has_spoken(&self) -> bool {
+        self.attempts.iter().any(Attempt::has_spoken)
+    }
+
+    /// The local and the remote address of the latest open attempt.
+    pub fn addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
+        self.attempts.iter().rev().find_map(|at| match &at.stage {
+            Stage::Calling(call) => Some((call.socket.local_addr().ok()?, at.target)),
+            _ => None,
+        })
+    }
+
+    /// The next untried address, and when its turn comes.
+    fn next_start(&self) -> Option<(usize, Instant)> {
+        let any = |test: fn(&Stage) -> bool| self.attempts.iter().any(|at| test(&at.stage));
+        let index = (self.attempts.iter()).position(|at| matches!(at.stage, Stage::Untried))?;
+        let wait = if self.has_spoken() || any(|stage| matches!(stage, Stage::Resting(_))) {
+            (!self.errand.once).then_some(ANSWER_ALONE)?
+        } else if any(|stage| matches!(stage, Stage::Calling(_))) {
+            CONNECT_ALONE
+        } else {
+            Duration::ZERO
+        };
+        Some((index, self.last_start + wait))
+    }
+
+    /// When to advance even if no socket is ready.
+    pub fn wake_at(&self) -> Option<Instant> {
+        let rests = self.attempts.iter().filter_map(|at| match at.stage {
+            Stage::Resting(until) => Some(until),
+            _ => None,
+        });
+        rests.chain(self.next_start().map(|(_, at)| at)).min()
+    }
+
+    /// Moves on without waiting. `judge` reads each answer, and its error rules that address out.
+    /// The dial is over once this returns something.
+    pub fn advance<T>(
+        &mut self,
+        mut judge: impl FnMut(Message) -> Result<T>,
+    ) -> Option<Result<Reached<T>>> {
+        loop {
+            let now = Instant::now();
+            for index in 0..self.attempts.len() {
+                let outcome = self.attempts[index].advance(&self.errand, now, &mut judge);
+                if let Some(outcome) = outcome.transpose() {
+                    return Some(outcome);
+                }
+                if self.errand.once && self.attempts[index].has_spoken() {
+                    self.shelve_the_silent();
+                }
+            }
+            let Some((index, _)) = self.next_start().filter(|(_, at)| *at <= now) else {
+                return self.final_error().map(Err);
+            };
+            self.last_start = now;
+            self.attempts[index].start(&self.errand);
+        }
+    }
+
+    fn shelve_the_silent(&mut self) {
+        for attempt in &mut self.attempts {
+            if !attempt.has_spoken() && !matches!(attempt.stage, Stage::Failed(_)) {
+                attempt.stage = Stage::Untried;
+            }
+        }
+    }
+
+    /// What was tried, once everything has failed. Its kind is the most telling one.
+    fn final_error(&self) -> Option<Error> {
+        let (mut kind, mut tried) = (ErrorKind::Unreachable, Vec::new());
+        for attempt in self.attempts.iter().rev() {
+            let Stage::Failed(cause) = &attempt.stage else {
+                return None;
+            };
+            if cause.kind() != ErrorKind::Unreachable {
+                kind = cause.kind();
+            }
+            tried.insert(0, format!("{} ({cause})", attempt.target));
+        }
+        let tried = tried.join(", ");
+        Some(Error::new(kind, format!("cannot connect; tried {tried}")))
+    }
+}

@@ -1,0 +1,188 @@
+//! The lane's contract, over [`Setup`] for links that are opening and [`Traffic`] for open ones.
+
+use super::address::Interfaces;
+use super::door::Door;
+use super::frame::{MAX_BCOPY, MAX_SHORT, MAX_ZCOPY};
+use super::links::{Route, State};
+use super::message::Kind;
+use super::setup::Setup;
+use super::silence::Patience;
+use super::socket::Socket;
+use super::traffic::Traffic;
+use crate::{Armed, Caps, Header, Identity, Lane, Limits, Link, Sent, Sink};
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Instant;
+use ucs::event::EventSet;
+use ucs::{Error, ErrorKind, Result, Settings, View, error};
+
+pub struct TcpLane {
+    // The port closes before the links linger, so that nobody waits at it meanwhile.
+    setup: Setup,
+    traffic: Traffic,
+    interfaces: Arc<Interfaces>,
+    caps: Caps,
+    polls: u64,
+}
+
+impl TcpLane {
+    pub fn open(
+        owner: &Identity,
+        interfaces: Arc<Interfaces>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let events = Arc::new(EventSet::new()?);
+        let listener = Socket::listen((Ipv6Addr::UNSPECIFIED, 0).into(), &events)
+            .or_else(|_| Socket::listen((Ipv4Addr::UNSPECIFIED, 0).into(), &events))
+            .map_err(|cause| Error::os("listen for tcp peers", cause))?;
+        Ok(Self {
+            setup: Setup::new(*owner, events, Door::new(listener, Kind::Hello, settings)?),
+            traffic: Traffic::new(Patience::new(settings.peer_timeout)),
+            interfaces,
+            caps: Caps {
+                send: Limits {
+                    short: MAX_SHORT,
+                    bcopy: MAX_BCOPY,
+                    zcopy: MAX_ZCOPY,
+                },
+                zcopy_from: 16 << 10,
+                rendezvous_from: 512 << 10,
+                latency_ns: 10_000,
+                ..Caps::default()
+            },
+            polls: 0,
+        })
+    }
+
+    #[inline]
+    fn send_copy(&mut self, link: Link, header: &Header, body: View<'_>, limit: usize) -> Sent {
+        if body.len() > limit {
+            return Sent::Invalid;
+        }
+        let (sent, _) = self.traffic.send(link, |it, pool, turn| {
+            Ok((it.outbox.copy(&it.socket, pool, turn, header, body)?, 0))
+        });
+        self.dial_if_refused(link, sent);
+        sent
+    }
+
+    #[inline]
+    fn dial_if_refused(&mut self, link: Link, sent: Sent) {
+        if sent == Sent::NoRoom {
+            self.setup.start(&mut self.traffic, link);
+        }
+    }
+
+    /// Acts on what the event set has to say.
+    fn dispatch(&mut self, sink: &mut dyn Sink) -> usize {
+        let mut reports = 0;
+        for token in self.setup.events.ready() {
+            match u32::try_from(token).map(Link) {
+                Ok(link) => {
+                    self.setup.advance(&mut self.traffic, link);
+                    reports += self.traffic.on_event(link, sink);
+                }
+                Err(_) => self.setup.door.on_event(token),
+            }
+        }
+        reports + self.setup.admit_all(&mut self.traffic, sink)
+    }
+}
+
+// SAFETY: no call keeps a view, and the lane has no puts or gets.
+unsafe impl Lane for TcpLane {
+    fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.interfaces.address(self.setup.door.address())
+    }
+
+    fn connect(&mut self, peer: &Identity, address: &[u8], channel: u32) -> Result<Link> {
+        let owner = &self.setup.owner;
+        let targets = self.interfaces.targets(&owner.host, &peer.host, address);
+        let targets = match (targets, self.traffic.links.find(peer.id, channel)) {
+            (Err(cause), _) if cause.kind() == ErrorKind::Malformed => return Err(cause),
+            // A peer that we could not dial may have dialled us.
+            (_, Some(link)) => return Ok(link),
+            (targets, None) => targets?,
+        };
+        let secret = peer.secret;
+        if peer.id == owner.id && secret != owner.secret {
+            return Err(error!(
+                PermissionDenied,
+                "the address names this worker, but with another secret"
+            ));
+        }
+        let state = State::Recorded(Route { secret, targets });
+        Ok(self.traffic.links.insert(peer.id, channel, state))
+    }
+
+    fn disconnect(&mut self, link: Link) {
+        self.traffic.close(link);
+    }
+
+    fn send_short(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent {
+        let limit = MAX_SHORT - 8 * header.used().len().saturating_sub(1);
+        self.send_copy(link, header, body, limit)
+    }
+
+    fn send_bcopy(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent {
+        self.send_copy(link, header, body, MAX_BCOPY)
+    }
+
+    fn send_zcopy(&mut self, link: Link, header: &Header, body: View<'_>) -> (Sent, usize) {
+        if !(1..=MAX_ZCOPY).contains(&body.len()) {
+            return (Sent::Invalid, 0);
+        }
+        let outcome = (self.traffic).send(link, |it, pool, _| {
+            it.outbox.zcopy(&it.socket, pool, header, body)
+        });
+        self.dial_if_refused(link, outcome.0);
+        outcome
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> usize {
+        let mut reports = self.traffic.push(sink) + self.traffic.read_directly(sink);
+        self.polls += 1;
+        if self.traffic.heat.is_awake() && self.traffic.heat.asks_the_set(self.polls) {
+            reports += self.dispatch(sink);
+        }
+        reports
+    }
+
+    fn push(&mut self, sink: &mut dyn Sink) {
+        self.traffic.push(sink);
+    }
+
+    fn service(&mut self, sink: &mut dyn Sink, readable: bool) -> usize {
+        let mut reports = self.traffic.push(sink);
+        if readable {
+            reports += self.dispatch(sink);
+        }
+        let now = Instant::now();
+        self.traffic.tick(now);
+        reports + self.setup.tick(&mut self.traffic, now, sink)
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.setup.events.as_fd())
+    }
+
+    fn arm(&mut self) -> Armed {
+        if !self.traffic.arm() {
+            return Armed::Busy;
+        }
+        let timers = [
+            self.traffic.wake_at(),
+            self.setup.wake_at(&mut self.traffic),
+        ];
+        super::time_until(timers.into_iter().flatten().min()).map_or(Armed::Idle, Armed::For)
+    }
+
+    fn is_delivered(&mut self, link: Link) -> bool {
+        (self.traffic.links.open(link)).is_none_or(|connection| connection.is_delivered())
+    }
+}

@@ -1,0 +1,316 @@
+//! Opens links: dials out, admits dials in, and settles two that cross on one connection.
+//!
+//! Of two crossing dials, that of the lower id goes first: its owner answers the other `Crossed`.
+//! A peer that reads this before it has seen that dial promises to refuse it and dials again, which
+//! then wins. So whichever dial can get through does, and no clock decides it.
+
+use super::connection::Connection;
+use super::dial::{Dial, Errand, Reached};
+use super::door::{Door, dismiss};
+use super::handshake::{Hello, Verdict};
+use super::links::{Dialling, LinkSet, Route, State};
+use super::message::Kind;
+use super::socket::Socket;
+use super::traffic::Traffic;
+use crate::{Identity, Link, Sink};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use ucs::event::EventSet;
+use ucs::{Error, Result, error};
+
+/// How long a failed dial waits for the peer's, after it has turned one away.
+const CROSSING_GRACE: Duration = Duration::from_millis(500);
+/// How long an old connection may stay quiet, with its last bytes perhaps still on their way,
+/// before a new dial replaces it.
+const REPLACE_AFTER: Duration = Duration::from_millis(250);
+
+pub struct Setup {
+    pub owner: Identity,
+    pub events: Arc<EventSet>,
+    pub door: Door,
+    /// The serial of our latest dial.
+    serial: u64,
+    /// The links that are dialling or failing.
+    pending: LinkSet,
+}
+
+impl State {
+    fn wake_at(&self) -> Option<Instant> {
+        match self {
+            Self::Dialling(dialling) => dialling.dial.wake_at(),
+            Self::Failing(_, at) => Some(*at),
+            _ => None,
+        }
+    }
+}
+
+impl Setup {
+    pub fn new(owner: Identity, events: Arc<EventSet>, door: Door) -> Self {
+        Self {
+            owner,
+            events,
+            door,
+            serial: 0,
+            pending: LinkSet::default(),
+        }
+    }
+
+    /// Dials, if the link has only been recorded so far.
+    #[cold]
+    pub fn start(&mut self, traffic: &mut Traffic, link: Link) {
+        let patience = traffic.patience;
+        let Some(entry) = traffic.links.get(link) else {
+            return;
+        };
+        let State::Recorded(route) = &entry.state else {
+            return;
+        };
+        if entry.peer == self.owner.id {
+            entry.state = (self.mirror())
+                .and_then(|socket| Connection::new(socket, link, entry.peer, patience))
+                .map_or_else(|cause| State::Failing(cause, Instant::now()), State::Open);
+        } else {
+            let route = route.clone();
+            self.dial(traffic, link, route);
+        }
+        self.pending.insert(link);
+        traffic.heat.expect();
+    }
+
+    /// A socket connected to itself, which reads what it writes. Nobody else can be at its other
+    /// end, so it needs no handshake.
+    fn mirror(&self) -> Result<Socket> {
+        let open = || {
+            let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+            let socket = Socket::new(any_port, &self.events)?;
+            socket.bind(any_port)?;
+            socket.connect(socket.local_addr()?)?;
+            Ok(socket)
+        };
+        open().map_err(|cause| Error::os("connect the worker to itself over loopback", cause))
+    }
+
+    fn dial(&mut self, traffic: &mut Traffic, link: Link, route: Route) {
+        let Some(entry) = traffic.links.get(link) else {
+            return;
+        };
+        self.serial += 1;
+        let hello = Hello {
+            target: entry.peer,
+            dialler: self.owner.id,
+            channel: entry.channel,
+            serial: self.serial,
+            refuses: entry.settled,
+        };
+        let errand = Errand {
+            request: hello.message(route.secret),
+            once: false,
+            source: None,
+            patience: traffic.patience,
+            events: self.events.clone(),
+            token: link.0.into(),
+        };
+        entry.state = State::Dialling(Box::new(Dialling {
+            dial: Dial::new(&route.targets, errand),
+            route,
+            hello,
+            crossed: None,
+        }));
+        self.advance(traffic, link);
+    }
+
+    /// Moves the link's dial on, if it has one.
+    pub fn advance(&mut self, traffic: &mut Traffic, link: Link) {
+        let Some(entry) = traffic.links.get(link) else {
+            return;
+        };
+        let State::Dialling(dialling) = &mut entry.state else {
+            return;
+        };
+        let (hello, secret) = (dialling.hello, dialling.route.secret);
+        let opened = match dialling.dial.advance(|answer| hello.judge(secret, &answer)) {
+            None => return,
+            Some(Ok(Reached {
+                socket,
+                verdict: Verdict::Accepted(serial),
+                ..
+            })) => {
+                entry.settled = serial;
+                traffic.heat.expect();
+                Connection::new(socket, link, entry.peer, traffic.patience)
+            }
+            // Only the lower id may say this, and only about a dial that we have not settled.
+            Some(Ok(Reached {
+                target,
+                verdict: Verdict::Crossed(serial),
+                ..
+            })) if entry.peer < self.owner.id && serial > entry.settled => {
+                entry.settled = serial;
+                let mut route = dialling.route.clone();
+                route.targets.sort_by_key(|&other| other != target);
+                return self.dial(traffic, link, route);
+            }
+            Some(Ok(_)) => Err(error!(Malformed, "its handshake is out of order")),
+            Some(Err(cause)) => Err(cause),
+        };
+        entry.state = match opened {
+            Ok(connection) => State::Open(connection),
+            Err(cause) => State::Failing(
+                Error::new(cause.kind(), format_args!("worker {}: {cause}", entry.peer)),
+                (dialling.crossed).map_or_else(Instant::now, |at| at + CROSSING_GRACE),
+            ),
+        };
+    }
+
+    /// Answers the hellos that have arrived, and returns how many things it reported.
+    pub fn admit_all(&mut self, traffic: &mut Traffic, sink: &mut dyn Sink) -> usize {
+        let mut reports = 0;
+        while let Some((socket, payload)) = self.door.next() {
+            let hello = match Hello::check(&payload, &self.owner) {
+                Ok(hello) => hello,
+                Err(answer) => {
+                    dismiss(socket, answer, &[]);
+                    continue;
+                }
+            };
+            let answer = self.decide(traffic, &hello, sink, &mut reports);
+            let signed = hello.answer(self.owner.secret, answer, self.serial);
+            match answer {
+                Kind::Accept => reports += accept(traffic, socket, &hello, &signed, sink),
+                _ => dismiss(socket, answer, &signed),
+            }
+        }
+        reports
+    }
+
+    /// The answer to a true hello. If it is `Accept`, no open link stands in the way any more.
+    fn decide(
+        &mut self,
+        traffic: &mut Traffic,
+        hello: &Hello,
+        sink: &mut dyn Sink,
+        reports: &mut usize,
+    ) -> Kind {
+        let Some(link) = traffic.links.find(hello.dialler, hello.channel) else {
+            return Kind::Accept;
+        };
+        // The answer to our own dial may be waiting, and would change everything.
+        self.advance(traffic, link);
+        let Some(entry) = traffic.links.get(link) else {
+            return Kind::Accept;
+        };
+        match &mut entry.state {
+            _ if hello.serial <= entry.settled => Kind::Again,
+            State::Dialling(ours)
+                if self.owner.id < hello.dialler
+                    && ours.dial.has_spoken()
+                    && hello.refuses < ours.hello.serial =>
+            {
+                (entry.settled, ours.crossed) = (hello.serial, Some(Instant::now()));
+                Kind::Crossed
+            }
+            State::Open(_) => {
+                *reports += retire(traffic, link, sink);
+                (traffic.links.get(link)).map_or(Kind::Accept, |_| Kind::Again)
+            }
+            _ => Kind::Accept,
+        }
+    }
+
+    /// Does what is due at `now`, and returns how many things it reported.
+    pub fn tick(&mut self, traffic: &mut Traffic, now: Instant, sink: &mut dyn Sink) -> usize {
+        self.door.expire(now);
+        let mut reports = self.admit_all(traffic, sink);
+        let mut pending = std::mem::take(&mut self.pending);
+        pending.retain(|link| {
+            let wake_at = traffic.links.get(link).and_then(|it| it.state.wake_at());
+            if wake_at.is_some_and(|at| at <= now) {
+                reports += self.wake(traffic, link, sink);
+            }
+            let state = traffic.links.get(link).map(|entry| &entry.state);
+            matches!(state, Some(State::Dialling(_) | State::Failing(..)))
+        });
+        self.pending = pending;
+        reports
+    }
+
+    fn wake(&mut self, traffic: &mut Traffic, link: Link, sink: &mut dyn Sink) -> usize {
+        let failure = |traffic: &mut Traffic| match &traffic.links.get(link)?.state {
+            State::Failing(cause, _) => Some(cause.clone()),
+            _ => None,
+        };
+        if failure(traffic).is_none() {
+            self.advance(traffic, link);
+            return 0;
+        }
+        // A peer that we cannot reach may have reached us.
+        self.door.on_event(Door::TOKEN);
+        let reports = self.admit_all(traffic, sink);
+        let Some(cause) = failure(traffic) else {
+            return reports;
+        };
+        traffic.report_down(link, cause, sink);
+        reports + 1
+    }
+
+    /// When [`Setup::tick`] has work.
+    pub fn wake_at(&mut self, traffic: &mut Traffic) -> Option<Instant> {
+        let mut earliest = self.door.wake_at();
+        self.pending.retain(|link| {
+            let wake_at = traffic.links.get(link).and_then(|it| it.state.wake_at());
+            earliest = earliest.into_iter().chain(wake_at).min();
+            true
+        });
+        earliest
+    }
+}
+
+/// Works towards the end of a link whose peer has dialled anew, without losing what it sent.
+fn retire(traffic: &mut Traffic, link: Link, sink: &mut dyn Sink) -> usize {
+    // The first reading may stop just short of the end.
+    let mut reports = traffic.read(link, sink).reports + traffic.read(link, sink).reports;
+    if let Some(old) = traffic.links.open(link)
+        && old.doubted.get_or_insert_with(Instant::now).elapsed() >= REPLACE_AFTER
+    {
+        old.doom(error!(
+            PeerFailed,
+            "the peer dropped the link and dialled anew"
+        ));
+        reports += traffic.read(link, sink).reports;
+    }
+    reports
+}
+
+/// Makes `socket` the link that `hello` asks for. If that fails, the dialler dials again.
+fn accept(
+    traffic: &mut Traffic,
+    socket: Socket,
+    hello: &Hello,
+    signed: &[u8],
+    sink: &mut dyn Sink,
+) -> usize {
+    let known = traffic.links.find(hello.dialler, hello.channel);
+    let link = known.unwrap_or(traffic.links.vacant());
+    let opened = Connection::new(socket, link, hello.dialler, traffic.patience).and_then(|it| {
+        it.socket.send_whole(&Kind::Accept.with(signed))?;
+        Ok(State::Open(it))
+    });
+    let Ok(state) = opened.inspect_err(|cause| tracing::debug!("dropped a dialler: {cause}"))
+    else {
+        return 0;
+    };
+    match traffic.links.get(link) {
+        Some(entry) => entry.state = state,
+        None => sink.up(
+            traffic.links.insert(hello.dialler, hello.channel, state),
+            hello.dialler,
+            hello.channel,
+        ),
+    }
+    if let Some(entry) = traffic.links.get(link) {
+        entry.settled = hello.serial;
+    }
+    traffic.wrote_to(link);
+    usize::from(known.is_none())
+}

@@ -1,0 +1,255 @@
+//! A TCP socket that never blocks, never raises `SIGPIPE` and knows its place in an event set.
+//!
+//! Dropping it leaves the set and ends the connection, even if a forked child holds a copy.
+
+use socket2::{Domain, Type};
+use std::io::{self, ErrorKind::Interrupted, ErrorKind::WouldBlock};
+use std::net::{Shutdown, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use ucs::event::{EventSet, Interest};
+use ucs::{Error, Result, View, ViewMut};
+
+/// Where a stream's bytes come from.
+pub trait Source {
+    /// Moves what has arrived to `to`, which is not empty. Zero means that nothing has; the end of
+    /// the stream is an error.
+    fn receive(&self, to: ViewMut<'_>) -> io::Result<usize>;
+}
+
+pub struct Socket {
+    raw: socket2::Socket,
+    events: Arc<EventSet>,
+    watched: Option<(Interest, u64)>,
+}
+
+/// The count that a read or write returned, with "not now" as zero.
+#[inline]
+fn moved(count: isize) -> io::Result<usize> {
+    usize::try_from(count).or_else(|_| match io::Error::last_os_error() {
+        cause if matches!(cause.kind(), WouldBlock | Interrupted) => Ok(0),
+        cause => Err(cause),
+    })
+}
+
+/// An IPv4 address as such, even if it came through an IPv6 socket.
+fn plain(address: socket2::SockAddr) -> io::Result<SocketAddr> {
+    let mut address = address.as_socket().ok_or(io::ErrorKind::Unsupported)?;
+    address.set_ip(address.ip().to_canonical());
+    Ok(address)
+}
+
+impl Socket {
+    /// A socket of the family of `address`.
+    pub fn new(address: SocketAddr, events: &Arc<EventSet>) -> io::Result<Self> {
+        let kind = Type::STREAM.nonblocking();
+        Ok(Self {
+            raw: socket2::Socket::new(Domain::for_address(address), kind, None)?,
+            events: events.clone(),
+            watched: None,
+        })
+    }
+
+    /// A listening socket. `[::]` takes IPv4 too.
+    pub fn listen(address: SocketAddr, events: &Arc<EventSet>) -> io::Result<Self> {
+        let socket = Self::new(address, events)?;
+        socket.raw.set_reuse_address(true)?;
+        if address.is_ipv6() {
+            socket.raw.set_only_v6(false)?;
+        }
+        socket.bind(address)?;
+        // The kernel cuts this down to its own limit.
+        socket.raw.listen(i32::MAX)?;
+        Ok(socket)
+    }
+
+    pub fn accept(&self) -> io::Result<Self> {
+        let (raw, _) = self.raw.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)?;
+        Ok(Self {
+            raw,
+            events: self.events.clone(),
+            watched: None,
+        })
+    }
+
+    pub fn bind(&self, address: SocketAddr) -> io::Result<()> {
+        self.raw.bind(&address.into())
+    }
+
+    /// Starts to connect. Sends take nothing until that has worked, and fail if it has not.
+    pub fn connect(&self, address: SocketAddr) -> io::Result<()> {
+        match self.raw.connect(&address.into()) {
+            Err(cause) if cause.raw_os_error() == Some(libc::EINPROGRESS) => Ok(()),
+            other => other,
+        }
+    }
+
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        plain(self.raw.local_addr()?)
+    }
+
+    pub fn peer_addr(&self) -> io::Result<SocketAddr> {
+        plain(self.raw.peer_addr()?)
+    }
+
+    /// For the options that `socket2` knows.
+    pub fn options(&self) -> &socket2::Socket {
+        &self.raw
+    }
+
+    /// Sets a TCP option that only improves matters, and that a kernel may lack.
+    pub fn suggest(&self, option: i32, value: i32) {
+        let (fd, len) = (self.raw.as_raw_fd(), size_of_val(&value) as libc::socklen_t);
+        // SAFETY: the descriptor is open, and `value` is readable for `len` bytes.
+        unsafe {
+            libc::setsockopt(
+                fd,
+                libc::IPPROTO_TCP,
+                option,
+                (&raw const value).cast(),
+                len,
+            )
+        };
+    }
+
+    /// The first `N` words of an option's value, if the kernel has that many.
+    pub fn inspect<const N: usize>(&self, level: i32, option: i32) -> Option<[u32; N]> {
+        let mut words = [0; N];
+        let (fd, mut len) = (self.raw.as_raw_fd(), size_of_val(&words) as libc::socklen_t);
+        // SAFETY: the descriptor is open, and `words` is writable for `len` bytes.
+        let status =
+            unsafe { libc::getsockopt(fd, level, option, words.as_mut_ptr().cast(), &mut len) };
+        (status == 0 && len as usize == size_of_val(&words)).then_some(words)
+    }
+
+    /// Enters the event set, or changes how it is watched there.
+    pub fn watch(&mut self, interest: Interest, token: u64) -> Result<()> {
+        match self.watched {
+            Some(current) if current == (interest, token) => {}
+            Some(_) => self.events.modify(self.raw.as_fd(), interest, token)?,
+            None => self.events.add(self.raw.as_fd(), interest, token)?,
+        }
+        self.watched = Some((interest, token));
+        Ok(())
+    }
+
+    pub fn unwatch(&mut self) {
+        if self.watched.take().is_some() {
+            self.events.remove(self.raw.as_fd());
+        }
+    }
+
+    /// Writes as much of the two parts as has room.
+    #[inline]
+    pub fn send(&self, first: &[u8], second: View<'_>) -> io::Result<usize> {
+        let fd = self.raw.as_raw_fd();
+        if second.is_empty() {
+            // SAFETY: the descriptor is open, and the slice is readable.
+            return moved(unsafe {
+                libc::send(fd, first.as_ptr().cast(), first.len(), libc::MSG_NOSIGNAL)
+            });
+        }
+        let mut parts = [first.into(), second].map(|part| libc::iovec {
+            iov_base: part.as_ptr().cast_mut().cast(),
+            iov_len: part.len(),
+        });
+        // SAFETY: `msghdr` is plain data, for which zeroes are valid.
+        let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+        (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
+        // SAFETY: the descriptor is open, and the kernel only reads the two views.
+        moved(unsafe { libc::sendmsg(fd, &message, libc::MSG_NOSIGNAL) })
+    }
+
+    /// Writes a few KiB to a connection that has sent nothing yet, where they always fit.
+    pub fn send_whole(&self, bytes: &[u8]) -> Result<()> {
+        match self.send(bytes, View::EMPTY) {
+            Ok(sent) if sent == bytes.len() => Ok(()),
+            Ok(_) => Err(io::Error::from_raw_os_error(libc::ENOBUFS)),
+            Err(cause) => Err(cause),
+        }
+        .map_err(|cause| Error::os("answer the peer", cause))
+    }
+
+    /// Throws away what has arrived, and says whether more can come.
+    pub fn discard_input(&self) -> bool {
+        let fd = self.raw.as_raw_fd();
+        let mut spare = [0u8; 4096];
+        (0..4096)
+            .map(|_| {
+                // SAFETY: the descriptor is open, and `spare` is writable for its length.
+                unsafe { libc::recv(fd, spare.as_mut_ptr().cast(), spare.len(), libc::MSG_TRUNC) }
+            })
+            .find(|&count| count <= 0)
+            .is_none_or(|count| count < 0 && moved(count).is_ok())
+    }
+
+    fn is_ready(&self, events: i16) -> bool {
+        let mut entry = libc::pollfd {
+            fd: self.raw.as_raw_fd(),
+            events,
+            revents: 0,
+        };
+        // SAFETY: there is one valid entry.
+        unsafe { libc::poll(&mut entry, 1, 0) > 0 }
+    }
+
+    /// Whether there is something to read or accept, or an end to report.
+    pub fn is_readable(&self) -> bool {
+        self.is_ready(libc::POLLIN)
+    }
+
+    /// Whether a third of the send buffer is free, or a write would fail. Finding it full also
+    /// tells the kernel to grow the buffer.
+    pub fn is_writable(&self) -> bool {
+        self.is_ready(libc::POLLOUT)
+    }
+
+    /// The free and the total bytes of the send buffer, the kernel's bookkeeping included.
+    pub fn send_buffer(&self) -> Option<(usize, usize)> {
+        let [_, _, _, size, _, used] = self.inspect(libc::SOL_SOCKET, libc::SO_MEMINFO)?;
+        Some((size.saturating_sub(used) as usize, size as usize))
+    }
+
+    /// Whether the kernel holds written bytes that the peer has not acknowledged.
+    pub fn has_unacknowledged(&self) -> bool {
+        self.has_queued(libc::TIOCOUTQ)
+    }
+
+    /// Whether the kernel holds written bytes that it has not sent.
+    pub fn has_unsent(&self) -> bool {
+        self.has_queued(libc::SIOCOUTQNSD as libc::Ioctl)
+    }
+
+    fn has_queued(&self, request: libc::Ioctl) -> bool {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: the descriptor is open, and both requests write one `int`.
+        unsafe { libc::ioctl(self.raw.as_raw_fd(), request, &mut bytes) };
+        bytes > 0
+    }
+
+    /// Ends the connection. What has arrived can still be read, and then the stream ends.
+    pub fn shut_down(&self) {
+        // It fails only if the connection has ended already.
+        let _ = self.raw.shutdown(Shutdown::Both);
+    }
+}
+
+impl Source for Socket {
+    #[inline]
+    fn receive(&self, to: ViewMut<'_>) -> io::Result<usize> {
+        // SAFETY: the descriptor is open, and the view is writable for its length.
+        match unsafe { libc::recv(self.raw.as_raw_fd(), to.as_ptr().cast(), to.len(), 0) } {
+            0 => Err(io::ErrorKind::UnexpectedEof.into()),
+            count => moved(count),
+        }
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        self.unwatch();
+        // Closing with unread input resets the connection, and destroys what has not left yet.
+        self.discard_input();
+        self.shut_down();
+    }
+}
