@@ -1,12 +1,15 @@
-//! The harness of rucx's tests: real processes, network namespaces, data patterns and waiting.
+//! The harness of rucx's tests: real processes, network namespaces, data patterns, waiting, and a
+//! lane that tries its caller.
 
 mod network;
 mod pattern;
 mod ranks;
+mod tiny;
 mod wait;
 
 pub use fastrand::Rng;
 pub use network::{Namespace, Network};
 pub use pattern::{GUARD, Guarded, assert_pattern, assert_same, fill, pattern};
 pub use ranks::{Rank, Ranks};
+pub use tiny::Tiny;
 pub use wait::{PATIENCE, Patience, wait_for, wait_until};
