@@ -10,8 +10,10 @@ mod frame;
 mod identity;
 mod lane;
 pub mod listen;
+mod loopback;
 mod registry;
 mod rma;
+mod shm;
 mod tcp;
 
 pub use caps::{Caps, Features, Limits};

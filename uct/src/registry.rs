@@ -41,9 +41,9 @@ pub fn probe(settings: &Settings) -> Vec<Probe> {
                 "left out by UCX_TLS={}", settings.lanes
             )),
 
-            "self" => Err(error!(Unsupported, "not in this build")),
+            "self" => Ok(Arc::new(crate::loopback::LoopbackDriver) as Arc<dyn Driver>),
 
-            "shm" => Err(error!(Unsupported, "not in this build")),
+            "shm" => Ok(Arc::new(crate::shm::ShmDriver::new(settings)) as Arc<dyn Driver>),
 
             "tcp" => crate::tcp::driver(settings),
 

@@ -1,0 +1,218 @@
+//! The `self` lane: a worker's frames to itself, through a bounded queue.
+//!
+//! A frame comes back on the link that it was sent on. Once the queue has grown, nothing is allocated.
+
+#[cfg(test)]
+mod tests;
+
+use crate::{
+    Armed, Caps, Device, Driver, Features, Header, Identity, Lane, Limits, Link, Sent, Sink,
+};
+use std::os::fd::{AsFd, BorrowedFd};
+use ucs::memory::SharedFile;
+use ucs::{Error, Result, View, error};
+
+const SHORT: usize = 256;
+const BCOPY: usize = 32 << 10;
+const MAX_BYTES: usize = 128 << 10;
+const MAX_FRAMES: usize = 512;
+/// Each takes a descriptor while it waits.
+const MAX_FILES: usize = 16;
+
+/// Opens `self` lanes.
+pub(crate) struct LoopbackDriver;
+
+impl Driver for LoopbackDriver {
+    fn name(&self) -> &'static str {
+        "self"
+    }
+
+    fn devices(&self) -> Vec<Device> {
+        vec![Device::new("memory", Vec::new())]
+    }
+
+    fn open(&self, owner: &Identity) -> Result<Box<dyn Lane>> {
+        Ok(Box::new(Loopback {
+            caps: Caps {
+                features: Features::SHARED_MEMORY,
+                send: Limits {
+                    short: SHORT,
+                    bcopy: BCOPY,
+                    zcopy: 0,
+                },
+                rendezvous_from: 64 << 10,
+                latency_ns: 10,
+                ..Caps::default()
+            },
+            owner: *owner,
+            channels: Vec::new(),
+            frames: Vec::new(),
+            bodies: Vec::new(),
+            files: Vec::new(),
+        }))
+    }
+}
+
+struct Frame {
+    link: Link,
+    header: Header,
+    start: usize,
+    len: usize,
+}
+
+/// A sink cannot send, so each poll empties the queue and it never has to wrap.
+struct Loopback {
+    caps: Caps,
+    owner: Identity,
+    /// The channel of each link.
+    channels: Vec<Option<u32>>,
+    frames: Vec<Frame>,
+    bodies: Vec<u8>,
+    /// A file that could not be copied takes its link down.
+    files: Vec<(Link, u64, Result<SharedFile>)>,
+}
+
+impl Loopback {
+    #[inline]
+    fn is_open(&self, link: Link) -> bool {
+        matches!(self.channels.get(link.0 as usize), Some(Some(_)))
+    }
+
+    #[inline]
+    fn send(&mut self, link: Link, header: &Header, body: View<'_>, limit: usize) -> Sent {
+        if body.len() > limit || !self.is_open(link) {
+            return Sent::Invalid;
+        }
+        let (start, len) = (self.bodies.len(), body.len());
+        if self.frames.len() == MAX_FRAMES || start + len > MAX_BYTES {
+            return Sent::NoRoom;
+        }
+        let header = Header {
+            count: header.used().len() as u8,
+            ..*header
+        };
+        self.frames.push(Frame {
+            link,
+            header,
+            start,
+            len,
+        });
+        body.append_to(&mut self.bodies);
+        Sent::Done
+    }
+
+    #[cold]
+    fn deliver_files(&mut self, sink: &mut dyn Sink) {
+        while !self.files.is_empty() {
+            match self.files.remove(0) {
+                (link, name, Ok(file)) => sink.file(link, name, file),
+                (link, _, Err(cause)) => {
+                    self.disconnect(link);
+                    sink.down(link, cause);
+                }
+            }
+        }
+    }
+}
+
+// SAFETY: it has no zcopy operation, and copies every body before the call returns.
+unsafe impl Lane for Loopback {
+    fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    fn address(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn connect(&mut self, peer: &Identity, _address: &[u8], channel: u32) -> Result<Link> {
+        if peer.id != self.owner.id {
+            return Err(error!(Unreachable, "the peer is another worker"));
+        }
+        if peer.secret != self.owner.secret {
+            return Err(error!(PermissionDenied, "the address has the wrong secret"));
+        }
+        let find = |wanted| self.channels.iter().position(|&held| held == wanted);
+        let index = find(Some(channel))
+            .or_else(|| find(None))
+            .unwrap_or_else(|| {
+                self.channels.push(None);
+                self.channels.len() - 1
+            });
+        self.channels[index] = Some(channel);
+        Ok(Link(index as u32))
+    }
+
+    fn disconnect(&mut self, link: Link) {
+        if let Some(channel) = self.channels.get_mut(link.0 as usize) {
+            *channel = None;
+        }
+        self.frames.retain(|frame| frame.link != link);
+        self.files.retain(|file| file.0 != link);
+        self.bodies
+            .truncate(self.frames.last().map_or(0, |last| last.start + last.len));
+    }
+
+    fn send_short(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent {
+        let further_words = header.used().len().saturating_sub(1);
+        self.send(link, header, body, SHORT - 8 * further_words)
+    }
+
+    fn send_bcopy(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent {
+        self.send(link, header, body, BCOPY)
+    }
+
+    fn send_file(&mut self, link: Link, name: u64, file: &SharedFile) -> Sent {
+        if !self.is_open(link) {
+            return Sent::Invalid;
+        }
+        if self.files.len() == MAX_FILES {
+            return Sent::NoRoom;
+        }
+        let copy = file.as_fd().try_clone_to_owned();
+        let copy = copy
+            .map_err(|cause| Error::os("pass shared memory", cause))
+            .and_then(SharedFile::adopt);
+        let sent = if copy.is_ok() {
+            Sent::Done
+        } else {
+            Sent::NoRoom
+        };
+        self.files.push((link, name, copy));
+        sent
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> usize {
+        let reported = self.frames.len() + self.files.len();
+        if reported == 0 {
+            return 0;
+        }
+        for frame in self.frames.drain(..) {
+            let body = View::from(&self.bodies[..])
+                .skip(frame.start)
+                .take(frame.len);
+            sink.frame(frame.link, &frame.header, body);
+        }
+        self.bodies.clear();
+        if !self.files.is_empty() {
+            self.deliver_files(sink);
+        }
+        reported
+    }
+
+    fn service(&mut self, _sink: &mut dyn Sink, _readable: bool) -> usize {
+        0
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn arm(&mut self) -> Armed {
+        if self.frames.is_empty() && self.files.is_empty() {
+            Armed::Idle
+        } else {
+            Armed::Busy
+        }
+    }
+}

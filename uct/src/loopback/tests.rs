@@ -1,0 +1,71 @@
+use super::*;
+use crate::shm::tests::Heard;
+use ucs::ErrorKind;
+
+fn open() -> (Box<dyn Lane>, Identity) {
+    let owner = Identity::generate().unwrap();
+    (LoopbackDriver.open(&owner).unwrap(), owner)
+}
+
+#[test]
+fn only_its_own_worker_is_reached_and_only_with_the_secret() {
+    let ((mut lane, owner), (_, other)) = (open(), open());
+    let mut refusal = |peer| lane.connect(&peer, &[], 0).unwrap_err().kind();
+    assert_eq!(refusal(other), ErrorKind::Unreachable);
+    assert_eq!(
+        refusal(Identity {
+            secret: other.secret,
+            ..owner
+        }),
+        ErrorKind::PermissionDenied
+    );
+}
+
+#[test]
+fn a_full_queue_is_busy_until_a_poll_empties_it() {
+    let ((mut lane, owner), mut heard) = (open(), Heard::default());
+    let link = lane.connect(&owner, &[], 0).unwrap();
+    for (len, room) in [(0, MAX_FRAMES), (BCOPY, MAX_BYTES / BCOPY)] {
+        let mut send = |n: usize| {
+            lane.send_bcopy(
+                link,
+                &Header::new(1, [n as u64]),
+                vec![n as u8; len][..].into(),
+            )
+        };
+        assert_eq!((0..=room).find(|&n| send(n) == Sent::NoRoom), Some(room));
+        assert_eq!(
+            (lane.arm(), lane.poll(&mut heard), lane.arm()),
+            (Armed::Busy, room, Armed::Idle)
+        );
+        assert!(heard.frames.drain(..).eq((0..room).map(|n| (
+            link,
+            1,
+            vec![n as u64],
+            vec![n as u8; len]
+        ))));
+    }
+}
+
+#[test]
+fn the_frames_of_a_closed_link_do_not_reach_its_successor() {
+    let ((mut lane, owner), mut heard) = (open(), Heard::default());
+    let [closed, kept] = [0, 1].map(|channel| lane.connect(&owner, &[], channel).unwrap());
+    for (link, body) in [(closed, b"a"), (kept, b"b"), (closed, b"c")] {
+        assert_eq!(
+            lane.send_short(link, &Header::new(1, []), body[..].into()),
+            Sent::Done
+        );
+    }
+    lane.disconnect(closed);
+    assert_eq!(
+        lane.send_short(closed, &Header::new(1, []), View::EMPTY),
+        Sent::Invalid
+    );
+    assert_eq!(
+        [2, 1].map(|channel| lane.connect(&owner, &[], channel).unwrap()),
+        [closed, kept]
+    );
+    lane.poll(&mut heard);
+    assert_eq!(heard.frames, [(kept, 1, vec![], b"b".to_vec())]);
+}

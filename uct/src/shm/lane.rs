@@ -1,0 +1,300 @@
+//! One worker's `shm` lane, with the two paths that every small frame takes: send and poll.
+//!
+//! While a ring is polled neither has a fence, a locked instruction, an allocation or a system call.
+
+use super::RETRY;
+use super::bell::{BELL_SIZE, Bell, BellArea};
+use super::link::{Connection, Links, State};
+use super::lobby::{self, Lobby};
+use super::polled::Polled;
+use super::pool::{CHUNK, Pool};
+use super::process::Processes;
+use super::ring::{self, CREDIT_EVERY, SHORT, Step};
+use super::send::SPILL_UP_TO;
+use crate::{Armed, Caps, Features, Header, Identity, Lane, Limits, Link, Sent, Sink};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use ucs::event::EventSet;
+use ucs::memory::SharedFile;
+use ucs::{Error, ErrorKind, Result, View, error};
+
+pub struct Shm {
+    pub links: Links,
+    pub polled: Polled,
+    /// Whether a frame has been sent since one last arrived: a stream rather than a ping-pong.
+    pub streaming: bool,
+    /// The links that are about to be reported down.
+    pub ending: Vec<u32>,
+    /// The links that have answered "no room".
+    pub blocked: Vec<u32>,
+    /// The links that are dialling or stalled.
+    pub retrying: Vec<u32>,
+    next_retry: Instant,
+    pub pool: Option<Pool>,
+    /// How many more large frames go without a chunk before a costly way to get one is tried again.
+    pub pool_backoff: u32,
+    pub lobby: Lobby,
+    pub processes: Processes,
+    pub events: Arc<EventSet>,
+    pub bell_file: SharedFile,
+    pub owner: Identity,
+    caps: Caps,
+}
+
+impl Shm {
+    pub fn open(owner: &Identity, handshake_timeout: Duration) -> Result<Self> {
+        let events = Arc::new(EventSet::new()?);
+        let bell_file = SharedFile::create(c"rucx-bell", BELL_SIZE)?;
+        Ok(Self {
+            links: Links::default(),
+            polled: Polled::new(Bell::new(BellArea::map(&bell_file)?)),
+            streaming: false,
+            ending: Vec::new(),
+            blocked: Vec::new(),
+            retrying: Vec::new(),
+            next_retry: Instant::now(),
+            pool: None,
+            pool_backoff: 0,
+            lobby: Lobby::open(owner, handshake_timeout, &events)?,
+            processes: Processes::default(),
+            events,
+            bell_file,
+            owner: *owner,
+            caps: Caps {
+                features: Features::SHARED_MEMORY,
+                send: Limits {
+                    short: SHORT,
+                    bcopy: CHUNK,
+                    zcopy: 0,
+                },
+                pipeline: SPILL_UP_TO,
+                rendezvous_from: (64 << 10) + 1,
+                latency_ns: 80,
+                ..Caps::default()
+            },
+        })
+    }
+
+    /// Runs `action`, and once more with the reserve descriptor free if it met a limit.
+    pub fn with_reserve<T>(&mut self, mut action: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
+        match action(self) {
+            Err(cause)
+                if cause.kind() == ErrorKind::Exhausted && self.lobby.reserve.take().is_some() =>
+            {
+                let outcome = action(self);
+                self.lobby.restore_reserve();
+                outcome
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Has the link reported down by the next poll or service. The first cause counts.
+    #[cold]
+    pub fn end(&mut self, link: u32, cause: Error) {
+        let Some(connection) = self.links.get(link) else {
+            return;
+        };
+        if !matches!(connection.state, State::Ending(_) | State::Lingering) {
+            connection.state = State::Ending(cause);
+            connection.tx.iter_mut().for_each(|ring| ring.forget_room());
+            self.ending.push(link);
+        }
+    }
+
+    /// Delivers frames of one ring, as many as it takes to give its sender credit.
+    #[inline(always)]
+    pub fn drain(&mut self, link: u32, sink: &mut dyn Sink) -> usize {
+        let Some(Connection {
+            rx: Some(ring),
+            peer_pool,
+            ..
+        }) = self.links.get(link)
+        else {
+            return 0;
+        };
+        for delivered in 0..CREDIT_EVERY as usize {
+            match ring.step(peer_pool, |header, body| {
+                sink.frame(Link(link), header, body)
+            }) {
+                Step::Delivered => {}
+                Step::Empty => return delivered,
+                step => return delivered + self.interrupted(link, step, sink),
+            }
+        }
+        CREDIT_EVERY as usize
+    }
+
+    #[cold]
+    fn interrupted(&mut self, link: u32, step: Step, sink: &mut dyn Sink) -> usize {
+        let Some(connection) = self.links.get(link) else {
+            return 0;
+        };
+        match (step, &connection.state) {
+            (Step::Wake, _) => {
+                if let Err(cause) = connection.wake_peer() {
+                    self.end(link, cause);
+                }
+                1
+            }
+            (Step::NeedsPool, State::Open) => self.fetch_pool(link, sink),
+            (Step::NeedsPool, _) => 0,
+            _ => {
+                // This cause is the one that explains why frames are missing.
+                let cause = ring::damaged("a frame's size or place is impossible");
+                self.end(link, cause.clone());
+                if let Some(connection) = self.links.get(link) {
+                    connection.state = State::Ending(cause);
+                }
+                0
+            }
+        }
+    }
+
+    /// The rest of a poll, from the first polled ring that has a frame.
+    #[inline(never)]
+    fn deliver(&mut self, mut position: usize, sink: &mut dyn Sink) -> usize {
+        let mut reported = 0;
+        self.streaming = false;
+        while let Some(&link) = self.polled.links.get(position) {
+            reported += self.drain(link, sink);
+            position += 1;
+        }
+        reported
+    }
+
+    #[cold]
+    fn poll_everything(&mut self, sink: &mut dyn Sink) -> usize {
+        self.polled.answer_bell(&mut self.links);
+        self.deliver(0, sink) + self.report_ends(sink)
+    }
+}
+
+// SAFETY: it has no zcopy operation, and copies every body before the call returns.
+unsafe impl Lane for Shm {
+    fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.lobby.name.to_le_bytes().into()
+    }
+
+    fn connect(&mut self, peer: &Identity, address: &[u8], channel: u32) -> Result<Link> {
+        if !self.owner.host.may_be_local(&peer.host) {
+            return Err(error!(
+                Unreachable,
+                "the peer is on another host or in another network namespace"
+            ));
+        }
+        let name = address
+            .try_into()
+            .map_err(|_| error!(Malformed, "the peer's shm address is damaged"))?;
+        self.link_to(peer, u64::from_le_bytes(name), channel)
+            .map(Link)
+    }
+
+    fn disconnect(&mut self, link: Link) {
+        self.close(link.0);
+    }
+
+    fn send_short(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent {
+        if body.len() > ring::inline_limit(header) {
+            return Sent::Invalid;
+        }
+        let ring = self.links.get(link.0).and_then(|found| found.tx.as_mut());
+        let Some(ring) = ring.filter(|ring| ring.has_slot()) else {
+            return self.send_any(link.0, header, body);
+        };
+        ring.write_inline(header, body);
+        if std::mem::replace(&mut self.streaming, true) {
+            ring.prefetch();
+        }
+        if ring.must_announce() {
+            return self.announce(link.0);
+        }
+        Sent::Done
+    }
+
+    fn send_bcopy(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent {
+        if body.len() > CHUNK {
+            return Sent::Invalid;
+        }
+        self.send_any(link.0, header, body)
+    }
+
+    fn send_file(&mut self, link: Link, name: u64, file: &SharedFile) -> Sent {
+        self.pass_file(link.0, name, file)
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> usize {
+        if self.polled.bell.has_rung() || !self.ending.is_empty() {
+            return self.poll_everything(sink);
+        }
+        let ready = self.polled.links.iter().position(|&link| {
+            let ring = self.links.get(link).and_then(|found| found.rx.as_ref());
+            ring.is_some_and(|ring| ring.is_ready())
+        });
+        ready.map_or(0, |position| self.deliver(position, sink))
+    }
+
+    fn service(&mut self, sink: &mut dyn Sink, readable: bool) -> usize {
+        let (now, mut reported) = (Instant::now(), 0);
+        let mut admit = self.lobby.deadline(now).is_some_and(|due| due <= now);
+        if readable {
+            self.polled.bell.disarm();
+            for token in self.events.ready() {
+                match u32::try_from(token) {
+                    Ok(link) => reported += self.attend(link, sink),
+                    Err(_) if token == lobby::TOKEN => admit = true,
+                    Err(_) => self.process_ended(token),
+                }
+            }
+        }
+        if now >= self.next_retry {
+            self.next_retry = now + RETRY / 2;
+            admit |= self.lobby.starved.is_some();
+            reported += self.retry(sink);
+        }
+        if admit {
+            self.lobby.admit();
+        }
+        if let Some((link, cause)) = self.polled.review(&mut self.links, now) {
+            self.end(link, cause);
+        }
+        reported + self.report_ends(sink) + self.report_arrivals(sink)
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.events.as_fd())
+    }
+
+    fn arm(&mut self) -> Armed {
+        let now = Instant::now();
+        let mut limit = self
+            .lobby
+            .deadline(now)
+            .map(|due| due.saturating_duration_since(now));
+        let retry = if self.retrying.is_empty() {
+            Armed::Idle
+        } else {
+            Armed::For(RETRY)
+        };
+        for armed in [
+            self.arm_senders(now),
+            self.polled.arm(&mut self.links, now),
+            retry,
+        ] {
+            match armed {
+                Armed::Busy => return Armed::Busy,
+                Armed::For(span) => limit = Some(limit.map_or(span, |limit| limit.min(span))),
+                Armed::Idle => {}
+            }
+        }
+        if !self.ending.is_empty() {
+            return Armed::Busy;
+        }
+        limit.map_or(Armed::Idle, Armed::For)
+    }
+}

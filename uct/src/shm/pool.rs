@@ -1,0 +1,74 @@
+//! The chunks in which a worker sends large bodies to all its peers.
+//!
+//! A chunk is lent to one link until its frame is consumed or the peer has let go of the link.
+
+use super::area::Area;
+use super::ring::Sender;
+use static_assertions::const_assert;
+use std::collections::VecDeque;
+use ucs::memory::SharedFile;
+use ucs::{Result, View};
+
+/// The size of a chunk, and of the largest body.
+pub const CHUNK: usize = 32 << 10;
+pub const CHUNKS: usize = 128;
+/// The most chunks that one link holds, so that a stopped peer leaves enough for the others.
+pub const SHARE: usize = 32;
+const_assert!(CHUNKS <= 1 << u8::BITS && SHARE * CHUNK == 1 << 20);
+
+pub type PoolArea = Area<{ CHUNKS * CHUNK }>;
+
+/// The chunks that one link holds, oldest first, each with the number of frames sent before it.
+pub type Loans = VecDeque<(u32, u8)>;
+
+pub struct Pool {
+    /// Kept for peers yet to come.
+    pub file: SharedFile,
+    area: PoolArea,
+    /// A stack, so that pages which were never needed stay untouched.
+    free: Vec<u8>,
+    /// The link that each chunk was last lent to.
+    pub borrowers: [u32; CHUNKS],
+}
+
+impl Pool {
+    pub fn new() -> Result<Self> {
+        let file = SharedFile::create(c"rucx-pool", CHUNKS * CHUNK)?;
+        Ok(Self {
+            area: Area::map(&file)?,
+            file,
+            free: (0..CHUNKS).rev().map(|chunk| chunk as u8).collect(),
+            borrowers: [0; CHUNKS],
+        })
+    }
+
+    pub fn available(&self) -> usize {
+        self.free.len()
+    }
+
+    /// Copies `body` into a free chunk, which is lent to `link`.
+    pub fn lend(&mut self, link: u32, body: View<'_>) -> Option<u8> {
+        let chunk = self.free.pop()?;
+        self.borrowers[usize::from(chunk)] = link;
+        self.area
+            .write(usize::from(chunk) * CHUNK, CHUNK)
+            .copy_from(body);
+        Some(chunk)
+    }
+
+    /// Takes back the chunks of the frames that `ring` knows to be consumed.
+    pub fn collect(&mut self, loans: &mut Loans, ring: &Sender) {
+        let unconsumed = ring.sent().wrapping_sub(ring.consumed());
+        while let Some(&(frame, chunk)) = loans.front()
+            && ring.sent().wrapping_sub(frame) > unconsumed
+        {
+            self.free.push(chunk);
+            loans.pop_front();
+        }
+    }
+
+    /// Takes back chunks that their peer will not read.
+    pub fn collect_all(&mut self, loans: Loans) {
+        self.free.extend(loans.into_iter().map(|(_, chunk)| chunk));
+    }
+}

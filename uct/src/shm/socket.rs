@@ -1,0 +1,286 @@
+//! A link's Unix socket: packets with a descriptor each, and who is at the other end.
+//!
+//! No call waits or raises `SIGPIPE`. A packet is looked at before it is consumed, so one whose
+//! descriptor cannot be taken yet is not lost.
+
+use super::message::{MAX_LEN, Message};
+use super::process::Process;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags,
+    SocketType,
+};
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use ucs::event::{EventSet, Interest};
+use ucs::memory::SharedFile;
+use ucs::{Error, ErrorKind, Result, error};
+
+pub const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// For `map_err`.
+pub fn failed(action: &'static str) -> impl Fn(Errno) -> Error {
+    move |cause| Error::os(action, cause.into())
+}
+
+/// A new socket, and the address of the listener called `name`. The address is abstract, so
+/// nothing is left behind, and it has a fixed prefix, so no other service can be dialled.
+pub fn unconnected(name: u64) -> Result<(OwnedFd, SocketAddrUnix)> {
+    let address = SocketAddrUnix::new_abstract_name(format!("rucx-shm-{name:016x}").as_bytes());
+    let fd = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None);
+    Ok((
+        fd.map_err(failed("open a socket"))?,
+        address.map_err(failed("name a socket"))?,
+    ))
+}
+
+/// What became of a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Passed {
+    Yes,
+    /// The socket is full. It turns writable when it no longer is.
+    Full,
+    /// This user has too many descriptors on their way. Nothing announces the end of that.
+    Crowded,
+    /// The peer has closed its end.
+    Gone,
+}
+
+/// What is at the head of a socket's queue.
+pub enum Next {
+    Nothing,
+    End,
+    /// A message with its file, or why there is none.
+    Message(Message, Attachment),
+}
+
+pub enum Attachment {
+    None,
+    /// The kernel had no descriptor to give it.
+    Withheld,
+    File(OwnedFd),
+}
+
+impl Attachment {
+    pub fn open(self) -> Result<SharedFile> {
+        match self {
+            Self::None => Err(error!(
+                Malformed,
+                "the peer sent no descriptor where one was due"
+            )),
+            Self::Withheld => Err(failed("receive shared memory")(Errno::MFILE)),
+            Self::File(fd) => SharedFile::adopt(fd),
+        }
+    }
+}
+
+/// A connected socket. Dropping it ends the connection, even if a forked child has a copy.
+pub struct Socket {
+    fd: OwnedFd,
+    events: Arc<EventSet>,
+    watched: Option<(Interest, u64)>,
+    /// The process at the other end, if the kernel lets us watch it.
+    pub process: Option<Arc<Process>>,
+}
+
+impl Socket {
+    pub fn new(fd: OwnedFd, events: &Arc<EventSet>) -> Self {
+        Self {
+            fd,
+            events: events.clone(),
+            watched: None,
+            process: None,
+        }
+    }
+
+    /// Connects to the listener called `name`, unless its backlog is full.
+    pub fn dial(name: u64, events: &Arc<EventSet>) -> Result<Option<Self>> {
+        let (fd, address) = unconnected(name)?;
+        match net::connect(&fd, &address) {
+            Ok(()) => Ok(Some(Self::new(fd, events))),
+            Err(Errno::AGAIN | Errno::INTR) => Ok(None),
+            Err(Errno::CONNREFUSED | Errno::NOENT) => Err(error!(
+                Unreachable,
+                "the peer's socket is not there: its worker has ended, or is in another network namespace"
+            )),
+            Err(cause) => Err(failed("connect to the peer's socket")(cause)),
+        }
+    }
+
+    /// Two sockets that are connected to each other.
+    pub fn pair(events: &Arc<EventSet>) -> Result<[Self; 2]> {
+        let fds = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None);
+        Ok(<[OwnedFd; 2]>::from(fds.map_err(failed("open a socket"))?)
+            .map(|fd| Self::new(fd, events)))
+    }
+
+    pub fn watch(&mut self, interest: Interest, token: u64) -> Result<()> {
+        match self.watched {
+            None => self.events.add(self.fd.as_fd(), interest, token)?,
+            Some(old) if old != (interest, token) => {
+                self.events.modify(self.fd.as_fd(), interest, token)?
+            }
+            Some(_) => {}
+        }
+        self.watched = Some((interest, token));
+        Ok(())
+    }
+
+    pub fn unwatch(&mut self) {
+        if self.watched.take().is_some() {
+            self.events.remove(self.fd.as_fd());
+        }
+    }
+
+    /// Ends one direction. What was sent before can still be read.
+    pub fn shut(&self, how: Shutdown) {
+        // It cannot fail on a Unix socket.
+        let _ = net::shutdown(&self.fd, how);
+    }
+
+    pub fn is_writable(&self) -> bool {
+        poll(
+            &mut [PollFd::new(&self.fd, PollFlags::OUT)],
+            Some(&Timespec::default()),
+        ) == Ok(1)
+    }
+
+    pub fn send(&self, message: &Message, file: Option<&SharedFile>) -> Result<Passed> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        let fd = file.map(AsFd::as_fd);
+        if fd.is_some() {
+            control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
+        }
+        match net::sendmsg(
+            &self.fd,
+            &[IoSlice::new(&message.encode())],
+            &mut control,
+            SendFlags::NOSIGNAL,
+        ) {
+            Ok(_) => Ok(Passed::Yes),
+            Err(Errno::AGAIN) => Ok(Passed::Full),
+            Err(Errno::TOOMANYREFS) => Ok(Passed::Crowded),
+            Err(Errno::PIPE | Errno::CONNRESET | Errno::NOTCONN) => Ok(Passed::Gone),
+            Err(cause) => Err(failed("write to the peer's socket")(cause)),
+        }
+    }
+
+    /// Sends the first message of a connection, with the bell if it can: a peer does without one.
+    pub fn greet(&self, message: &Message, bell: &SharedFile) -> Result<Passed> {
+        match self.send(message, Some(bell))? {
+            Passed::Crowded => self.send(message, None),
+            passed => Ok(passed),
+        }
+    }
+
+    /// Tells the peer why the connection ends, if it still listens.
+    pub fn refuse(&self, cause: &Error) {
+        let _ = self.send(&Message::Refusal(cause.kind(), cause.to_string()), None);
+    }
+
+    /// Looks at the next packet, and leaves it there.
+    pub fn peek(&self) -> Result<Next> {
+        let mut bytes = [0; MAX_LEN];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
+        let got = past_reset(|| {
+            net::recvmsg(
+                &self.fd,
+                &mut [IoSliceMut::new(&mut bytes)],
+                &mut control,
+                flags,
+            )
+        });
+        let got = match got {
+            Ok(got) if got.bytes == 0 => return Ok(Next::End),
+            Ok(got) => got,
+            Err(Errno::AGAIN) => return Ok(Next::Nothing),
+            Err(cause) => return Err(failed("read from the peer's socket")(cause)),
+        };
+        let mut attachment = match got.flags.contains(ReturnFlags::CTRUNC) {
+            true => Attachment::Withheld,
+            false => Attachment::None,
+        };
+        for part in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(fds) = part {
+                fds.for_each(|fd| attachment = Attachment::File(fd));
+            }
+        }
+        Ok(Next::Message(
+            Message::parse(&bytes[..got.bytes])?,
+            attachment,
+        ))
+    }
+
+    /// Throws the next packet away. Says whether there was one, or `None` at the end.
+    pub fn consume(&self) -> Option<bool> {
+        match past_reset(|| net::recv(&self.fd, &mut [0u8; 1], RecvFlags::empty())) {
+            Ok((1.., _)) => Some(true),
+            Err(Errno::AGAIN) => Some(false),
+            _ => None,
+        }
+    }
+
+    /// The peer's process and user, as numbered in our namespaces.
+    pub fn credentials(&self) -> Result<libc::ucred> {
+        // SAFETY: this option yields a `ucred`, for which any bytes are valid.
+        unsafe { self.option(libc::SO_PEERCRED) }
+            .map_err(|cause| Error::os("identify the peer", cause))
+    }
+
+    /// A socket-level option.
+    ///
+    /// # Safety
+    /// Zeroes, and whatever the kernel writes for this option, are valid for `T`.
+    pub unsafe fn option<T>(&self, name: libc::c_int) -> std::io::Result<T> {
+        let (mut value, mut len) = (
+            MaybeUninit::<T>::zeroed(),
+            size_of::<T>() as libc::socklen_t,
+        );
+        // SAFETY: `value` has room for `len` bytes; the rest is the caller's promise.
+        unsafe {
+            match libc::getsockopt(
+                self.fd.as_raw_fd(),
+                libc::SOL_SOCKET,
+                name,
+                value.as_mut_ptr().cast(),
+                &mut len,
+            ) {
+                0 => Ok(value.assume_init()),
+                _ => Err(std::io::Error::last_os_error()),
+            }
+        }
+    }
+}
+
+/// A peer that closes with packets unread causes one reset, ahead of the packets that it sent.
+fn past_reset<T>(mut receive: impl FnMut() -> rustix::io::Result<T>) -> rustix::io::Result<T> {
+    match receive() {
+        Err(Errno::CONNRESET) => receive(),
+        other => other,
+    }
+}
+
+/// The error that a peer's refusal stands for.
+pub fn refused(kind: ErrorKind, why: &str) -> Error {
+    Error::new(kind, format_args!("the peer ended the connection: {why}"))
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        self.unwatch();
+        self.shut(Shutdown::Both);
+    }
+}

@@ -1,0 +1,147 @@
+//! Frames of every form, and the pool.
+
+use super::super::pool::{CHUNK, CHUNKS, SHARE};
+use super::super::ring::{SLOTS, SPILL};
+use super::*;
+
+#[test]
+fn every_header_and_size_arrives_unchanged() {
+    let (mut a, mut b, link) = Worker::dialled();
+    for count in 0..=5 {
+        for len in (0..=130).chain([2047, 2048, 2049, CHUNK - 1, CHUNK]) {
+            let (header, bytes) = (
+                Header {
+                    words: [1, 2, 3, u64::MAX],
+                    kind: len as u8,
+                    count,
+                },
+                body(9, len),
+            );
+            let fits = len + 8 * header.used().len().saturating_sub(1) <= 48;
+            let short = a.lane.send_short(link, &header, bytes[..].into());
+            assert_eq!(short, if fits { Sent::Done } else { Sent::Invalid });
+            assert_eq!(
+                a.lane.send_bcopy(link, &header, bytes[..].into()),
+                Sent::Done
+            );
+            until(|| b.turn().frames.len() == 1 + usize::from(fits));
+            for (_, kind, words, got) in b.heard.frames.drain(..) {
+                assert!(
+                    (kind, &words[..], &got) == (header.kind, header.used(), &bytes),
+                    "{count} words, {len} bytes"
+                );
+            }
+        }
+    }
+    assert_eq!(a.try_send(link, 0, CHUNK + 1), Sent::Invalid);
+    assert_eq!(a.try_send(Link(9), 0, 8), Sent::Invalid);
+}
+
+#[test]
+fn mixed_sizes_keep_their_order_over_many_laps() {
+    let (mut a, mut b, link) = Worker::dialled();
+    for number in 0..5000 {
+        let len = [0, 8, 48, 49, 700, 2048, 2049, CHUNK][(number * number / 7 % 8) as usize];
+        while a.try_send(link, number, len) == Sent::NoRoom {
+            let before = b.heard.frames.len();
+            until(|| b.turn().frames.len() > before);
+        }
+    }
+    until(|| b.turn().frames.len() == 5000);
+    assert!(b.numbers().into_iter().eq(0..5000));
+}
+
+#[test]
+fn what_was_sent_outlives_its_sender_and_comes_before_the_end() {
+    for (len, room) in [
+        (8, SLOTS as usize),
+        (2048, SPILL / 2048),
+        (CHUNK, SHARE + SPILL / CHUNK),
+    ] {
+        let (mut a, mut b, link) = Worker::dialled();
+        assert_eq!(a.fill(link, len), room as u64);
+        drop(a);
+        assert_eq!(b.cause().kind(), ucs::ErrorKind::PeerFailed);
+        assert_eq!(b.heard.order, format!("u{}d", "f".repeat(room)));
+        assert!(b.numbers().into_iter().eq(0..room as u64));
+    }
+}
+
+#[test]
+fn a_worker_reaches_itself_on_one_link() {
+    let mut a = Worker::new();
+    let link = a
+        .lane
+        .connect(&a.lane.owner.clone(), &a.lane.address(), 0)
+        .unwrap();
+    a.send(link, 0, CHUNK);
+    a.fall_asleep();
+    a.send(link, 1, 8);
+    assert!(a.is_readable());
+    assert_eq!(a.turn().order, "ff");
+    assert!(a.heard.frames.iter().all(|frame| frame.0 == link));
+    a.send(link, 2, CHUNK);
+    a.lane.disconnect(link);
+    assert_eq!((a.lane.links.iter().count(), available(&a)), (0, CHUNKS));
+}
+
+fn available(worker: &Worker) -> usize {
+    worker.lane.pool.as_ref().unwrap().available()
+}
+
+/// A worker whose whole pool is held by a peer that has not looked yet.
+fn exhausted() -> (Worker, Worker, Vec<Link>) {
+    let (mut a, holder) = (Worker::new(), Worker::new());
+    let links: Vec<_> = (0..(CHUNKS / SHARE) as u32)
+        .map(|channel| a.connect(&holder, channel))
+        .collect();
+    for &link in &links {
+        a.fill(link, CHUNK);
+    }
+    assert_eq!(available(&a), 0);
+    (a, holder, links)
+}
+
+#[test]
+fn large_frames_advance_while_others_hold_the_pool() {
+    let ((mut a, _holder, _), mut b) = (exhausted(), Worker::new());
+    let link = a.connect(&b, 0);
+    for number in 0..50 {
+        a.send(link, number, CHUNK - 100 * number as usize);
+        until(|| b.turn().frames.len() as u64 > number);
+    }
+    assert!(b.numbers().into_iter().eq(0..50));
+}
+
+#[test]
+fn chunks_come_back_from_links_that_have_gone_quiet() {
+    let ((mut a, mut holder, _), mut b) = (exhausted(), Worker::new());
+    until(|| holder.turn().frames.len() >= CHUNKS + 4 * SPILL / CHUNK);
+    let link = a.connect(&b, 0);
+    until(|| {
+        a.send(link, 0, CHUNK);
+        b.turn();
+        available(&a) > CHUNKS / 2
+    });
+}
+
+#[test]
+fn chunks_come_back_from_a_dead_peer() {
+    let (mut a, holder, links) = exhausted();
+    drop(holder);
+    until(|| a.turn().downs.len() == links.len());
+    assert_eq!((a.lane.links.iter().count(), available(&a)), (0, CHUNKS));
+}
+
+#[test]
+fn chunks_of_a_closed_link_are_not_reused_until_the_peer_has_read_them() {
+    let ((mut a, mut holder, links), b) = (exhausted(), Worker::new());
+    links.iter().for_each(|&link| a.lane.disconnect(link));
+    assert_eq!(a.try_send(links[0], 0, 8), Sent::Invalid);
+    let link = a.connect(&b, 0);
+    while a.try_send(link, 999, CHUNK) == Sent::Done {}
+    until(|| holder.turn().downs.len() == links.len());
+    assert_eq!(holder.numbers().len(), CHUNKS + 4 * SPILL / CHUNK);
+    until(|| a.turn().downs.is_empty() && available(&a) == CHUNKS);
+    assert_eq!(a.lane.links.iter().count(), 1);
+}
