@@ -1,0 +1,137 @@
+/* The state that processes share, and the rules for touching another process's part of it.
+ *
+ * All zeroes is a valid fabric. An initiator does the responder's work itself, during a "visit"
+ * to the target process, and publishes each step with one compare-and-swap. So a process that is
+ * killed or stopped at any instruction leaves nothing half done that another must wait for. */
+#pragma once
+
+#include <infiniband/mlx5dv.h>
+#include <stdatomic.h>
+#include <sys/uio.h>
+
+enum {
+    DEVICES = 2,
+    MAX_PROCESSES = 256,
+    MAX_QPS = 1 << 14,
+    MAX_MRS = 1 << 16,
+    DIRECTORY_SIZE = 1 << 18,
+    ATOMIC_LOCKS = 128,
+    ARENA_SIZE = 500 << 20,
+};
+
+enum qp_kind { KIND_RC, KIND_DCT, KIND_DCI };
+
+/* The low byte of a gate. The rest is an epoch, which changes at each reset. */
+enum phase { NOT_READY, OPEN, CLOSED, FAULT_ACCESS, FAULT_REQUEST, FAULT_RECEIVE };
+#define PHASE_BITS 0xffull
+
+/* What a queue pair shows to initiators. */
+struct target_attr {
+    enum qp_kind kind;
+    int port, peer_port;
+    uint32_t pd, access, ring, peer_number, psn;
+    uint8_t mtu, rd_atomic, rnr_timer;
+    uint64_t dc_key;
+};
+
+struct target {
+    _Atomic uint32_t number;
+    _Atomic uint64_t gate;
+    struct target_attr attr;
+};
+
+struct region {
+    _Atomic uint32_t lkey; /* 0 while the entry is free */
+    uint32_t pd, access;
+    uint64_t iova, length, host;
+};
+#define RKEY_BIT 0x8000u
+
+/* The low two bits of a receive's state. The rest is its place in the ring, or who claimed it. */
+enum { RECEIVE_IDLE, RECEIVE_POSTED, RECEIVE_CLAIMED, RECEIVE_STATE_BITS };
+
+struct receive {
+    _Atomic uint64_t state;
+    uint64_t wr_id, gate;
+    uint32_t ring, next, next_free; /* arena offsets */
+    uint32_t qp_index, source, length, imm;
+    uint8_t status, opcode, with_imm, solicited, num_sge;
+    struct ibv_sge sge[];
+};
+
+/* A receive queue. It orders offsets, not entries, so a stalled sender holds up no other. */
+struct ring {
+    _Atomic uint64_t head, tail;
+    _Atomic bool starved;
+    uint32_t capacity, pd;
+    struct rq *owner; /* means something only in the owning process; NULL once destroyed */
+    _Atomic uint32_t posted[];
+};
+
+enum { AWAKE, DOZING, ASLEEP };
+
+struct process {
+    _Alignas(128) _Atomic uint32_t life; /* a robust futex: the kernel clears it at death */
+    _Atomic uint32_t tid, incarnation;
+    _Atomic uint32_t sleep;   /* the engine thread's futex */
+    _Atomic uint32_t inbox;   /* a stack of filled receives */
+    _Atomic bool attention;   /* a gate has faulted or a ring has starved */
+
+    _Alignas(64) _Atomic uint32_t visiting; /* slot + 1 */
+    _Atomic uint32_t visitor_tid, ticket;
+    _Atomic bool revoked;
+    struct { /* the remote iovec of the copy under way; see visit.c */
+        void *base;
+        _Atomic size_t length;
+    } window;
+};
+
+struct tables {
+    _Alignas(65536) struct target targets[MAX_QPS];
+    struct region regions[MAX_MRS];
+    _Alignas(64) char arena[ARENA_SIZE];
+};
+
+struct fabric {
+    _Atomic uint32_t slots_used, next_number, next_key;
+    _Atomic uint64_t atomic_locks[DEVICES][ATOMIC_LOCKS];
+    _Atomic uint64_t directory[DIRECTORY_SIZE];
+    struct process processes[MAX_PROCESSES];
+    struct tables tables[MAX_PROCESSES];
+};
+
+extern struct fabric *fabric;
+extern struct process *self;
+
+static inline uint32_t slot_of(const struct process *p) { return p - fabric->processes; }
+static inline struct tables *tables_of(const struct process *p) { return &fabric->tables[slot_of(p)]; }
+static inline void *arena_at(const struct process *p, uint32_t offset) { return tables_of(p)->arena + offset; }
+static inline uint32_t arena_offset(const struct process *p, const void *at) { return (const char *)at - tables_of(p)->arena; }
+
+/* fabric.c */
+int fabric_join(void);
+bool process_alive(const struct process *p);
+void process_wake(struct process *p, uint32_t from);
+uint32_t directory_add(uint32_t index);
+struct process *directory_find(uint32_t number, uint32_t *index);
+
+/* arena.c */
+uint32_t arena_take(size_t size);
+void arena_give(uint32_t offset);
+void arena_forget(void);
+
+/* visit.c */
+enum copy { COPIED, COPY_REVOKED, COPY_DEAD, COPY_FAILED };
+enum direction { FROM_TARGET, TO_TARGET };
+void visit_begin(struct process *target);
+void visit_end(void);
+enum copy visit_copy(enum direction direction, const struct iovec *local, int count, uint64_t remote, size_t length);
+void visit_lock(_Atomic uint64_t *word);
+void visit_unlock(_Atomic uint64_t *word);
+bool visitors_expel(void);
+
+/* ring.c */
+void ring_post(struct ring *ring, struct receive *receive);
+struct receive *ring_claim(struct process *owner, struct ring *ring);
+void ring_deliver(struct process *owner, struct receive *receive);
+bool claimant_dead(uint64_t state);
