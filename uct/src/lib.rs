@@ -23,3 +23,5 @@ pub use identity::{Host, Identity, Secret, WorkerId};
 pub use lane::{Armed, Lane, Link, Sent, Sink};
 pub use registry::{Probe, probe};
 pub use rma::{Atomic, MAX_RAILS, MemoryKey, Target, Token, Wide};
+#[cfg(fuzzing)]
+pub use tcp::fuzz::{fuzz_tcp_frames, fuzz_tcp_handshake};

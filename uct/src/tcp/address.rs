@@ -32,6 +32,7 @@ impl Interface {
 }
 
 /// The addresses of this host, the most promising first.
+#[derive(Default)]
 pub struct Interfaces(Vec<Interface>);
 
 impl Interfaces {

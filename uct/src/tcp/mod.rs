@@ -11,6 +11,8 @@ mod connection;
 pub(crate) mod dial;
 pub(crate) mod door;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod handshake;
 mod heat;
 mod inbox;
@@ -22,6 +24,8 @@ mod pool;
 mod setup;
 pub(crate) mod silence;
 pub(crate) mod socket;
+#[cfg(test)]
+pub(crate) mod tests;
 mod traffic;
 
 use crate::{Device, Driver, Identity, Lane};
