@@ -5,10 +5,12 @@ mod death;
 mod frames;
 mod links;
 mod log;
+mod network;
 mod rma;
 mod side;
 mod sleep;
 mod strangers;
+mod tcp_limits;
 
 use rucx_tests::Tiny;
 use side::{Layout, Subject, builtin};

@@ -1,6 +1,6 @@
 //! This host's interfaces, the lane's address, and the order in which to try a peer's.
 //!
-//! An address is the port (2 bytes), then each IP address as its length and its bytes.
+//! An address is the port (2 bytes), a count, and each IP address as its length and its bytes.
 
 use crate::{Device, Host};
 use if_addrs::IfAddr;
@@ -88,7 +88,9 @@ impl Interfaces {
         let mut out = bound.port().to_le_bytes().to_vec();
         let listed = (self.0.iter())
             .filter(|it| it.chosen && !it.ip.is_loopback() && (it.ip.is_ipv4() || bound.is_ipv6()));
-        for it in listed.take(MAX_LISTED) {
+        let listed = listed.take(MAX_LISTED);
+        out.push(listed.clone().count() as u8);
+        for it in listed {
             match it.ip {
                 IpAddr::V4(ip) => out.extend([4].into_iter().chain(ip.octets())),
                 IpAddr::V6(ip) => out.extend([16].into_iter().chain(ip.octets())),
@@ -124,16 +126,16 @@ impl Interfaces {
 
 fn parse(address: &[u8]) -> Result<(u16, Vec<IpAddr>)> {
     let mut from = Reader::new("tcp address", address);
-    let (port, mut ips) = (from.u16()?, Vec::new());
-    while !from.rest().is_empty() && ips.len() < MAX_LISTED {
-        ips.push(match from.u8()? {
-            4 => IpAddr::from(from.array::<4>()?),
-            16 => IpAddr::from(from.array::<16>()?),
-            _ => return Err(error!(Malformed, "the tcp address is damaged")),
-        });
-    }
-    if port == 0 || !from.rest().is_empty() {
-        return Err(error!(Malformed, "the tcp address is damaged"));
+    let damaged = || error!(Malformed, "the tcp address is damaged");
+    let (port, count) = (from.u16()?, usize::from(from.u8()?));
+    let ip = |_| match from.u8()? {
+        4 => from.array::<4>().map(IpAddr::from),
+        16 => from.array::<16>().map(IpAddr::from),
+        _ => Err(damaged()),
+    };
+    let ips = (0..count).map(ip).collect::<Result<_>>()?;
+    if port == 0 || count > MAX_LISTED || !from.rest().is_empty() {
+        return Err(damaged());
     }
     Ok((port, ips))
 }
@@ -175,13 +177,20 @@ mod tests {
 
     #[test]
     fn a_remote_peer_cannot_point_at_our_loopback() {
-        let cause = order(&[7, 0, 4, 127, 0, 0, 1, 4, 0, 0, 0, 0], 2, 1).unwrap_err();
+        let cause = order(&[7, 0, 2, 4, 127, 0, 0, 1, 4, 0, 0, 0, 0], 2, 1).unwrap_err();
         assert_eq!(cause.kind(), ErrorKind::Unreachable);
     }
 
     #[test]
     fn a_damaged_address_is_malformed() {
-        for address in [&[][..], &[7], &[0, 0], &[7, 0, 5], &[7, 0, 16, 1]] {
+        for address in [
+            &[][..],
+            &[7, 0],
+            &[0, 0, 0],
+            &[7, 0, 0, 4],
+            &[7, 0, 1, 5],
+            &[7, 0, 1, 16, 1],
+        ] {
             assert_eq!(
                 order(address, 1, 1).unwrap_err().kind(),
                 ErrorKind::Malformed

@@ -2,7 +2,7 @@
 
 use super::connection::Connection;
 use super::heat::{self, Advice, Heat};
-use super::inbox::{BATCH_LEN, End};
+use super::inbox::BATCH_LEN;
 use super::links::{LinkSet, Links, State};
 use super::pool::Pool;
 use super::silence::Patience;
@@ -128,10 +128,6 @@ impl Traffic {
         let mut progress = (connection.inbox).receive(&connection.socket, buffers, link, sink);
         if connection.inbox.is_stalled() {
             self.unannounced.insert(link);
-            // A sink that takes nothing must not keep a failed link for ever.
-            if connection.is_doomed() && progress.reports == 0 {
-                progress.end = Some(End::Socket(io::ErrorKind::UnexpectedEof.into()));
-            }
         }
         let found = progress.bytes > 0 && progress.end.is_none();
         if found {

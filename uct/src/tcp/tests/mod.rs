@@ -205,7 +205,8 @@ impl Node {
     }
 
     fn link_via(&mut self, peer: &Identity, at: SocketAddr) -> Link {
-        (self.lane.connect(peer, &at.port().to_le_bytes(), 0)).unwrap()
+        let [low, high] = at.port().to_le_bytes();
+        self.lane.connect(peer, &[low, high, 0], 0).unwrap()
     }
 
     fn turn(&mut self) {
