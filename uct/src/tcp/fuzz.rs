@@ -57,7 +57,7 @@ impl Sink for Transcript {
             self.note(header);
         }
         self.dawdled = !self.dawdled && header.kind % 4 == 1;
-        if header.kind % 4 == 0 {
+        if header.kind.is_multiple_of(4) {
             body.discard();
         } else if !self.dawdled {
             let mut part = vec![0; usize::from(header.kind) * 16];
