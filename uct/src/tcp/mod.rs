@@ -34,7 +34,6 @@ use lane::TcpLane;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
-use ucs::settings::Filter;
 use ucs::{Error, Result, Settings, error};
 
 struct TcpDriver {
@@ -66,9 +65,10 @@ pub(crate) fn driver(settings: &Settings) -> Result<Arc<dyn Driver>> {
 }
 
 /// A lane on all interfaces, for another lane to set its own links up through.
+#[cfg(any(test, feature = "verbs", feature = "verbs-dlopen"))]
 pub(crate) fn side_channel(owner: &Identity, settings: &Settings) -> Result<Box<dyn Lane>> {
     let mut settings = settings.clone();
-    settings.net_devices = Filter::default();
+    settings.net_devices = ucs::settings::Filter::default();
     driver(&settings)?.open(owner)
 }
 
