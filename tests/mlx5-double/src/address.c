@@ -21,11 +21,13 @@ static union ibv_gid gid_at(int device, unsigned index)
     return (union ibv_gid){.raw = {0xfe, 0x80, [8] = 2, 0, 0, 0xff, 0xfe, 0, 0, 1 + device}};
 }
 
-int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index, struct ibv_gid_entry *entry, uint32_t flags, size_t size)
+int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index,
+                      struct ibv_gid_entry *entry, uint32_t flags, size_t size)
 {
     struct context *c = context_of(context);
     if (port != 1 || index >= GID_TABLE || flags || size < sizeof *entry)
-        return reject(EINVAL, "GID query: bad port %u, index %u, flags %#x or size %zu", port, index, flags, size);
+        return reject(EINVAL, "GID query: bad port %u, index %u, flags %#x or size %zu", port,
+                      index, flags, size);
     if (index >= gid_count(context))
         return ENODATA;
     *entry = (struct ibv_gid_entry){
@@ -38,7 +40,8 @@ int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index
     return 0;
 }
 
-ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entries, size_t room, uint32_t flags, size_t size)
+ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entries,
+                             size_t room, uint32_t flags, size_t size)
 {
     if (room < gid_count(context))
         return -reject(EINVAL, "ibv_query_gid_table: room for only %zu entries", room);
@@ -70,7 +73,8 @@ int ibv_query_gid_type(struct ibv_context *context, uint8_t port, unsigned index
 int ibv_query_pkey(struct ibv_context *context, uint8_t port, int index, __be16 *pkey)
 {
     if (port != 1 || index != 0) {
-        reject(EINVAL, "ibv_query_pkey: %s has no port %u with index %d", context->device->name, port, index);
+        reject(EINVAL, "ibv_query_pkey: %s has no port %u with index %d", context->device->name,
+               port, index);
         return -1;
     }
     *pkey = 0xffff;
@@ -87,7 +91,8 @@ int path_check(struct ibv_context *context, const struct ibv_ah_attr *path, bool
 {
     bool roce = context_of(context)->roce;
     if (path->port_num != 1 || path->sl > 15)
-        return reject(EINVAL, "address vector: bad port %u or service level %u", path->port_num, path->sl);
+        return reject(EINVAL, "address vector: bad port %u or service level %u", path->port_num,
+                      path->sl);
     if (roce && !path->is_global)
         return reject(EINVAL, "address vector: RoCE needs is_global");
     if (path->is_global && path->grh.sgid_index >= gid_count(context))
@@ -108,7 +113,8 @@ int path_port(struct ibv_context *context, const struct ibv_ah_attr *path)
     bool roce = context_of(context)->roce;
     for (int device = 0; device < DEVICES; device++) {
         union ibv_gid gid = gid_at(device, path->grh.sgid_index);
-        if ((roce || path->dlid == FIRST_LID + device) && (!path->is_global || memcmp(&gid, &path->grh.dgid, sizeof gid) == 0))
+        if ((roce || path->dlid == FIRST_LID + device) &&
+            (!path->is_global || memcmp(&gid, &path->grh.dgid, sizeof gid) == 0))
             return device + DEVICES * roce;
     }
     return NO_PORT;
@@ -124,7 +130,9 @@ struct ah *ah_from_vector(const struct mlx5_wqe_av *av)
     uint32_t index;
     memcpy(&index, av->reserved0, sizeof index);
     struct ah *ah = index < handle_count ? handles[index] : NULL;
-    return ah && memcmp((char *)&ah->av + path, (const char *)av + path, sizeof *av - path) == 0 ? ah : NULL;
+    return ah && memcmp((char *)&ah->av + path, (const char *)av + path, sizeof *av - path) == 0
+               ? ah
+               : NULL;
 }
 
 static uint32_t handle_add(struct ah *ah)
@@ -160,7 +168,8 @@ struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *path)
     if (path->is_global) {
         ah->av.tclass = path->grh.traffic_class;
         ah->av.hop_limit = path->grh.hop_limit;
-        ah->av.grh_gid_fl = htobe32(1 << 30 | path->grh.sgid_index << 20 | (path->grh.flow_label & 0xfffff));
+        ah->av.grh_gid_fl =
+            htobe32(1 << 30 | path->grh.sgid_index << 20 | (path->grh.flow_label & 0xfffff));
         memcpy(ah->av.rgid, &path->grh.dgid, sizeof ah->av.rgid);
     }
     OUTER(pd, ibv, pd)->users++;
@@ -187,7 +196,8 @@ int ibv_destroy_ah(struct ibv_ah *handle)
 int mlx5_double_init_obj(struct mlx5dv_obj *object, uint64_t types)
 {
     if (types != MLX5DV_OBJ_AH || !object->ah.in || !object->ah.out)
-        return reject(EINVAL, "mlx5dv_init_obj: only MLX5DV_OBJ_AH is supported, with ah.in and ah.out set");
+        return reject(
+            EINVAL, "mlx5dv_init_obj: only MLX5DV_OBJ_AH is supported, with ah.in and ah.out set");
     *object->ah.out = (struct mlx5dv_ah){.av = &OUTER(ah, ibv, object->ah.in)->av};
     return 0;
 }

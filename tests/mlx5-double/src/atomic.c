@@ -19,7 +19,8 @@ static void masked_add(const struct request *r, uint64_t *words, unsigned count)
     for (unsigned n = 0; n < count; n++) {
         unsigned i = order == CARRY_DOWN ? count - 1 - n : n;
         uint64_t tops = r->mask[i];
-        unsigned __int128 sum = (unsigned __int128)(words[i] & ~tops) + (r->value[i] & ~tops) + carry;
+        unsigned __int128 sum =
+            (unsigned __int128)(words[i] & ~tops) + (r->value[i] & ~tops) + carry;
         words[i] = (uint64_t)sum ^ ((words[i] ^ r->value[i]) & tops);
         carry = order != CARRY_NONE && sum >> 64;
     }
@@ -40,7 +41,8 @@ static void encode_reply(const struct request *r, uint64_t *old, unsigned count,
 
 enum copy atomic_apply(const struct request *r, int device, uint64_t address, void *reply)
 {
-    _Static_assert(__BYTE_ORDER == __LITTLE_ENDIAN, "a 4-byte value is kept in the low half of a word");
+    _Static_assert(__BYTE_ORDER == __LITTLE_ENDIAN,
+                   "a 4-byte value is kept in the low half of a word");
     /* Chosen by the offset within a page, which all mappings of the memory agree on. */
     _Atomic uint64_t *guard = &fabric->atomic_locks[device][address / MAX_ATOMIC % ATOMIC_LOCKS];
     uint64_t old[MAX_ATOMIC / 8] = {0}, new[MAX_ATOMIC / 8];

@@ -25,13 +25,15 @@ static bool finish_request(struct qp *qp)
     struct request *r = qp->building;
     qp->building = NULL;
     if (r && !r->has_data)
-        qp->batch_error = reject(EINVAL, "request %lu has no data setter; even an empty one needs it", r->wr_id);
+        qp->batch_error =
+            reject(EINVAL, "request %lu has no data setter; even an empty one needs it", r->wr_id);
     else if (r && qp->kind == KIND_DCI && !r->ah)
         qp->batch_error = reject(EINVAL, "DC request %lu has no mlx5dv_wr_set_dc_addr", r->wr_id);
     return !qp->batch_error;
 }
 
-static struct request *build(struct ibv_qp_ex *ex, uint64_t needs, enum operation operation, uint32_t rkey, uint64_t remote)
+static struct request *build(struct ibv_qp_ex *ex, uint64_t needs, enum operation operation,
+                             uint32_t rkey, uint64_t remote)
 {
     struct qp *qp = qp_of(ex);
     if (!finish_request(qp))
@@ -39,7 +41,8 @@ static struct request *build(struct ibv_qp_ex *ex, uint64_t needs, enum operatio
     if (qp->send_ops & needs)
         qp->batch_error = request_stage(qp, operation, ex->wr_id, ex->wr_flags);
     else
-        qp->batch_error = reject(EOPNOTSUPP, "operation %#lx is not in the queue pair's send_ops_flags", needs);
+        qp->batch_error =
+            reject(EOPNOTSUPP, "operation %#lx is not in the queue pair's send_ops_flags", needs);
     if (qp->building) {
         qp->building->rkey = rkey;
         qp->building->remote = remote;
@@ -80,7 +83,8 @@ static void wr_read(struct ibv_qp_ex *ex, uint32_t rkey, uint64_t remote)
     build(ex, IBV_QP_EX_WITH_RDMA_READ, OP_READ, rkey, remote);
 }
 
-static void wr_swap(struct ibv_qp_ex *ex, uint32_t rkey, uint64_t remote, uint64_t compare, uint64_t swap)
+static void wr_swap(struct ibv_qp_ex *ex, uint32_t rkey, uint64_t remote, uint64_t compare,
+                    uint64_t swap)
 {
     struct request *r = build(ex, IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP, OP_SWAP, rkey, remote);
     if (r)
@@ -99,7 +103,8 @@ static bool takes_data(struct qp *qp)
     if (!healthy(qp))
         return false;
     if (!qp->building || qp->building->has_data)
-        qp->batch_error = reject(EINVAL, "a data setter must follow a builder, once; a raw request takes none");
+        qp->batch_error =
+            reject(EINVAL, "a data setter must follow a builder, once; a raw request takes none");
     else
         qp->building->has_data = true;
     return !qp->batch_error;
@@ -137,9 +142,12 @@ static void set_dc_addr(struct mlx5dv_qp_ex *dv, struct ibv_ah *ah, uint32_t dct
         return;
     struct request *r = qp->building;
     if (qp->kind != KIND_DCI || !r || r->ah) {
-        qp->batch_error = reject(EINVAL, "mlx5dv_wr_set_dc_addr must follow a builder on a DCI, once; a raw request takes none");
+        qp->batch_error = reject(
+            EINVAL,
+            "mlx5dv_wr_set_dc_addr must follow a builder on a DCI, once; a raw request takes none");
     } else if (!ah || ah->pd != ibv_of(qp)->pd || dct > 0xffffff) {
-        qp->batch_error = reject(EINVAL, "mlx5dv_wr_set_dc_addr: needs a live address handle of the DCI's PD and a 24-bit DCT number");
+        qp->batch_error = reject(EINVAL, "mlx5dv_wr_set_dc_addr: needs a live address handle of "
+                                         "the DCI's PD and a 24-bit DCT number");
     } else {
         r->ah = OUTER(ah, ibv, ah);
         r->dct = dct;

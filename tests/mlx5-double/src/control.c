@@ -78,15 +78,16 @@ __attribute__((constructor)) static void read_environment(void)
     for (char **entry = environ; entry && *entry; entry++) {
         char name[64];
         int length = 0;
-        if (sscanf(*entry, "MLX5_DOUBLE_%63[^=]=%n", name, &length) == 1 && length && strcmp(name, "FABRIC") != 0 && mlx5_double_set(name, *entry + length) != 0)
+        if (sscanf(*entry, "MLX5_DOUBLE_%63[^=]=%n", name, &length) == 1 && length &&
+            strcmp(name, "FABRIC") != 0 && mlx5_double_set(name, *entry + length) != 0)
             abort();
     }
 }
 
 uint64_t mlx5_double_count(const char *name)
 {
-#define RETURN_IF_NAMED(counter)     \
-    if (strcmp(name, #counter) == 0) \
+#define RETURN_IF_NAMED(counter)                                                                   \
+    if (strcmp(name, #counter) == 0)                                                               \
         return counts.counter;
     COUNTERS(RETURN_IF_NAMED)
     decline(EINVAL, "no such count: %s", name);

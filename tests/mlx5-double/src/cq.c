@@ -11,7 +11,8 @@ static struct completion *entry_at(struct cq *cq, unsigned n)
     return &cq->entries[(cq->first + n) % cq->ibv.cqe];
 }
 
-struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *cq_context, struct ibv_comp_channel *channel, int vector)
+struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *cq_context,
+                             struct ibv_comp_channel *channel, int vector)
 {
     ENTER(context, NULL);
     if (size < 1 || size > MAX_CQE || vector < 0 || vector >= context->num_comp_vectors)
@@ -21,7 +22,8 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *cq_con
     if (pin((size_t)size * HARDWARE_CQE))
         return NULL;
     struct cq *cq = allocate(sizeof *cq);
-    cq->ibv = (struct ibv_cq){.context = context, .channel = channel, .cq_context = cq_context, .cqe = size};
+    cq->ibv = (struct ibv_cq){
+        .context = context, .channel = channel, .cq_context = cq_context, .cqe = size};
     cq->entries = allocate(size * sizeof *cq->entries);
     if (channel)
         channel->refcnt++;
@@ -96,7 +98,8 @@ void cq_push(struct ibv_cq *handle, struct completion completion, bool solicited
     }
     *entry_at(cq, cq->count) = completion;
     cq->count++;
-    if (cq->armed == ARMED || (cq->armed == ARMED_SOLICITED && (solicited || wc->status != IBV_WC_SUCCESS))) {
+    if (cq->armed == ARMED ||
+        (cq->armed == ARMED_SOLICITED && (solicited || wc->status != IBV_WC_SUCCESS))) {
         disarm(cq);
         events_push(&OUTER(channel, ibv, handle->channel)->events, handle, 0, &cq->unacked_events);
     }

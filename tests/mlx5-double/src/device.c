@@ -2,14 +2,14 @@
 #include "objects.h"
 #include <unistd.h>
 
-#define DEVICE(n)                                            \
-    {                                                        \
-        .node_type = IBV_NODE_CA,                            \
-        .transport_type = IBV_TRANSPORT_IB,                  \
-        .name = "mlx5_" #n,                                  \
-        .dev_name = "uverbs" #n,                             \
-        .dev_path = "/sys/class/infiniband_verbs/uverbs" #n, \
-        .ibdev_path = "/sys/class/infiniband/mlx5_" #n,      \
+#define DEVICE(n)                                                                                  \
+    {                                                                                              \
+        .node_type = IBV_NODE_CA,                                                                  \
+        .transport_type = IBV_TRANSPORT_IB,                                                        \
+        .name = "mlx5_" #n,                                                                        \
+        .dev_name = "uverbs" #n,                                                                   \
+        .dev_path = "/sys/class/infiniband_verbs/uverbs" #n,                                       \
+        .ibdev_path = "/sys/class/infiniband/mlx5_" #n,                                            \
     }
 static struct ibv_device devices[DEVICES] = {DEVICE(0), DEVICE(1)};
 
@@ -88,7 +88,8 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
     return 0;
 }
 
-static int query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *out, size_t size)
+static int query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *out,
+                      size_t size)
 {
     bool roce = context_of(context)->roce;
     if (port != 1)
@@ -117,7 +118,8 @@ static int query_port(struct ibv_context *context, uint8_t port, struct ibv_port
 
 int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *attr)
 {
-    return query_port(context, port, (struct ibv_port_attr *)attr, offsetof(struct ibv_port_attr, port_cap_flags2));
+    return query_port(context, port, (struct ibv_port_attr *)attr,
+                      offsetof(struct ibv_port_attr, port_cap_flags2));
 }
 
 static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *init)
@@ -143,14 +145,19 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
         .query_port = query_port,
         .create_qp_ex = create_qp_ex,
         .sz = sizeof c->verbs,
-        .context = {
-            .device = device,
-            .ops = {.poll_cq = cq_poll, .req_notify_cq = cq_arm, .post_send = post_send, .post_recv = post_recv, .post_srq_recv = post_srq_recv},
-            .cmd_fd = -1,
-            .async_fd = c->events.fd,
-            .num_comp_vectors = 1,
-            .abi_compat = __VERBS_ABI_IS_EXTENDED,
-        },
+        .context =
+            {
+                .device = device,
+                .ops = {.poll_cq = cq_poll,
+                        .req_notify_cq = cq_arm,
+                        .post_send = post_send,
+                        .post_recv = post_recv,
+                        .post_srq_recv = post_srq_recv},
+                .cmd_fd = -1,
+                .async_fd = c->events.fd,
+                .num_comp_vectors = 1,
+                .abi_compat = __VERBS_ABI_IS_EXTENDED,
+            },
     };
     return &c->verbs.context;
 }
@@ -160,7 +167,9 @@ int ibv_close_device(struct ibv_context *context)
     ENTER(context, -1);
     struct context *c = context_of(context);
     if (c->users) {
-        reject(EBUSY, "ibv_close_device: %u protection domains, completion queues or channels remain", c->users);
+        reject(EBUSY,
+               "ibv_close_device: %u protection domains, completion queues or channels remain",
+               c->users);
         return -1;
     }
     close(c->events.fd);

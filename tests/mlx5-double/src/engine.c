@@ -36,16 +36,21 @@ static int gather(struct transfer *t)
     }
     for (struct ibv_sge *sge = r->sge; sge < r->sge + r->num_sge; sge++) {
         uint64_t address = sge->addr;
-        const char *fault = region_resolve(self, sge->lkey, ibv_of(t->qp)->pd->handle, fetches(r) ? IBV_ACCESS_LOCAL_WRITE : 0, &address, sge->length);
+        const char *fault =
+            region_resolve(self, sge->lkey, ibv_of(t->qp)->pd->handle,
+                           fetches(r) ? IBV_ACCESS_LOCAL_WRITE : 0, &address, sge->length);
         if (fault)
-            return reject(IBV_WC_LOC_PROT_ERR, "lkey %#x, %u bytes at %#lx: %s", sge->lkey, sge->length, sge->addr, fault);
+            return reject(IBV_WC_LOC_PROT_ERR, "lkey %#x, %u bytes at %#lx: %s", sge->lkey,
+                          sge->length, sge->addr, fault);
         t->local[t->count++] = (struct iovec){(void *)address, sge->length};
         t->length += sge->length;
     }
     if (t->length > settings.max_msg_sz)
-        return reject(IBV_WC_LOC_LEN_ERR, "a message of %lu bytes; max_msg_sz is %lu", t->length, settings.max_msg_sz);
+        return reject(IBV_WC_LOC_LEN_ERR, "a message of %lu bytes; max_msg_sz is %lu", t->length,
+                      settings.max_msg_sz);
     if (r->width && (t->count != 1 || t->length != r->width))
-        return reject(IBV_WC_LOC_LEN_ERR, "an atomic needs one local buffer of exactly %u bytes", r->width);
+        return reject(IBV_WC_LOC_LEN_ERR, "an atomic needs one local buffer of exactly %u bytes",
+                      r->width);
     if (fetches(r) && !t->qp->attr.max_rd_atomic)
         return reject(IBV_WC_LOC_QP_OP_ERR, "a read or atomic with max_rd_atomic 0");
     return IBV_WC_SUCCESS;
@@ -74,7 +79,8 @@ static bool attempt(struct qp *qp, struct request *r, bool check_only, uint64_t 
         r->silent_since = 0;
         if (r->rnr_naks++ < qp->attr.rnr_retry || qp->attr.rnr_retry == RETRY_FOR_EVER) {
             /* Long waits back off, to spare the CPU that the receiver needs. */
-            r->due = now + rnr_delay(t.rnr_timer) + earlier(r->rnr_naks / 8 * SOON, 5 * MILLISECOND);
+            r->due =
+                now + rnr_delay(t.rnr_timer) + earlier(r->rnr_naks / 8 * SOON, 5 * MILLISECOND);
             return false;
         }
         answer = IBV_WC_RNR_RETRY_EXC_ERR;
@@ -106,28 +112,35 @@ static struct request *next_to_issue(struct qp *qp)
 
 static struct request *next_to_retire(struct qp *qp)
 {
-    return qp->retired < (qp->state == IBV_QPS_ERR ? qp->posted : qp->issued) ? request_at(qp, qp->retired) : NULL;
+    return qp->retired < (qp->state == IBV_QPS_ERR ? qp->posted : qp->issued)
+               ? request_at(qp, qp->retired)
+               : NULL;
 }
 
 static void retire(struct qp *qp, struct request *r)
 {
-    static const enum ibv_wc_opcode opcodes[] = {IBV_WC_SEND, IBV_WC_RDMA_WRITE, IBV_WC_RDMA_READ, IBV_WC_COMP_SWAP, IBV_WC_FETCH_ADD};
+    static const enum ibv_wc_opcode opcodes[] = {IBV_WC_SEND, IBV_WC_RDMA_WRITE, IBV_WC_RDMA_READ,
+                                                 IBV_WC_COMP_SWAP, IBV_WC_FETCH_ADD};
     qp->retired++;
     if (r->ah)
         r->ah->users--;
     if (r->status == IBV_WC_SUCCESS && !(r->flags & IBV_SEND_SIGNALED))
         return;
-    struct ibv_wc wc = {.wr_id = r->wr_id, .status = r->status, .opcode = r->raw ? IBV_WC_DRIVER2 : opcodes[r->operation]};
+    struct ibv_wc wc = {.wr_id = r->wr_id,
+                        .status = r->status,
+                        .opcode = r->raw ? IBV_WC_DRIVER2 : opcodes[r->operation]};
     for (int i = 0; i < r->num_sge && fetches(r); i++)
         wc.byte_len += r->sge[i].length;
-    cq_push(ibv_of(qp)->send_cq, (struct completion){.wc = wc, .qp = qp, .frees_up_to = qp->retired}, false);
+    cq_push(ibv_of(qp)->send_cq,
+            (struct completion){.wc = wc, .qp = qp, .frees_up_to = qp->retired}, false);
 }
 
 /* Does what is due, and returns when the next thing will be. */
 static uint64_t advance(struct qp *qp, uint64_t now)
 {
     struct request *r;
-    while ((r = next_to_issue(qp)) && r->due <= now && (r->status || attempt(qp, r, fetches(r), now))) {
+    while ((r = next_to_issue(qp)) && r->due <= now &&
+           (r->status || attempt(qp, r, fetches(r), now))) {
         r->due = now + settings.delay_us * MICROSECOND;
         qp->issued++;
         qp->fetches += fetches(r);

@@ -28,7 +28,8 @@ void events_push(struct events *events, void *object, enum ibv_event_type type, 
     eventfd_write(events->fd, 1);
 }
 
-void event_raise(struct ibv_context *context, void *object, enum ibv_event_type type, unsigned *unacked)
+void event_raise(struct ibv_context *context, void *object, enum ibv_event_type type,
+                 unsigned *unacked)
 {
     events_push(&context_of(context)->events, object, type, unacked);
 }
@@ -119,7 +120,8 @@ int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
 {
     ENTER(channel->context, EINVAL);
     if (channel->refcnt)
-        return reject(EBUSY, "ibv_destroy_comp_channel: %d completion queues still use it", channel->refcnt);
+        return reject(EBUSY, "ibv_destroy_comp_channel: %d completion queues still use it",
+                      channel->refcnt);
     close(channel->fd);
     context_of(channel->context)->users--;
     free(OUTER(channel, ibv, channel));

@@ -13,20 +13,25 @@ struct process *self;
 static int fabric_map(void)
 {
     const char *path = getenv("MLX5_DOUBLE_FABRIC");
-    int fd = path ? open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600) : memfd_create("mlx5-double", MFD_CLOEXEC);
+    int fd = path ? open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600)
+                  : memfd_create("mlx5-double", MFD_CLOEXEC);
     struct stat file;
     void *map = MAP_FAILED;
     if (fd >= 0 && fstat(fd, &file) == 0) {
         if (file.st_size != 0 && file.st_size != sizeof *fabric)
             errno = EINVAL;
         else if (file.st_size != 0 || ftruncate(fd, sizeof *fabric) == 0)
-            map = mmap(NULL, sizeof *fabric, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, 0);
+            map = mmap(NULL, sizeof *fabric, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd,
+                       0);
     }
     int error = errno;
     if (fd >= 0)
         close(fd);
     if (map == MAP_FAILED)
-        return decline(error, "cannot map the fabric (%s); MLX5_DOUBLE_FABRIC must name a fabric or a new or empty file", strerror(error));
+        return decline(error,
+                       "cannot map the fabric (%s); MLX5_DOUBLE_FABRIC must name a fabric or a new "
+                       "or empty file",
+                       strerror(error));
     madvise(map, sizeof *fabric, MADV_DONTDUMP);
     madvise(map, sizeof *fabric, MADV_RANDOM);
     fabric = map;
@@ -55,7 +60,8 @@ static bool slot_claim(struct process *p)
     if (life & FUTEX_TID_MASK)
         return false;
     robust.list_op_pending = (struct robust_list *)&p->life;
-    if (syscall(SYS_set_robust_list, &robust, sizeof robust) != 0 || !atomic_compare_exchange_strong(&p->life, &life, gettid()))
+    if (syscall(SYS_set_robust_list, &robust, sizeof robust) != 0 ||
+        !atomic_compare_exchange_strong(&p->life, &life, gettid()))
         return false;
     p->tid = 0;
     /* A stopped visitor of the last owner may yet write here. */
@@ -68,7 +74,8 @@ static bool slot_claim(struct process *p)
     p->visiting = p->inbox = 0;
     p->sleep = AWAKE;
     uint32_t used = fabric->slots_used;
-    while (used <= slot_of(p) && !atomic_compare_exchange_weak(&fabric->slots_used, &used, slot_of(p) + 1))
+    while (used <= slot_of(p) &&
+           !atomic_compare_exchange_weak(&fabric->slots_used, &used, slot_of(p) + 1))
         ;
     p->tid = gettid();
     return true;
@@ -85,7 +92,9 @@ int fabric_join(void)
             self = p;
             return 0;
         }
-    return decline(ENOMEM, "the fabric already has %d processes, or its file system cannot punch holes", MAX_PROCESSES);
+    return decline(ENOMEM,
+                   "the fabric already has %d processes, or its file system cannot punch holes",
+                   MAX_PROCESSES);
 }
 
 /* Wakes the engine if it sleeps at least as deeply as `from`. The kernel stores AWAKE and wakes
@@ -93,7 +102,8 @@ int fabric_join(void)
 void process_wake(struct process *p, uint32_t from)
 {
     if (p->sleep >= from)
-        syscall(SYS_futex, &p->sleep, FUTEX_WAKE_OP, 1, 0, &p->sleep, FUTEX_OP(FUTEX_OP_SET, AWAKE, FUTEX_OP_CMP_EQ, 0));
+        syscall(SYS_futex, &p->sleep, FUTEX_WAKE_OP, 1, 0, &p->sleep,
+                FUTEX_OP(FUTEX_OP_SET, AWAKE, FUTEX_OP_CMP_EQ, 0));
 }
 
 /* An entry is number, slot and index. It is never removed: it lapses with what it points to. */
@@ -101,7 +111,9 @@ static struct process *entry_owner(uint64_t entry)
 {
     struct process *p = &fabric->processes[(entry >> 16) % MAX_PROCESSES];
     uint32_t number = entry >> 32;
-    return number && process_alive(p) && tables_of(p)->targets[entry % MAX_QPS].number == number ? p : NULL;
+    return number && process_alive(p) && tables_of(p)->targets[entry % MAX_QPS].number == number
+               ? p
+               : NULL;
 }
 
 /* Numbers come round again only after 2^24 others, so a stale one finds nobody. */
@@ -115,7 +127,8 @@ uint32_t directory_add(uint32_t index)
         if (entry_owner(old))
             continue;
         target->number = number;
-        if (atomic_compare_exchange_strong(place, &old, (uint64_t)number << 32 | slot_of(self) << 16 | index))
+        if (atomic_compare_exchange_strong(place, &old,
+                                           (uint64_t)number << 32 | slot_of(self) << 16 | index))
             return number;
     }
     return target->number = 0;

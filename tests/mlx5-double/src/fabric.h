@@ -73,9 +73,9 @@ enum { AWAKE, DOZING, ASLEEP };
 struct process {
     _Alignas(128) _Atomic uint32_t life; /* a robust futex: the kernel clears it at death */
     _Atomic uint32_t tid, incarnation;
-    _Atomic uint32_t sleep;   /* the engine thread's futex */
-    _Atomic uint32_t inbox;   /* a stack of filled receives */
-    _Atomic bool attention;   /* a gate has faulted or a ring has starved */
+    _Atomic uint32_t sleep; /* the engine thread's futex */
+    _Atomic uint32_t inbox; /* a stack of filled receives */
+    _Atomic bool attention; /* a gate has faulted or a ring has starved */
 
     _Alignas(64) _Atomic uint32_t visiting; /* slot + 1 */
     _Atomic uint32_t visitor_tid, ticket;
@@ -103,10 +103,22 @@ struct fabric {
 extern struct fabric *fabric;
 extern struct process *self;
 
-static inline uint32_t slot_of(const struct process *p) { return p - fabric->processes; }
-static inline struct tables *tables_of(const struct process *p) { return &fabric->tables[slot_of(p)]; }
-static inline void *arena_at(const struct process *p, uint32_t offset) { return tables_of(p)->arena + offset; }
-static inline uint32_t arena_offset(const struct process *p, const void *at) { return (const char *)at - tables_of(p)->arena; }
+static inline uint32_t slot_of(const struct process *p)
+{
+    return p - fabric->processes;
+}
+static inline struct tables *tables_of(const struct process *p)
+{
+    return &fabric->tables[slot_of(p)];
+}
+static inline void *arena_at(const struct process *p, uint32_t offset)
+{
+    return tables_of(p)->arena + offset;
+}
+static inline uint32_t arena_offset(const struct process *p, const void *at)
+{
+    return (const char *)at - tables_of(p)->arena;
+}
 
 /* fabric.c */
 int fabric_join(void);
@@ -125,7 +137,8 @@ enum copy { COPIED, COPY_REVOKED, COPY_DEAD, COPY_FAILED };
 enum direction { FROM_TARGET, TO_TARGET };
 void visit_begin(struct process *target);
 void visit_end(void);
-enum copy visit_copy(enum direction direction, const struct iovec *local, int count, uint64_t remote, size_t length);
+enum copy visit_copy(enum direction direction, const struct iovec *local, int count,
+                     uint64_t remote, size_t length);
 void visit_lock(_Atomic uint64_t *word);
 void visit_unlock(_Atomic uint64_t *word);
 bool visitors_expel(void);

@@ -12,7 +12,8 @@ static size_t whole_pages(size_t bytes)
 int pin(size_t bytes)
 {
     if (counts.pinned + whole_pages(bytes) > settings.memlock)
-        return decline(ENOMEM, "%zu more bytes would pass the locked-memory limit of %lu", bytes, settings.memlock);
+        return decline(ENOMEM, "%zu more bytes would pass the locked-memory limit of %lu", bytes,
+                       settings.memlock);
     counts.pinned += whole_pages(bytes);
     return 0;
 }
@@ -51,28 +52,36 @@ static size_t page_offset(const void *address)
 /* Protection is tried on the end pages only, so that large regions stay untouched. */
 static bool accessible(char *start, size_t length, bool writable)
 {
-    char *first = start - page_offset(start), *last = start + length - 1 - page_offset(start + length - 1);
+    char *first = start - page_offset(start),
+         *last = start + length - 1 - page_offset(start + length - 1);
     int populate = writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
     if (msync(first, last - first + 1, MS_ASYNC) != 0)
         return false;
     bool kernel_can_tell = madvise(first, 0, populate) == 0;
-    return !kernel_can_tell || (madvise(first, 1, populate) == 0 && madvise(last, 1, populate) == 0);
+    return !kernel_can_tell ||
+           (madvise(first, 1, populate) == 0 && madvise(last, 1, populate) == 0);
 }
 
-struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t length, uint64_t iova, unsigned access)
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t length, uint64_t iova,
+                                unsigned access)
 {
     static uint32_t first_try;
     ENTER(pd->context, NULL);
     access &= ~(IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB);
     if (access & ~(IBV_ACCESS_LOCAL_WRITE | REMOTE_RIGHTS))
         return reject_null(EOPNOTSUPP, "ibv_reg_mr: unsupported access flags in %#x", access);
-    if (access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) && !(access & IBV_ACCESS_LOCAL_WRITE))
-        return reject_null(EINVAL, "ibv_reg_mr: remote write and atomic access need IBV_ACCESS_LOCAL_WRITE");
-    if (length == 0 || (uintptr_t)start + length < length || page_offset(start) != page_offset((void *)iova))
-        return reject_null(EINVAL, "ibv_reg_mr: bad range of %zu bytes at %p, iova %#lx", length, start, iova);
+    if (access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) &&
+        !(access & IBV_ACCESS_LOCAL_WRITE))
+        return reject_null(
+            EINVAL, "ibv_reg_mr: remote write and atomic access need IBV_ACCESS_LOCAL_WRITE");
+    if (length == 0 || (uintptr_t)start + length < length ||
+        page_offset(start) != page_offset((void *)iova))
+        return reject_null(EINVAL, "ibv_reg_mr: bad range of %zu bytes at %p, iova %#lx", length,
+                           start, iova);
     /* Callers may probe for read-only memory this way, so it is no misuse. */
     if (!accessible(start, length, access & IBV_ACCESS_LOCAL_WRITE))
-        return decline_null(EFAULT, "ibv_reg_mr: %zu bytes at %p are not mapped with those rights", length, start);
+        return decline_null(EFAULT, "ibv_reg_mr: %zu bytes at %p are not mapped with those rights",
+                            length, start);
     if (counts.mrs == MAX_MRS - 1)
         return decline_null(ENOMEM, "ibv_reg_mr: too many regions");
     if (pin(page_offset(start) + length))
@@ -99,7 +108,8 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t length, u
     return mr;
 }
 
-struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *start, size_t length, uint64_t iova, int access)
+struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *start, size_t length, uint64_t iova,
+                               int access)
 {
     return ibv_reg_mr_iova2(pd, start, length, iova, access);
 }
@@ -122,7 +132,8 @@ int ibv_dereg_mr(struct ibv_mr *mr)
 }
 
 /* Turns `address` into the owner's virtual address, or says why the access is not allowed. */
-const char *region_resolve(struct process *owner, uint32_t lkey, uint32_t pd, unsigned rights, uint64_t *address, uint64_t length)
+const char *region_resolve(struct process *owner, uint32_t lkey, uint32_t pd, unsigned rights,
+                           uint64_t *address, uint64_t length)
 {
     struct region *shared = &tables_of(owner)->regions[lkey >> 16], region;
     bool valid = lkey && shared->lkey == lkey;

@@ -17,7 +17,8 @@ int mlx5dv_query_device(struct ibv_context *context, struct mlx5dv_context *attr
     return 0;
 }
 
-struct ibv_qp *mlx5dv_create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *init, struct mlx5dv_qp_init_attr *dv)
+struct ibv_qp *mlx5dv_create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *init,
+                                struct mlx5dv_qp_init_attr *dv)
 {
     return mlx5_double_create_qp(context, init, dv);
 }

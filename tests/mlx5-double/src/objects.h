@@ -19,7 +19,8 @@ enum {
 };
 #define NEVER UINT64_MAX
 #define REMOTE_RIGHTS (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)
-#define OUTER(type, field, pointer) ((struct type *)((char *)(pointer) - offsetof(struct type, field)))
+#define OUTER(type, field, pointer)                                                                \
+    ((struct type *)((char *)(pointer) - offsetof(struct type, field)))
 
 struct events {
     int fd;
@@ -126,24 +127,37 @@ struct qp {
     struct request *building;
 };
 
-static inline struct context *context_of(struct ibv_context *c) { return OUTER(context, verbs.context, c); }
-static inline struct ibv_qp *ibv_of(struct qp *qp) { return &qp->ex.qp_base; }
-static inline bool fetches(const struct request *r) { return r->operation >= OP_READ; }
+static inline struct context *context_of(struct ibv_context *c)
+{
+    return OUTER(context, verbs.context, c);
+}
+static inline struct ibv_qp *ibv_of(struct qp *qp)
+{
+    return &qp->ex.qp_base;
+}
+static inline bool fetches(const struct request *r)
+{
+    return r->operation >= OP_READ;
+}
 static inline struct request *request_at(struct qp *qp, uint64_t n)
 {
     return (struct request *)(qp->requests + n % qp->attr.cap.max_send_wr * qp->stride);
 }
 
 /* control.c */
-#define COUNTERS(X)                                                                              \
-    X(rc_qps) X(dcts) X(dcis) X(qps_created) X(qp_resets) X(last_dct) X(mrs) X(ahs) X(pinned)    \
-    X(post_calls) X(requests) X(signalled) X(inlined) X(fenced) X(sends) X(writes) X(reads)      \
-    X(atomics) X(raw_masked) X(rnr_naks) X(injected) X(rejections)
+#define COUNTERS(X)                                                                                \
+    X(rc_qps)                                                                                      \
+    X(dcts) X(dcis) X(qps_created) X(qp_resets) X(last_dct) X(mrs) X(ahs) X(pinned) X(post_calls)  \
+        X(requests) X(signalled) X(inlined) X(fenced) X(sends) X(writes) X(reads) X(atomics)       \
+            X(raw_masked) X(rnr_naks) X(injected) X(rejections)
 #define DECLARE_COUNTER(name) _Atomic uint64_t name;
-extern struct counts { COUNTERS(DECLARE_COUNTER) } counts;
+extern struct counts {
+    COUNTERS(DECLARE_COUNTER)
+} counts;
 enum carry { CARRY_UP, CARRY_DOWN, CARRY_NONE };
 extern struct settings {
-    _Atomic uint64_t devices, roce, no_dc, no_atomics, max_msg_sz, memlock, delay_us, retry_ms, hold;
+    _Atomic uint64_t devices, roce, no_dc, no_atomics, max_msg_sz, memlock, delay_us, retry_ms,
+        hold;
     _Atomic uint64_t masked_widths, masked_wrong, masked_reply8_be, masked_carry;
     _Atomic uint64_t fail_nth, fail_dct, fail_status, abort;
 } settings;
@@ -165,9 +179,9 @@ void leave(const bool *entered);
 int process_start(void);
 void *allocate(size_t size);
 /* Holds the lock to the end of the block; returns `failure` for an object inherited by fork. */
-#define ENTER(context, failure)                                    \
-    const bool entered __attribute__((cleanup(leave))) = enter(context); \
-    if (!entered)                                                  \
+#define ENTER(context, failure)                                                                    \
+    const bool entered __attribute__((cleanup(leave))) = enter(context);                           \
+    if (!entered)                                                                                  \
     return failure
 
 /* address.c */
@@ -180,13 +194,15 @@ int mlx5_double_init_obj(struct mlx5dv_obj *object, uint64_t types);
 /* memory.c */
 int pin(size_t bytes);
 void unpin(size_t bytes);
-const char *region_resolve(struct process *owner, uint32_t lkey, uint32_t pd, unsigned rights, uint64_t *address, uint64_t length);
+const char *region_resolve(struct process *owner, uint32_t lkey, uint32_t pd, unsigned rights,
+                           uint64_t *address, uint64_t length);
 
 /* events.c */
 int events_open(struct events *events);
 void events_push(struct events *events, void *object, enum ibv_event_type type, unsigned *unacked);
 void events_drop(struct events *events, void *object);
-void event_raise(struct ibv_context *context, void *object, enum ibv_event_type type, unsigned *unacked);
+void event_raise(struct ibv_context *context, void *object, enum ibv_event_type type,
+                 unsigned *unacked);
 
 /* cq.c */
 extern unsigned armed_cqs;
@@ -208,7 +224,8 @@ int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_w
 
 /* qp.c, qp_state.c */
 extern struct qp *qps[MAX_QPS];
-struct ibv_qp *mlx5_double_create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *init, struct mlx5dv_qp_init_attr *dv);
+struct ibv_qp *mlx5_double_create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *init,
+                                     struct mlx5dv_qp_init_attr *dv);
 void qp_renew(struct qp *qp);
 void qp_clear(struct qp *qp);
 void qp_fail(struct qp *qp);

@@ -15,7 +15,8 @@ int batch_begin(struct qp *qp)
 
 static void count_request(const struct request *r)
 {
-    _Atomic uint64_t *by_operation[] = {&counts.sends, &counts.writes, &counts.reads, &counts.atomics, &counts.atomics};
+    _Atomic uint64_t *by_operation[] = {&counts.sends, &counts.writes, &counts.reads,
+                                        &counts.atomics, &counts.atomics};
     ++*by_operation[r->operation];
     counts.requests++;
     counts.signalled += !!(r->flags & IBV_SEND_SIGNALED);
@@ -62,7 +63,10 @@ int request_stage(struct qp *qp, enum operation operation, uint64_t wr_id, unsig
     if (operation > OP_READ && settings.no_atomics)
         return reject(EOPNOTSUPP, "atomic request on a device without atomics");
     if (qp->posted + qp->staged - qp->freed >= qp->attr.cap.max_send_wr)
-        return reject(ENOMEM, "a send queue of %u entries is full; slots return only when a later completion is polled", qp->attr.cap.max_send_wr);
+        return reject(ENOMEM,
+                      "a send queue of %u entries is full; slots return only when a later "
+                      "completion is polled",
+                      qp->attr.cap.max_send_wr);
     qp->building = request_at(qp, qp->posted + qp->staged++);
     *qp->building = (struct request){
         .wr_id = wr_id,
@@ -85,7 +89,8 @@ int request_set_sges(struct qp *qp, size_t count, const struct ibv_sge *list)
 {
     struct request *r = qp->building;
     if (count > qp->attr.cap.max_send_sge)
-        return reject(ENOMEM, "request with %zu SGEs; the limit is %u", count, qp->attr.cap.max_send_sge);
+        return reject(ENOMEM, "request with %zu SGEs; the limit is %u", count,
+                      qp->attr.cap.max_send_sge);
     for (size_t i = 0; i < count; i++)
         if (list[i].length)
             r->sge[r->num_sge++] = list[i];
@@ -98,7 +103,8 @@ int request_add_inline(struct qp *qp, const void *data, size_t length)
     if (fetches(r))
         return reject(EINVAL, "only sends and writes can be inline");
     if (length > qp->attr.cap.max_inline_data - r->inline_length)
-        return reject(ENOMEM, "more inline data than the limit of %u bytes", qp->attr.cap.max_inline_data);
+        return reject(ENOMEM, "more inline data than the limit of %u bytes",
+                      qp->attr.cap.max_inline_data);
     if (length)
         memcpy((char *)r->sge + r->inline_length, data, length);
     r->inline_length += length;
@@ -122,7 +128,8 @@ static int stage_classic(struct qp *qp, const struct ibv_send_wr *wr)
     if (wr->opcode > IBV_WR_ATOMIC_FETCH_AND_ADD)
         return reject(EINVAL, "ibv_post_send: unsupported opcode %d", wr->opcode);
     if ((uint32_t)wr->num_sge > qp->attr.cap.max_send_sge)
-        return reject(ENOMEM, "request with %d SGEs; the limit is %u", wr->num_sge, qp->attr.cap.max_send_sge);
+        return reject(ENOMEM, "request with %d SGEs; the limit is %u", wr->num_sge,
+                      qp->attr.cap.max_send_sge);
     int error = request_stage(qp, operations[wr->opcode], wr->wr_id, wr->send_flags);
     if (error)
         return error;
@@ -133,7 +140,9 @@ static int stage_classic(struct qp *qp, const struct ibv_send_wr *wr)
     if (r->operation > OP_READ) {
         r->remote = wr->wr.atomic.remote_addr;
         r->rkey = wr->wr.atomic.rkey;
-        request_set_atomic(r, r->operation == OP_SWAP ? wr->wr.atomic.swap : wr->wr.atomic.compare_add, wr->wr.atomic.compare_add);
+        request_set_atomic(r,
+                           r->operation == OP_SWAP ? wr->wr.atomic.swap : wr->wr.atomic.compare_add,
+                           wr->wr.atomic.compare_add);
     } else if (r->operation != OP_SEND) {
         r->remote = wr->wr.rdma.remote_addr;
         r->rkey = wr->wr.rdma.rkey;

@@ -3,10 +3,12 @@
 #include "objects.h"
 
 #define ATOMIC_OPS (IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD)
-#define RDMA_OPS (IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM | IBV_QP_EX_WITH_RDMA_READ)
+#define RDMA_OPS                                                                                   \
+    (IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM | IBV_QP_EX_WITH_RDMA_READ)
 #define ALL_OPS (ATOMIC_OPS | RDMA_OPS | IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM)
 #define WITH_SEND_OPS (IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)
-#define SCATTER_FLAGS (MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE | MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE)
+#define SCATTER_FLAGS                                                                              \
+    (MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE | MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE)
 
 struct qp *qps[MAX_QPS];
 
@@ -19,39 +21,52 @@ static _Atomic uint64_t *live_count(enum qp_kind kind)
 static int read_dv(const struct mlx5dv_qp_init_attr *given, struct mlx5dv_qp_init_attr *dv)
 {
     dv->comp_mask = given->comp_mask;
-    if (dv->comp_mask & ~(MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS | MLX5DV_QP_INIT_ATTR_MASK_DC | MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS))
-        return reject(EINVAL, "mlx5dv_create_qp: unsupported bits in the mlx5 comp_mask %#lx", dv->comp_mask);
+    if (dv->comp_mask & ~(MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS | MLX5DV_QP_INIT_ATTR_MASK_DC |
+                          MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS))
+        return reject(EINVAL, "mlx5dv_create_qp: unsupported bits in the mlx5 comp_mask %#lx",
+                      dv->comp_mask);
     if (dv->comp_mask & MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS)
         dv->create_flags = given->create_flags;
     if (dv->comp_mask & MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS)
         dv->send_ops_flags = given->send_ops_flags;
     if (dv->comp_mask & MLX5DV_QP_INIT_ATTR_MASK_DC) {
         dv->dc_init_attr = given->dc_init_attr;
-        if (dv->dc_init_attr.dc_type != MLX5DV_DCTYPE_DCT && dv->dc_init_attr.dc_type != MLX5DV_DCTYPE_DCI)
+        if (dv->dc_init_attr.dc_type != MLX5DV_DCTYPE_DCT &&
+            dv->dc_init_attr.dc_type != MLX5DV_DCTYPE_DCI)
             return reject(EINVAL, "mlx5dv_create_qp: bad DC type %d", dv->dc_init_attr.dc_type);
     }
     if (dv->create_flags & ~SCATTER_FLAGS || dv->create_flags == SCATTER_FLAGS)
         return reject(EINVAL, "mlx5dv_create_qp: unsupported create_flags %#x", dv->create_flags);
     if (dv->send_ops_flags & ~MLX5DV_QP_EX_WITH_RAW_WQE)
-        return reject(EOPNOTSUPP, "mlx5dv_create_qp: unsupported mlx5 send_ops_flags %#lx", dv->send_ops_flags);
+        return reject(EOPNOTSUPP, "mlx5dv_create_qp: unsupported mlx5 send_ops_flags %#lx",
+                      dv->send_ops_flags);
     return 0;
 }
 
-static int check_init(struct ibv_context *context, enum qp_kind kind, const struct ibv_qp_init_attr_ex *init, const struct mlx5dv_qp_init_attr *dv)
+static int check_init(struct ibv_context *context, enum qp_kind kind,
+                      const struct ibv_qp_init_attr_ex *init, const struct mlx5dv_qp_init_attr *dv)
 {
     const struct ibv_qp_cap *cap = &init->cap;
     uint32_t mask = init->comp_mask;
     if (init->qp_type != (kind == KIND_RC ? IBV_QPT_RC : IBV_QPT_DRIVER))
-        return reject(EINVAL, "create QP: type %d; use IBV_QPT_RC, or IBV_QPT_DRIVER with MLX5DV_QP_INIT_ATTR_MASK_DC", init->qp_type);
-    if (kind == KIND_DCT && (mask != IBV_QP_INIT_ATTR_PD || dv->comp_mask != MLX5DV_QP_INIT_ATTR_MASK_DC))
-        return reject(EINVAL, "create DCT: the comp_masks must be exactly PD and DC, not %#x and %#lx", mask, dv->comp_mask);
+        return reject(EINVAL,
+                      "create QP: type %d; use IBV_QPT_RC, or IBV_QPT_DRIVER with "
+                      "MLX5DV_QP_INIT_ATTR_MASK_DC",
+                      init->qp_type);
+    if (kind == KIND_DCT &&
+        (mask != IBV_QP_INIT_ATTR_PD || dv->comp_mask != MLX5DV_QP_INIT_ATTR_MASK_DC))
+        return reject(EINVAL,
+                      "create DCT: the comp_masks must be exactly PD and DC, not %#x and %#lx",
+                      mask, dv->comp_mask);
     if (kind == KIND_DCI && mask != WITH_SEND_OPS)
         return reject(EINVAL, "create DCI: comp_mask must be PD | SEND_OPS_FLAGS, not %#x", mask);
     if (mask != IBV_QP_INIT_ATTR_PD && mask != WITH_SEND_OPS)
-        return reject(EINVAL, "create QP: comp_mask %#x must be PD, with or without SEND_OPS_FLAGS", mask);
+        return reject(EINVAL, "create QP: comp_mask %#x must be PD, with or without SEND_OPS_FLAGS",
+                      mask);
     if (!init->pd || !init->send_cq || !init->recv_cq || (kind == KIND_DCT && !init->srq))
         return reject(EINVAL, "create QP: needs a PD and both CQs, and a DCT also an SRQ");
-    if (init->pd->context != context || init->send_cq->context != context || init->recv_cq->context != context || (init->srq && init->srq->context != context))
+    if (init->pd->context != context || init->send_cq->context != context ||
+        init->recv_cq->context != context || (init->srq && init->srq->context != context))
         return reject(EINVAL, "create QP: the PD, a CQ or the SRQ belongs to another context");
     if (kind != KIND_RC && settings.no_dc)
         return decline(EOPNOTSUPP, "this device has no DC");
@@ -59,15 +74,19 @@ static int check_init(struct ibv_context *context, enum qp_kind kind, const stru
         return 0;
     if (kind == KIND_DCI && (cap->max_recv_wr || cap->max_recv_sge))
         return reject(EINVAL, "create DCI: the receive capacity must be zero");
-    if (cap->max_send_wr > MAX_WR || cap->max_send_sge > MAX_SGE || (!init->srq && (cap->max_recv_wr > MAX_WR || cap->max_recv_sge > MAX_SGE)))
+    if (cap->max_send_wr > MAX_WR || cap->max_send_sge > MAX_SGE ||
+        (!init->srq && (cap->max_recv_wr > MAX_WR || cap->max_recv_sge > MAX_SGE)))
         return reject(EINVAL, "create QP: more than %d requests or %d SGEs", MAX_WR, MAX_SGE);
     /* No query gives this limit, so callers have to probe for it. */
     if (cap->max_inline_data > MAX_INLINE)
         return decline(EINVAL, "create QP: more than %d bytes of inline data", MAX_INLINE);
-    if (mask == WITH_SEND_OPS && init->send_ops_flags & ~(settings.no_atomics ? ALL_OPS & ~ATOMIC_OPS : ALL_OPS))
-        return reject(EOPNOTSUPP, "create QP: unsupported send_ops_flags in %#lx", init->send_ops_flags);
+    if (mask == WITH_SEND_OPS &&
+        init->send_ops_flags & ~(settings.no_atomics ? ALL_OPS & ~ATOMIC_OPS : ALL_OPS))
+        return reject(EOPNOTSUPP, "create QP: unsupported send_ops_flags in %#lx",
+                      init->send_ops_flags);
     if (dv->send_ops_flags && mask != WITH_SEND_OPS)
-        return reject(EINVAL, "create QP: mlx5 send operations need IBV_QP_INIT_ATTR_SEND_OPS_FLAGS");
+        return reject(EINVAL,
+                      "create QP: mlx5 send operations need IBV_QP_INIT_ATTR_SEND_OPS_FLAGS");
     return 0;
 }
 
@@ -80,9 +99,13 @@ static unsigned larger(unsigned a, unsigned b)
 static unsigned wqe_size(const struct qp *qp)
 {
     uint64_t ops = qp->extended ? qp->send_ops : ALL_OPS;
-    unsigned header = (ops & ATOMIC_OPS ? 48 : ops & RDMA_OPS ? 32 : 16) + (qp->kind == KIND_DCI ? sizeof(struct mlx5_wqe_av) : 0);
+    unsigned header = (ops & ATOMIC_OPS ? 48
+                       : ops & RDMA_OPS ? 32
+                                        : 16) +
+                      (qp->kind == KIND_DCI ? sizeof(struct mlx5_wqe_av) : 0);
     unsigned inlined = qp->attr.cap.max_inline_data;
-    return (header + larger(qp->attr.cap.max_send_sge * 16, inlined ? inlined + 4 : 0) + 63) / 64 * 64;
+    return (header + larger(qp->attr.cap.max_send_sge * 16, inlined ? inlined + 4 : 0) + 63) / 64 *
+           64;
 }
 
 static int open_queues(struct qp *qp, const struct ibv_qp_init_attr_ex *init)
@@ -93,14 +116,16 @@ static int open_queues(struct qp *qp, const struct ibv_qp_init_attr_ex *init)
     if (init->srq)
         cap->max_recv_wr = cap->max_recv_sge = 0;
     qp->wqe_size = wqe_size(qp);
-    qp->pinned = (size_t)cap->max_send_wr * qp->wqe_size + (size_t)cap->max_recv_wr * cap->max_recv_sge * 16;
+    qp->pinned =
+        (size_t)cap->max_send_wr * qp->wqe_size + (size_t)cap->max_recv_wr * cap->max_recv_sge * 16;
     if (pin(qp->pinned))
         return ENOMEM;
     if (cap->max_recv_wr && rq_open(&qp->rq, init->pd, cap->max_recv_wr, cap->max_recv_sge)) {
         unpin(qp->pinned);
         return ENOMEM;
     }
-    size_t data = larger(larger(cap->max_send_sge, 1) * sizeof(struct ibv_sge), cap->max_inline_data);
+    size_t data =
+        larger(larger(cap->max_send_sge, 1) * sizeof(struct ibv_sge), cap->max_inline_data);
     qp->stride = sizeof(struct request) + (data + 7) / 8 * 8;
     qp->requests = allocate(cap->max_send_wr * qp->stride);
     return 0;
@@ -130,13 +155,16 @@ static void release(struct qp *qp)
     free(qp);
 }
 
-struct ibv_qp *mlx5_double_create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *init, struct mlx5dv_qp_init_attr *given)
+struct ibv_qp *mlx5_double_create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *init,
+                                     struct mlx5dv_qp_init_attr *given)
 {
     ENTER(context, NULL);
     struct mlx5dv_qp_init_attr dv = {0};
     if (given && read_dv(given, &dv))
         return NULL;
-    enum qp_kind kind = !dv.dc_init_attr.dc_type ? KIND_RC : dv.dc_init_attr.dc_type == MLX5DV_DCTYPE_DCT ? KIND_DCT : KIND_DCI;
+    enum qp_kind kind = !dv.dc_init_attr.dc_type                       ? KIND_RC
+                        : dv.dc_init_attr.dc_type == MLX5DV_DCTYPE_DCT ? KIND_DCT
+                                                                       : KIND_DCI;
     if (check_init(context, kind, init, &dv))
         return NULL;
     uint32_t index = 0;
@@ -211,7 +239,10 @@ int ibv_destroy_qp(struct ibv_qp *handle)
 struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *handle)
 {
     struct qp *qp = OUTER(qp, ex, handle);
-    return qp->extended ? &qp->ex : reject_null(EINVAL, "ibv_qp_to_qp_ex: created without IBV_QP_INIT_ATTR_SEND_OPS_FLAGS");
+    return qp->extended
+               ? &qp->ex
+               : reject_null(EINVAL,
+                             "ibv_qp_to_qp_ex: created without IBV_QP_INIT_ATTR_SEND_OPS_FLAGS");
 }
 
 /* process_vm_writev promises no order among the bytes of one copy. */

@@ -2,8 +2,11 @@
 #include "objects.h"
 
 #define RC_INIT (IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS)
-#define RC_RTR (IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER)
-#define RTS (IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC)
+#define RC_RTR                                                                                     \
+    (IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |   \
+     IBV_QP_MIN_RNR_TIMER)
+#define RTS                                                                                        \
+    (IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC)
 #define RC_RTS_OPTIONS (IBV_QP_CUR_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_MIN_RNR_TIMER)
 
 static const struct step {
@@ -26,7 +29,8 @@ static const struct step {
 static const struct step *step_find(const struct qp *qp, enum ibv_qp_state to)
 {
     static const struct step bare;
-    if (qp->kind != KIND_DCT && (to == IBV_QPS_RESET || (to == IBV_QPS_ERR && qp->state != IBV_QPS_RESET)))
+    if (qp->kind != KIND_DCT &&
+        (to == IBV_QPS_RESET || (to == IBV_QPS_ERR && qp->state != IBV_QPS_RESET)))
         return &bare;
     for (const struct step *step = steps; step < steps + sizeof steps / sizeof *steps; step++)
         if (step->kind == qp->kind && step->from == qp->state && step->to == to)
@@ -44,17 +48,19 @@ static const char *state_name(enum ibv_qp_state state)
 static int merge(struct qp *qp, const struct ibv_qp_attr *attr, int mask, struct ibv_qp_attr *next)
 {
     struct ibv_context *context = ibv_of(qp)->context;
-#define TAKE(bit, field, least, most)                                                            \
-    if (mask & (bit)) {                                                                          \
-        int64_t value = next->field = attr->field;                                               \
-        if (value < (least) || value > (most))                                                   \
-            return reject(EINVAL, "ibv_modify_qp: " #field " is %ld, outside %d to %d", value, (int)(least), (int)(most)); \
+#define TAKE(bit, field, least, most)                                                              \
+    if (mask & (bit)) {                                                                            \
+        int64_t value = next->field = attr->field;                                                 \
+        if (value < (least) || value > (most))                                                     \
+            return reject(EINVAL, "ibv_modify_qp: " #field " is %ld, outside %d to %d", value,     \
+                          (int)(least), (int)(most));                                              \
     }
     TAKE(IBV_QP_CUR_STATE, cur_qp_state, qp->state, qp->state)
     TAKE(IBV_QP_PKEY_INDEX, pkey_index, 0, 0)
     TAKE(IBV_QP_PORT, port_num, 1, 1)
     TAKE(IBV_QP_ACCESS_FLAGS, qp_access_flags, 0, IBV_ACCESS_LOCAL_WRITE | REMOTE_RIGHTS)
-    TAKE(IBV_QP_PATH_MTU, path_mtu, IBV_MTU_256, context_of(context)->roce ? IBV_MTU_1024 : IBV_MTU_4096)
+    TAKE(IBV_QP_PATH_MTU, path_mtu, IBV_MTU_256,
+         context_of(context)->roce ? IBV_MTU_1024 : IBV_MTU_4096)
     TAKE(IBV_QP_DEST_QPN, dest_qp_num, 0, 0xffffff)
     TAKE(IBV_QP_RQ_PSN, rq_psn, 0, 0xffffff)
     TAKE(IBV_QP_SQ_PSN, sq_psn, 0, 0xffffff)
@@ -64,8 +70,10 @@ static int merge(struct qp *qp, const struct ibv_qp_attr *attr, int mask, struct
     TAKE(IBV_QP_TIMEOUT, timeout, 0, 31)
     TAKE(IBV_QP_RETRY_CNT, retry_cnt, 0, 7)
     TAKE(IBV_QP_RNR_RETRY, rnr_retry, 0, 7)
-    if (mask & IBV_QP_ACCESS_FLAGS && attr->qp_access_flags & IBV_ACCESS_REMOTE_ATOMIC && settings.no_atomics)
-        return reject(EOPNOTSUPP, "ibv_modify_qp: remote atomic access on a device without atomics");
+    if (mask & IBV_QP_ACCESS_FLAGS && attr->qp_access_flags & IBV_ACCESS_REMOTE_ATOMIC &&
+        settings.no_atomics)
+        return reject(EOPNOTSUPP,
+                      "ibv_modify_qp: remote atomic access on a device without atomics");
     if (!(mask & IBV_QP_AV))
         return 0;
     next->ah_attr = attr->ah_attr;
@@ -142,7 +150,9 @@ void qps_notice_faults(void)
         left--;
         enum phase phase = qp->target->gate & PHASE_BITS;
         if (phase == FAULT_ACCESS || phase == FAULT_REQUEST)
-            event_raise(ibv_of(qp)->context, qp, phase == FAULT_ACCESS ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR, &qp->unacked);
+            event_raise(ibv_of(qp)->context, qp,
+                        phase == FAULT_ACCESS ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR,
+                        &qp->unacked);
         if (phase > CLOSED)
             qp_fail(qp);
     }
@@ -167,10 +177,13 @@ int ibv_modify_qp(struct ibv_qp *handle, struct ibv_qp_attr *attr, int mask)
     enum ibv_qp_state to = mask & IBV_QP_STATE ? attr->qp_state : qp->state;
     const struct step *step = step_find(qp, to);
     if (!step)
-        return reject(EINVAL, "ibv_modify_qp: %s cannot go from %s to %s", kinds[qp->kind], state_name(qp->state), state_name(to));
-    int missing = step->required & ~mask, extra = mask & ~(IBV_QP_STATE | step->required | step->optional);
+        return reject(EINVAL, "ibv_modify_qp: %s cannot go from %s to %s", kinds[qp->kind],
+                      state_name(qp->state), state_name(to));
+    int missing = step->required & ~mask,
+        extra = mask & ~(IBV_QP_STATE | step->required | step->optional);
     if (missing || extra)
-        return reject(EINVAL, "ibv_modify_qp: %s to %s: mask lacks %#x and must not have %#x", kinds[qp->kind], state_name(to), missing, extra);
+        return reject(EINVAL, "ibv_modify_qp: %s to %s: mask lacks %#x and must not have %#x",
+                      kinds[qp->kind], state_name(to), missing, extra);
     struct ibv_qp_attr next = qp->attr;
     int error = merge(qp, attr, mask, &next);
     if (error)
@@ -197,7 +210,8 @@ int ibv_modify_qp(struct ibv_qp *handle, struct ibv_qp_attr *attr, int mask)
     return 0;
 }
 
-int ibv_query_qp(struct ibv_qp *handle, struct ibv_qp_attr *attr, int mask, struct ibv_qp_init_attr *init)
+int ibv_query_qp(struct ibv_qp *handle, struct ibv_qp_attr *attr, int mask,
+                 struct ibv_qp_init_attr *init)
 {
     ENTER(handle->context, EINVAL);
     struct qp *qp = OUTER(qp, ex, handle);
@@ -206,6 +220,8 @@ int ibv_query_qp(struct ibv_qp *handle, struct ibv_qp_attr *attr, int mask, stru
     attr->qp_state = attr->cur_qp_state = qp->state;
     if (mask & IBV_QP_STATE)
         handle->state = qp->state;
-    *init = (struct ibv_qp_init_attr){handle->qp_context, handle->send_cq, handle->recv_cq, handle->srq, qp->attr.cap, handle->qp_type, qp->signal_all};
+    *init =
+        (struct ibv_qp_init_attr){handle->qp_context, handle->send_cq, handle->recv_cq, handle->srq,
+                                  qp->attr.cap,       handle->qp_type, qp->signal_all};
     return 0;
 }

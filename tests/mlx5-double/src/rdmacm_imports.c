@@ -17,10 +17,31 @@ int ibv_read_sysfs_file(const char *directory, const char *file, char *buffer, s
     return -1;
 }
 
-int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid) { return REFUSE(); }
-int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid) { return REFUSE(); }
-int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece) { return REFUSE(); }
-int ibv_set_ece(struct ibv_qp *qp, struct ibv_ece *ece) { return REFUSE(); }
-void ibv_copy_ah_attr_from_kern(void *to, void *from) { REFUSE(); }
-void ibv_copy_qp_attr_from_kern(void *to, void *from) { REFUSE(); }
-void ibv_copy_path_rec_from_kern(void *to, void *from) { REFUSE(); }
+int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
+{
+    return REFUSE();
+}
+int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
+{
+    return REFUSE();
+}
+int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece)
+{
+    return REFUSE();
+}
+int ibv_set_ece(struct ibv_qp *qp, struct ibv_ece *ece)
+{
+    return REFUSE();
+}
+void ibv_copy_ah_attr_from_kern(void *to, void *from)
+{
+    REFUSE();
+}
+void ibv_copy_qp_attr_from_kern(void *to, void *from)
+{
+    REFUSE();
+}
+void ibv_copy_path_rec_from_kern(void *to, void *from)
+{
+    REFUSE();
+}

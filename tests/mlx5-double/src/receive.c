@@ -23,7 +23,8 @@ int rq_open(struct rq *rq, struct ibv_pd *pd, uint32_t capacity, uint32_t max_sg
         return decline(ENOMEM, "this process has used up its room for receive queues");
     struct ring *ring = arena_at(self, offset);
     *ring = (struct ring){.capacity = capacity, .pd = pd->handle, .owner = rq};
-    *rq = (struct rq){.ring = ring, .entries = (char *)ring + header, .stride = stride, .max_sge = max_sge};
+    *rq = (struct rq){
+        .ring = ring, .entries = (char *)ring + header, .stride = stride, .max_sge = max_sge};
     LIST_INSERT_HEAD(&queues, rq, link);
     return 0;
 }
@@ -58,7 +59,8 @@ static void flush_one(struct qp *qp, struct receive *receive)
 {
     receive->state = RECEIVE_IDLE;
     struct ibv_wc wc = {.wr_id = receive->wr_id, .status = IBV_WC_WR_FLUSH_ERR};
-    cq_push(ibv_of(qp)->recv_cq, (struct completion){.wc = wc, .qp = qp, .receive = receive}, false);
+    cq_push(ibv_of(qp)->recv_cq, (struct completion){.wc = wc, .qp = qp, .receive = receive},
+            false);
 }
 
 /* Flushes a queue pair's own receives: first any that a dead or stopped sender holds. */
@@ -96,7 +98,8 @@ static void complete(struct receive *receive)
         .src_qp = receive->source,
         .wc_flags = receive->with_imm ? IBV_WC_WITH_IMM : 0,
     };
-    cq_push(ibv_of(qp)->recv_cq, (struct completion){.wc = wc, .qp = qp, .receive = receive}, receive->solicited);
+    cq_push(ibv_of(qp)->recv_cq, (struct completion){.wc = wc, .qp = qp, .receive = receive},
+            receive->solicited);
     rq->available--;
     struct srq *srq = rq->srq;
     if (srq && rq->available < srq->limit) {
@@ -126,7 +129,7 @@ void receives_collect(void)
 void receives_recover(void)
 {
     struct rq *rq;
-    LIST_FOREACH(rq, &queues, link) {
+    LIST_FOREACH (rq, &queues, link) {
         if (!atomic_exchange(&rq->ring->starved, false))
             continue;
         for (uint32_t n = 0; n < rq->touched; n++) {
@@ -167,7 +170,8 @@ static int post_one(struct rq *rq, struct qp *failed, const struct ibv_recv_wr *
     return 0;
 }
 
-static int post_list(struct rq *rq, struct qp *failed, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+static int post_list(struct rq *rq, struct qp *failed, struct ibv_recv_wr *wr,
+                     struct ibv_recv_wr **bad)
 {
     for (; wr; wr = wr->next) {
         int error = post_one(rq, failed, wr);
@@ -185,7 +189,8 @@ int post_recv(struct ibv_qp *handle, struct ibv_recv_wr *wr, struct ibv_recv_wr 
     struct qp *qp = OUTER(qp, ex, handle);
     if (!qp->rq.ring || qp->state == IBV_QPS_RESET) {
         *bad = wr;
-        return reject(EINVAL, "ibv_post_recv: the queue pair is in RESET or has no receive queue of its own");
+        return reject(
+            EINVAL, "ibv_post_recv: the queue pair is in RESET or has no receive queue of its own");
     }
     return post_list(&qp->rq, qp->state == IBV_QPS_ERR ? qp : NULL, wr, bad);
 }

@@ -22,7 +22,8 @@ static void call_attention(struct visit *v)
 static int fault(struct visit *v, enum phase phase, int status)
 {
     uint64_t open = v->gate;
-    if (v->attr.kind == KIND_RC && atomic_compare_exchange_strong(&v->target->gate, &open, (open & ~PHASE_BITS) | phase))
+    if (v->attr.kind == KIND_RC &&
+        atomic_compare_exchange_strong(&v->target->gate, &open, (open & ~PHASE_BITS) | phase))
         call_attention(v);
     return status;
 }
@@ -31,15 +32,21 @@ static int check_connection(struct visit *v)
 {
     struct qp *qp = v->transfer->qp;
     const struct target_attr *peer = &v->attr;
-    if (peer->kind != KIND_RC || peer->port != qp->target->attr.peer_port || peer->peer_number != ibv_of(qp)->qp_num || peer->peer_port != qp->target->attr.port)
+    if (peer->kind != KIND_RC || peer->port != qp->target->attr.peer_port ||
+        peer->peer_number != ibv_of(qp)->qp_num || peer->peer_port != qp->target->attr.port)
         return ANSWER_GONE;
     if (peer->psn != qp->attr.sq_psn)
-        return reject(IBV_WC_RETRY_EXC_ERR, "sq_psn %u is not the peer's rq_psn %u", qp->attr.sq_psn, peer->psn);
+        return reject(IBV_WC_RETRY_EXC_ERR, "sq_psn %u is not the peer's rq_psn %u",
+                      qp->attr.sq_psn, peer->psn);
     unsigned mtu = peer->mtu < qp->attr.path_mtu ? peer->mtu : qp->attr.path_mtu;
     if (peer->mtu != qp->attr.path_mtu && v->transfer->length > 128u << mtu)
-        return fault(v, FAULT_REQUEST, reject(IBV_WC_REM_INV_REQ_ERR, "the two ends disagree on the path MTU"));
+        return fault(v, FAULT_REQUEST,
+                     reject(IBV_WC_REM_INV_REQ_ERR, "the two ends disagree on the path MTU"));
     if (fetches(v->transfer->request) && qp->attr.max_rd_atomic > peer->rd_atomic)
-        return fault(v, FAULT_REQUEST, reject(IBV_WC_REM_INV_REQ_ERR, "max_rd_atomic %u is above the peer's max_dest_rd_atomic %u", qp->attr.max_rd_atomic, peer->rd_atomic));
+        return fault(v, FAULT_REQUEST,
+                     reject(IBV_WC_REM_INV_REQ_ERR,
+                            "max_rd_atomic %u is above the peer's max_dest_rd_atomic %u",
+                            qp->attr.max_rd_atomic, peer->rd_atomic));
     return IBV_WC_SUCCESS;
 }
 
@@ -71,23 +78,38 @@ static int check_access(struct visit *v, uint64_t *address)
 {
     const struct request *r = v->transfer->request;
     uint64_t length = v->transfer->length;
-    unsigned right = r->operation == OP_WRITE ? IBV_ACCESS_REMOTE_WRITE : r->operation == OP_READ ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_ATOMIC;
+    unsigned right = r->operation == OP_WRITE  ? IBV_ACCESS_REMOTE_WRITE
+                     : r->operation == OP_READ ? IBV_ACCESS_REMOTE_READ
+                                               : IBV_ACCESS_REMOTE_ATOMIC;
     if (!(v->attr.access & right))
-        return fault(v, FAULT_ACCESS, reject(IBV_WC_REM_ACCESS_ERR, "queue pair %#x lacks access flag %#x", v->number, right));
+        return fault(v, FAULT_ACCESS,
+                     reject(IBV_WC_REM_ACCESS_ERR, "queue pair %#x lacks access flag %#x",
+                            v->number, right));
     if (r->raw && !(settings.masked_widths & r->width))
-        return fault(v, FAULT_REQUEST, decline(IBV_WC_REM_INV_REQ_ERR, "this device has no masked atomics of %u bytes", r->width));
+        return fault(v, FAULT_REQUEST,
+                     decline(IBV_WC_REM_INV_REQ_ERR,
+                             "this device has no masked atomics of %u bytes", r->width));
     /* An empty transfer has no key to check. */
-    const char *reason = length ? region_resolve(v->process, r->rkey ^ RKEY_BIT, v->attr.pd, right, address, length) : NULL;
+    const char *reason =
+        length ? region_resolve(v->process, r->rkey ^ RKEY_BIT, v->attr.pd, right, address, length)
+               : NULL;
     if (reason)
-        return fault(v, FAULT_ACCESS, reject(IBV_WC_REM_ACCESS_ERR, "rkey %#x, %lu bytes at %#lx: %s", r->rkey, length, r->remote, reason));
+        return fault(v, FAULT_ACCESS,
+                     reject(IBV_WC_REM_ACCESS_ERR, "rkey %#x, %lu bytes at %#lx: %s", r->rkey,
+                            length, r->remote, reason));
     if (r->width && r->remote % r->width)
-        return fault(v, FAULT_REQUEST, reject(IBV_WC_REM_INV_REQ_ERR, "an atomic of %u bytes at %#lx is misaligned", r->width, r->remote));
+        return fault(v, FAULT_REQUEST,
+                     reject(IBV_WC_REM_INV_REQ_ERR, "an atomic of %u bytes at %#lx is misaligned",
+                            r->width, r->remote));
     return IBV_WC_SUCCESS;
 }
 
 static int answer_for(enum copy copy)
 {
-    static const int answers[] = {[COPIED] = IBV_WC_SUCCESS, [COPY_REVOKED] = ANSWER_AGAIN, [COPY_DEAD] = ANSWER_GONE, [COPY_FAILED] = IBV_WC_REM_OP_ERR};
+    static const int answers[] = {[COPIED] = IBV_WC_SUCCESS,
+                                  [COPY_REVOKED] = ANSWER_AGAIN,
+                                  [COPY_DEAD] = ANSWER_GONE,
+                                  [COPY_FAILED] = IBV_WC_REM_OP_ERR};
     return answers[copy];
 }
 
@@ -111,16 +133,21 @@ static int scatter(struct visit *v, struct ring *ring)
         room += receive->sge[i].length;
     if (length > room) {
         receive->status = IBV_WC_LOC_LEN_ERR;
-        return reject(IBV_WC_REM_INV_REQ_ERR, "a send of %lu bytes met a receive of %lu", length, room);
+        return reject(IBV_WC_REM_INV_REQ_ERR, "a send of %lu bytes met a receive of %lu", length,
+                      room);
     }
     for (int i = 0; i < receive->num_sge && done < length; i++) {
         struct ibv_sge sge = receive->sge[i];
         uint64_t address = sge.addr, part = sge.length < length - done ? sge.length : length - done;
-        const char *reason = part ? region_resolve(v->process, sge.lkey, ring->pd, IBV_ACCESS_LOCAL_WRITE, &address, sge.length) : NULL;
+        const char *reason = part ? region_resolve(v->process, sge.lkey, ring->pd,
+                                                   IBV_ACCESS_LOCAL_WRITE, &address, sge.length)
+                                  : NULL;
         if (reason)
-            return reject(IBV_WC_REM_OP_ERR, "the receive's lkey %#x, %u bytes at %#lx: %s", sge.lkey, sge.length, sge.addr, reason);
+            return reject(IBV_WC_REM_OP_ERR, "the receive's lkey %#x, %u bytes at %#lx: %s",
+                          sge.lkey, sge.length, sge.addr, reason);
         struct iovec local[MAX_SGE];
-        enum copy copy = visit_copy(TO_TARGET, local, local_tail(v->transfer, done, local), address, part);
+        enum copy copy =
+            visit_copy(TO_TARGET, local, local_tail(v->transfer, done, local), address, part);
         if (copy != COPIED)
             return answer_for(copy);
         done += part;
@@ -156,7 +183,8 @@ static int carry_out(struct visit *v)
     }
     if (r->operation == OP_SEND)
         return scatter(v, ring);
-    return answer_for(visit_copy(r->operation == OP_READ ? FROM_TARGET : TO_TARGET, t->local, t->count, address, t->length));
+    return answer_for(visit_copy(r->operation == OP_READ ? FROM_TARGET : TO_TARGET, t->local,
+                                 t->count, address, t->length));
 }
 
 static void deliver(struct visit *v, int answer)
@@ -180,9 +208,11 @@ static void deliver(struct visit *v, int answer)
 
 int respond(struct transfer *t)
 {
-    struct visit v = {.transfer = t, .number = t->request->ah ? t->request->dct : t->qp->attr.dest_qp_num};
+    struct visit v = {.transfer = t,
+                      .number = t->request->ah ? t->request->dct : t->qp->attr.dest_qp_num};
     if (t->request->ah && v.number == 0)
-        return reject(IBV_WC_RETRY_EXC_ERR, "DCT number 0; qp_num is the number only once the DCT is in RTR");
+        return reject(IBV_WC_RETRY_EXC_ERR,
+                      "DCT number 0; qp_num is the number only once the DCT is in RTR");
     v.process = directory_find(v.number, &v.index);
     if (!v.process)
         return ANSWER_GONE;

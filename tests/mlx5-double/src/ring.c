@@ -11,7 +11,8 @@ void ring_post(struct ring *ring, struct receive *receive)
 
 struct receive *ring_claim(struct process *owner, struct ring *ring)
 {
-    uint64_t claim = ((uint64_t)self->incarnation * MAX_PROCESSES + slot_of(self)) << 2 | RECEIVE_CLAIMED;
+    uint64_t claim =
+        ((uint64_t)self->incarnation * MAX_PROCESSES + slot_of(self)) << 2 | RECEIVE_CLAIMED;
     for (uint64_t place; (place = ring->head) != ring->tail;) {
         struct receive *receive = arena_at(owner, ring->posted[place % ring->capacity]);
         uint64_t posted = place << 2 | RECEIVE_POSTED;

@@ -11,7 +11,8 @@ struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *init
     ENTER(pd->context, NULL);
     struct ibv_srq_attr *attr = &init->attr;
     if (attr->max_wr < 1 || attr->max_wr >= MAX_WR || attr->max_sge > MAX_SGE)
-        return reject_null(EINVAL, "ibv_create_srq: bad max_wr %u or max_sge %u", attr->max_wr, attr->max_sge);
+        return reject_null(EINVAL, "ibv_create_srq: bad max_wr %u or max_sge %u", attr->max_wr,
+                           attr->max_sge);
     struct srq *srq = allocate(sizeof *srq);
     if (rq_open(&srq->rq, pd, attr->max_wr, attr->max_sge) || pin(hardware_size(&srq->rq))) {
         rq_close(&srq->rq);

@@ -30,7 +30,8 @@ void visit_end(void)
     self->visiting = 0;
 }
 
-enum copy visit_copy(enum direction direction, const struct iovec *local, int count, uint64_t remote, size_t length)
+enum copy visit_copy(enum direction direction, const struct iovec *local, int count,
+                     uint64_t remote, size_t length)
 {
     struct process *target = &fabric->processes[self->visiting - 1];
     if (length == 0)
@@ -39,7 +40,8 @@ enum copy visit_copy(enum direction direction, const struct iovec *local, int co
     self->window.length = length;
     if (self->revoked)
         return COPY_REVOKED;
-    ssize_t done = (direction == TO_TARGET ? process_vm_writev : process_vm_readv)(target->tid, local, count, (struct iovec *)&self->window, 1, 0);
+    ssize_t done = (direction == TO_TARGET ? process_vm_writev : process_vm_readv)(
+        target->tid, local, count, (struct iovec *)&self->window, 1, 0);
     if (done == (ssize_t)length)
         return COPIED;
     if (done == 0)
@@ -94,12 +96,9 @@ bool visitors_expel(void)
 {
     bool all_gone = true;
     for (struct process *p = fabric->processes; p < fabric->processes + fabric->slots_used; p++) {
-        uint32_t ticket;
-        bool frozen;
         if (p->visiting != slot_of(self) + 1)
             continue;
-        ticket = p->ticket;
-        frozen = visit_outwait(p, ticket);
+        bool frozen = visit_outwait(p, p->ticket);
         /* A visitor that has begun again may still hold the receive that it claimed. */
         if (process_alive(p) && (frozen || p->visiting == slot_of(self) + 1))
             all_gone = false;
