@@ -105,7 +105,9 @@ impl Heat {
     #[inline]
     pub fn asks_the_set(&mut self, polls: u64) -> bool {
         self.eager = self.eager.saturating_sub(1);
-        self.eager > 0 || polls.is_multiple_of(TURNS_PER_QUESTION) || self.hot.iter().all(Option::is_none)
+        self.eager > 0
+            || polls.is_multiple_of(TURNS_PER_QUESTION)
+            || self.hot.iter().all(Option::is_none)
     }
 
     pub fn forget(&mut self, link: Link) {

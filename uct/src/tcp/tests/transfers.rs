@@ -97,6 +97,8 @@ fn a_full_link_sleeps_and_is_woken_by_room() {
             b.log.bytes.len() == total && a.lane.is_delivered(link)
         });
         assert!(zcopy || a.log.written > 0);
+        // The room may have come after the last turn, and is still to be announced once.
+        a.turn();
         wait_until(|| a.lane.arm() == Armed::Idle);
         assert!(!a.wakes_within(Duration::from_millis(20)));
     }
