@@ -5,16 +5,25 @@
 //! chooses: `ucp` does that.
 
 mod caps;
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+mod dc;
 mod driver;
 mod frame;
 mod identity;
 mod lane;
 pub mod listen;
 mod loopback;
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+mod rc_verbs;
 mod registry;
 mod rma;
 mod shm;
 mod tcp;
+#[cfg_attr(
+    not(any(feature = "verbs", feature = "verbs-dlopen")),
+    path = "verbs/absent.rs"
+)]
+mod verbs;
 
 pub use caps::{Caps, Features, Limits};
 pub use driver::{Device, Domain, Driver, Registration};

@@ -26,6 +26,8 @@ const ALIASES: [&[&str]; 5] = [
 
 /// Looks for every lane.
 pub fn probe(settings: &Settings) -> Vec<Probe> {
+    #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+    let fabric = std::cell::LazyCell::new(|| crate::verbs::Fabric::open(settings));
     let probe = |aliases: &[&'static str]| {
         let name = aliases[0];
         // UCX writes a literal transport name with a backslash, and an auxiliary use with `:aux`.
@@ -47,7 +49,13 @@ pub fn probe(settings: &Settings) -> Vec<Probe> {
 
             "tcp" => crate::tcp::driver(settings),
 
-            _ => Err(error!(Unsupported, "not in this build")),
+            #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+            _ => fabric.clone().and_then(|fabric| match name {
+                "dc" => crate::dc::driver(fabric, settings),
+                _ => Ok(crate::rc_verbs::driver(fabric, settings)),
+            }),
+            #[cfg(not(any(feature = "verbs", feature = "verbs-dlopen")))]
+            _ => Err(crate::verbs::unavailable()),
         };
         Probe {
             name,

@@ -96,11 +96,17 @@ settings! {
     max_rma_rails: u32 [1, 4] = "UCX_MAX_RMA_RAILS", "1";
     /// The GID to use, instead of the choice by type and subnet.
     ib_gid_index: Option<u32> [0, 255] = "UCX_IB_GID_INDEX", "auto";
+    /// The subnets in which a RoCE port's GID must lie, such as `10.1.0.0/16`, or `^` and those to avoid.
+    ib_roce_subnets: Filter = "UCX_IB_ROCE_SUBNETS", "all";
+    /// The service level of RDMA packets; `auto` is 0.
+    ib_sl: Option<u32> [0, 15] = "UCX_IB_SL", "auto";
+    /// The traffic class of routable RDMA packets, whose top six bits are the DSCP on RoCE v2; `auto` is 0.
+    ib_traffic_class: Option<u32> [0, 255] = "UCX_IB_TRAFFIC_CLASS", "auto";
     /// The depth of each send queue, on `rc_verbs` and `dc`.
     rc_tx_queue_len: u32 [4, 16_384] = "UCX_RC_TX_QUEUE_LEN", "256";
-    /// The depth of the shared receive queue.
-    rc_rx_queue_len: u32 [4, 65_535] = "UCX_RC_RX_QUEUE_LEN", "1024";
-    /// The depth of the send completion queue, which all queue pairs of a device share.
+    /// The depth of the shared receive queue. Each entry locks 8 KiB of memory.
+    rc_rx_queue_len: u32 [4, 65_535] = "UCX_RC_RX_QUEUE_LEN", "256";
+    /// How many requests may be outstanding on all of a worker's queue pairs on one device.
     rc_tx_cq_len: u32 [4, 1 << 20] = "UCX_RC_TX_CQ_LEN", "4096";
     /// How long a queue pair waits for an acknowledgement before it sends again.
     rc_timeout: Duration [0, 3600] = "UCX_RC_TIMEOUT", "100ms";
@@ -114,6 +120,8 @@ settings! {
     dc_num_dci: u32 [1, 1024] = "UCX_DC_MLX5_NUM_DCI", "32";
     /// How many requests a peer may post on a DC initiator while others wait for one.
     dc_quota: u32 [1, 65_535] = "UCX_DC_MLX5_QUOTA", "32";
+    /// How often `dc` looks for links that have been silent, to probe their peer's device.
+    keepalive_interval: Duration [0, 86_400] = "UCX_KEEPALIVE_INTERVAL", "200ms";
     /// The number of peers above which new ones use `dc` rather than `rc_verbs`.
     dc_min_peers: u32 = "UCX_DC_MIN_PEERS", "64";
 }

@@ -1,0 +1,80 @@
+//! The messages that make, check and end a link. Each says all, since the peer may know nothing yet.
+
+use super::target::Address;
+use crate::{Secret, WorkerId};
+use ucs::codec::Reader;
+use ucs::{Result, error};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Word {
+    /// The first message of each end.
+    Hello,
+    /// Asks whether the peer still has its end, which a probe of its device cannot tell.
+    Question,
+    Answer,
+    /// The sender has no such end, or none any more.
+    Goodbye,
+    /// The hello was for another worker, or had the wrong secret.
+    Refusal,
+}
+
+/// A worker, and what must be shown to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Party {
+    pub id: WorkerId,
+    pub secret: Secret,
+}
+
+pub(super) struct Greeting {
+    pub word: Word,
+    pub from: Party,
+    pub to: Party,
+    pub channel: u32,
+    /// The signature of the receiver's end, or zero if the sender has not heard from it.
+    pub answers: u64,
+    /// The sender's.
+    pub address: Address,
+}
+
+impl Greeting {
+    pub fn write(&self) -> Vec<u8> {
+        let mut out = vec![self.word as u8];
+        for party in [self.from, self.to] {
+            out.extend(party.id.0.to_le_bytes());
+            out.extend(party.secret.0);
+        }
+        out.extend(self.channel.to_le_bytes());
+        out.extend(self.answers.to_le_bytes());
+        self.address.write(&self.from.secret, &mut out);
+        out
+    }
+
+    pub fn read(bytes: &[u8]) -> Result<Self> {
+        let words = [
+            Word::Hello,
+            Word::Question,
+            Word::Answer,
+            Word::Goodbye,
+            Word::Refusal,
+        ];
+        let mut bytes = Reader::new("greeting", bytes);
+        let word = *words
+            .get(usize::from(bytes.u8()?))
+            .ok_or_else(|| error!(Malformed, "the greeting is of no known kind"))?;
+        let mut party = || -> Result<_> {
+            Ok(Party {
+                id: WorkerId(bytes.u64()?),
+                secret: Secret(bytes.array()?),
+            })
+        };
+        let (from, to) = (party()?, party()?);
+        Ok(Self {
+            word,
+            from,
+            to,
+            channel: bytes.u32()?,
+            answers: bytes.u64()?,
+            address: Address::read(&from.secret, &mut bytes)?,
+        })
+    }
+}

@@ -1,0 +1,247 @@
+//! The self-check: a small lane puts, gets and performs atomics on its own memory.
+//!
+//! Raw masked requests follow no public specification, so a width is offered only if the device
+//! agrees with [`Atomic::apply`] on it, in memory and in the old value.
+
+use super::masked::Widths;
+use super::mlx5::Mlx5;
+use crate::verbs::Fabric;
+use crate::{
+    Atomic, Domain, Header, Identity, Incoming, Lane, Link, Registration, Sent, Sink, Target,
+    Token, Wide, WorkerId,
+};
+use std::time::{Duration, Instant};
+use ucs::memory::{Mapping, Rights, SharedFile};
+use ucs::{Error, ErrorKind, Result, Settings, View, ViewMut, error};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+/// No word reads the same reversed, and adding to the first carries through the next two.
+const START: Wide = [
+    0xfedc_ba98_7654_3210,
+    u64::MAX - 0x100,
+    u64::MAX - 0x20_0000,
+    0x0123_4567_89ab_cdef,
+];
+
+#[derive(Default)]
+struct Outcome(Option<Result<Vec<u8>>>);
+
+impl Sink for Outcome {
+    fn down(&mut self, _: Link, cause: Error) {
+        self.0 = Some(Err(cause));
+    }
+
+    fn completed(&mut self, _: Token, fetched: View<'_>) {
+        self.0 = Some(Ok(fetched.to_vec()));
+    }
+
+    fn up(&mut self, _: Link, _: WorkerId, _: u32) {}
+    fn frame(&mut self, _: Link, _: &Header, _: View<'_>) {}
+    fn piece(&mut self, _: Link, _: &Header, _: &mut dyn Incoming) {}
+    fn written(&mut self, _: Link) {}
+    fn notified(&mut self, _: Link, _: u32) {}
+    fn file(&mut self, _: Link, _: u64, _: SharedFile) {}
+}
+
+/// The fields are dropped in this order, the memory last.
+struct Bench {
+    lane: Box<dyn Lane>,
+    registration: Box<dyn Registration>,
+    memory: Mapping,
+    owner: Identity,
+    /// A failed link's successor gets a new channel.
+    channel: u32,
+}
+
+fn bytes_of(value: &Wide) -> Vec<u8> {
+    value.map(u64::to_ne_bytes).concat()
+}
+
+impl Bench {
+    /// Runs an operation on the memory, and returns what it fetched.
+    fn perform(&mut self, operation: impl Fn(&mut dyn Lane, &Target) -> Sent) -> Result<Vec<u8>> {
+        let link = self
+            .lane
+            .connect(&self.owner, &self.lane.address(), self.channel)?;
+        let target = Target {
+            link,
+            rail: 0,
+            address: self.memory.as_ptr() as u64,
+            key: self.registration.remote_key(),
+        };
+        let (start, mut sent, mut outcome) = (Instant::now(), Sent::NoRoom, Outcome::default());
+        loop {
+            let late = start.elapsed() > PATIENCE;
+            if sent == Sent::NoRoom {
+                sent = operation(&mut *self.lane, &target);
+            }
+            self.lane.poll(&mut outcome);
+            let result = match (outcome.0.take(), sent) {
+                (Some(result), _) => result,
+                (None, Sent::Done) => Ok(Vec::new()),
+                (None, Sent::Invalid) => Err(error!(Unsupported, "the device lacks the operation")),
+                (None, _) if late => Err(error!(TimedOut, "it did not complete in {PATIENCE:?}")),
+                (None, _) => {
+                    std::thread::yield_now();
+                    continue;
+                }
+            };
+            if result.is_err() {
+                self.lane.disconnect(link);
+                self.channel += 1;
+            }
+            return result;
+        }
+    }
+
+    fn contents(&self) -> ViewMut<'_> {
+        self.memory.view().take(size_of::<Wide>())
+    }
+
+    fn check_put_and_get(&mut self) -> Result<()> {
+        let expected = bytes_of(&START);
+        self.perform(|lane, at| lane.put_short(at, expected[..].into(), None))?;
+        let fetched =
+            self.perform(|lane, at| lane.get_bcopy(at, expected.len(), Token::default()))?;
+        if fetched != expected || self.contents().view().to_vec() != expected {
+            return Err(error!(Io, "the bytes were wrong"));
+        }
+        Ok(())
+    }
+
+    /// Checks atomics of one width, and says whether their old values come back reversed.
+    fn check_atomics(&mut self, atomics: &[Atomic]) -> Result<bool> {
+        let (mut straight, mut reversed) = (true, true);
+        for atomic in atomics {
+            self.contents().copy_from(bytes_of(&START)[..].into());
+            let old = self.perform(|lane, at| lane.atomic(at, atomic, Token::default()))?;
+            straight &= old == bytes_of(&START)[..atomic.width()];
+            reversed &= old == bytes_of(&START.map(u64::swap_bytes))[..atomic.width()];
+            if !straight && !reversed
+                || self.contents().view().to_vec() != bytes_of(&atomic.apply(START))
+            {
+                return Err(error!(Io, "the result of {atomic:x?} was wrong"));
+            }
+        }
+        Ok(reversed)
+    }
+}
+
+fn masked_cases(width: usize) -> Vec<Atomic> {
+    let noise =
+        |seed: u64| [1, 3, 5, 7].map(|odd: u64| seed.wrapping_mul(odd).rotate_left(odd as u32 * 8));
+    let (compare_mask, swap, swap_mask) = (
+        noise(0x0f0f_33cc_00ff_5a01),
+        noise(0x9e37_79b9_7f4a_7c15),
+        noise(0xff00_f0f0_a5c3_0ff1),
+    );
+    // It differs from the value wherever the mask says not to look.
+    let matching: Wide = std::array::from_fn(|at| START[at] ^ !compare_mask[at]);
+    let swap = |compare| Atomic::MaskedCompareSwap {
+        width,
+        compare,
+        compare_mask,
+        swap,
+        swap_mask,
+    };
+    let add = |addend, boundaries| Atomic::MaskedAdd {
+        width,
+        addend,
+        boundaries,
+    };
+    let ripple = [0x0200_0000_0000_0001, 0x100, 0x20_0000, 0];
+    let mut cases = vec![
+        swap(matching),
+        add(ripple, [0; 4]),
+        add(ripple, [1 << 63, 0, 0, 0]),
+        add(ripple, [0, 1 << 20, 0, 0]),
+        add(noise(0xd1b5_4a32_d192_ed03), noise(0x8000_0080_0010_8004)),
+    ];
+    cases.extend((0..width / 8).map(|word| {
+        let mut compare = matching;
+        compare[word] ^= 1 << compare_mask[word].trailing_zeros();
+        swap(compare)
+    }));
+    cases
+}
+
+/// Fails unless puts, gets and plain atomics work, and returns the masked widths that do.
+pub(super) fn run(fabric: &Fabric, mlx5: &'static Mlx5, settings: &Settings) -> Result<Widths> {
+    if !fabric.ports[0].has_atomics() {
+        return Err(error!(Unsupported, "the device has no atomics"));
+    }
+    let mut settings = settings.clone();
+    (
+        settings.rc_tx_queue_len,
+        settings.rc_rx_queue_len,
+        settings.rc_tx_cq_len,
+        settings.dc_num_dci,
+    ) = (4, 4, 4, 1);
+    let (owner, memory) = (
+        Identity::generate()?,
+        Mapping::private(size_of::<Wide>(), None)?,
+    );
+    // SAFETY: the memory is dropped after the registration, and reached only through views.
+    let registration =
+        unsafe { fabric.register(memory.as_ptr(), size_of::<Wide>(), true, Rights::all()) }?;
+    let open = |working| {
+        super::open(
+            fabric,
+            mlx5,
+            Widths {
+                working,
+                reversed: 0,
+            },
+            &owner,
+            &settings,
+        )
+    };
+    // An older libmlx5 has no raw requests.
+    let lane = open(Widths::EACH.iter().sum()).or_else(|_| open(0))?;
+    let mut bench = Bench {
+        lane,
+        registration,
+        memory,
+        owner,
+        channel: 0,
+    };
+    let failed = |what: &str, why: Error| {
+        Error::new(
+            ErrorKind::Io,
+            format_args!("the self-check of {what} failed: {why}"),
+        )
+    };
+    bench
+        .check_put_and_get()
+        .map_err(|why| failed("a put and a get", why))?;
+    let plain = [
+        Atomic::Add(0x1234_5678_9abc),
+        Atomic::CompareSwap {
+            compare: START[0],
+            swap: 0x0102,
+        },
+    ];
+    if bench
+        .check_atomics(&plain)
+        .map_err(|why| failed("atomics", why))?
+    {
+        return Err(failed(
+            "atomics",
+            error!(Io, "the old value is not in host byte order"),
+        ));
+    }
+    let mut widths = Widths::default();
+    for width in Widths::EACH {
+        match bench.check_atomics(&masked_cases(width)) {
+            Ok(reversed) => {
+                widths.working |= width;
+                widths.reversed |= if reversed { width } else { 0 };
+            }
+            Err(why) => tracing::info!(
+                "{} has no masked atomics of {width} bytes: {why}",
+                fabric.ports[0].name
+            ),
+        }
+    }
+    Ok(widths)
+}

@@ -1,0 +1,125 @@
+//! Makes, connects and posts to a reliable-connection queue pair.
+
+use crate::Atomic;
+use crate::verbs::sys::{self, Plain, ibv_qp_attr_mask as Mask, ibv_wr_opcode as Opcode};
+use crate::verbs::{Port, PortAddress, QueuePair, Rail, Tuning, Verb, Work, status};
+use ucs::{ErrorKind, Result};
+
+/// One end of a connection.
+#[derive(Clone, Copy)]
+pub(super) struct End {
+    pub number: u32,
+    pub first_packet: u32,
+}
+
+/// A queue pair in INIT that receives through the rail's shared queue.
+pub(super) fn create(rail: &Rail, depth: u32, inline: usize) -> Result<QueuePair> {
+    let mut wanted = sys::ibv_qp_init_attr::zeroed();
+    (wanted.send_cq, wanted.srq) = rail.raw_queues();
+    wanted.recv_cq = wanted.send_cq;
+    wanted.qp_type = sys::ibv_qp_type::IBV_QPT_RC;
+    wanted.cap.max_send_wr = depth;
+    wanted.cap.max_send_sge = Work::MAX_PIECES as u32;
+    wanted.cap.max_inline_data = inline as u32;
+    // SAFETY: the domain and the queues are live and of this port.
+    let pair = unsafe {
+        QueuePair::new(&rail.port, "queue pair", |context| {
+            wanted.qp_context = context;
+            sys::ibv_create_qp(rail.port.domain(), &mut wanted)
+        })
+    }?;
+    pair.open_to_peers()?;
+    Ok(pair)
+}
+
+/// How many bytes, up to `wanted`, the rail's queue pairs take inline. Only making one tells.
+pub(super) fn inline_limit(rail: &Rail, depth: u32, wanted: usize) -> Result<usize> {
+    match create(rail, depth, wanted) {
+        Err(cause) if wanted > 0 && cause.kind() != ErrorKind::Exhausted => {
+            inline_limit(rail, depth, wanted.saturating_sub(32))
+        }
+        made => made.map(|_| wanted),
+    }
+}
+
+/// Takes a queue pair from INIT to RTS, with what both ports can do.
+pub(super) fn connect(
+    pair: &QueuePair,
+    first_packet: u32,
+    (ours, theirs): (&Port, &PortAddress),
+    remote: End,
+    tuning: &Tuning,
+) -> Result<()> {
+    let mask = Mask::IBV_QP_AV
+        | Mask::IBV_QP_PATH_MTU
+        | Mask::IBV_QP_DEST_QPN
+        | Mask::IBV_QP_RQ_PSN
+        | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
+        | Mask::IBV_QP_MIN_RNR_TIMER;
+    pair.change(sys::ibv_qp_state::IBV_QPS_RTR, mask, |attributes| {
+        attributes.ah_attr = tuning.path(ours, theirs);
+        attributes.path_mtu = ours.address.mtu.min(theirs.mtu).into();
+        attributes.dest_qp_num = remote.number;
+        attributes.rq_psn = remote.first_packet;
+        attributes.max_dest_rd_atomic = ours.address.read_depth;
+        attributes.min_rnr_timer = tuning.rnr_timer;
+    })?;
+    tuning.start_sending(pair, first_packet, ours.read_depth(theirs.read_depth))
+}
+
+/// # Safety
+/// As [`Route::post`](crate::verbs::Route::post).
+#[inline(always)]
+pub(super) unsafe fn post(
+    pair: &QueuePair,
+    work: &Work<'_>,
+    id: u64,
+    signalled: bool,
+) -> std::io::Result<()> {
+    use sys::ibv_send_flags as Flags;
+    let (remote_addr, rkey) = (work.remote_address, work.remote_key);
+    let mut request = sys::ibv_send_wr::zeroed();
+    request.wr_id = id;
+    request.sg_list = work.pieces().as_ptr().cast_mut();
+    request.num_sge = work.pieces().len() as _;
+    request.send_flags = if signalled {
+        Flags::IBV_SEND_SIGNALED.0
+    } else {
+        0
+    } | if work.inline {
+        Flags::IBV_SEND_INLINE.0
+    } else {
+        0
+    };
+    request.wr.rdma = sys::rdma_t { remote_addr, rkey };
+    request.opcode = match work.verb {
+        Verb::Send => Opcode::IBV_WR_SEND,
+        Verb::Write => Opcode::IBV_WR_RDMA_WRITE,
+        Verb::WriteAndNotify(value) => {
+            request.imm_data_invalidated_rkey_union.imm_data = value.to_be();
+            Opcode::IBV_WR_RDMA_WRITE_WITH_IMM
+        }
+        Verb::Read => Opcode::IBV_WR_RDMA_READ,
+        Verb::Atomic(&Atomic::Add(compare_add)) => {
+            request.wr.atomic = sys::atomic_t {
+                remote_addr,
+                compare_add,
+                swap: 0,
+                rkey,
+            };
+            Opcode::IBV_WR_ATOMIC_FETCH_AND_ADD
+        }
+        Verb::Atomic(&Atomic::CompareSwap { compare, swap }) => {
+            request.wr.atomic = sys::atomic_t {
+                remote_addr,
+                compare_add: compare,
+                swap,
+                rkey,
+            };
+            Opcode::IBV_WR_ATOMIC_CMP_AND_SWP
+        }
+        Verb::Atomic(_) => return Err(std::io::ErrorKind::Unsupported.into()),
+    };
+    // SAFETY: the caller's promise. The library only reads the pieces.
+    status(unsafe { sys::ibv_post_send(pair.raw(), &mut request, &mut std::ptr::null_mut()) })
+}

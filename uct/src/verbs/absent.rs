@@ -1,0 +1,24 @@
+//! Stands in for the RDMA lanes in a build without them, and tells the user how to get them.
+
+use ucs::{Error, error};
+
+const REMEDY: &str = "rebuild rucx with `--features verbs` or `--features verbs-dlopen`";
+
+/// Why there is no RDMA lane. The first call warns if the machine has devices for one.
+pub(crate) fn unavailable() -> Error {
+    static WARNED: std::sync::Once = std::sync::Once::new();
+    WARNED.call_once(|| {
+        let entries = std::fs::read_dir("/sys/class/infiniband")
+            .into_iter()
+            .flatten()
+            .flatten();
+        let names: Vec<_> = entries
+            .map(|entry| entry.file_name().display().to_string())
+            .collect();
+        if !names.is_empty() {
+            let names = names.join(", ");
+            tracing::warn!("this build cannot use the RDMA devices {names}; {REMEDY}");
+        }
+    });
+    error!(Unsupported, "this build has no RDMA support; {REMEDY}")
+}

@@ -1,0 +1,173 @@
+//! The ports that a context uses, best first, and the memory registered with all of them.
+
+use super::objects::{Owned, status};
+use super::port::{Port, open_device};
+use super::sys;
+use crate::{Domain, MemoryKey, Registration};
+use smallvec::SmallVec;
+use std::cmp::Reverse;
+use std::ffi::CStr;
+use std::sync::Arc;
+use ucs::memory::Rights;
+use ucs::settings::glob;
+use ucs::{Error, Result, Settings, error};
+
+/// The domain of both RDMA lanes. Rail `n` of every link starts at port `n`.
+pub(crate) struct Fabric {
+    pub ports: Vec<Arc<Port>>,
+}
+
+/// Whether an item of `UCX_NET_DEVICES` names the port, or its whole device.
+fn names(item: &str, port: &str) -> bool {
+    glob(item, port)
+        || port
+            .rsplit_once(':')
+            .is_some_and(|(device, _)| glob(item, device))
+}
+
+fn current_numa_node() -> Option<u32> {
+    let (mut cpu, mut node) = (0u32, 0u32);
+    // SAFETY: both are valid places for the results, and the third argument is unused.
+    (unsafe { libc::syscall(libc::SYS_getcpu, &raw mut cpu, &raw mut node, 0usize) } == 0)
+        .then_some(node)
+}
+
+/// Every port that the settings allow, or the reason that it cannot be used.
+fn open_ports(settings: &Settings) -> Result<Vec<Result<Port>>> {
+    let mut count = 0;
+    // SAFETY: `count` is a valid place for the result.
+    let list = unsafe { sys::ibv_get_device_list(&mut count) };
+    if list.is_null() {
+        let cause = std::io::Error::last_os_error();
+        return Err(match cause.raw_os_error() {
+            Some(libc::ENOSYS) => error!(
+                NoDevice,
+                "no RDMA device was found: the kernel has no RDMA support"
+            ),
+            Some(libc::EOPNOTSUPP) => {
+                error!(NoDevice, "cannot load libibverbs.so.1; install rdma-core")
+            }
+            _ => Error::os("list the RDMA devices", cause),
+        });
+    }
+    let mut ports = Vec::new();
+    // SAFETY: the list holds `count` devices until it is freed, and an open one outlives it.
+    unsafe {
+        for &device in std::slice::from_raw_parts(list, count.max(0) as usize) {
+            let device_name = CStr::from_ptr(sys::ibv_get_device_name(device)).to_string_lossy();
+            let count = open_device(device, &device_name).map(|(_, limits)| limits.phys_port_cnt);
+            for number in 1..=count.clone().unwrap_or(0) {
+                let name = format!("{device_name}:{number}");
+                ports.push(if settings.net_devices.allows(|item| names(item, &name)) {
+                    Port::open(device, name, number, settings)
+                } else {
+                    Err(error!(
+                        NoDevice,
+                        "{name} is left out by UCX_NET_DEVICES={}", settings.net_devices
+                    ))
+                });
+            }
+            ports.extend(count.err().map(Err));
+        }
+        sys::ibv_free_device_list(list);
+    }
+    Ok(ports)
+}
+
+impl Fabric {
+    /// Opens the best ports: on the caller's NUMA node, then fastest, then as `UCX_NET_DEVICES` lists them.
+    pub fn open(settings: &Settings) -> Result<Arc<Self>> {
+        let (mut ports, mut refusals) = (Vec::new(), Vec::new());
+        for port in open_ports(settings)? {
+            match port {
+                Ok(port) => ports.push(Arc::new(port)),
+                Err(cause) => refusals.push(cause),
+            }
+        }
+        if ports.is_empty() {
+            let Some(first) = refusals.first() else {
+                return Err(error!(NoDevice, "no RDMA device was found"));
+            };
+            let reasons: Vec<_> = refusals.iter().map(Error::to_string).collect();
+            return Err(Error::new(
+                first.kind(),
+                format_args!("no RDMA port can be used: {}", reasons.join("; ")),
+            ));
+        }
+        let node = current_numa_node();
+        ports.sort_by_cached_key(|port| {
+            let far = port
+                .numa_node
+                .zip(node)
+                .is_some_and(|(its, ours)| its != ours);
+            let listed = settings
+                .net_devices
+                .items()
+                .iter()
+                .position(|item| names(item, &port.name));
+            (far, Reverse(port.megabits), listed, port.name.clone())
+        });
+        ports.truncate((settings.max_rma_rails as usize).clamp(1, crate::MAX_RAILS));
+        protect_forks();
+        Ok(Arc::new(Self { ports }))
+    }
+}
+
+/// On kernels before 5.12, a fork would otherwise move registered pages from under the device.
+fn protect_forks() {
+    const FORK_DISABLED: u32 = 0;
+    // SAFETY: neither call has a precondition.
+    if unsafe { sys::ibv_is_fork_initialized() } == FORK_DISABLED
+        // SAFETY: as above.
+        && let Err(cause) = status(unsafe { sys::ibv_fork_init() })
+    {
+        tracing::warn!("registered memory is not safe across fork: {cause}; set RDMAV_FORK_SAFE=1");
+    }
+}
+
+#[derive(Default)]
+struct Regions {
+    regions: SmallVec<[(Owned<sys::ibv_mr>, Arc<Port>); 1]>,
+    local: MemoryKey,
+    remote: MemoryKey,
+}
+
+impl Registration for Regions {
+    fn local_key(&self) -> MemoryKey {
+        self.local
+    }
+
+    fn remote_key(&self) -> MemoryKey {
+        self.remote
+    }
+}
+
+impl Domain for Fabric {
+    unsafe fn register(
+        &self,
+        start: *mut u8,
+        len: usize,
+        writable: bool,
+        remote: Rights,
+    ) -> Result<Box<dyn Registration>> {
+        let (local, remote) = match writable {
+            true => (sys::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0, remote),
+            false => (0, remote & Rights::READ),
+        };
+        let mut all = Regions::default();
+        // Devices refuse an empty region, and check no key for an empty transfer.
+        for (rail, port) in self.ports.iter().enumerate().filter(|_| len > 0) {
+            let access = local | port.access(remote);
+            let action = format_args!("register {len} bytes with {}", port.name);
+            // SAFETY: the caller's promise about the memory; the region is new.
+            unsafe {
+                let region = sys::ibv_reg_mr(port.domain(), start.cast(), len, access as _);
+                let region = Owned::new(region, sys::ibv_dereg_mr, action)?;
+                (all.local.0[rail], all.remote.0[rail]) =
+                    ((*region.raw()).lkey, (*region.raw()).rkey);
+                all.regions.push((region, port.clone()));
+            }
+        }
+        Ok(Box::new(all))
+    }
+}

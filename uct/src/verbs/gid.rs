@@ -1,0 +1,190 @@
+//! Chooses the GID through which a port sends and is reached.
+
+use super::objects::Owned;
+use super::sys;
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr};
+use ucs::{Result, Settings, error};
+
+const ROCE_V1: u32 = 1;
+const ROCE_V2: u32 = 2;
+
+/// An entry of a port's GID table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Gid {
+    pub index: u8,
+    pub value: [u8; 16],
+    kind: u32,
+}
+
+/// The IP address that a RoCE GID stands for.
+pub(super) fn ip(gid: [u8; 16]) -> IpAddr {
+    Ipv6Addr::from(gid).to_canonical()
+}
+
+impl Gid {
+    /// Lower is better: RoCE v2 crosses routers, and so do addresses that are not link-local.
+    fn rank(&self) -> impl Ord + use<> {
+        let scope = match ip(self.value) {
+            IpAddr::V4(address) if address.is_link_local() => 3,
+            IpAddr::V4(_) => 0,
+            IpAddr::V6(address) if address.is_unicast_link_local() => 2,
+            IpAddr::V6(_) => 1,
+        };
+        (self.kind != ROCE_V2, scope, self.index)
+    }
+}
+
+impl fmt::Display for Gid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = match self.kind {
+            ROCE_V1 => "RoCE v1",
+            ROCE_V2 => "RoCE v2",
+            _ => "InfiniBand",
+        };
+        write!(f, "{} (index {}, {kind})", ip(self.value), self.index)
+    }
+}
+
+/// The entries of a port's table that are in use.
+pub(super) fn table(context: &Owned<sys::ibv_context>, port: u8, len: i32) -> Vec<Gid> {
+    let read = |index: u8| {
+        let mut entry = sys::GidEntry::default();
+        let size = size_of_val(&entry);
+        // SAFETY: the context is open, and `entry` has the size given.
+        let code = unsafe {
+            sys::query_gid_entry(
+                context.raw(),
+                port.into(),
+                index.into(),
+                &mut entry,
+                0,
+                size,
+            )
+        };
+        (code == 0 && entry.gid != [0; 16]).then_some(Gid {
+            index,
+            value: entry.gid,
+            kind: entry.kind,
+        })
+    };
+    (0..=u8::MAX)
+        .take(len.max(0) as usize)
+        .filter_map(read)
+        .collect()
+}
+
+/// Whether `address` is in a subnet such as `10.1.0.0/16`, if that is well formed.
+fn in_subnet(subnet: &str, address: IpAddr) -> Option<bool> {
+    let (base, prefix) = subnet.split_once('/')?;
+    let (bits, base, address) = match (base.parse().ok()?, address) {
+        (IpAddr::V4(base), IpAddr::V4(address)) => {
+            (32u32, base.to_bits().into(), Some(address.to_bits().into()))
+        }
+        (IpAddr::V6(base), IpAddr::V6(address)) => (128, base.to_bits(), Some(address.to_bits())),
+        (IpAddr::V4(_), _) => (32, 0, None),
+        (IpAddr::V6(_), _) => (128, 0, None),
+    };
+    let host_bits = bits.checked_sub(prefix.parse().ok()?)?;
+    Some(
+        address
+            .is_some_and(|address: u128| (base ^ address).checked_shr(host_bits).unwrap_or(0) == 0),
+    )
+}
+
+/// The best entry that the settings allow.
+pub(super) fn choose(
+    port: &str,
+    table: &[Gid],
+    ethernet: bool,
+    settings: &Settings,
+) -> Result<Gid> {
+    let subnets = &settings.ib_roce_subnets;
+    if let Some(bad) = subnets
+        .items()
+        .iter()
+        .find(|item| in_subnet(item, ip([0; 16])).is_none())
+    {
+        return Err(error!(
+            InvalidInput,
+            "UCX_IB_ROCE_SUBNETS: {bad:?} is not a subnet such as 10.1.0.0/16"
+        ));
+    }
+    let allowed = |gid: &&Gid| subnets.allows(|item| in_subnet(item, ip(gid.value)) == Some(true));
+    let (found, wanted) = match settings.ib_gid_index {
+        Some(index) => (
+            table.iter().find(|gid| u32::from(gid.index) == index),
+            format!(" for UCX_IB_GID_INDEX={index}"),
+        ),
+        None if ethernet => (
+            table.iter().filter(allowed).min_by_key(|gid| gid.rank()),
+            format!(" for UCX_IB_ROCE_SUBNETS={subnets}"),
+        ),
+        None => (table.first(), String::new()),
+    };
+    found.copied().ok_or_else(|| {
+        let all: Vec<_> = table.iter().map(Gid::to_string).collect();
+        error!(
+            NoDevice,
+            "{port} has no GID{wanted} among [{}]",
+            all.join(", ")
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn chosen(name: &str, text: &str) -> Result<u8> {
+        let entries = [
+            ("fe80::1", ROCE_V1),
+            ("fe80::1", ROCE_V2),
+            ("::ffff:192.0.2.1", ROCE_V1),
+            ("2001:db8::1", ROCE_V2),
+            ("::ffff:192.0.2.1", ROCE_V2),
+            ("::ffff:198.51.100.1", ROCE_V2),
+        ];
+        let entry = |((text, kind), index): ((&str, u32), u8)| Gid {
+            index,
+            value: text.parse::<Ipv6Addr>().unwrap().octets(),
+            kind,
+        };
+        let table: Vec<_> = entries.into_iter().zip(0..).map(entry).collect();
+        let mut settings = Settings::default();
+        settings.set(name, text).unwrap();
+        choose("dev:1", &table, true, &settings).map(|gid| gid.index)
+    }
+
+    #[test]
+    fn the_choice_goes_by_type_then_scope_within_the_allowed_subnets() {
+        for (subnets, index) in [
+            ("all", 4),
+            ("198.51.100.0/24", 5),
+            ("^0.0.0.0/0", 3),
+            ("fe80::/10", 1),
+        ] {
+            assert_eq!(
+                chosen("IB_ROCE_SUBNETS", subnets).unwrap(),
+                index,
+                "{subnets}"
+            );
+        }
+        assert_eq!(chosen("IB_GID_INDEX", "2").unwrap(), 2);
+    }
+
+    #[test]
+    fn a_choice_that_cannot_be_met_names_its_setting() {
+        for (name, text) in [
+            ("IB_GID_INDEX", "9"),
+            ("IB_ROCE_SUBNETS", "203.0.113.0/24"),
+            ("IB_ROCE_SUBNETS", "192.0.2.0/33"),
+            ("IB_ROCE_SUBNETS", "^eth0"),
+        ] {
+            assert!(
+                chosen(name, text).unwrap_err().to_string().contains(name),
+                "{text}"
+            );
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! What the `rc_verbs` and `dc` lanes share: devices, registered memory, queues and flow control.
+//!
+//! Both are a [`VerbsLane`]. A [`Transport`] supplies what differs: how a link comes to be, which
+//! send queue an operation may use, and how a work request is written.
+
+mod buffers;
+mod engine;
+mod fabric;
+mod gid;
+mod lane;
+mod links;
+mod objects;
+mod port;
+mod progress;
+mod queues;
+mod rail;
+mod sizes;
+pub(crate) mod sys;
+mod transport;
+mod tuning;
+mod wire;
+mod work;
+
+pub(crate) use engine::Engine;
+pub(crate) use fabric::Fabric;
+pub(crate) use lane::VerbsLane;
+pub(crate) use links::{Links, Peer};
+pub(crate) use objects::{AddressHandle, QueuePair, status};
+pub(crate) use port::Port;
+pub(crate) use progress::end;
+pub(crate) use rail::Rail;
+pub(crate) use transport::{Farewell, Route, Transport};
+pub(crate) use tuning::Tuning;
+pub(crate) use wire::{Card, PortAddress};
+pub(crate) use work::{Verb, Work};

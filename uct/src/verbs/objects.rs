@@ -1,0 +1,275 @@
+//! Owners of the objects of libibverbs. Each destroys its object when dropped, and keeps the port
+//! open until then. A queue pair must be dropped before the queues that it reports to.
+
+use super::Port;
+use super::sys::{self, Plain};
+use std::io;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use ucs::settings::format_size;
+use ucs::{Error, Result, error};
+
+/// The soft limit on locked memory in bytes, if there is one.
+pub(super) fn locked_memory_limit() -> Option<usize> {
+    let mut limit = libc::rlimit {
+        rlim_cur: libc::RLIM_INFINITY,
+        rlim_max: 0,
+    };
+    // SAFETY: `limit` is a valid place for the result.
+    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur as usize)
+}
+
+/// The failure of the call that just returned null. Queues and registrations count as locked memory.
+#[cold]
+fn failure(action: impl std::fmt::Display) -> Error {
+    let cause = io::Error::last_os_error();
+    match (cause.raw_os_error(), locked_memory_limit()) {
+        (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => error!(
+            Exhausted,
+            "cannot {action}: {cause}; the locked-memory limit is {}, raise `ulimit -l`",
+            format_size(limit)
+        ),
+        _ => Error::os(action, cause),
+    }
+}
+
+/// Reads the status of a call that returns an error number, or -1 and sets `errno`.
+#[inline]
+pub(crate) fn status(code: libc::c_int) -> io::Result<()> {
+    match code {
+        0 => Ok(()),
+        -1 => Err(io::Error::last_os_error()),
+        _ => Err(io::Error::from_raw_os_error(code.saturating_abs())),
+    }
+}
+
+/// Makes reads of an event descriptor return at once.
+pub(super) fn set_nonblocking(fd: RawFd) -> Result<()> {
+    // SAFETY: neither call takes a pointer.
+    if unsafe {
+        libc::fcntl(
+            fd,
+            libc::F_SETFL,
+            libc::fcntl(fd, libc::F_GETFL) | libc::O_NONBLOCK,
+        )
+    } < 0
+    {
+        return Err(Error::last_os("set up an RDMA event descriptor"));
+    }
+    Ok(())
+}
+
+/// An object, and the call that destroys it.
+pub(super) struct Owned<T> {
+    raw: NonNull<T>,
+    destroy: unsafe extern "C" fn(*mut T) -> libc::c_int,
+}
+
+// SAFETY: libibverbs lets any thread use any object.
+unsafe impl<T> Send for Owned<T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T> Sync for Owned<T> {}
+
+impl<T> Owned<T> {
+    /// Takes what the call behind `action` has just returned.
+    ///
+    /// # Safety
+    /// `raw` is null, or a new object that `destroy` ends.
+    pub unsafe fn new(
+        raw: *mut T,
+        destroy: unsafe extern "C" fn(*mut T) -> libc::c_int,
+        action: std::fmt::Arguments<'_>,
+    ) -> Result<Self> {
+        let raw = NonNull::new(raw).ok_or_else(|| failure(action))?;
+        Ok(Self { raw, destroy })
+    }
+
+    #[inline(always)]
+    pub fn raw(&self) -> *mut T {
+        self.raw.as_ptr()
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: the object is live and ours.
+        if let Err(cause) = status(unsafe { (self.destroy)(self.raw()) }) {
+            tracing::warn!("cannot destroy an {}: {cause}", std::any::type_name::<T>());
+        }
+    }
+}
+
+/// A completion queue, and the channel on which it wakes a sleeper.
+pub(super) struct CompletionQueue {
+    pub queue: Owned<sys::ibv_cq>,
+    channel: Owned<sys::ibv_comp_channel>,
+}
+
+impl CompletionQueue {
+    /// The caller keeps `port` open for as long as the queue lives.
+    pub fn new(port: &Port, entries: u32) -> Result<Self> {
+        let action = format_args!("create a completion queue on {}", port.name);
+        // SAFETY: the context is open, and each object is new.
+        unsafe {
+            let channel = sys::ibv_create_comp_channel(port.context());
+            let channel = Owned::new(channel, sys::ibv_destroy_comp_channel, action)?;
+            set_nonblocking((*channel.raw()).fd)?;
+            let user = std::ptr::null_mut();
+            let queue = sys::ibv_create_cq(port.context(), entries as _, user, channel.raw(), 0);
+            Ok(Self {
+                queue: Owned::new(queue, sys::ibv_destroy_cq, action)?,
+                channel,
+            })
+        }
+    }
+
+    /// Readable after the first completion that follows [`Self::arm`].
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel keeps its descriptor open while it lives.
+        unsafe { BorrowedFd::borrow_raw((*self.channel.raw()).fd) }
+    }
+
+    /// Asks for an event at the next completion.
+    pub fn arm(&self) -> io::Result<()> {
+        // SAFETY: the queue is live.
+        status(unsafe { sys::ibv_req_notify_cq(self.queue.raw(), 0) })
+    }
+
+    /// Takes and acknowledges the events, so that the descriptor is no longer readable.
+    pub fn clear(&self) {
+        let (mut queue, mut user) = (std::ptr::null_mut(), std::ptr::null_mut());
+        // SAFETY: the channel is live and does not block; an event names a live queue.
+        unsafe {
+            while sys::ibv_get_cq_event(self.channel.raw(), &mut queue, &mut user) == 0 {
+                sys::ibv_ack_cq_events(queue, 1);
+            }
+        }
+    }
+}
+
+/// A queue pair of any type.
+pub(crate) struct QueuePair {
+    pair: Owned<sys::ibv_qp>,
+    /// The pair's user context, which whoever reads the port's events sets.
+    receives_ended: Arc<AtomicBool>,
+    port: Arc<Port>,
+}
+
+impl QueuePair {
+    /// Makes one with `create`, which is handed the value for `qp_context`.
+    ///
+    /// # Safety
+    /// `create` returns null, or a new queue pair of `port` with that context.
+    pub unsafe fn new(
+        port: &Arc<Port>,
+        what: &str,
+        create: impl FnOnce(*mut libc::c_void) -> *mut sys::ibv_qp,
+    ) -> Result<Self> {
+        let receives_ended = Arc::new(AtomicBool::new(false));
+        let raw = create(Arc::as_ptr(&receives_ended).cast_mut().cast());
+        let action = format_args!("create a {what} on {}", port.name);
+        // SAFETY: the caller's promise.
+        let pair = unsafe { Owned::new(raw, sys::ibv_destroy_qp, action) }?;
+        Ok(Self {
+            pair,
+            receives_ended,
+            port: port.clone(),
+        })
+    }
+
+    /// Notes that the pair will take no more buffers from its shared receive queue.
+    ///
+    /// # Safety
+    /// `raw` was made by [`Self::new`], and an unacknowledged event keeps it from being destroyed.
+    pub(super) unsafe fn end_receives(raw: *mut sys::ibv_qp) {
+        // SAFETY: the flag is dropped after the pair.
+        if let Some(flag) = unsafe { (*raw).qp_context.cast::<AtomicBool>().as_ref() } {
+            flag.store(true, Ordering::Release);
+        }
+    }
+
+    /// Whether the device has said that the pair holds no receive buffer any more.
+    pub fn receives_ended(&self) -> bool {
+        self.receives_ended.load(Ordering::Acquire)
+    }
+
+    #[inline(always)]
+    pub fn raw(&self) -> *mut sys::ibv_qp {
+        self.pair.raw()
+    }
+
+    pub fn number(&self) -> u32 {
+        // SAFETY: the pair is live.
+        unsafe { (*self.raw()).qp_num }
+    }
+
+    /// Moves to `state`, with the attributes under `mask` that `fill` sets.
+    pub fn change(
+        &self,
+        state: sys::ibv_qp_state::Type,
+        mask: sys::ibv_qp_attr_mask,
+        fill: impl FnOnce(&mut sys::ibv_qp_attr),
+    ) -> Result<()> {
+        let mut attributes = sys::ibv_qp_attr::zeroed();
+        attributes.qp_state = state;
+        attributes.port_num = self.port.number;
+        fill(&mut attributes);
+        let mask = mask | sys::ibv_qp_attr_mask::IBV_QP_STATE;
+        // SAFETY: the pair is live, and the attributes are valid.
+        status(unsafe { sys::ibv_modify_qp(self.raw(), &mut attributes, mask.0 as _) }).map_err(
+            |cause| {
+                let state = ["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"][state as usize];
+                Error::os(
+                    format_args!("move a queue pair of {} to {state}", self.port.name),
+                    cause,
+                )
+            },
+        )
+    }
+
+    /// Moves to a state that takes no attributes.
+    pub fn enter(&self, state: sys::ibv_qp_state::Type) -> Result<()> {
+        self.change(state, sys::ibv_qp_attr_mask(0), |_| {})
+    }
+
+    /// Moves to INIT as the target of peers' puts, gets and atomics.
+    pub fn open_to_peers(&self) -> Result<()> {
+        use sys::ibv_qp_attr_mask as Mask;
+        let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
+        self.change(sys::ibv_qp_state::IBV_QPS_INIT, mask, |attributes| {
+            attributes.qp_access_flags = self.port.access(ucs::memory::Rights::all());
+        })
+    }
+}
+
+/// The way to one remote port, for work requests that each name their destination.
+pub(crate) struct AddressHandle {
+    handle: Owned<sys::ibv_ah>,
+    _port: Arc<Port>,
+}
+
+impl AddressHandle {
+    pub fn new(port: &Arc<Port>, mut path: sys::ibv_ah_attr) -> Result<Self> {
+        let action = format_args!("find a path from {} to the peer", port.name);
+        // SAFETY: the protection domain is live, and the handle is new.
+        let handle = unsafe {
+            Owned::new(
+                sys::ibv_create_ah(port.domain(), &mut path),
+                sys::ibv_destroy_ah,
+                action,
+            )
+        }?;
+        Ok(Self {
+            handle,
+            _port: port.clone(),
+        })
+    }
+
+    #[inline]
+    pub fn raw(&self) -> *mut sys::ibv_ah {
+        self.handle.raw()
+    }
+}

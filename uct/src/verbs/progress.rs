@@ -1,0 +1,301 @@
+//! One turn of an RDMA lane: completions, then failures, then the lane's own messages.
+
+use super::queues::Waiter;
+use super::rail::Completion;
+use super::sys::ibv_wc_status as Status;
+use super::wire::{Prefix, Purpose};
+use super::{Engine, Farewell, Links, Route, Transport, sys};
+use crate::{Header, Link, Sink, Wide};
+use std::ffi::CStr;
+use ucs::{Error, View, ViewMut, error};
+
+/// Runs a turn, and returns how many things it reported.
+#[inline]
+pub(super) fn turn<T: Transport>(
+    transport: &mut T,
+    engine: &mut Engine<T::Route>,
+    sink: &mut dyn Sink,
+) -> usize {
+    let mut reported = 0;
+    for rail in 0..engine.queues.rails.len() {
+        engine.queues.rails[rail].poll();
+        reported += deliver(transport, engine, rail, sink);
+    }
+    reported += transport.poll(engine, sink);
+    while engine.links.any_failed() {
+        reported += report_failures(transport, engine, sink) + transport.poll(engine, sink);
+    }
+    speak(transport, engine);
+    reported
+}
+
+/// Gives each scheduled link one chance to send credits and control messages.
+#[inline]
+fn speak<T: Transport>(transport: &mut T, engine: &mut Engine<T::Route>) {
+    for _ in 0..engine.links.scheduled.len() {
+        if let Some(link) = engine.links.next_scheduled()
+            && !(transport.speak(engine, link) && return_credits(transport, engine, link))
+        {
+            engine.links.schedule(link);
+        }
+    }
+}
+
+/// Whether a peer that is owed this many credits should get them without waiting for a frame.
+#[inline]
+fn is_overdue<R>(engine: &Engine<R>, owed: u32) -> bool {
+    owed * 2 >= engine.queues.sizes.window().into()
+}
+
+fn return_credits<T: Transport>(
+    transport: &mut T,
+    engine: &mut Engine<T::Route>,
+    link: Link,
+) -> bool {
+    let peer = engine.links.get(link);
+    if !peer.is_some_and(|peer| !peer.gone && !peer.has_failed() && is_overdue(engine, peer.owed)) {
+        return true;
+    }
+    let queue = transport.admit(engine, link, 0);
+    queue.is_some_and(|queue| {
+        engine.send(
+            link,
+            queue,
+            Purpose::Credits,
+            &Header::new(0, []),
+            View::EMPTY,
+        )
+    })
+}
+
+#[inline]
+fn deliver<T: Transport>(
+    transport: &mut T,
+    engine: &mut Engine<T::Route>,
+    rail: usize,
+    sink: &mut dyn Sink,
+) -> usize {
+    let mut reported = 0;
+    while let Some(completion) = engine.queues.rails[rail].polled.pop_front() {
+        if let Ok(buffer) = u32::try_from(completion.id) {
+            reported += received(transport, engine, rail, &completion, sink);
+            engine.queues.rails[rail].recycle(buffer);
+        } else {
+            reported += sent(transport, engine, &completion, sink);
+        }
+    }
+    reported
+}
+
+#[inline]
+fn received<T: Transport>(
+    transport: &mut T,
+    engine: &mut Engine<T::Route>,
+    rail: usize,
+    completion: &Completion,
+    sink: &mut dyn Sink,
+) -> usize {
+    let shared = T::Route::SHARED;
+    let message = engine.queues.rails[rail].message(completion.id as u32, completion.len);
+    let parsed = match completion.notice {
+        Some(_) if shared => None,
+        Some(value) => {
+            let header = Header::new(0, [value.into()]);
+            Some((
+                Prefix {
+                    purpose: Purpose::Notice,
+                    credits: 0,
+                    signature: 0,
+                    header,
+                },
+                View::EMPTY,
+            ))
+        }
+        None => Prefix::read(shared, message),
+    };
+    let sender = match &parsed {
+        Some((prefix, _)) if shared => prefix.signature,
+        None if shared => return 0,
+        _ => Links::<T::Route>::sender_of(rail, completion.pair),
+    };
+    if let Some((prefix, body)) = &parsed
+        && prefix.purpose == Purpose::Control
+    {
+        let body = body.to_vec();
+        return transport.hear(engine, sender, &body, sink);
+    }
+    let Some(&link) = engine.links.senders.get(&sender) else {
+        return 0;
+    };
+    let (Some((prefix, body)), Some(peer)) = (parsed, engine.links.get_mut(link)) else {
+        let cause = match completion.status {
+            Status::IBV_WC_SUCCESS => {
+                error!(Malformed, "the peer sent a message that makes no sense")
+            }
+            status => explain(status),
+        };
+        engine.links.fail(link, cause);
+        return 0;
+    };
+    peer.heard = true;
+    peer.credits = peer.credits.saturating_add(prefix.credits);
+    peer.owed += u32::from(prefix.purpose != Purpose::Credits);
+    let owed = peer.owed;
+    if prefix.credits > 0 {
+        engine.links.relieve();
+    }
+    match prefix.purpose {
+        Purpose::Frame => sink.frame(link, &prefix.header, body),
+        Purpose::Notice => sink.notified(link, prefix.header.words[0] as u32),
+        Purpose::Credits | Purpose::Control => return 0,
+    }
+    if is_overdue(engine, owed) {
+        engine.links.schedule(link);
+    }
+    1
+}
+
+#[inline]
+fn sent<T: Transport>(
+    transport: &mut T,
+    engine: &mut Engine<T::Route>,
+    completion: &Completion,
+    sink: &mut dyn Sink,
+) -> usize {
+    let (handle, record) = engine.queues.complete(completion);
+    engine.links.relieve();
+    let Some(queue) = engine.queues.sends.get_mut(handle) else {
+        return 0;
+    };
+    let (link, rail, idle, mut reported) = (queue.link, queue.rail, queue.is_idle(), 0);
+    if completion.status != Status::IBV_WC_SUCCESS {
+        // Only the first failure says why. The rest of the queue is flushed after it.
+        if let (false, Some(link)) = (std::mem::replace(&mut queue.broken, true), link) {
+            let cause = engine
+                .links
+                .get(link)
+                .and_then(|peer| T::explain(peer, completion.status));
+            engine
+                .links
+                .fail(link, cause.unwrap_or_else(|| explain(completion.status)));
+        }
+    } else if let Some(record) = record
+        && let Some(peer) = link
+            .and_then(|link| engine.links.get_mut(link))
+            .filter(|peer| !peer.gone)
+    {
+        peer.acknowledged = true;
+        let mut complete = |token, fetched: View<'_>| {
+            reported += 1;
+            sink.completed(token, fetched);
+        };
+        match record.waiter {
+            Waiter::Nobody | Waiter::Lane => {}
+            Waiter::Borrower(token) => {
+                peer.tokens[rail] -= 1;
+                complete(token, View::EMPTY);
+            }
+            Waiter::Fetcher {
+                token,
+                len,
+                swapped,
+            } => {
+                peer.tokens[rail] -= 1;
+                let buffer = record
+                    .buffer
+                    .map(|buffer| engine.queues.bounces.get(buffer).take(len as usize));
+                if let Some(buffer) = buffer.filter(|_| swapped) {
+                    reverse_each_word(buffer);
+                }
+                complete(token, buffer.map_or(View::EMPTY, ViewMut::view));
+            }
+            Waiter::Flush => {
+                if let Some((_, rails)) = peer
+                    .flushes
+                    .iter_mut()
+                    .find(|(_, rails)| rails & 1 << rail != 0)
+                {
+                    *rails &= !(1 << rail);
+                }
+                while let Some(&(token, 0)) = peer.flushes.front() {
+                    peer.flushes.pop_front();
+                    complete(token, View::EMPTY);
+                }
+            }
+        }
+    }
+    if T::Route::SHARED && idle {
+        transport.drained(engine, handle);
+    }
+    reported
+}
+
+fn reverse_each_word(value: ViewMut<'_>) {
+    let mut words = [[0; 8]; size_of::<Wide>() / 8];
+    ViewMut::from(words.as_flattened_mut()).copy_from(value.view());
+    words.iter_mut().for_each(|word| word.reverse());
+    value.copy_from(words.as_flattened().into());
+}
+
+#[cold]
+fn report_failures<T: Transport>(
+    transport: &mut T,
+    engine: &mut Engine<T::Route>,
+    sink: &mut dyn Sink,
+) -> usize {
+    let (failed, mut reported) = (std::mem::take(&mut engine.links.failed), 0);
+    for rail in 0..engine.queues.rails.len() {
+        engine.queues.rails[rail].gather();
+        reported += deliver(transport, engine, rail, sink);
+    }
+    for link in failed {
+        if let Some(cause) = engine.links.get(link).and_then(|peer| peer.failure.clone()) {
+            reported += end(transport, engine, link, cause, sink);
+        }
+    }
+    reported
+}
+
+/// Ends a link now, and reports that unless the layer above has let go of it. Returns how many
+/// things it reported.
+pub(crate) fn end<T: Transport>(
+    transport: &mut T,
+    engine: &mut Engine<T::Route>,
+    link: Link,
+    cause: Error,
+    sink: &mut dyn Sink,
+) -> usize {
+    let Some(peer) = engine.links.get_mut(link) else {
+        return 0;
+    };
+    let was_gone = std::mem::replace(&mut peer.gone, true);
+    peer.failure = None;
+    transport.close(engine, link, Farewell::Abrupt);
+    if !was_gone {
+        sink.down(link, cause);
+    }
+    usize::from(!was_gone)
+}
+
+#[cold]
+fn explain(status: Status::Type) -> Error {
+    match status {
+        Status::IBV_WC_RETRY_EXC_ERR => error!(
+            PeerFailed,
+            "the peer's RDMA device does not answer: the peer has left, or the network is cut or slower than UCX_RC_TIMEOUT allows"
+        ),
+        Status::IBV_WC_RNR_RETRY_EXC_ERR => error!(
+            TimedOut,
+            "the peer has stopped receiving; with UCX_RC_RNR_RETRY_COUNT=7 a sender waits for it"
+        ),
+        Status::IBV_WC_REM_ACCESS_ERR => error!(
+            StaleKey,
+            "the peer's RDMA device refused an access: its region is gone, or the key does not cover it"
+        ),
+        _ => {
+            // SAFETY: the library returns a static string for any value.
+            let text = unsafe { CStr::from_ptr(sys::ibv_wc_status_str(status)) };
+            error!(Io, "an RDMA request failed: {}", text.to_string_lossy())
+        }
+    }
+}

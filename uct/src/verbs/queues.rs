@@ -1,0 +1,282 @@
+//! A worker's send queues, and what their requests hold: slots, completion credits, bounce buffers.
+//!
+//! A request is signalled if something waits for it, and otherwise only now and then; its
+//! completion gives back the slots and credits of the silent ones before it. Silent requests never
+//! hold more than half of a rail's credits, so whoever finds no room has a completion to wait for.
+
+use super::buffers::{BUFFER, Buffers};
+use super::rail::{Completion, Rail};
+use super::sizes::Sizes;
+use super::{Fabric, QueuePair, sys};
+use crate::{Link, Token};
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+use ucs::Result;
+use ucs::memory::Rights;
+use ucs::slab::{Handle, Slab};
+
+/// A request's id is its queue's handle, with this bit if it is not signalled.
+const SILENT: u64 = 1 << 31;
+/// How long a halted queue may take to flush. The device alone does that.
+const FLUSH_TIME: Duration = Duration::from_secs(2);
+
+/// Who waits for a request.
+#[derive(Clone, Copy)]
+pub(super) enum Waiter {
+    Nobody,
+    /// Nobody but the lane, which wants to know that the request has completed.
+    Lane,
+    /// A zcopy put or get, which uses the caller's memory.
+    Borrower(Token),
+    /// A get or atomic, whose result is in the bounce buffer.
+    Fetcher {
+        token: Token,
+        len: u32,
+        swapped: bool,
+    },
+    /// This rail's share of the link's oldest flush.
+    Flush,
+}
+
+/// A signalled request.
+pub(super) struct Record {
+    /// How many requests complete with it.
+    span: u32,
+    pub buffer: Option<u32>,
+    pub waiter: Waiter,
+}
+
+pub(crate) struct SendQueue {
+    pub pair: QueuePair,
+    pub rail: usize,
+    /// The link whose requests it holds.
+    pub link: Option<Link>,
+    /// Whether the pair is in the error state.
+    pub broken: bool,
+    /// How many requests have been posted since it was last lent.
+    pub posted: u32,
+    records: VecDeque<Record>,
+    /// Requests whose completion has not been seen.
+    outstanding: u32,
+    /// How many of them follow the last signalled one.
+    silent: u32,
+    /// How many of them must complete before the last message has.
+    pub(super) undelivered: u32,
+    buffers: u32,
+}
+
+impl SendQueue {
+    /// Whether every signalled request has completed.
+    pub fn is_idle(&self) -> bool {
+        self.records.is_empty()
+    }
+
+    /// Whether the last request has been left without a signal.
+    pub(super) fn has_silent_tail(&self) -> bool {
+        self.silent > 0 && !self.broken
+    }
+
+    /// Whether the device may be using memory of the caller.
+    pub fn borrows(&self) -> bool {
+        self.records
+            .iter()
+            .any(|record| matches!(record.waiter, Waiter::Borrower(_)))
+    }
+
+    /// Makes an idle queue, whose pair works, ready for another link.
+    pub fn clear(&mut self) {
+        (self.link, self.broken, self.posted, self.undelivered) = (None, false, 0, 0);
+    }
+
+    pub(super) fn mark_message(&mut self) {
+        self.undelivered = self.outstanding;
+    }
+}
+
+pub(crate) struct Queues {
+    pub sends: Slab<SendQueue>,
+    pub rails: Vec<Rail>,
+    pub(super) bounces: Buffers,
+    free: Vec<u32>,
+    pub sizes: Sizes,
+    /// One request in this many is signalled at the least.
+    signal_period: u32,
+}
+
+impl Queues {
+    pub(super) fn new(
+        fabric: &Fabric,
+        rails: usize,
+        sizes: Sizes,
+        always_signal: bool,
+    ) -> Result<Self> {
+        Ok(Self {
+            sends: Slab::default(),
+            rails: (0..rails)
+                .map(|index| Rail::new(fabric, index, &sizes))
+                .collect::<Result<_>>()?,
+            bounces: Buffers::new(fabric, sizes.bounces, BUFFER, Rights::empty())?,
+            free: (0..sizes.bounces).collect(),
+            sizes,
+            signal_period: if always_signal {
+                1
+            } else {
+                (sizes.depth / 4).clamp(1, 64)
+            },
+        })
+    }
+
+    /// Adopts a queue pair of this rail whose send queue has the depth of [`Sizes`].
+    pub fn add(&mut self, pair: QueuePair, rail: usize, link: Option<Link>) -> Handle {
+        // Enough for a queue full of short puts, so that they never allocate.
+        let records = VecDeque::with_capacity((self.sizes.depth / self.signal_period + 2) as usize);
+        self.sends.insert(SendQueue {
+            pair,
+            rail,
+            link,
+            broken: false,
+            posted: 0,
+            records,
+            outstanding: 0,
+            silent: 0,
+            undelivered: 0,
+            buffers: 0,
+        })
+    }
+
+    /// Whether the queue takes `slots` more requests, one of them with a bounce buffer if `bounce`.
+    /// No queue gets more than half of the buffers, since its peer may have stopped receiving.
+    #[inline(always)]
+    pub(super) fn has_room(&self, queue: Handle, slots: u32, bounce: bool) -> bool {
+        self.sends.get(queue).is_some_and(|queue| {
+            !queue.broken
+                && queue.outstanding + slots <= self.sizes.depth
+                && slots <= self.rails[queue.rail].credits
+                && (!bounce || !self.free.is_empty() && queue.buffers * 2 < self.bounces.count())
+        })
+    }
+
+    /// Whether silent requests may be holding enough credits to make others signal more than they need.
+    pub(super) fn are_credits_short(&self) -> bool {
+        self.rails
+            .iter()
+            .any(|rail| rail.credits < self.sizes.sends - self.sizes.sends / 4)
+    }
+
+    /// A bounce buffer, for a request that [`Self::has_room`].
+    #[inline]
+    pub(super) fn take_buffer(&mut self) -> u32 {
+        self.free.pop().expect("the caller saw that there is room")
+    }
+
+    /// Accounts for a request that [`Self::has_room`], and has `post` hand it to the device with
+    /// its id and whether to signal it.
+    #[inline(always)]
+    pub(super) fn submit(
+        &mut self,
+        handle: Handle,
+        buffer: Option<u32>,
+        waiter: Waiter,
+        post: impl FnOnce(&QueuePair, u64, bool) -> std::io::Result<()>,
+    ) -> std::io::Result<()> {
+        let queue = self
+            .sends
+            .get_mut(handle)
+            .expect("the caller saw that there is room");
+        let credits = &mut self.rails[queue.rail].credits;
+        let signalled = buffer.is_some()
+            || !matches!(waiter, Waiter::Nobody)
+            || queue.silent + 1 >= self.signal_period
+            || queue.outstanding + 1 == self.sizes.depth
+            || *credits * 2 <= self.sizes.sends;
+        let id = handle.to_bits() | if signalled { 0 } else { SILENT };
+        post(&queue.pair, id, signalled).inspect_err(|_| self.free.extend(buffer))?;
+        *credits -= 1;
+        queue.posted = queue.posted.saturating_add(1);
+        queue.outstanding += 1;
+        queue.silent += 1;
+        if signalled {
+            queue.buffers += u32::from(buffer.is_some());
+            queue.records.push_back(Record {
+                span: std::mem::take(&mut queue.silent),
+                buffer,
+                waiter,
+            });
+        }
+        Ok(())
+    }
+
+    /// The queue that a send completion is for, and the request if it was signalled. Its buffer is
+    /// free again, and keeps its bytes until the next operation.
+    #[inline]
+    pub(super) fn complete(&mut self, completion: &Completion) -> (Handle, Option<Record>) {
+        let handle = Handle::from_bits(completion.id & !SILENT);
+        let queue = self
+            .sends
+            .get_mut(handle)
+            .filter(|_| completion.id & SILENT == 0);
+        let record = queue.and_then(|queue| {
+            let record = queue.records.pop_front()?;
+            queue.outstanding -= record.span;
+            if completion.status == sys::ibv_wc_status::IBV_WC_SUCCESS {
+                queue.undelivered = queue.undelivered.saturating_sub(record.span);
+            }
+            queue.buffers -= u32::from(record.buffer.is_some());
+            self.rails[queue.rail].credits += record.span;
+            self.free.extend(record.buffer);
+            Some(record)
+        });
+        (handle, record)
+    }
+
+    /// Waits until the device has completed all signalled requests of the queue, well or not, and
+    /// says whether it did so in time. The completions are left for the next poll.
+    pub(super) fn wait_for(&mut self, handle: Handle, limit: Duration) -> bool {
+        let Some(queue) = self.sends.get(handle) else {
+            return true;
+        };
+        let (rail, start) = (&mut self.rails[queue.rail], Instant::now());
+        loop {
+            let late = start.elapsed() > limit;
+            rail.gather();
+            let done = rail
+                .polled
+                .iter()
+                .filter(|completion| completion.id == handle.to_bits())
+                .count();
+            if done >= queue.records.len() || late {
+                return done >= queue.records.len();
+            }
+            std::thread::yield_now();
+        }
+    }
+
+    /// Makes the queue fail its requests, and returns once it uses none of the caller's memory.
+    /// If the device does not confirm that, the queue is destroyed.
+    pub fn halt(&mut self, handle: Handle) {
+        let Some(queue) = self.sends.get_mut(handle) else {
+            return;
+        };
+        queue.broken = true;
+        let halted = queue.pair.enter(sys::ibv_qp_state::IBV_QPS_ERR).is_ok();
+        if !halted || queue.borrows() && !self.wait_for(handle, FLUSH_TIME) {
+            self.destroy(handle);
+        }
+    }
+
+    /// Destroys the queue pair, and takes back all that its requests held.
+    pub fn destroy(&mut self, handle: Handle) {
+        let Some(queue) = self.sends.remove(handle) else {
+            return;
+        };
+        let rail = &mut self.rails[queue.rail];
+        // Some devices drop the pair's completions with it, and receive buffers would be lost.
+        rail.gather();
+        drop(queue.pair);
+        // Others leave them, and they take entries until they are polled.
+        rail.gather();
+        rail.credits += queue.outstanding;
+        self.free
+            .extend(queue.records.iter().filter_map(|record| record.buffer));
+    }
+}

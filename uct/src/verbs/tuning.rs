@@ -1,0 +1,98 @@
+//! The settings for paths and retries, in the codes that devices take.
+
+use super::sys::{self, Plain};
+use super::{Port, PortAddress, QueuePair};
+use std::time::Duration;
+use ucs::{Result, Settings};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Tuning {
+    timeout: u8,
+    retries: u8,
+    rnr_retries: u8,
+    pub rnr_timer: u8,
+    service_level: u8,
+    traffic_class: u8,
+}
+
+/// The code for the longest wait of 4.096 us times a power of two that is within `wait`.
+fn timeout_code(wait: Duration) -> u8 {
+    (wait.as_nanos() / 4096).max(2).ilog2().min(31) as u8
+}
+
+/// The code for the shortest receiver-not-ready wait that is at least `wait`. Zero is the longest.
+fn rnr_code(wait: Duration) -> u8 {
+    let micros = |code: u8| {
+        if code == 1 {
+            10
+        } else {
+            (10 + 5 * u128::from(code % 2)) << (code / 2)
+        }
+    };
+    (1..32)
+        .find(|&code| micros(code) >= wait.as_micros())
+        .unwrap_or(0)
+}
+
+impl Tuning {
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            timeout: timeout_code(settings.rc_timeout),
+            retries: settings.rc_retry_count as u8,
+            rnr_retries: settings.rc_rnr_retry_count as u8,
+            rnr_timer: rnr_code(settings.rc_rnr_timeout),
+            service_level: settings.ib_sl.unwrap_or(0) as u8,
+            traffic_class: settings.ib_traffic_class.unwrap_or(0) as u8,
+        }
+    }
+
+    /// The path from a port of ours to a remote one.
+    pub fn path(&self, from: &Port, to: &PortAddress) -> sys::ibv_ah_attr {
+        let mut path = sys::ibv_ah_attr::zeroed();
+        (path.port_num, path.sl, path.dlid) = (from.number, self.service_level, to.lid);
+        let other_subnet = from.address.gid[..8] != to.gid[..8];
+        if from.address.needs_gid || to.needs_gid || other_subnet {
+            path.is_global = 1;
+            path.grh.dgid.raw = to.gid;
+            path.grh.sgid_index = from.gid.index;
+            path.grh.hop_limit = u8::MAX;
+            path.grh.traffic_class = self.traffic_class;
+        }
+        path
+    }
+
+    /// Moves a queue pair from RTR to RTS.
+    pub fn start_sending(&self, pair: &QueuePair, first_packet: u32, read_depth: u8) -> Result<()> {
+        use sys::ibv_qp_attr_mask as Mask;
+        let mask = Mask::IBV_QP_TIMEOUT
+            | Mask::IBV_QP_RETRY_CNT
+            | Mask::IBV_QP_RNR_RETRY
+            | Mask::IBV_QP_SQ_PSN
+            | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
+        pair.change(sys::ibv_qp_state::IBV_QPS_RTS, mask, |attributes| {
+            attributes.timeout = self.timeout;
+            attributes.retry_cnt = self.retries;
+            attributes.rnr_retry = self.rnr_retries;
+            attributes.sq_psn = first_packet;
+            attributes.max_rd_atomic = read_depth;
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_become_the_codes_of_the_specification() {
+        let micros = Duration::from_micros;
+        assert_eq!(
+            [0, 100_000, 1_100_000].map(micros).map(timeout_code),
+            [1, 14, 18]
+        );
+        assert_eq!(
+            [0, 30, 1_000, 491_520, 600_000].map(micros).map(rnr_code),
+            [1, 3, 14, 31, 0]
+        );
+    }
+}

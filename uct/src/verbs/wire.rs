@@ -1,0 +1,248 @@
+//! What the RDMA lanes send besides user data. All of it is read as untrusted.
+
+use super::gid::ip;
+use crate::{Header, MAX_RAILS, MemoryKey};
+use smallvec::SmallVec;
+use ucs::codec::Reader;
+use ucs::{Result, View, ViewMut, error};
+
+/// How a port is reached, and what it takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct PortAddress {
+    pub gid: [u8; 16],
+    pub lid: u16,
+    pub ethernet: bool,
+    /// Whether packets need a global route header even within the subnet.
+    pub needs_gid: bool,
+    /// An `ibv_mtu`.
+    pub mtu: u8,
+    /// How many reads and atomics it serves at once on one queue pair.
+    pub read_depth: u8,
+}
+
+impl PortAddress {
+    pub fn mtu_bytes(&self) -> usize {
+        128 << self.mtu
+    }
+
+    /// An error if no packet can pass between the two. Both ends get the same answer.
+    pub fn check_reaches(&self, other: &Self) -> Result<()> {
+        let (ours, theirs) = (ip(self.gid), ip(other.gid));
+        if self.ethernet != other.ethernet {
+            return Err(error!(
+                Unreachable,
+                "one side is on InfiniBand and the other on Ethernet; choose ports with UCX_NET_DEVICES"
+            ));
+        }
+        if self.ethernet && ours.is_ipv4() != theirs.is_ipv4() {
+            return Err(error!(
+                Unreachable,
+                "our GID {ours} cannot reach the peer's {theirs}; choose with UCX_IB_ROCE_SUBNETS or UCX_IB_GID_INDEX"
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// What a peer must know of a lane to send to it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Card {
+    /// At least one.
+    pub ports: SmallVec<[PortAddress; MAX_RAILS]>,
+    /// How many frames and notifications a link may send before it gets credits back.
+    pub window: u16,
+    /// The address of a word that peers read, to learn that all they posted before has taken effect.
+    pub beacon: u64,
+    pub beacon_key: MemoryKey,
+}
+
+impl Card {
+    pub fn write(&self, out: &mut Vec<u8>) {
+        out.extend(self.window.to_le_bytes());
+        out.extend(self.beacon.to_le_bytes());
+        out.push(self.ports.len() as u8);
+        for (port, key) in self.ports.iter().zip(self.beacon_key.0) {
+            out.extend(port.gid);
+            out.extend(port.lid.to_le_bytes());
+            out.extend([
+                u8::from(port.ethernet) | u8::from(port.needs_gid) << 1,
+                port.mtu,
+                port.read_depth,
+            ]);
+            out.extend(key.to_le_bytes());
+        }
+    }
+
+    pub fn read(from: &mut Reader<'_>) -> Result<Self> {
+        let mut card = Self {
+            window: from.u16()?,
+            beacon: from.u64()?,
+            ports: SmallVec::new(),
+            beacon_key: MemoryKey::default(),
+        };
+        let count = usize::from(from.u8()?);
+        for key in card.beacon_key.0.iter_mut().take(count) {
+            let (gid, lid, [flags, mtu, read_depth]) = (from.array()?, from.u16()?, from.array()?);
+            card.ports.push(PortAddress {
+                gid,
+                lid,
+                ethernet: flags & 1 != 0,
+                needs_gid: flags & 2 != 0,
+                mtu,
+                read_depth,
+            });
+            *key = from.u32()?;
+        }
+        let sound = |port: &PortAddress| (1..=5).contains(&port.mtu) && port.read_depth > 0;
+        if !(1..=MAX_RAILS).contains(&count) || card.window == 0 || !card.ports.iter().all(sound) {
+            return Err(error!(Malformed, "the peer's RDMA address makes no sense"));
+        }
+        Ok(card)
+    }
+}
+
+/// What a message is for. Any message may return credits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// A frame. It takes a credit.
+    Frame,
+    /// The notification of the put before it, in its one header word. It takes a credit.
+    Notice,
+    /// Nothing but credits.
+    Credits,
+    /// A body for the transport.
+    Control,
+}
+
+/// The start of a message. On the wire it is little-endian words: one with the purpose, kind, word
+/// count and credits; the sender's signature if the transport has one; then the header's words.
+pub(super) struct Prefix {
+    pub purpose: Purpose,
+    pub credits: u32,
+    pub signature: u64,
+    pub header: Header,
+}
+
+/// Room for the longest prefix.
+pub(super) type PrefixBytes = [[u8; 8]; 2 + Header::MAX_WORDS];
+static_assertions::const_assert!(
+    size_of::<PrefixBytes>() <= super::buffers::BUFFER - super::buffers::SEGMENT
+);
+
+impl Prefix {
+    /// The length of a prefix with `words` header words.
+    #[inline(always)]
+    pub const fn len(signed: bool, words: usize) -> usize {
+        8 * (1 + signed as usize + words)
+    }
+
+    #[inline(always)]
+    pub fn write<'a>(&self, signed: bool, out: &'a mut PrefixBytes) -> View<'a> {
+        let count = self.header.used().len();
+        let first = self.purpose as u64
+            | u64::from(self.header.kind) << 8
+            | (count as u64) << 16
+            | u64::from(self.credits) << 32;
+        (out[0], out[1]) = (first.to_le_bytes(), self.signature.to_le_bytes());
+        for (to, word) in out[1 + usize::from(signed)..]
+            .iter_mut()
+            .zip(self.header.words)
+        {
+            *to = word.to_le_bytes();
+        }
+        View::from(out.as_flattened()).take(Self::len(signed, count))
+    }
+
+    /// Splits a message into its prefix and its body.
+    #[inline(always)]
+    pub fn read(signed: bool, message: View<'_>) -> Option<(Self, View<'_>)> {
+        let mut bytes = PrefixBytes::default();
+        ViewMut::from(bytes.as_flattened_mut()).copy_from(message);
+        let [purpose, kind, count, ..] = bytes[0];
+        let purposes = [
+            Purpose::Frame,
+            Purpose::Notice,
+            Purpose::Credits,
+            Purpose::Control,
+        ];
+        let (word, len) = (
+            |at: usize| u64::from_le_bytes(bytes[at]),
+            Self::len(signed, count.into()),
+        );
+        if usize::from(count) > Header::MAX_WORDS || message.len() < len {
+            return None;
+        }
+        let prefix = Self {
+            purpose: *purposes.get(usize::from(purpose))?,
+            credits: (word(0) >> 32) as u32,
+            signature: word(1),
+            header: Header {
+                words: std::array::from_fn(|at| word(1 + usize::from(signed) + at)),
+                kind,
+                count,
+            },
+        };
+        Some((prefix, message.skip(len)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_prefix_reads_back_and_a_cut_one_is_refused() {
+        for signed in [false, true] {
+            let prefix = Prefix {
+                purpose: Purpose::Notice,
+                credits: 7,
+                signature: 9,
+                header: Header::new(200, [1, 2, 3, u64::MAX]),
+            };
+            let mut bytes = PrefixBytes::default();
+            let message = prefix.write(signed, &mut bytes);
+            let (read, body) = Prefix::read(signed, message).unwrap();
+            assert_eq!(
+                (read.purpose, read.credits, read.header.kind),
+                (Purpose::Notice, 7, 200)
+            );
+            assert_eq!((read.header.used(), body.len()), (prefix.header.used(), 0));
+            assert!(!signed || read.signature == 9);
+            assert!(
+                (0..message.len()).all(|len| Prefix::read(signed, message.take(len)).is_none())
+            );
+        }
+    }
+
+    #[test]
+    fn a_card_reads_back_and_a_damaged_one_never_panics() {
+        let port = PortAddress {
+            gid: [3; 16],
+            lid: 4,
+            ethernet: true,
+            needs_gid: true,
+            mtu: 5,
+            read_depth: 16,
+        };
+        let card = Card {
+            ports: [port; 2].into_iter().collect(),
+            window: 64,
+            beacon: 1 << 40,
+            beacon_key: MemoryKey([1, 2, 0, 0]),
+        };
+        let mut bytes = Vec::new();
+        card.write(&mut bytes);
+        let read = |bytes: &[u8]| Card::read(&mut Reader::new("card", bytes));
+        assert_eq!(read(&bytes).unwrap(), card);
+        for bit in 0..bytes.len() * 8 {
+            let mut damaged = bytes.clone();
+            damaged[bit / 8] ^= 1 << (bit % 8);
+            assert!(read(&bytes[..bit / 8]).is_err());
+            assert!(
+                read(&damaged)
+                    .ok()
+                    .is_none_or(|card| card.ports[0].mtu_bytes() <= 4096)
+            );
+        }
+    }
+}

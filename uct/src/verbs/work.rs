@@ -1,0 +1,77 @@
+//! A work request, before a transport writes it in its own way.
+
+use super::sys::{self, Plain};
+use crate::{Atomic, Target};
+use ucs::View;
+
+/// What a work request does.
+#[derive(Clone, Copy)]
+pub(crate) enum Verb<'a> {
+    Send,
+    Write,
+    /// A write that takes a receive at the peer, to tell it this value.
+    WriteAndNotify(u32),
+    Read,
+    Atomic(&'a Atomic),
+}
+
+pub(crate) struct Work<'a> {
+    pub verb: Verb<'a>,
+    pub remote_address: u64,
+    pub remote_key: u32,
+    /// Whether the local bytes are copied while posting, so that they need no key.
+    pub inline: bool,
+    pieces: [sys::ibv_sge; Work::MAX_PIECES],
+    count: usize,
+}
+
+impl<'a> Work<'a> {
+    /// A prefix and a body.
+    pub const MAX_PIECES: usize = 2;
+
+    /// A request with no local memory yet.
+    #[inline(always)]
+    pub fn new(verb: Verb<'a>, remote_address: u64, remote_key: u32) -> Self {
+        let pieces = [sys::ibv_sge::zeroed(); Work::MAX_PIECES];
+        Self {
+            verb,
+            remote_address,
+            remote_key,
+            inline: false,
+            pieces,
+            count: 0,
+        }
+    }
+
+    /// A request on the peer's memory. The target's rail must exist.
+    #[inline(always)]
+    pub fn at(verb: Verb<'a>, target: &Target) -> Self {
+        Self::new(verb, target.address, target.key.0[target.rail])
+    }
+
+    /// Adds registered memory. An empty piece is left out, since some devices read length 0 as 2 GiB.
+    #[inline(always)]
+    pub fn with(mut self, piece: View<'_>, key: u32) -> Self {
+        if !piece.is_empty() {
+            self.pieces[self.count] = sys::ibv_sge {
+                addr: piece.as_ptr() as u64,
+                length: piece.len() as u32,
+                lkey: key,
+            };
+            self.count += 1;
+        }
+        self
+    }
+
+    /// Adds bytes that are copied while posting.
+    #[inline(always)]
+    pub fn with_inline(mut self, piece: View<'a>) -> Self {
+        self.inline = true;
+        self.with(piece, 0)
+    }
+
+    #[inline(always)]
+    pub fn pieces(&self) -> &[sys::ibv_sge] {
+        &self.pieces[..self.count]
+    }
+}
