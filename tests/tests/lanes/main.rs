@@ -103,7 +103,7 @@ lane!(tiny, Threads, |seed| Arc::new(Tiny::frames(seed).forgiving()),
     [] [frames, pieces, peers, truncation, damage]);
 lane!(tiny_rdma, Threads, |seed| Arc::new(Tiny::rdma(seed).forgiving()),
     [] [frames, peers, rma, masked]);
-lane!(loopback, Alone, |_| builtin("self"), [][frames]);
+lane!(loopback, Alone, |_| builtin("self"), [][frames, files]);
 lane!(shm, Processes, |_| builtin("shm"),
     [] [frames, files, peers, death],
     [#[ignore = "needs root"]] [truncation, damage]);
