@@ -10,59 +10,30 @@
 
 const char *ibv_wc_status_str(enum ibv_wc_status status)
 {
+    /* clang-format off */
     static const char *const names[] = {
-        WC(SUCCESS),
-        WC(LOC_LEN_ERR),
-        WC(LOC_QP_OP_ERR),
-        WC(LOC_EEC_OP_ERR),
-        WC(LOC_PROT_ERR),
-        WC(WR_FLUSH_ERR),
-        WC(MW_BIND_ERR),
-        WC(BAD_RESP_ERR),
-        WC(LOC_ACCESS_ERR),
-        WC(REM_INV_REQ_ERR),
-        WC(REM_ACCESS_ERR),
-        WC(REM_OP_ERR),
-        WC(RETRY_EXC_ERR),
-        WC(RNR_RETRY_EXC_ERR),
-        WC(LOC_RDD_VIOL_ERR),
-        WC(REM_INV_RD_REQ_ERR),
-        WC(REM_ABORT_ERR),
-        WC(INV_EECN_ERR),
-        WC(INV_EEC_STATE_ERR),
-        WC(FATAL_ERR),
-        WC(RESP_TIMEOUT_ERR),
-        WC(GENERAL_ERR),
-        WC(TM_ERR),
-        WC(TM_RNDV_INCOMPLETE),
+        WC(SUCCESS), WC(LOC_LEN_ERR), WC(LOC_QP_OP_ERR), WC(LOC_EEC_OP_ERR), WC(LOC_PROT_ERR),
+        WC(WR_FLUSH_ERR), WC(MW_BIND_ERR), WC(BAD_RESP_ERR), WC(LOC_ACCESS_ERR),
+        WC(REM_INV_REQ_ERR), WC(REM_ACCESS_ERR), WC(REM_OP_ERR), WC(RETRY_EXC_ERR),
+        WC(RNR_RETRY_EXC_ERR), WC(LOC_RDD_VIOL_ERR), WC(REM_INV_RD_REQ_ERR), WC(REM_ABORT_ERR),
+        WC(INV_EECN_ERR), WC(INV_EEC_STATE_ERR), WC(FATAL_ERR), WC(RESP_TIMEOUT_ERR),
+        WC(GENERAL_ERR), WC(TM_ERR), WC(TM_RNDV_INCOMPLETE),
     };
+    /* clang-format on */
     return LOOK_UP(names, status);
 }
 
 const char *ibv_event_type_str(enum ibv_event_type type)
 {
+    /* clang-format off */
     static const char *const names[] = {
-        EVENT(CQ_ERR),
-        EVENT(QP_FATAL),
-        EVENT(QP_REQ_ERR),
-        EVENT(QP_ACCESS_ERR),
-        EVENT(COMM_EST),
-        EVENT(SQ_DRAINED),
-        EVENT(PATH_MIG),
-        EVENT(PATH_MIG_ERR),
-        EVENT(DEVICE_FATAL),
-        EVENT(PORT_ACTIVE),
-        EVENT(PORT_ERR),
-        EVENT(LID_CHANGE),
-        EVENT(PKEY_CHANGE),
-        EVENT(SM_CHANGE),
-        EVENT(SRQ_ERR),
-        EVENT(SRQ_LIMIT_REACHED),
-        EVENT(QP_LAST_WQE_REACHED),
-        EVENT(CLIENT_REREGISTER),
-        EVENT(GID_CHANGE),
-        EVENT(WQ_FATAL),
+        EVENT(CQ_ERR), EVENT(QP_FATAL), EVENT(QP_REQ_ERR), EVENT(QP_ACCESS_ERR), EVENT(COMM_EST),
+        EVENT(SQ_DRAINED), EVENT(PATH_MIG), EVENT(PATH_MIG_ERR), EVENT(DEVICE_FATAL),
+        EVENT(PORT_ACTIVE), EVENT(PORT_ERR), EVENT(LID_CHANGE), EVENT(PKEY_CHANGE),
+        EVENT(SM_CHANGE), EVENT(SRQ_ERR), EVENT(SRQ_LIMIT_REACHED), EVENT(QP_LAST_WQE_REACHED),
+        EVENT(CLIENT_REREGISTER), EVENT(GID_CHANGE), EVENT(WQ_FATAL),
     };
+    /* clang-format on */
     return LOOK_UP(names, type);
 }
 

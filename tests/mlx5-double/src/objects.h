@@ -145,11 +145,12 @@ static inline struct request *request_at(struct qp *qp, uint64_t n)
 }
 
 /* control.c */
+/* clang-format off */
 #define COUNTERS(X)                                                                                \
-    X(rc_qps)                                                                                      \
-    X(dcts) X(dcis) X(qps_created) X(qp_resets) X(last_dct) X(mrs) X(ahs) X(pinned) X(post_calls)  \
-        X(requests) X(signalled) X(inlined) X(fenced) X(sends) X(writes) X(reads) X(atomics)       \
-            X(raw_masked) X(rnr_naks) X(injected) X(rejections)
+    X(rc_qps) X(dcts) X(dcis) X(qps_created) X(qp_resets) X(last_dct) X(mrs) X(ahs) X(pinned)      \
+    X(post_calls) X(requests) X(signalled) X(inlined) X(fenced) X(sends) X(writes) X(reads)        \
+    X(atomics) X(raw_masked) X(rnr_naks) X(injected) X(rejections)
+/* clang-format on */
 #define DECLARE_COUNTER(name) _Atomic uint64_t name;
 extern struct counts {
     COUNTERS(DECLARE_COUNTER)

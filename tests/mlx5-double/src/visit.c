@@ -94,13 +94,20 @@ static bool visit_outwait(struct process *p, uint32_t ticket)
  * stopped one remains, which may still write to a receive queue in the fabric. */
 bool visitors_expel(void)
 {
+    /* The dead stay "visiting" until their slot is taken; each is waited for only once. */
+    static uint32_t buried[MAX_PROCESSES];
     bool all_gone = true;
     for (struct process *p = fabric->processes; p < fabric->processes + fabric->slots_used; p++) {
         if (p->visiting != slot_of(self) + 1)
             continue;
-        bool frozen = visit_outwait(p, p->ticket);
+        uint32_t ticket = p->ticket;
+        if (buried[slot_of(p)] == ticket && !process_alive(p))
+            continue;
+        bool frozen = visit_outwait(p, ticket);
+        if (!process_alive(p))
+            buried[slot_of(p)] = ticket;
         /* A visitor that has begun again may still hold the receive that it claimed. */
-        if (process_alive(p) && (frozen || p->visiting == slot_of(self) + 1))
+        else if (frozen || p->visiting == slot_of(self) + 1)
             all_gone = false;
     }
     return all_gone;
