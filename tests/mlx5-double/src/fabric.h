@@ -87,17 +87,19 @@ struct process {
 };
 
 struct tables {
-    _Alignas(65536) struct target targets[MAX_QPS];
+    struct target targets[MAX_QPS];
     struct region regions[MAX_MRS];
     _Alignas(64) char arena[ARENA_SIZE];
 };
 
+_Static_assert(sizeof(struct tables) % 65536 == 0, "whole pages, so that they can be given back");
+
 struct fabric {
+    struct tables tables[MAX_PROCESSES];
     _Atomic uint32_t slots_used, next_number, next_key;
     _Atomic uint64_t atomic_locks[DEVICES][ATOMIC_LOCKS];
     _Atomic uint64_t directory[DIRECTORY_SIZE];
     struct process processes[MAX_PROCESSES];
-    struct tables tables[MAX_PROCESSES];
 };
 
 extern struct fabric *fabric;
