@@ -33,4 +33,6 @@ pub use lane::{Armed, Lane, Link, Sent, Sink};
 pub use registry::{Probe, probe};
 pub use rma::{Atomic, MAX_RAILS, MemoryKey, Target, Token, Wide};
 #[cfg(fuzzing)]
+pub use shm::fuzz::{fuzz_ring, fuzz_shm_hello};
+#[cfg(fuzzing)]
 pub use tcp::fuzz::{fuzz_tcp_frames, fuzz_tcp_handshake};

@@ -70,7 +70,7 @@ impl Shm {
         connection.watch()
     }
 
-    fn dial(&mut self, link: u32, name: u64, peer: &Identity) -> Result<()> {
+    pub fn dial(&mut self, link: u32, name: u64, peer: &Identity) -> Result<()> {
         let Some(connection) = self.links.get(link) else {
             return Ok(());
         };
@@ -147,7 +147,11 @@ impl Shm {
     /// Turns the connections that have said hello into links.
     pub fn report_arrivals(&mut self, sink: &mut dyn Sink) -> usize {
         let mut reported = 0;
-        while let Some(&Arrival { hello, .. }) = self.lobby.arrivals.front() {
+        // An arrival takes a second round if it first has to end an old link.
+        for _ in 0..2 * self.lobby.arrivals.len() {
+            let Some(&Arrival { hello, .. }) = self.lobby.arrivals.front() else {
+                break;
+            };
             let key = (hello.from, hello.channel);
             if let Some(link) = self.links.find(key) {
                 // What the peer said on our own dial shows whether this one crossed it.
@@ -210,12 +214,10 @@ impl Shm {
     /// Looks for the pool that a frame refers to. It was sent before the frame.
     pub fn fetch_pool(&mut self, link: u32, sink: &mut dyn Sink) -> usize {
         let reported = self.attend(link, sink);
-        if let Some(Connection {
-            state: State::Open,
-            peer_pool: None,
-            ..
-        }) = self.links.get(link)
-            && reported == 0
+        if let Some(connection) = self.links.get(link)
+            && matches!(connection.state, State::Open)
+            && connection.peer_pool.is_none()
+            && !connection.sockets().any(|socket| socket.is_readable())
         {
             self.end(
                 link,
@@ -376,6 +378,9 @@ impl Shm {
         if *connection.peer_serial.get_or_insert(peer.serial) != peer.serial {
             // The end whose dial we adopted is gone, and a later one took ours.
             return Some(Read::Ended);
+        }
+        if connection.crossing == Crossing::Possible && self.lobby.starved.is_none() {
+            connection.crossing = Crossing::Settled;
         }
         connection.welcomed = true;
         connection.attach_bell(peer, bell);

@@ -1,6 +1,7 @@
 //! One worker's `shm` lane, with the two paths that every small frame takes: send and poll.
 //!
 //! While a ring is polled neither has a fence, a locked instruction, an allocation or a system call.
+//! Only a sender that has ever slept for lack of room costs its receiver a fence with each credit.
 
 use super::RETRY;
 use super::bell::{BELL_SIZE, Bell, BellArea};
@@ -103,6 +104,30 @@ impl Shm {
         }
     }
 
+    #[inline(always)]
+    fn send_in_slot(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent {
+        if body.len() > ring::inline_limit(header) {
+            return Sent::Invalid;
+        }
+        let ring = self.links.get(link.0).and_then(|found| found.tx.as_mut());
+        let Some(ring) = ring.filter(|ring| ring.has_slot()) else {
+            return self.send_any(link.0, header, body);
+        };
+        ring.write_inline(header, body);
+        if std::mem::replace(&mut self.streaming, true) {
+            ring.prefetch();
+        }
+        if ring.must_announce() {
+            return self.announce(link.0);
+        }
+        Sent::Done
+    }
+
+    #[inline(never)]
+    fn send_wide(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent {
+        self.send_in_slot(link, header, body)
+    }
+
     /// Delivers frames of one ring, as many as it takes to give its sender credit.
     #[inline(always)]
     pub fn drain(&mut self, link: u32, sink: &mut dyn Sink) -> usize {
@@ -200,21 +225,11 @@ unsafe impl Lane for Shm {
     }
 
     fn send_short(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent {
-        if body.len() > ring::inline_limit(header) {
-            return Sent::Invalid;
+        // With these bounds known, the size check and most of the copy compile to nothing.
+        if usize::from(header.count) <= Header::MAX_WORDS && body.len() <= 16 {
+            return self.send_in_slot(link, header, body);
         }
-        let ring = self.links.get(link.0).and_then(|found| found.tx.as_mut());
-        let Some(ring) = ring.filter(|ring| ring.has_slot()) else {
-            return self.send_any(link.0, header, body);
-        };
-        ring.write_inline(header, body);
-        if std::mem::replace(&mut self.streaming, true) {
-            ring.prefetch();
-        }
-        if ring.must_announce() {
-            return self.announce(link.0);
-        }
-        Sent::Done
+        self.send_wide(link, header, body)
     }
 
     fn send_bcopy(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent {
@@ -272,29 +287,28 @@ unsafe impl Lane for Shm {
 
     fn arm(&mut self) -> Armed {
         let now = Instant::now();
-        let mut limit = self
+        let senders = self.arm_senders(now);
+        if senders == Armed::Busy || !self.ending.is_empty() {
+            return Armed::Busy;
+        }
+        let receivers = self.polled.arm(&mut self.links, now);
+        if receivers == Armed::Busy {
+            return Armed::Busy;
+        }
+        let limit = |armed| match armed {
+            Armed::For(span) => Some(span),
+            _ => None,
+        };
+        let lobby = self
             .lobby
             .deadline(now)
             .map(|due| due.saturating_duration_since(now));
-        let retry = if self.retrying.is_empty() {
-            Armed::Idle
-        } else {
-            Armed::For(RETRY)
-        };
-        for armed in [
-            self.arm_senders(now),
-            self.polled.arm(&mut self.links, now),
-            retry,
-        ] {
-            match armed {
-                Armed::Busy => return Armed::Busy,
-                Armed::For(span) => limit = Some(limit.map_or(span, |limit| limit.min(span))),
-                Armed::Idle => {}
-            }
-        }
-        if !self.ending.is_empty() {
-            return Armed::Busy;
-        }
-        limit.map_or(Armed::Idle, Armed::For)
+        let retry = (!self.retrying.is_empty()).then_some(RETRY);
+        let limits = [limit(senders), limit(receivers), lobby, retry];
+        limits
+            .into_iter()
+            .flatten()
+            .min()
+            .map_or(Armed::Idle, Armed::For)
     }
 }

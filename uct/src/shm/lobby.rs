@@ -33,7 +33,7 @@ pub struct Arrival {
 
 pub struct Lobby {
     pub name: u64,
-    listener: OwnedFd,
+    pub listener: OwnedFd,
     events: Arc<EventSet>,
     owner: Identity,
     timeout: Duration,

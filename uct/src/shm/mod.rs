@@ -12,6 +12,8 @@
 mod area;
 mod bell;
 mod control;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod lane;
 mod link;
 mod lobby;

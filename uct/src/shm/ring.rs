@@ -421,3 +421,40 @@ impl Receiver {
         Step::Wake
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::shm::pool::{Loans, Pool};
+    use ucs::memory::SharedFile;
+
+    #[test]
+    fn counters_wrap_at_32_bits() {
+        let file = SharedFile::create(c"test", RING_SIZE).unwrap();
+        let mut tx = Sender::new(RingArea::map(&file).unwrap());
+        let mut rx = Receiver::new(RingArea::map(&file).unwrap()).unwrap();
+        let (mut pool, mut loans) = (Pool::new().unwrap(), Loans::new());
+        let peer_pool = PoolArea::map(&pool.file).ok();
+        let (frames, bytes) = (SLOTS.wrapping_neg(), (SPILL as u32).wrapping_neg());
+        (tx.sent, tx.consumed, tx.limit, rx.consumed) = (frames, frames, 0, frames);
+        (tx.spill_used, tx.spill_consumed, rx.spill_consumed) = (bytes, bytes, bytes);
+        rx.give_credit();
+        for round in 0..=u8::MAX {
+            let (header, body) = (Header::new(round, []), [round; 1500]);
+            tx.write_inline(&header, body[..8].into());
+            assert!(tx.write_spilled(&header, body[..].into()));
+            loans.push_back((tx.sent(), pool.lend(0, body[..].into()).unwrap()));
+            tx.write_pooled(&header, body.len(), loans[0].1);
+            for (len, held) in [(8, 1), (body.len(), 1), (body.len(), 0)] {
+                rx.check().unwrap();
+                let step = rx.step(&peer_pool, |_, got| assert_eq!(got.to_vec(), body[..len]));
+                tx.refresh().unwrap();
+                pool.collect(&mut loans, &tx);
+                assert_eq!(
+                    (step, loans.len(), tx.has_slot()),
+                    (Step::Delivered, held, true)
+                );
+            }
+        }
+    }
+}

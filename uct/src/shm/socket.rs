@@ -16,7 +16,8 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use ucs::event::{EventSet, Interest};
+use std::time::Duration;
+use ucs::event::{EventSet, Interest, wait_readable};
 use ucs::memory::SharedFile;
 use ucs::{Error, ErrorKind, Result, error};
 
@@ -140,6 +141,10 @@ impl Socket {
     pub fn shut(&self, how: Shutdown) {
         // It cannot fail on a Unix socket.
         let _ = net::shutdown(&self.fd, how);
+    }
+
+    pub fn is_readable(&self) -> bool {
+        wait_readable(self.fd.as_fd(), Some(Duration::ZERO))
     }
 
     pub fn is_writable(&self) -> bool {

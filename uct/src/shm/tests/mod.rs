@@ -1,6 +1,12 @@
 //! Tests of the lane's insides, with both ends in one process.
 
+mod dials;
 mod frames;
+mod hostile;
+#[cfg(loom)]
+mod interleavings;
+mod processes;
+mod sleep;
 
 use super::lane::Shm;
 use crate::{Armed, Header, Identity, Incoming, Lane, Link, Sent, Sink, Token, WorkerId};
@@ -59,7 +65,7 @@ impl Sink for Heard {
 }
 
 /// A lane and what it has reported.
-struct Worker {
+pub struct Worker {
     lane: Shm,
     heard: Heard,
 }
@@ -166,4 +172,10 @@ impl Worker {
         until(|| !self.turn().downs.is_empty());
         self.heard.downs.remove(0).1
     }
+}
+
+/// A seeded sequence of numbers below the bound given to each call.
+fn dice(seed: u64) -> impl FnMut(usize) -> usize {
+    let mut random = fastrand::Rng::with_seed(seed);
+    move |bound| random.usize(..bound)
 }

@@ -1,0 +1,223 @@
+//! Dials that cross, repeat or have to wait.
+
+use super::super::pool::{CHUNK, CHUNKS};
+use super::*;
+
+impl Worker {
+    /// Connects as if the peer's own dial had come just too late to be seen.
+    fn dial_blindly(&mut self, peer: &Self) -> Link {
+        let link = self.lane.links.insert((peer.lane.owner.id, 0));
+        self.lane
+            .dial(link, peer.lane.lobby.name, &peer.lane.owner)
+            .unwrap();
+        Link(link)
+    }
+
+    fn sockets(&mut self) -> usize {
+        self.lane
+            .links
+            .iter()
+            .map(|connection| connection.sockets().count())
+            .sum()
+    }
+
+    fn link_with(&self, peer: &Self) -> Option<Link> {
+        self.lane.links.find((peer.lane.owner.id, 0)).map(Link)
+    }
+}
+
+/// The worker with the lower id comes first.
+fn ordered() -> [Worker; 2] {
+    let mut pair = [Worker::new(), Worker::new()];
+    pair.sort_by_key(|worker| worker.lane.owner.id);
+    pair
+}
+
+fn crossed() -> ([Worker; 2], [Link; 2]) {
+    let [mut low, mut high] = ordered();
+    let links = [low.dial_blindly(&high), high.dial_blindly(&low)];
+    ([low, high], links)
+}
+
+/// Turns both until neither has anything to do.
+fn settle(pair: &mut [Worker; 2]) {
+    until(|| {
+        pair.iter_mut().for_each(|worker| _ = worker.turn());
+        pair.iter_mut()
+            .all(|worker| worker.lane.arm() != Armed::Busy && !worker.is_readable())
+    });
+}
+
+#[test]
+fn crossed_dials_end_as_one_link_and_one_socket_in_every_order() {
+    for script in 0..4u32.pow(5) {
+        let ((mut pair, links), mut sent) = (crossed(), [0; 2]);
+        for step in (0..5).map(|i| script >> (2 * i) & 3).chain([0, 1]) {
+            let side = step as usize % 2;
+            if step < 2 {
+                // The ring and the pool can then go by different sockets.
+                pair[side].send(
+                    links[side],
+                    sent[side],
+                    if sent[side] == 0 { 8 } else { 3000 },
+                );
+                sent[side] += 1;
+            } else {
+                pair[side].turn();
+            }
+        }
+        settle(&mut pair);
+        for (side, worker) in pair.iter_mut().enumerate() {
+            assert_eq!(
+                worker.heard.order,
+                "f".repeat(sent[1 - side] as usize),
+                "script {script}"
+            );
+            assert!(worker.numbers().into_iter().eq(0..sent[1 - side]));
+            assert_eq!(worker.sockets(), 1);
+        }
+    }
+}
+
+#[test]
+fn a_crossed_dial_delivers_its_frames_although_its_worker_has_left() {
+    for (leaver, turns) in [0, 1]
+        .into_iter()
+        .flat_map(|leaver| (0..4).map(move |turns| (leaver, turns)))
+    {
+        let (mut pair, links) = crossed();
+        pair.rotate_left(leaver);
+        let [mut leaving, mut staying] = pair;
+        leaving.send(links[leaver], 0, 8);
+        for (bit, worker) in [(1, &mut leaving), (2, &mut staying)] {
+            if turns & bit != 0 {
+                worker.turn();
+            }
+        }
+        leaving.send(links[leaver], 1, CHUNK);
+        drop(leaving);
+        staying.cause();
+        assert_eq!(
+            (staying.turn().order.as_str(), leaver, turns),
+            ("ffd", leaver, turns)
+        );
+        assert_eq!((staying.numbers(), staying.sockets()), (vec![0, 1], 0));
+    }
+}
+
+#[test]
+fn a_new_dial_is_not_taken_for_one_that_crossed() {
+    for first in [0, 1] {
+        let mut pair = ordered();
+        pair.rotate_left(first);
+        let [a, b] = &mut pair;
+        a.connect(b, 0);
+        for number in 0..3 {
+            let link = b.connect(a, 0);
+            b.send(link, number, CHUNK);
+            if number < 2 {
+                b.lane.disconnect(link);
+            }
+        }
+        settle(&mut pair);
+        assert_eq!(
+            (pair[0].heard.order.as_str(), pair[1].heard.order.as_str()),
+            ("fdufduf", "")
+        );
+        assert_eq!(pair[0].numbers(), [0, 1, 2]);
+    }
+}
+
+#[test]
+fn random_dials_and_disconnects_leave_both_sides_agreeing() {
+    for seed in 0..400 {
+        let (mut pair, mut roll) = (ordered(), dice(seed));
+        for number in 0..30 {
+            let [low, high] = &mut pair;
+            let (actor, peer) = if roll(2) == 0 {
+                (low, high)
+            } else {
+                (high, low)
+            };
+            match (actor.link_with(peer), roll(8)) {
+                (_, 0..3) => _ = actor.turn(),
+                (None, 3..5) => _ = actor.connect(peer, 0),
+                (None, _) => _ = actor.dial_blindly(peer),
+                (Some(link), 3..5) => actor.lane.disconnect(link),
+                (Some(link), _) => assert_ne!(
+                    actor.try_send(link, number, [8, 3000][roll(2)]),
+                    Sent::Invalid
+                ),
+            }
+        }
+        settle(&mut pair);
+        let links = [pair[0].link_with(&pair[1]), pair[1].link_with(&pair[0])];
+        assert_eq!(links[0].is_some(), links[1].is_some(), "seed {seed}");
+        for (worker, link) in pair.iter_mut().zip(links) {
+            assert_eq!(worker.sockets(), link.iter().count(), "seed {seed}");
+            link.inspect(|&link| worker.send(link, 99, 3000));
+        }
+        settle(&mut pair);
+        for (worker, link) in pair.iter_mut().zip(links) {
+            let numbers = worker.numbers();
+            assert!(
+                numbers.is_sorted_by(|a, b| a < b),
+                "seed {seed}: {numbers:?}"
+            );
+            assert_eq!(numbers.last() == Some(&99), link.is_some(), "seed {seed}");
+            assert!(
+                worker
+                    .heard
+                    .downs
+                    .iter()
+                    .all(|down| down.1.kind() == ucs::ErrorKind::PeerFailed),
+                "seed {seed}"
+            );
+            link.inspect(|&link| worker.lane.disconnect(link));
+            assert!(
+                worker
+                    .lane
+                    .pool
+                    .iter()
+                    .all(|pool| pool.available() == CHUNKS),
+                "seed {seed}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_dial_waits_for_room_in_the_backlog() {
+    let (mut a, mut b) = (Worker::new(), Worker::new());
+    rustix::net::listen(&b.lane.lobby.listener, 0).unwrap();
+    let [_, waiting] = [0, 1].map(|channel| a.connect(&b, channel));
+    assert_eq!(a.try_send(waiting, 0, 8), Sent::NoRoom);
+    assert!(matches!(a.lane.arm(), Armed::For(_)));
+    assert_eq!(b.turn().order, "u");
+    until(|| a.turn().downs.is_empty() && a.try_send(waiting, 0, 8) == Sent::Done);
+    until(|| b.turn().order == "uuf");
+}
+
+#[test]
+fn a_worker_that_has_ended_or_is_elsewhere_is_unreachable() {
+    let (mut a, b) = (Worker::new(), Worker::new());
+    let (peer, address) = (b.lane.owner, b.lane.address());
+    let mut far = peer;
+    (a.lane.owner.host.boot, far.host.boot) = (1, 2);
+    assert!(
+        a.lane
+            .connect(&far, &address, 0)
+            .unwrap_err()
+            .to_string()
+            .contains("another host")
+    );
+    a.lane.owner.host = peer.host;
+    // As a forked child would.
+    let _held = b.lane.lobby.listener.try_clone().unwrap();
+    drop(b);
+    assert_eq!(
+        a.lane.connect(&peer, &address, 0).unwrap_err().kind(),
+        ucs::ErrorKind::Unreachable
+    );
+    assert_eq!(a.lane.links.iter().count(), 0);
+}

@@ -1,0 +1,272 @@
+//! Peers that write what no honest one would, to a socket or to shared memory.
+
+use super::super::fuzz::{fuzz_ring, fuzz_shm_hello};
+use super::super::lobby::MAX_SILENT;
+use super::super::message::{End, Hello, Message};
+use super::super::pool::{CHUNK, CHUNKS};
+use super::super::ring::*;
+use super::super::socket::{self, Next, Socket};
+use super::*;
+use std::sync::atomic::Ordering::Relaxed;
+use ucs::ErrorKind;
+
+pub fn hello(to: &Worker) -> Message {
+    let Identity { id, secret, .. } = to.lane.owner;
+    Message::Hello(Hello {
+        from: WorkerId(1),
+        to: id,
+        secret,
+        channel: 0,
+        end: End {
+            serial: 1,
+            link: u32::MAX,
+        },
+    })
+}
+
+/// A connection to `worker` that has sent these packets.
+pub fn stranger(worker: &Worker, packets: &[&[u8]]) -> Socket {
+    let (fd, address) = socket::unconnected(worker.lane.lobby.name).unwrap();
+    rustix::net::connect(&fd, &address).unwrap();
+    for packet in packets {
+        rustix::io::write(&fd, packet).unwrap();
+    }
+    Socket::new(fd, &worker.lane.events)
+}
+
+/// A worker, the socket of a peer that has sent it a ring with one good frame, and that ring.
+fn with_ring() -> (Worker, Socket, RingArea) {
+    let (worker, file) = (
+        Worker::new(),
+        SharedFile::create(c"test", RING_SIZE).unwrap(),
+    );
+    let socket = stranger(&worker, &[&hello(&worker).encode()]);
+    Sender::new(RingArea::map(&file).unwrap()).write_inline(&Header::new(0, []), View::EMPTY);
+    socket.send(&Message::Ring, Some(&file)).unwrap();
+    (worker, socket, RingArea::map(&file).unwrap())
+}
+
+#[track_caller]
+fn assert_malformed(worker: &mut Worker, order: &str, words: &str) {
+    let cause = worker.cause();
+    assert!(
+        cause.kind() == ErrorKind::Malformed && cause.to_string().contains(words),
+        "{cause:?}"
+    );
+    assert_eq!(worker.heard.order, order);
+    worker.fall_asleep();
+}
+
+#[test]
+fn an_impossible_frame_takes_the_link_down_after_the_good_ones() {
+    let pool = SharedFile::create(c"test", CHUNKS * CHUNK).unwrap();
+    for (form, len, place) in [
+        (5, 0, 0),
+        (0, 57, 0),
+        (4, 25, 0),
+        (0x40, 0, 0),
+        (SPILLED | POOLED, 8, 0),
+        (SPILLED | 5, 8, 0),
+        (SPILLED, 8, 1),
+        (SPILLED, 65, SPILL - 64),
+        (SPILLED, 65, usize::MAX - 63),
+        (SPILLED, CHUNK + 1, 0),
+        (POOLED, CHUNK + 1, CHUNKS - 1),
+        (POOLED, 8, CHUNKS),
+        (POOLED, 8, usize::MAX),
+    ] {
+        let (mut worker, socket, ring) = with_ring();
+        socket.send(&Message::Pool, Some(&pool)).unwrap();
+        ring.word(slot_at(1) + PLACE_AT)
+            .store(place as u64, Relaxed);
+        ring.word(slot_at(1)).store(
+            Control {
+                sequence: 2,
+                len: len as u16,
+                kind: 0,
+                form,
+            }
+            .pack(),
+            Relaxed,
+        );
+        assert_malformed(&mut worker, "ufd", "size or place");
+    }
+}
+
+#[test]
+fn a_wrong_sequence_signature_or_missing_pool_takes_the_link_down() {
+    let control = |sequence, form| {
+        Control {
+            sequence,
+            len: 0,
+            kind: 0,
+            form,
+        }
+        .pack()
+    };
+    for (offset, word, order, words) in [
+        (slot_at(1), control(77, 0), "ufd", "out of sequence"),
+        (slot_at(1), control(2, POOLED), "ufd", "pool"),
+        (SIGNATURE_AT, 0, "ud", "signature"),
+    ] {
+        let (mut worker, _socket, ring) = with_ring();
+        ring.word(offset).store(word, Relaxed);
+        assert_malformed(&mut worker, order, words);
+    }
+}
+
+#[test]
+fn an_impossible_count_of_consumed_frames_takes_the_link_down() {
+    for word in [u64::from(SLOTS) + 1, 64 << 32, u64::MAX] {
+        let (mut a, b) = (Worker::new(), Worker::new());
+        let socket = stranger(&a, &[&hello(&a).encode()]);
+        let link = a.turn().ups[0];
+        a.fill(link, 8);
+        socket.consume();
+        let Ok(Next::Message(Message::Ring, file)) = socket.peek() else {
+            panic!("no ring")
+        };
+        RingArea::map(&file.open().unwrap())
+            .unwrap()
+            .word(CONSUMED_AT)
+            .store(word, Relaxed);
+        assert_eq!(a.try_send(link, 0, 8), Sent::NoRoom);
+        assert_malformed(&mut a, "ud", "consumed");
+        assert_eq!(a.connect(&b, 0), link);
+    }
+}
+
+#[test]
+fn a_bad_control_message_takes_the_link_down() {
+    let small = SharedFile::create(c"test", 4096).unwrap();
+    for (message, file, words) in [
+        (Message::Ring, Some(&small), "out of turn"),
+        (Message::Pool, Some(&small), "too small"),
+        (Message::Pool, None, "no descriptor"),
+        (Message::File(1), None, "no descriptor"),
+    ] {
+        let (mut worker, socket, _ring) = with_ring();
+        socket.send(&message, file).unwrap();
+        assert_malformed(&mut worker, "ufd", words);
+    }
+}
+
+#[test]
+fn a_bad_hello_is_told_why_and_ends_only_its_connection() {
+    let (mut a, mut b, link) = Worker::dialled();
+    let good = hello(&b).encode().to_vec();
+    let flipped = |at: usize| {
+        let mut packet = good.clone();
+        packet[at] ^= 8;
+        packet
+    };
+    for (packet, words) in [
+        (b"GET / HTTP/1.1\r\n".to_vec(), "does not speak rucx"),
+        (
+            flipped(4),
+            "wire version 9, but this library has wire version 1",
+        ),
+        (flipped(14), "another worker"),
+        (flipped(22), "wrong secret"),
+        (good[..30].to_vec(), "cut short"),
+        ([&good[..], &[0; 9000]].concat(), "too long"),
+        (Message::Wake.encode().to_vec(), "no hello"),
+    ] {
+        let socket = stranger(&b, &[&packet]);
+        assert_eq!(b.turn().order, "u");
+        let Ok(Next::Message(Message::Refusal(_, why), _)) = socket.peek() else {
+            panic!("no refusal: {words}")
+        };
+        assert!(why.contains(words), "{why}");
+        assert_eq!((socket.consume(), socket.consume()), (Some(true), None));
+    }
+    a.send(link, 0, 8);
+    until(|| b.turn().order == "uf");
+}
+
+#[test]
+fn a_dialler_with_the_wrong_secret_learns_that() {
+    let (mut a, mut b) = (Worker::new(), Worker::new());
+    let link = a
+        .lane
+        .connect(
+            &Identity {
+                secret: a.lane.owner.secret,
+                ..b.lane.owner
+            },
+            &b.lane.address(),
+            0,
+        )
+        .unwrap();
+    a.send(link, 0, 8);
+    assert_eq!(b.turn().order, "");
+    let cause = a.cause();
+    assert!(
+        cause.kind() == ErrorKind::PermissionDenied && cause.to_string().contains("secret"),
+        "{cause}"
+    );
+}
+
+#[test]
+fn a_dialler_names_both_versions_when_the_answer_has_another() {
+    let (mut a, b, _) = Worker::dialled();
+    let accepted = rustix::net::accept(&b.lane.lobby.listener).unwrap();
+    rustix::io::write(&accepted, b"rucx\x09 and whatever that version says").unwrap();
+    assert_malformed(
+        &mut a,
+        "d",
+        "wire version 9, but this library has wire version 1",
+    );
+}
+
+#[test]
+fn silent_connections_are_capped_and_keep_no_honest_peer_out() {
+    let (mut a, mut b, link) = Worker::dialled();
+    let silent: Vec<_> = (0..MAX_SILENT + 40).map(|_| stranger(&b, &[])).collect();
+    let late = a.connect(&b, 1);
+    a.send(link, 0, 8);
+    a.send(late, 1, 8);
+    until(|| b.turn().order == "uuff");
+    assert_eq!(
+        silent.iter().filter(|socket| !socket.is_readable()).count(),
+        MAX_SILENT
+    );
+}
+
+#[test]
+fn a_silent_connection_times_out_and_a_silent_link_does_not() {
+    let (mut a, mut b) = (Worker::new(), Worker::with_timeout(Duration::ZERO));
+    let (link, silent) = (a.connect(&b, 0), stranger(&b, &[]));
+    b.fall_asleep();
+    assert_eq!(silent.consume(), None);
+    a.send(link, 0, 8);
+    until(|| b.turn().order == "uf");
+}
+
+#[test]
+fn random_damage_never_panics() {
+    let (mut roll, good) = (dice(1), hello(&Worker::new()).encode());
+    for _ in 0..300 {
+        let mut ring = vec![0; slot_at(8)];
+        for count in 0..8 {
+            let form = [0, SPILLED, POOLED][roll(3)] | roll(5) as u8;
+            let control = Control {
+                sequence: count + 1,
+                len: roll(1 << 16) as u16 >> roll(16),
+                kind: 0,
+                form,
+            };
+            ring[slot_at(count)..][..8].copy_from_slice(&control.pack().to_ne_bytes());
+            ring[slot_at(count) + PLACE_AT..][..8]
+                .copy_from_slice(&(roll(256) << roll(12)).to_ne_bytes());
+        }
+        let mut packet = good.to_vec();
+        for bytes in [&mut ring, &mut packet] {
+            let at = roll(bytes.len());
+            bytes[at] = roll(256) as u8;
+        }
+        fuzz_ring(&ring);
+        fuzz_shm_hello(&packet);
+        fuzz_shm_hello(&packet[..roll(packet.len())]);
+    }
+}

@@ -1,0 +1,108 @@
+//! The ring and the bell under loom, with two slots and a spill area of two lines.
+//!
+//! Loom has no time, so the grace periods are taken to have passed before the threads start.
+
+use super::super::bell::{Bell, BellArea, Button};
+use super::super::ring::{Receiver, RingArea, SLOTS, Sender, Step};
+use super::body;
+use crate::Header;
+use loom::thread;
+
+fn ring() -> (Sender, Receiver) {
+    let area = RingArea::model();
+    (Sender::new(area.clone()), Receiver::new(area).unwrap())
+}
+
+fn try_send(ring: &mut Sender, number: u64, len: usize) -> bool {
+    let (header, bytes) = (Header::new(1, [number]), body(number, len));
+    ring.refresh().unwrap();
+    if !ring.has_slot() {
+        return false;
+    }
+    if len > 48 {
+        return ring.write_spilled(&header, bytes[..].into());
+    }
+    ring.write_inline(&header, bytes[..].into());
+    true
+}
+
+fn receive(ring: &mut Receiver, number: u64, len: usize) -> Step {
+    ring.check().unwrap();
+    ring.step(&None, |header, got| {
+        assert_eq!(
+            (header.used(), got.to_vec()),
+            (&[number][..], body(number, len))
+        )
+    })
+}
+
+#[test]
+fn loom_frames_arrive_whole_while_slots_and_spill_are_reused() {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(3);
+    for lens in [[8, 48, 8], [64, 64, 64], [128, 8, 100]] {
+        // Each side goes on until it would have to wait, since loops that spin take loom minutes.
+        model.check(move || {
+            let (mut tx, mut rx) = ring();
+            let frames = move || (0..).zip(lens);
+            assert!(try_send(&mut tx, 0, lens[0]));
+            let sender = thread::spawn(move || {
+                1 + frames()
+                    .skip(1)
+                    .take_while(|&(number, len)| try_send(&mut tx, number, len))
+                    .count()
+            });
+            let mut take =
+                |&(number, len): &(u64, usize)| receive(&mut rx, number, len) == Step::Delivered;
+            let early = frames().take_while(&mut take).count();
+            let sent = sender.join().unwrap();
+            assert_eq!(early + frames().skip(early).take_while(take).count(), sent);
+        });
+    }
+}
+
+#[test]
+fn loom_a_sender_that_sleeps_for_room_sees_it_or_is_woken() {
+    loom::model(|| {
+        let (mut tx, mut rx) = ring();
+        // An earlier nap, from which it has been woken.
+        assert!(try_send(&mut tx, 0, 8) && !tx.await_room(0));
+        assert_eq!(receive(&mut rx, 0, 8), Step::Wake);
+        assert!((1..=SLOTS).all(|number| try_send(&mut tx, number.into(), 8)));
+        let sender = thread::spawn(move || tx.await_room(1));
+        let woken = receive(&mut rx, 1, 8) == Step::Wake;
+        assert!(sender.join().unwrap() || woken);
+    });
+}
+
+#[test]
+fn loom_a_receiver_that_sleeps_hears_the_bell_or_is_woken() {
+    loom::model(|| {
+        let ((mut tx, mut rx), area) = (ring(), BellArea::model());
+        let (mut bell, mut button) = (Bell::new(area.clone()), Button::new(area, 70));
+        rx.ask_for_announcements(true);
+        let sender =
+            thread::spawn(move || try_send(&mut tx, 0, 8) && tx.must_announce() && button.press());
+        let mut heard = false;
+        bell.answer(|bit| heard = bit == 70);
+        if heard {
+            assert_eq!(receive(&mut rx, 0, 8), Step::Delivered);
+        }
+        let busy = bell.arm();
+        assert!(sender.join().unwrap() || heard || busy);
+    });
+}
+
+#[test]
+fn loom_an_answer_loses_no_press_of_another_link() {
+    loom::model(|| {
+        let area = BellArea::model();
+        let (bell, mut bits) = (Bell::new(area.clone()), Vec::new());
+        Button::new(area.clone(), 1).press();
+        let sender = thread::spawn(move || Button::new(area, 2).press());
+        bell.answer(|bit| bits.push(bit));
+        sender.join().unwrap();
+        bell.answer(|bit| bits.push(bit));
+        assert_eq!(bits, [1, 2]);
+    });
+}

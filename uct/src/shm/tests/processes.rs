@@ -1,0 +1,336 @@
+//! Limits, users and death. These belong to a whole process, so each test runs in a new one.
+
+use super::super::pool::CHUNK;
+use super::*;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::process::{Command, Stdio};
+use ucs::ErrorKind;
+use ucs::codec::Reader;
+
+const ARGUMENT: &str = "RUCX_TEST_SHM";
+
+/// Runs the calling test again, by way of `wrapper`. It finds `argument` in [`ARGUMENT`].
+fn again(wrapper: &[&str], argument: &str) -> Command {
+    let mut command = Command::new("env");
+    command
+        .args(wrapper)
+        .arg(std::env::current_exe().unwrap())
+        .env(ARGUMENT, argument);
+    command.args([
+        std::thread::current().name().unwrap(),
+        "--exact",
+        "--include-ignored",
+    ]);
+    command
+}
+
+fn alone(test: fn()) {
+    alone_under(&[], test);
+}
+
+fn alone_under(wrapper: &[&str], test: fn()) {
+    if std::env::var_os(ARGUMENT).is_some() {
+        return test();
+    }
+    let output = again(wrapper, "alone").output().unwrap();
+    let output = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(output.contains(" 1 passed"), "{output}");
+}
+
+fn become_user(uid: u32) {
+    // SAFETY: the call takes no pointer.
+    assert_eq!(unsafe { libc::seteuid(uid) }, 0);
+}
+
+fn set_limit(resource: Resource, current: Option<u64>) {
+    setrlimit(
+        resource,
+        Rlimit {
+            current,
+            ..getrlimit(resource)
+        },
+    )
+    .unwrap();
+}
+
+/// Takes every descriptor that is left.
+fn hoard() -> Vec<File> {
+    set_limit(Resource::Nofile, Some(128));
+    std::iter::from_fn(|| File::open("/dev/null").ok()).collect()
+}
+
+/// Leaves no room for a new mapping the size of a pool.
+fn limit_memory() {
+    let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
+    let pages: usize = statm.split(' ').next().unwrap().parse().unwrap();
+    set_limit(
+        Resource::As,
+        Some((pages * ucs::memory::page_size() + (1 << 20)) as u64),
+    );
+}
+
+#[track_caller]
+fn assert_names(cause: Error, limit: &str) {
+    assert!(
+        cause.kind() == ErrorKind::Exhausted && cause.to_string().contains(limit),
+        "{cause:?}"
+    );
+}
+
+impl Worker {
+    /// Checks that it waits on a timer, with nothing to make it spin.
+    #[track_caller]
+    fn assert_waits(&mut self) {
+        self.turn();
+        assert!(matches!(self.lane.arm(), Armed::For(_)) && !self.is_readable());
+    }
+}
+
+#[test]
+fn a_dial_waits_while_there_is_no_descriptor_to_accept_it() {
+    alone(|| {
+        let (mut a, mut b, link) = Worker::dialled();
+        a.send(link, 0, CHUNK);
+        drop(a);
+        let hoard = hoard();
+        b.assert_waits();
+        drop(hoard);
+        until(|| b.turn().order == "ufd");
+    });
+}
+
+#[test]
+fn a_lasting_lack_of_descriptors_is_named_and_then_forgotten() {
+    alone(|| {
+        let (mut a, mut b, _) = Worker::dialled();
+        let hoard = hoard();
+        assert_names(
+            a.lane
+                .connect(&b.lane.owner, &b.lane.address(), 1)
+                .unwrap_err(),
+            "ulimit -n",
+        );
+        b.assert_waits();
+        until(|| {
+            wait_readable(
+                a.lane.descriptor().unwrap(),
+                Some(Duration::from_millis(10)),
+            );
+            b.turn().order.is_empty() && a.is_readable()
+        });
+        assert_names(a.cause(), "ulimit -n");
+        drop(hoard);
+        let link = a.connect(&b, 0);
+        a.send(link, 0, 8);
+        until(|| b.turn().order == "uf");
+    });
+}
+
+#[test]
+fn a_link_carries_every_size_with_no_descriptor_to_spare() {
+    alone(|| {
+        let (mut a, mut b, link) = Worker::dialled();
+        b.turn();
+        let _hoard = hoard();
+        a.send(link, 0, 8);
+        a.send(link, 1, CHUNK);
+        until(|| b.turn().order == "uff");
+    });
+}
+
+#[test]
+fn a_frame_waits_while_its_pool_cannot_be_mapped() {
+    alone(|| {
+        let (mut a, mut b, link) = Worker::dialled();
+        a.send(link, 0, CHUNK);
+        limit_memory();
+        b.assert_waits();
+        set_limit(Resource::As, getrlimit(Resource::As).maximum);
+        until(|| b.turn().order == "uf");
+    });
+}
+
+#[test]
+fn a_lasting_lack_of_memory_is_named_on_both_sides() {
+    alone(|| {
+        let (mut a, mut b, link) = Worker::dialled();
+        a.send(link, 0, CHUNK);
+        limit_memory();
+        until(|| {
+            wait_readable(
+                b.lane.descriptor().unwrap(),
+                Some(Duration::from_millis(10)),
+            );
+            !b.turn().downs.is_empty()
+        });
+        assert_names(b.cause(), "ulimit -v");
+        assert_names(a.cause(), "ulimit -v");
+    });
+}
+
+#[test]
+fn a_ring_that_cannot_be_made_fails_its_link_and_names_the_limit() {
+    alone(|| {
+        let (mut a, _b, link) = Worker::dialled();
+        set_limit(Resource::Fsize, Some(4096));
+        assert_eq!(
+            (a.try_send(link, 0, 8), a.lane.arm()),
+            (Sent::NoRoom, Armed::Busy)
+        );
+        assert_names(a.cause(), "ulimit -f");
+    });
+}
+
+/// The open descriptors, the lane's mappings, and the KiB of those that are resident.
+fn footprint() -> (usize, usize, usize) {
+    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let resident = |map: &str| {
+        map.split_whitespace()
+            .skip_while(|&word| word != "Rss:")
+            .nth(1)
+            .unwrap()
+            .parse::<usize>()
+            .unwrap()
+    };
+    let ours = maps.split("/memfd:rucx-").skip(1);
+    (
+        std::fs::read_dir("/proc/self/fd").unwrap().count(),
+        ours.clone().count(),
+        ours.map(resident).sum(),
+    )
+}
+
+#[test]
+fn a_link_costs_a_descriptor_and_a_page_on_each_side_and_gives_them_back() {
+    alone(|| {
+        let (mut a, mut b) = (Worker::new(), Worker::new());
+        a.fall_asleep();
+        b.fall_asleep();
+        let before = footprint();
+        let links: Vec<_> = (0..50).map(|channel| a.connect(&b, channel)).collect();
+        links.iter().for_each(|&link| a.send(link, 0, 8));
+        b.fall_asleep();
+        a.fall_asleep();
+        let (descriptors, _, resident) = footprint();
+        assert_eq!((b.heard.frames.len(), descriptors - before.0), (50, 100));
+        assert_eq!(resident - before.2, 100 * ucs::memory::page_size() / 1024);
+        links.iter().for_each(|&link| a.lane.disconnect(link));
+        until(|| b.turn().downs.len() == 50);
+        assert_eq!(footprint(), before);
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn another_user_is_refused_in_both_directions() {
+    alone(|| {
+        let (mut root, mut other) = (Worker::new(), Worker::new());
+        become_user(4321);
+        let cause = other
+            .lane
+            .connect(&root.lane.owner, &root.lane.address(), 0)
+            .unwrap_err();
+        assert!(
+            cause.kind() == ErrorKind::PermissionDenied && cause.to_string().contains("4321 and 0"),
+            "{cause}"
+        );
+        // A dialler that skips its own check.
+        let socket = super::hostile::stranger(&root, &[&super::hostile::hello(&root).encode()]);
+        become_user(0);
+        assert_eq!(root.turn().order, "");
+        assert_eq!((socket.consume(), socket.consume()), (Some(true), None));
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_user_without_an_id_in_the_namespace_is_not_trusted() {
+    alone_under(&["unshare", "--user"], || {
+        let (mut a, b) = (Worker::new(), Worker::new());
+        let cause = a
+            .lane
+            .connect(&b.lane.owner, &b.lane.address(), 0)
+            .unwrap_err();
+        assert!(
+            cause.to_string().contains("no id in this user namespace"),
+            "{cause}"
+        );
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn sends_wait_while_too_many_descriptors_are_on_their_way() {
+    alone(|| {
+        // The count is the user's, and root has no limit.
+        become_user(4322);
+        set_limit(Resource::Nofile, Some(64));
+        let (mut a, mut b, first) = Worker::dialled();
+        let file = SharedFile::create(c"test", 1).unwrap();
+        while a.lane.send_file(first, 0, &file) == Sent::Done {}
+        let link = a.connect(&b, 1);
+        assert_eq!(a.try_send(link, 0, 8), Sent::NoRoom);
+        a.assert_waits();
+        set_limit(Resource::Nofile, Some(256));
+        b.turn();
+        set_limit(Resource::Nofile, Some(64));
+        b.heard.files.clear();
+        a.send(link, 0, 8);
+        until(|| b.turn().order == "uuf");
+    });
+}
+
+#[test]
+fn a_peer_is_dead_even_if_its_child_holds_its_socket() {
+    if let Ok(argument) = std::env::var(ARGUMENT) {
+        let bytes: Vec<u8> = argument
+            .split(',')
+            .map(|byte| byte.parse().unwrap())
+            .collect();
+        let (mut from, mut a) = (Reader::new("argument", &bytes), Worker::new());
+        let link = a
+            .lane
+            .connect(&Identity::read(&mut from).unwrap(), from.rest(), 0)
+            .unwrap();
+        a.send(link, 0, 8);
+        let socket = a
+            .lane
+            .links
+            .get(link.0)
+            .unwrap()
+            .main
+            .as_ref()
+            .unwrap()
+            .as_fd()
+            .try_clone_to_owned()
+            .unwrap();
+        // It lives until the test closes the standard input that it inherits.
+        std::mem::forget(Command::new("cat").stdout(socket).spawn());
+        std::thread::park_timeout(Duration::from_secs(120));
+        return;
+    }
+    let (mut b, mut bytes) = (Worker::new(), Vec::new());
+    b.lane.owner.write(&mut bytes);
+    let argument: Vec<_> = bytes
+        .iter()
+        .chain(&b.lane.address())
+        .map(u8::to_string)
+        .collect();
+    let mut peer = again(&[], &argument.join(","))
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap();
+    let mut input = peer.stdin.take().unwrap();
+    // Once this has been read, `cat` runs. It is a message that the socket may carry.
+    std::io::Write::write_all(&mut input, &super::super::message::Message::Wake.encode()).unwrap();
+    until(|| b.turn().order == "uf" && rustix::io::ioctl_fionread(&input) == Ok(0));
+    b.fall_asleep();
+    peer.kill().unwrap();
+    peer.wait().unwrap();
+    assert!(b.is_readable());
+    assert_eq!(b.cause().kind(), ErrorKind::PeerFailed);
+    b.fall_asleep();
+}

@@ -1,0 +1,123 @@
+//! Rings that are not polled, and workers that sleep.
+
+use super::super::polled::ALWAYS_POLLED;
+use super::super::pool::CHUNK;
+use super::*;
+
+impl Worker {
+    fn announces(&mut self, link: Link) -> bool {
+        self.lane
+            .links
+            .get(link.0)
+            .unwrap()
+            .tx
+            .as_ref()
+            .unwrap()
+            .must_announce()
+    }
+}
+
+#[test]
+fn quiet_rings_leave_the_polled_set_and_return_without_service() {
+    let (mut a, mut b) = (Worker::new(), Worker::new());
+    let links: Vec<_> = (0..70).map(|channel| a.connect(&b, channel)).collect();
+    links.iter().for_each(|&link| a.send(link, 0, 8));
+    until(|| b.turn().frames.len() == 70 && b.lane.polled.links.len() <= ALWAYS_POLLED);
+    // The sender has not had a turn, and so has not read the answers that carry the bell.
+    for link in links {
+        a.send(link, 1, 8);
+        assert_eq!(b.lane.poll(&mut b.heard), 1);
+        assert!(!b.is_readable() && !a.announces(link));
+    }
+}
+
+#[test]
+fn a_sender_without_the_bell_announces_by_socket() {
+    let (mut a, mut b, link) = Worker::dialled();
+    a.send(link, 0, 8);
+    b.fall_asleep();
+    a.turn();
+    a.lane.links.get(link.0).unwrap().button = None;
+    a.send(link, 1, 8);
+    assert!(b.is_readable());
+    assert_eq!(b.turn().order, "uff");
+}
+
+#[test]
+fn only_the_first_sleep_has_a_grace_period_and_each_takes_one_wakeup() {
+    let (mut a, mut b, link) = Worker::dialled();
+    a.send(link, 0, 8);
+    assert_eq!(b.turn().order, "uf");
+    assert!(matches!(b.lane.arm(), Armed::For(_)));
+    b.fall_asleep();
+    for number in 1..20 {
+        a.send(link, number, 8);
+        assert_eq!(
+            b.lane
+                .links
+                .get(0)
+                .unwrap()
+                .main
+                .as_ref()
+                .unwrap()
+                .consume(),
+            Some(true)
+        );
+        a.send(link, number, 8);
+        assert!(!b.is_readable());
+        assert_eq!(b.lane.arm(), Armed::Busy);
+        b.turn();
+        assert_eq!(b.lane.arm(), Armed::Idle);
+    }
+}
+
+#[test]
+fn a_busy_ring_is_polled_again_once_its_worker_stops_sleeping() {
+    let (mut a, mut b, link) = Worker::dialled();
+    a.send(link, 0, 8);
+    b.fall_asleep();
+    assert!(a.announces(link));
+    until(|| {
+        a.send(link, 0, 8);
+        b.turn();
+        !a.announces(link)
+    });
+}
+
+#[test]
+fn a_blocked_sender_is_woken_by_one_turn_of_its_receiver() {
+    for len in [8, 1000, CHUNK] {
+        let (mut a, mut b, link) = Worker::dialled();
+        for _ in 0..3 {
+            a.fill(link, len);
+            a.fall_asleep();
+            b.turn();
+            assert!(a.is_readable());
+            assert_eq!(a.lane.arm(), Armed::Busy);
+            // Having been told once, a sender may give up and sleep.
+            a.fall_asleep();
+            b.fall_asleep();
+            a.send(link, 0, len);
+        }
+    }
+}
+
+#[test]
+fn a_sender_of_files_is_woken_when_its_socket_has_room() {
+    let (mut a, mut b, link) = Worker::dialled();
+    let file = SharedFile::create(c"test", 1).unwrap();
+    b.turn();
+    rustix::net::sockopt::set_socket_send_buffer_size(
+        a.lane.links.get(link.0).unwrap().main.as_ref().unwrap(),
+        1,
+    )
+    .unwrap();
+    let sent = (0..100)
+        .find(|&name| a.lane.send_file(link, name, &file) == Sent::NoRoom)
+        .unwrap();
+    a.fall_asleep();
+    assert!(b.turn().files.iter().map(|file| file.0).eq(0..sent));
+    assert!(a.is_readable());
+    a.fall_asleep();
+    assert_eq!(a.lane.send_file(link, 0, &file), Sent::Done);
+}
