@@ -4,6 +4,7 @@
 mod network;
 mod pattern;
 mod ranks;
+pub mod rdma;
 mod tiny;
 mod wait;
 

@@ -78,3 +78,19 @@ impl Greeting {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_greeting_reads_back_and_a_cut_one_is_refused() {
+        // With every byte 1 it is a question, from a lane with one port.
+        let greeting = Greeting::read(&[1; 200]).unwrap();
+        let bytes = greeting.write();
+        assert_eq!(greeting.word, Word::Question);
+        assert!(bytes.iter().all(|&byte| byte == 1));
+        assert!(Greeting::read(&bytes).is_ok() && Greeting::read(&[9; 200]).is_err());
+        assert!((0..bytes.len()).all(|len| Greeting::read(&bytes[..len]).is_err()));
+    }
+}

@@ -21,7 +21,7 @@ use ucs::codec::Reader;
 use ucs::slab::Handle;
 use ucs::{Error, Result, Settings, error, random};
 
-/// The most ends that may be saying goodbye when one more is made only to turn a greeting down.
+/// The most ends that may be saying goodbye when one more is made only to refuse a stranger.
 const MAX_REFUSALS: usize = 64;
 
 type Name = (WorkerId, u32);
@@ -137,7 +137,8 @@ impl Sessions {
         word: Word,
     ) {
         let name = (greeting.from.id, greeting.channel);
-        if engine.links.indices().len() - self.free_indices.len() - self.named.len() < MAX_REFUSALS
+        let leaving = engine.links.indices().len() - self.free_indices.len() - self.named.len();
+        if (word != Word::Refusal || leaving < MAX_REFUSALS)
             && let Ok(link) = self.add(engine, (greeting.from, greeting.channel), &greeting.address)
         {
             let peer = engine.peer(link);

@@ -16,7 +16,6 @@ pub(super) struct Buffers {
     pub key: MemoryKey,
     pages: Mapping,
     size: usize,
-    count: u32,
 }
 
 impl Buffers {
@@ -30,12 +29,7 @@ impl Buffers {
             registration,
             pages,
             size,
-            count,
         })
-    }
-
-    pub fn count(&self) -> u32 {
-        self.count
     }
 
     /// The buffer `index`, which is empty if there is no such buffer.

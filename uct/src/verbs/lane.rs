@@ -467,10 +467,14 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
 
 impl<T: Transport> Drop for VerbsLane<T> {
     fn drop(&mut self) {
+        if self.engine.queues.rails[0].completions.queue.is_inherited() {
+            return;
+        }
         // A connected link must stay open until its frames have left. On shared queue pairs the
         // goodbye follows them, and nothing else would tell the peer.
         let start = Instant::now();
         loop {
+            self.poll(&mut Deaf);
             if T::Route::SHARED {
                 self.engine
                     .links
@@ -480,7 +484,6 @@ impl<T: Transport> Drop for VerbsLane<T> {
             if !self.is_leaving() || start.elapsed() > 2 * LINGER {
                 break;
             }
-            self.poll(&mut Deaf);
             std::thread::yield_now();
         }
     }

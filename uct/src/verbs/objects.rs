@@ -62,10 +62,11 @@ pub(super) fn set_nonblocking(fd: RawFd) -> Result<()> {
     Ok(())
 }
 
-/// An object, and the call that destroys it.
+/// An object, and the call that destroys it. A forked child leaves it alone: it is the parent's.
 pub(super) struct Owned<T> {
     raw: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> libc::c_int,
+    process: u32,
 }
 
 // SAFETY: libibverbs lets any thread use any object.
@@ -84,7 +85,16 @@ impl<T> Owned<T> {
         action: std::fmt::Arguments<'_>,
     ) -> Result<Self> {
         let raw = NonNull::new(raw).ok_or_else(|| failure(action))?;
-        Ok(Self { raw, destroy })
+        Ok(Self {
+            raw,
+            destroy,
+            process: std::process::id(),
+        })
+    }
+
+    /// Whether this process is a forked child of the one that made it.
+    pub fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
     }
 
     #[inline(always)]
@@ -95,6 +105,9 @@ impl<T> Owned<T> {
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
+        if self.is_inherited() {
+            return;
+        }
         // SAFETY: the object is live and ours.
         if let Err(cause) = status(unsafe { (self.destroy)(self.raw()) }) {
             tracing::warn!("cannot destroy an {}: {cause}", std::any::type_name::<T>());

@@ -284,6 +284,10 @@ fn explain(status: Status::Type) -> Error {
             PeerFailed,
             "the peer's RDMA device does not answer: the peer has left, or the network is cut or slower than UCX_RC_TIMEOUT allows"
         ),
+        Status::IBV_WC_WR_FLUSH_ERR => error!(
+            PeerFailed,
+            "the queue pair has failed, as it does when the peer makes an access that its key does not allow"
+        ),
         Status::IBV_WC_RNR_RETRY_EXC_ERR => error!(
             TimedOut,
             "the peer has stopped receiving; with UCX_RC_RNR_RETRY_COUNT=7 a sender waits for it"

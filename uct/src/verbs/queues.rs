@@ -145,14 +145,14 @@ impl Queues {
     }
 
     /// Whether the queue takes `slots` more requests, one of them with a bounce buffer if `bounce`.
-    /// No queue gets more than half of the buffers, since its peer may have stopped receiving.
+    /// No queue gets more buffers than it leaves, since its peer may have stopped receiving.
     #[inline(always)]
     pub(super) fn has_room(&self, queue: Handle, slots: u32, bounce: bool) -> bool {
         self.sends.get(queue).is_some_and(|queue| {
             !queue.broken
                 && queue.outstanding + slots <= self.sizes.depth
                 && slots <= self.rails[queue.rail].credits
-                && (!bounce || !self.free.is_empty() && queue.buffers * 2 < self.bounces.count())
+                && (!bounce || (queue.buffers as usize) < self.free.len())
         })
     }
 

@@ -18,9 +18,9 @@ pub(crate) struct Sizes {
     pub sends: u32,
 }
 
-/// Whether the process has `CAP_IPC_LOCK`, which lifts the limit.
+/// Whether the caller has `CAP_IPC_LOCK`, which lifts the limit.
 fn may_lock_any_amount() -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
     let mask = status
         .lines()
         .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());

@@ -1,0 +1,65 @@
+//! The settings and counters of the mlx5 double, for this process. Without the double, a call fails the test.
+
+use crate::Ranks;
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+
+fn symbol(name: &CStr) -> *mut c_void {
+    // SAFETY: both are C strings, and the library is one that the lanes load anyway.
+    let symbol = unsafe {
+        let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY);
+        assert!(!library.is_null(), "there is no libibverbs");
+        libc::dlsym(library, name.as_ptr())
+    };
+    assert!(
+        !symbol.is_null(),
+        "the mlx5 double is not loaded; use `tests/run dc`"
+    );
+    symbol
+}
+
+/// Changes a setting.
+#[track_caller]
+pub fn set(name: &str, value: impl ToString) {
+    type Set = unsafe extern "C" fn(*const c_char, *const c_char) -> c_int;
+    let [key, value] = [name.into(), value.to_string()].map(|text| CString::new(text).unwrap());
+    // SAFETY: that is the function's type, and both are C strings.
+    let code = unsafe {
+        std::mem::transmute::<*mut c_void, Set>(symbol(c"mlx5_double_set"))(
+            key.as_ptr(),
+            value.as_ptr(),
+        )
+    };
+    assert_eq!(code, 0, "{name}={value:?}");
+}
+
+/// Reads a counter.
+#[track_caller]
+pub fn count(name: &str) -> u64 {
+    type Count = unsafe extern "C" fn(*const c_char) -> u64;
+    let key = CString::new(name).unwrap();
+    // SAFETY: that is the function's type, and `key` is a C string.
+    let count = unsafe {
+        std::mem::transmute::<*mut c_void, Count>(symbol(c"mlx5_double_count"))(key.as_ptr())
+    };
+    assert_ne!(count, u64::MAX, "{name}");
+    count
+}
+
+/// Runs `body` in a process of its own. It must misuse nothing, and leave no object behind.
+#[track_caller]
+pub fn alone(body: impl Fn() + Sync) {
+    Ranks::new(1).run(|_| {
+        body();
+        for name in [
+            "rejections",
+            "rc_qps",
+            "dcts",
+            "dcis",
+            "mrs",
+            "ahs",
+            "pinned",
+        ] {
+            assert_eq!(count(name), 0, "{name}");
+        }
+    });
+}
