@@ -73,6 +73,8 @@ impl Sizes {
     /// How many frames and notifications one peer may send before it hears from us. The receive
     /// queue is shared, so more than four busy peers can still empty it; their devices then retry.
     pub fn window(&self) -> u16 {
-        (self.receives / 4).clamp(1, u16::MAX.into()) as u16
+        (self.receives / 4)
+            .max(self.receives.min(4))
+            .min(u16::MAX.into()) as u16
     }
 }
