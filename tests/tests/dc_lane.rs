@@ -2,7 +2,7 @@
 #![cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 
 use rucx_tests::rdma::{Station, double, drive, driver, fact, refusal};
-use rucx_tests::{PATIENCE, Ranks, Rng};
+use rucx_tests::{PATIENCE, Ranks, Rng, wait_until};
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 use ucs::ErrorKind;
@@ -432,6 +432,88 @@ fn a_device_that_fails_the_self_check_has_no_lane_and_says_why() {
                 "{message}"
             );
             assert!(driver("rc_verbs", &[]).is_ok());
+        });
+    }
+}
+
+/// One worker's end of the link on one channel, with the numbers of the next frame each way.
+#[derive(Clone, Copy)]
+struct End {
+    link: Link,
+    sent: u64,
+    received: u64,
+}
+
+/// Turns a station and follows its link. It may miss the end of a stream, but never a part before it.
+fn follow(station: &mut Station, end: &mut Option<End>, other: &[u8]) {
+    station.turn();
+    let heard = std::mem::take(&mut station.heard);
+    // One turn may hold several links' lives, and then their frames cannot be told apart.
+    if !heard.ups.is_empty() || !heard.downs.is_empty() {
+        let alive = usize::from(end.is_some()) + heard.ups.len() - heard.downs.len();
+        assert!(alive <= 1, "two links on one channel");
+        *end = (alive == 1).then(|| End {
+            link: station.connect(other, 0).link,
+            sent: 0,
+            received: u64::MAX,
+        });
+    } else if let Some(end) = end {
+        for (link, number) in heard.frames {
+            assert!(link == end.link && (end.received == u64::MAX || end.received == number));
+            end.received = number + 1;
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the mlx5 double"]
+fn after_any_storm_of_dials_and_hangups_both_sides_agree_on_one_link() {
+    for lane in ["dc", "rc_verbs"] {
+        double::alone(|| {
+            let driver = driver(
+                lane,
+                &[
+                    ("DC_MLX5_NUM_DCI", "2"),
+                    ("RC_RX_QUEUE_LEN", "64"),
+                    NO_PROBES,
+                ],
+            )
+            .unwrap();
+            let mut all = [(); 2].map(|()| Station::open(&*driver, 8).unwrap());
+            let (cards, mut dice) = ([all[1].card(), all[0].card()], Rng::with_seed(3));
+            let mut ends: [Option<End>; 2] = [None; 2];
+            let send = |station: &mut Station, end: &mut Option<End>, card| {
+                let end = end.get_or_insert_with(|| End {
+                    link: station.connect(card, 0).link,
+                    sent: 0,
+                    received: 0,
+                });
+                end.sent += u64::from(station.offer(end.link, end.sent, 40) == Sent::Done);
+            };
+            for _ in 0..60 {
+                for _ in 0..dice.usize(..40) {
+                    let side = dice.usize(..2);
+                    match dice.u8(..6) {
+                        0 => ends[side]
+                            .take()
+                            .into_iter()
+                            .for_each(|end| all[side].lane.disconnect(end.link)),
+                        1 | 2 => send(&mut all[side], &mut ends[side], &cards[side]),
+                        3 => std::thread::sleep(Duration::from_micros(20)),
+                        _ => follow(&mut all[side], &mut ends[side], &cards[side]),
+                    }
+                }
+                let mut counts = [0; 2];
+                wait_until("frames to flow both ways", || {
+                    for side in 0..2 {
+                        send(&mut all[side], &mut ends[side], &cards[side]);
+                        let before = ends[side].map(|end| end.received);
+                        follow(&mut all[side], &mut ends[side], &cards[side]);
+                        counts[side] += usize::from(ends[side].map(|end| end.received) != before);
+                    }
+                    counts.iter().all(|&count| count > 8)
+                });
+            }
         });
     }
 }

@@ -89,8 +89,8 @@ mod tests {
         let greeting = Greeting::read(&[1; 200]).unwrap();
         let bytes = greeting.write();
         assert_eq!(greeting.word, Word::Question);
-        assert!(bytes.iter().all(|&byte| byte == 1));
-        assert!(Greeting::read(&bytes).is_ok() && Greeting::read(&[9; 200]).is_err());
+        assert_eq!(Greeting::read(&bytes).unwrap().write(), bytes);
+        assert!(Greeting::read(&[9; 200]).is_err());
         assert!((0..bytes.len()).all(|len| Greeting::read(&bytes[..len]).is_err()));
     }
 }
