@@ -286,6 +286,51 @@ fn a_stranger_with_the_targets_key_but_not_the_secret_is_refused_and_not_heard()
     });
 }
 
+#[test]
+#[ignore = "needs the mlx5 double"]
+fn a_late_hello_does_not_make_the_goodbye_overtake_the_last_frames() {
+    double::alone(|| {
+        let mut all = open(
+            2,
+            &[
+                ("RC_RX_QUEUE_LEN", "4"),
+                ("RC_RNR_TIMEOUT", "200ms"),
+                NO_PROBES,
+            ],
+        );
+        let card = all[1].card();
+        let link = all[0].connect(&card, 0).link;
+        // With the hello, that is one message more than the peer has buffers for.
+        (0..4).for_each(|number| assert_eq!(all[0].offer(link, number, 8), Sent::Done));
+        all[0].lane.disconnect(link);
+        wait_until("the last frame to be held back", || {
+            double::count("rnr_naks") > 0
+        });
+        drive(&mut all, "the goodbye", |all| all[1].heard.downs.pop());
+        assert!(all[1].heard.frames.iter().map(|frame| frame.1).eq(0..4));
+    });
+}
+
+#[test]
+#[ignore = "needs the mlx5 double"]
+fn a_forked_child_that_drops_a_lane_leaves_its_parents_queues_alone() {
+    double::alone(|| {
+        let mut all = open(2, &[NO_PROBES]);
+        let (to, mut status) = (link_to(&mut all, 1, 0), -1);
+        // SAFETY: the child only drops values and exits, and `status` is a valid place.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                drop(all);
+                libc::_exit(double::count("rejections") as i32);
+            }
+            libc::waitpid(child, &mut status, 0);
+        }
+        assert_eq!(status, 0);
+        all[0].complete(|lane, token| lane.get_bcopy(&to, 8, token));
+    });
+}
+
 /// What a masked atomic leaves, worked out one bit at a time.
 fn by_bits(atomic: &Atomic, old: Wide) -> Wide {
     let bit = |value: &Wide, at: usize| value[at / 64] >> (at % 64) & 1;

@@ -372,7 +372,10 @@ impl Transport for Sessions {
         };
         let ours = Some(Session::link_of(greeting.answers)).filter(is_answered);
         let known = engine.links.senders.get(&sender).copied();
+        let leaving = ours.is_some_and(|link| engine.peer(link).gone);
         match (greeting.word, known) {
+            // That end's own goodbye is on its way, and another would overtake its last frames.
+            (Word::Hello | Word::Question, _) if leaving => {}
             (Word::Hello, None) => return self.welcome(engine, sender, &greeting, ours, sink),
             (Word::Question, None) => self.turn_down(engine, sender, &greeting, Word::Goodbye),
             (Word::Hello | Word::Question | Word::Answer, Some(link)) => {
