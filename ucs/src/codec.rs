@@ -12,6 +12,8 @@ pub const WIRE_VERSION: u8 = 1;
 /// How many bytes [`sealed_len`] needs.
 pub const HEAD_LEN: usize = 6;
 const CRC_LEN: usize = 4;
+/// How much longer a blob is than its payload.
+pub const OVERHEAD: usize = HEAD_LEN + CRC_LEN;
 
 /// An error that names both versions, unless `theirs` is ours.
 pub fn check_version(what: &str, theirs: u8) -> Result<()> {

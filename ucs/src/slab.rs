@@ -112,6 +112,20 @@ impl<T> Slab<T> {
         Some(value)
     }
 
+    /// Drops the value in place, if it is still there.
+    #[inline(always)]
+    pub fn discard(&mut self, handle: Handle) {
+        if let Some(slot) = self
+            .slots
+            .get_mut(handle.index())
+            .filter(|slot| slot.handle == handle && slot.value.is_some())
+        {
+            slot.handle.0 = handle.0.wrapping_add(1 << 32);
+            self.free.push(handle.index() as u32);
+            slot.value = None;
+        }
+    }
+
     /// How many values it holds.
     pub fn len(&self) -> usize {
         self.slots.len() - self.free.len()

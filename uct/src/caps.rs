@@ -9,6 +9,8 @@ bitflags::bitflags! {
         const SHARED_MEMORY = 1;
         /// 64-bit add and compare-and-swap by the device: [`Lane::atomic`](crate::Lane::atomic).
         const ATOMICS = 2;
+        /// It reaches only the worker that it belongs to.
+        const OWN_WORKER_ONLY = 4;
     }
 }
 

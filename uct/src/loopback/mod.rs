@@ -34,7 +34,7 @@ impl Driver for LoopbackDriver {
     fn open(&self, owner: &Identity) -> Result<Box<dyn Lane>> {
         Ok(Box::new(Loopback {
             caps: Caps {
-                features: Features::SHARED_MEMORY,
+                features: Features::SHARED_MEMORY | Features::OWN_WORKER_ONLY,
                 send: Limits {
                     short: SHORT,
                     bcopy: BCOPY,

@@ -1,0 +1,259 @@
+//! The endpoint: its life, flush and fence, and its stream.
+
+use super::worker::Core;
+use super::{
+    Destination, Fits, Local, Mode, OwnedDestination, OwnedSource, Pending, Request, Source,
+};
+use crate::raw::{EndpointId, EndpointInfo, Guard, Started};
+use crate::{Choice, Error, Notification, Operation, Result, WorkerId};
+use std::marker::PhantomData;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+/// Ends an endpoint when the last of its clones has gone.
+struct Life {
+    core: Arc<Core>,
+    id: EndpointId,
+    /// A reply endpoint is only let go of.
+    owned: bool,
+}
+
+impl Drop for Life {
+    fn drop(&mut self) {
+        if self.core.raw.is_inherited() {
+            return;
+        }
+        let guard = self.core.raw.lock();
+        if !self.owned {
+            guard.release(self.id);
+        } else if let Started::Pending(close) = guard.close(self.id, false) {
+            guard.discard(close);
+        }
+    }
+}
+
+/// The way to one peer. Its operations start in the order of their calls, and a full lane makes
+/// them wait, never fail.
+///
+/// When the peer dies, every outstanding and later operation fails with the cause. Clones name the
+/// same endpoint; dropping the last one closes it gracefully, as the worker makes progress.
+pub struct Endpoint<M: Mode = Local> {
+    pub(super) core: Arc<Core>,
+    pub(super) id: EndpointId,
+    life: Arc<Life>,
+    mode: PhantomData<M>,
+}
+
+impl<M: Mode> Clone for Endpoint<M> {
+    fn clone(&self) -> Self {
+        Self {
+            core: self.core.clone(),
+            id: self.id,
+            life: self.life.clone(),
+            mode: PhantomData,
+        }
+    }
+}
+
+impl<M: Mode> Endpoint<M> {
+    pub(super) fn owned(core: &Arc<Core>, id: EndpointId) -> Self {
+        Self::new(core, id, true)
+    }
+
+    pub(super) fn reply(core: &Arc<Core>, id: EndpointId) -> Self {
+        core.raw.lock().retain(id);
+        Self::new(core, id, false)
+    }
+
+    fn new(core: &Arc<Core>, id: EndpointId, owned: bool) -> Self {
+        Self {
+            core: core.clone(),
+            id,
+            life: Arc::new(Life {
+                core: core.clone(),
+                id,
+                owned,
+            }),
+            mode: PhantomData,
+        }
+    }
+
+    /// Begins an operation on a borrowed buffer, and waits for it without the worker's lock.
+    #[inline(always)]
+    pub(super) fn run(
+        &self,
+        begin: impl FnOnce(&Guard<'_>) -> Started,
+    ) -> Result<crate::raw::Completion> {
+        let started = begin(&self.core.raw.lock());
+        self.core.finish(started)
+    }
+
+    fn info(&self) -> Result<EndpointInfo> {
+        self.core.raw.lock().endpoint_info(self.id)
+    }
+
+    /// The name of its lane; none until a listener has answered, or once it is closed.
+    pub fn lane(&self) -> Option<&'static str> {
+        self.info().ok()?.lane
+    }
+
+    /// The peer, under the same terms as [`Endpoint::lane`].
+    pub fn peer(&self) -> Option<WorkerId> {
+        self.info().ok()?.peer
+    }
+
+    /// The peer's socket address, if it came through a listener.
+    pub fn peer_addr(&self) -> Option<SocketAddr> {
+        self.info().ok()?.sockets.map(|(_, peer)| peer)
+    }
+
+    /// Why it takes no more operations, if so. It makes no progress.
+    pub fn check(&self) -> Result<()> {
+        self.info()?.failure.map_or(Ok(()), Err)
+    }
+
+    /// The lane and protocol that a message of `len` bytes will use. For accesses, ask
+    /// [`RemoteRegion::choice`](super::RemoteRegion::choice).
+    pub fn choice(&self, operation: Operation, len: usize) -> Result<Choice> {
+        self.core.raw.lock().choice(self.id, None, operation, len)
+    }
+
+    /// Calls `handler` once, during progress, when the endpoint has failed and its requests have
+    /// ended. It replaces an earlier one, and does not run after a close.
+    pub fn on_failure(&self, handler: impl FnOnce(Error) + Fits<M>) -> Result<()> {
+        self.core
+            .raw
+            .lock()
+            .set_error_handler(self.id, Box::new(handler))
+    }
+
+    /// Waits until its earlier puts, gets and atomics have taken effect, and reports one that the
+    /// peer refused. It does not wait for a message that awaits its receive.
+    #[inline]
+    pub fn flush(&self) -> Result<()> {
+        self.run(|guard| guard.flush(self.id)).map(drop)
+    }
+
+    /// Begins an [`Endpoint::flush`].
+    pub fn start_flush(&self) -> Pending<(), M> {
+        Pending::plain(&self.core, |guard| guard.flush(self.id))
+    }
+
+    /// Makes its later puts, gets and atomics take effect after its earlier ones. It does not wait.
+    pub fn fence(&self) -> Result<()> {
+        self.core.raw.lock().fence(self.id)
+    }
+
+    fn begin_close(&self, guard: &Guard<'_>, force: bool) -> Started {
+        if self.life.owned {
+            guard.close(self.id, force)
+        } else {
+            guard.flush(self.id)
+        }
+    }
+
+    /// Closes it, for all its clones, once its operations have completed and what it sent has left
+    /// this host. It fails only if an access was lost. A reply endpoint is only flushed.
+    pub fn close(self) -> Result<()> {
+        self.run(|guard| self.begin_close(guard, false)).map(drop)
+    }
+
+    /// As [`Endpoint::close`]; at the deadline it closes by force and fails with `TimedOut`.
+    pub fn close_until(self, deadline: Instant) -> Result<()> {
+        let started = self.begin_close(&self.core.raw.lock(), false);
+        match started {
+            Started::Pending(id) => self.core.complete(id, Some(deadline)),
+            done => self.core.finish(done),
+        }
+        .map(drop)
+    }
+
+    /// Begins an [`Endpoint::close`].
+    pub fn start_close(self) -> Pending<(), M> {
+        Pending::plain(&self.core, |guard| self.begin_close(guard, false))
+    }
+
+    /// Closes it now, without the peer. Its outstanding operations fail with `Canceled`.
+    pub fn force_close(self) {
+        if self.life.owned {
+            // A forced close has no failure of its own, and the endpoint may be closed already.
+            let _ = self.run(|guard| guard.close(self.id, true));
+        }
+    }
+
+    /// The oldest notification from its peer and channel, if one has come. Once none is left, a
+    /// failed endpoint gives its error. It makes no progress.
+    pub fn try_notification(&self) -> Result<Option<Notification>> {
+        self.core.raw.lock().notification(Some(self.id))
+    }
+
+    /// Waits for a notification from its peer and channel, or for its failure.
+    pub fn notification(&self) -> Result<Notification> {
+        self.core.wait(self.core.deadline(), |guard| {
+            guard.notification(Some(self.id)).transpose()
+        })?
+    }
+
+    /// Writes to its stream, which the peer reads from the endpoint that pairs with this one.
+    pub fn stream_send<'a>(&self, data: impl Into<Source<'a>>) -> Result<()> {
+        let data = data.into().raw();
+        self.run(|guard| guard.stream_send(self.id, data)).map(drop)
+    }
+
+    /// Reads what its stream has, at least one byte, and returns how many. What the peer sent before
+    /// it closed or died can still be read; after that this fails with `PeerFailed`.
+    pub fn stream_recv<'a>(&self, into: impl Into<Destination<'a>>) -> Result<usize> {
+        let into = into.into().raw();
+        self.run(|guard| guard.stream_receive(self.id, into, 1))
+            .map(|done| done.length)
+    }
+
+    /// Reads until `into` is full. Only a time-out or a cancel makes it return fewer bytes.
+    pub fn stream_recv_all<'a>(&self, into: impl Into<Destination<'a>>) -> Result<usize> {
+        let into = into.into().raw();
+        self.run(|guard| guard.stream_receive(self.id, into, into.len()))
+            .map(|done| done.length)
+    }
+
+    /// How many unread bytes its stream has.
+    pub fn stream_waiting(&self) -> usize {
+        self.core.raw.lock().stream_waiting(self.id)
+    }
+
+    /// Begins an [`Endpoint::stream_send`].
+    pub fn start_stream_send<B: OwnedSource>(&self, data: B) -> Request<(), B, M> {
+        Request::sending(&self.core, data, |guard, data| {
+            guard.stream_send(self.id, data)
+        })
+    }
+
+    /// Begins an [`Endpoint::stream_recv`].
+    pub fn start_stream_recv<B: OwnedDestination>(&self, into: B) -> Request<usize, B, M> {
+        Request::receiving(
+            &self.core,
+            into,
+            |done, _| done.length,
+            |guard, into| guard.stream_receive(self.id, into, 1),
+        )
+    }
+
+    /// Begins an [`Endpoint::stream_recv_all`].
+    pub fn start_stream_recv_all<B: OwnedDestination>(&self, into: B) -> Request<usize, B, M> {
+        Request::receiving(
+            &self.core,
+            into,
+            |done, _| done.length,
+            |guard, into| guard.stream_receive(self.id, into, into.len()),
+        )
+    }
+}
+
+impl<M: Mode> std::fmt::Debug for Endpoint<M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Endpoint")
+            .field("peer", &self.peer())
+            .field("lane", &self.lane())
+            .finish()
+    }
+}

@@ -1,0 +1,268 @@
+//! Active messages: a header and data, for a handler that the receiver has set.
+
+use super::worker::Core;
+use super::{
+    Destination, Endpoint, Fits, Local, Mode, OwnedDestination, OwnedSource, Request, Source,
+    Worker,
+};
+use crate::raw::{ActiveMessage, Buffer, EndpointId, Envelope, Guard, Started};
+use crate::{Delivery, Result};
+use std::marker::PhantomData;
+use std::sync::{Arc, Weak};
+
+/// The handler that an active message is for, and how it is sent. A plain `u16` converts to an id.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Am<'a> {
+    id: u16,
+    header: &'a [u8],
+    reply: bool,
+    delivery: Delivery,
+}
+
+impl<'a> Am<'a> {
+    /// For the handler `id`, with no header.
+    #[inline]
+    pub fn new(id: u16) -> Self {
+        Self {
+            id,
+            header: &[],
+            reply: false,
+            delivery: Delivery::Auto,
+        }
+    }
+
+    /// Adds a header of up to [`MAX_AM_HEADER`](crate::MAX_AM_HEADER) bytes. It is copied, and
+    /// always travels at once.
+    #[inline]
+    pub fn header(self, header: &'a [u8]) -> Self {
+        Self { header, ..self }
+    }
+
+    /// Gives the handler an endpoint to answer on.
+    #[inline]
+    pub fn with_reply(self) -> Self {
+        Self {
+            reply: true,
+            ..self
+        }
+    }
+
+    /// Chooses whether the data waits for the receiver.
+    #[inline]
+    pub fn delivery(self, delivery: Delivery) -> Self {
+        Self { delivery, ..self }
+    }
+
+    #[inline(always)]
+    pub(super) fn begin(self, guard: &Guard<'_>, endpoint: EndpointId, data: Buffer) -> Started {
+        guard.am_send(
+            endpoint,
+            self.id,
+            self.header,
+            data,
+            self.reply,
+            self.delivery,
+        )
+    }
+}
+
+impl From<u16> for Am<'_> {
+    #[inline]
+    fn from(id: u16) -> Self {
+        Self::new(id)
+    }
+}
+
+impl<M: Mode> Endpoint<M> {
+    /// Sends an active message. On return the buffer is free.
+    #[inline]
+    pub fn send_am<'a>(&self, am: impl Into<Am<'a>>, data: impl Into<Source<'a>>) -> Result<()> {
+        let (am, data) = (am.into(), data.into().raw());
+        self.run(|guard| am.begin(guard, self.id, data)).map(drop)
+    }
+
+    /// Begins an [`Endpoint::send_am`].
+    #[inline]
+    pub fn start_send_am<'a, B: OwnedSource>(
+        &self,
+        am: impl Into<Am<'a>>,
+        data: B,
+    ) -> Request<(), B, M> {
+        let am = am.into();
+        Request::sending(&self.core, data, |guard, data| {
+            am.begin(guard, self.id, data)
+        })
+    }
+}
+
+impl<M: Mode> Worker<M> {
+    /// Has `handler` take the active messages of `id`, whole, during progress. Messages that came
+    /// early have waited for it.
+    ///
+    /// Handlers run one at a time and may call anything; while one waits, the others do not run.
+    /// Messages keep their order, but those behind a rendezvous may pass it while its data comes.
+    ///
+    /// ```
+    /// # use std::{cell::Cell, rc::Rc};
+    /// let worker = ucp::Context::new()?.worker()?;
+    /// let sum = Rc::new(Cell::new(0));
+    /// let seen = sum.clone();
+    /// worker.on_message(3, move |message| seen.set(message.data().iter().sum()))?;
+    /// worker.connect(worker.address())?.send_am(3, &[1, 2, 3])?;
+    /// worker.progress_until(None, || sum.get() == 6)?;
+    /// # Ok::<(), ucp::Error>(())
+    /// ```
+    pub fn on_message(
+        &self,
+        id: u16,
+        handler: impl FnMut(&mut Message<'_, M>) + Fits<M>,
+    ) -> Result<()> {
+        self.set_handler(id, handler, false)
+    }
+
+    /// As [`Worker::on_message`], but a rendezvous arrives at once with its header alone, and the
+    /// handler chooses its buffer through [`Message::rendezvous`].
+    pub fn on_message_or_rendezvous(
+        &self,
+        id: u16,
+        handler: impl FnMut(&mut Message<'_, M>) + Fits<M>,
+    ) -> Result<()> {
+        self.set_handler(id, handler, true)
+    }
+
+    /// Removes the handler of `id`. Its messages wait for the next.
+    pub fn remove_message_handler(&self, id: u16) -> Result<()> {
+        self.core.raw.lock().set_message_handler(id, None, false)
+    }
+
+    fn set_handler(
+        &self,
+        id: u16,
+        mut handler: impl FnMut(&mut Message<'_, M>) + Fits<M>,
+        takes_envelopes: bool,
+    ) -> Result<()> {
+        let core = Arc::downgrade(&self.core);
+        let call = move |raw: &mut ActiveMessage| {
+            let rendezvous = raw.envelope().and_then(|envelope| {
+                Some(Rendezvous {
+                    core: core.upgrade()?,
+                    envelope: Some(envelope),
+                    mode: PhantomData,
+                })
+            });
+            handler(&mut Message {
+                raw,
+                core: &core,
+                rendezvous,
+                header: None,
+            });
+        };
+        self.core
+            .raw
+            .lock()
+            .set_message_handler(id, Some(Box::new(call)), takes_envelopes)
+    }
+}
+
+/// An active message in its handler.
+pub struct Message<'a, M: Mode = Local> {
+    raw: &'a mut ActiveMessage,
+    core: &'a Weak<Core>,
+    rendezvous: Option<Rendezvous<M>>,
+    /// The header, once the data has been taken from under it.
+    header: Option<Vec<u8>>,
+}
+
+impl<M: Mode> Message<'_, M> {
+    /// The sender's header.
+    #[inline]
+    pub fn header(&self) -> &[u8] {
+        self.header.as_deref().unwrap_or_else(|| self.raw.header())
+    }
+
+    /// The data; nothing if it is a rendezvous, or has been taken.
+    #[inline]
+    pub fn data(&self) -> &[u8] {
+        self.raw.data()
+    }
+
+    /// Keeps the data, without copying it.
+    pub fn take_data(&mut self) -> Vec<u8> {
+        let len = self.raw.data().len();
+        self.header
+            .get_or_insert_with(|| self.raw.header().to_vec());
+        let mut bytes = self.raw.take_bytes();
+        bytes.truncate(len);
+        bytes
+    }
+
+    /// Takes the data that is still at the sender, if any is. Left here, it is declined.
+    pub fn rendezvous(&mut self) -> Option<Rendezvous<M>> {
+        self.rendezvous.take()
+    }
+
+    /// The endpoint that pairs with the sender's, if the sender [asked](Am::with_reply) for one.
+    pub fn reply_endpoint(&self) -> Option<Endpoint<M>> {
+        Some(Endpoint::reply(&self.core.upgrade()?, self.raw.reply()?))
+    }
+
+    /// The worker that received it, unless that is being dropped.
+    pub fn worker(&self) -> Option<Worker<M>> {
+        self.core.upgrade()?.owner.upgrade().map(Worker::of)
+    }
+}
+
+/// The data of an active message, still at its sender. It can be received in the handler or later.
+/// Dropping it lets the sender complete without sending it.
+pub struct Rendezvous<M: Mode = Local> {
+    core: Arc<Core>,
+    envelope: Option<Envelope>,
+    mode: PhantomData<M>,
+}
+
+impl<M: Mode> Rendezvous<M> {
+    /// How many bytes wait.
+    pub fn size(&self) -> usize {
+        self.envelope.map_or(0, |envelope| envelope.size())
+    }
+
+    fn begin(&mut self, guard: &Guard<'_>, into: Buffer) -> Started {
+        self.envelope
+            .take()
+            .map_or(Started::done(0, 0), |envelope| {
+                guard.am_receive(&envelope, into)
+            })
+    }
+
+    /// Fetches the data, and returns its length. Too small a buffer is filled, and gives `Truncated`.
+    pub fn recv<'a>(mut self, into: impl Into<Destination<'a>>) -> Result<usize> {
+        let (core, into) = (self.core.clone(), into.into().raw());
+        let started = self.begin(&core.raw.lock(), into);
+        core.finish(started).map(|done| done.length)
+    }
+
+    /// Begins a [`Rendezvous::recv`].
+    pub fn start_recv<B: OwnedDestination>(mut self, into: B) -> Request<usize, B, M> {
+        Request::receiving(
+            &self.core.clone(),
+            into,
+            |done, _| done.length,
+            |guard, into| self.begin(guard, into),
+        )
+    }
+}
+
+impl<M: Mode> Drop for Rendezvous<M> {
+    fn drop(&mut self) {
+        if let Some(envelope) = self.envelope.filter(|_| !self.core.raw.is_inherited()) {
+            self.core.raw.lock().am_decline(&envelope);
+        }
+    }
+}
+
+impl<M: Mode> std::fmt::Debug for Rendezvous<M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Rendezvous({} bytes)", self.size())
+    }
+}

@@ -1,0 +1,28 @@
+//! The safe API: blocking calls, scopes and requests over the one engine.
+
+mod buffer;
+mod endpoint;
+mod listener;
+mod message;
+mod mode;
+mod remote;
+mod request;
+mod scope;
+mod tag;
+#[cfg(feature = "tokio")]
+mod tokio;
+mod wait;
+mod worker;
+
+pub use buffer::{
+    Destination, OwnedDestination, OwnedSource, Packed, RegionPart, Source, Vectored,
+};
+pub use endpoint::Endpoint;
+pub use listener::Listener;
+pub use message::{Am, Message, Rendezvous};
+pub use mode::{Fits, Local, Mode, Shared};
+pub use remote::{RemoteRegion, Word};
+pub use request::{Pending, Request};
+pub use scope::{Scope, Ticket};
+pub use tag::{Claimed, TagInfo, TagMatch};
+pub use worker::Worker;

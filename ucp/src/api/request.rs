@@ -1,0 +1,293 @@
+//! Requests that own their buffers. They are futures too.
+
+use super::worker::Core;
+use super::{Local, Mode, OwnedDestination, OwnedSource};
+use crate::Result;
+use crate::raw::{Buffer, Completion, Guard, Hook, RequestId, Started};
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{self, Poll};
+use std::time::Instant;
+
+enum State {
+    Running(Arc<Core>, RequestId),
+    Ended(Completion),
+}
+
+/// An operation under way that owns its buffer `B`, and gives it back with a `T` or an error.
+///
+/// As a future it needs no particular runtime: it makes progress when polled, unless
+/// [`Worker::block_on`](super::Worker::block_on) or the tokio driver does that and lets it sleep.
+///
+/// Dropping it is safe at any stage. A receive that has not matched is cancelled; anything else
+/// runs on, and the worker frees the buffer afterwards. Forgetting it leaks the buffer.
+///
+/// ```
+/// let worker = ucp::Context::new()?.worker()?;
+/// let receive = worker.start_recv(7, vec![0; 16]);
+/// worker.connect(worker.address())?.send(7, "ping")?;
+/// let (info, buffer) = receive.wait();
+/// assert_eq!(&buffer[..info?.len], b"ping");
+/// # Ok::<(), ucp::Error>(())
+/// ```
+#[must_use = "its result says whether the operation worked"]
+pub struct Request<T, B: 'static, M: Mode = Local> {
+    state: State,
+    /// Taken by the call that returns the result.
+    buffer: Option<B>,
+    convert: fn(&Completion, &B) -> T,
+    /// Whether dropping it should cancel it.
+    receives: bool,
+    mode: PhantomData<M>,
+}
+
+impl<B: OwnedSource, M: Mode> Request<(), B, M> {
+    #[inline(always)]
+    pub(super) fn sending(
+        core: &Arc<Core>,
+        mut data: B,
+        begin: impl FnOnce(&Guard<'_>, Buffer) -> Started,
+    ) -> Self {
+        let buffer = data.source().raw();
+        Self::new(
+            core,
+            begin(&core.raw.lock(), buffer),
+            data,
+            |_, _| (),
+            false,
+        )
+    }
+}
+
+impl<T, B: OwnedDestination, M: Mode> Request<T, B, M> {
+    #[inline(always)]
+    pub(super) fn receiving(
+        core: &Arc<Core>,
+        mut into: B,
+        convert: fn(&Completion, &B) -> T,
+        begin: impl FnOnce(&Guard<'_>, Buffer) -> Started,
+    ) -> Self {
+        let buffer = into.destination().raw();
+        Self::new(core, begin(&core.raw.lock(), buffer), into, convert, true)
+    }
+}
+
+impl<T, B: 'static, M: Mode> Request<T, B, M> {
+    #[inline(always)]
+    fn new(
+        core: &Arc<Core>,
+        started: Started,
+        buffer: B,
+        convert: fn(&Completion, &B) -> T,
+        receives: bool,
+    ) -> Self {
+        let state = match started {
+            Started::Done(completion) => State::Ended(completion),
+            Started::Pending(id) => State::Running(core.clone(), id),
+        };
+        Self {
+            state,
+            buffer: Some(buffer),
+            convert,
+            receives,
+            mode: PhantomData,
+        }
+    }
+
+    /// Whether it has ended. It makes no progress.
+    #[inline]
+    pub fn is_done(&mut self) -> bool {
+        if let State::Running(core, id) = &self.state {
+            let Some(completion) = core.raw.lock().take(*id) else {
+                return false;
+            };
+            self.state = State::Ended(completion);
+        }
+        true
+    }
+
+    #[inline]
+    fn output(&mut self) -> (Result<T>, B) {
+        let (State::Ended(completion), Some(buffer)) = (&mut self.state, self.buffer.take()) else {
+            panic!("a request was polled after it had given its result");
+        };
+        (
+            completion
+                .error
+                .take()
+                .map_or_else(|| Ok((self.convert)(completion, &buffer)), Err),
+            buffer,
+        )
+    }
+
+    /// Waits for its end, or gives it up at the worker's time-out as a blocking call would.
+    ///
+    /// # Panics
+    /// Inside a pack or unpack callback of its worker, where it could never end.
+    #[inline]
+    pub fn wait(mut self) -> (Result<T>, B) {
+        if let State::Running(core, id) = &self.state {
+            let completion = core
+                .wait(core.deadline(), |guard| guard.take(*id))
+                .unwrap_or_else(|cause| {
+                    assert!(cause.kind() != crate::ErrorKind::Busy, "{cause}");
+                    core.reclaim(*id, &cause, true)
+                });
+            self.state = State::Ended(completion);
+        }
+        self.output()
+    }
+
+    /// Waits for its end. If the deadline comes first, it comes back unharmed.
+    pub fn wait_until(mut self, deadline: Instant) -> Result<(Result<T>, B), Self> {
+        if let State::Running(core, id) = &self.state {
+            let Ok(completion) = core.wait(Some(deadline), |guard| guard.take(*id)) else {
+                return Err(self);
+            };
+            self.state = State::Ended(completion);
+        }
+        Ok(self.output())
+    }
+
+    /// Ends it with `Canceled` if nothing has moved yet, which holds for a send that awaits its
+    /// receive too. Otherwise it waits as [`Request::wait`] does, and gives the true outcome.
+    pub fn cancel(self) -> (Result<T>, B) {
+        if let State::Running(core, id) = &self.state {
+            let guard = core.raw.lock();
+            guard.cancel(*id);
+            guard.withdraw(*id);
+        }
+        self.wait()
+    }
+}
+
+impl<T, B: 'static, M: Mode> Unpin for Request<T, B, M> {}
+
+impl<T, B: 'static, M: Mode> Future for Request<T, B, M> {
+    type Output = (Result<T>, B);
+
+    fn poll(mut self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Self::Output> {
+        if let State::Running(core, id) = &self.state {
+            let guard = core.raw.lock();
+            let Some(completion) = guard.take(*id) else {
+                return core.not_ready(&guard, task.waker(), || {
+                    guard.wake_on_completion(*id, task.waker())
+                });
+            };
+            drop(guard);
+            self.state = State::Ended(completion);
+        }
+        Poll::Ready(self.output())
+    }
+}
+
+impl<T, B: 'static, M: Mode> Drop for Request<T, B, M> {
+    #[inline]
+    fn drop(&mut self) {
+        if let State::Running(core, id) = &self.state {
+            abandon(core, *id, self.buffer.take(), self.receives);
+        }
+    }
+}
+
+/// Leaves the buffer to the request, which frees it when it ends.
+#[cold]
+fn abandon<B: 'static>(core: &Core, id: RequestId, buffer: B, cancel: bool) {
+    unsafe fn free<B>(buffer: *mut (), _: Completion) {
+        // SAFETY: this is the box that `abandon` leaked, and a hook runs once.
+        drop(unsafe { Box::from_raw(buffer.cast::<B>()) });
+    }
+    if core.raw.is_inherited() {
+        return;
+    }
+    let guard = core.raw.lock();
+    if cancel {
+        guard.cancel(id);
+    }
+    if guard.take(id).is_none() {
+        // SAFETY: `free` matches the box, and buffers are `Send`. If the hook is refused, it leaks.
+        unsafe {
+            guard.on_completion(
+                id,
+                Hook {
+                    call: free::<B>,
+                    argument: Box::into_raw(Box::new(buffer)).cast(),
+                },
+            )
+        };
+    }
+}
+
+impl<T, B: 'static, M: Mode> std::fmt::Debug for Request<T, B, M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(if matches!(self.state, State::Running(..)) {
+            "Request(running)"
+        } else {
+            "Request(ended)"
+        })
+    }
+}
+
+/// A [`Request`] with no buffer: an atomic, a flush or a close. Dropping it lets it run on.
+#[must_use = "its result says whether the operation worked"]
+pub struct Pending<T, M: Mode = Local>(Request<T, Vec<u8>, M>);
+
+impl<M: Mode> Pending<(), M> {
+    #[inline(always)]
+    pub(super) fn plain(core: &Arc<Core>, begin: impl FnOnce(&Guard<'_>) -> Started) -> Self {
+        Self::fetching(core, 0, |_, _| (), |guard, _| begin(guard))
+    }
+}
+
+impl<T, M: Mode> Pending<T, M> {
+    /// With room for a reply of `len` bytes.
+    #[inline(always)]
+    pub(super) fn fetching(
+        core: &Arc<Core>,
+        len: usize,
+        convert: fn(&Completion, &Vec<u8>) -> T,
+        begin: impl FnOnce(&Guard<'_>, Buffer) -> Started,
+    ) -> Self {
+        let mut request = Request::receiving(core, vec![0; len], convert, begin);
+        request.receives = false;
+        Self(request)
+    }
+
+    /// As [`Request::is_done`].
+    pub fn is_done(&mut self) -> bool {
+        self.0.is_done()
+    }
+
+    /// As [`Request::wait`].
+    pub fn wait(self) -> Result<T> {
+        self.0.wait().0
+    }
+
+    /// As [`Request::wait_until`].
+    pub fn wait_until(self, deadline: Instant) -> Result<Result<T>, Self> {
+        self.0
+            .wait_until(deadline)
+            .map(|(result, _)| result)
+            .map_err(Self)
+    }
+
+    /// As [`Request::cancel`].
+    pub fn cancel(self) -> Result<T> {
+        self.0.cancel().0
+    }
+}
+
+impl<T, M: Mode> Future for Pending<T, M> {
+    type Output = Result<T>;
+
+    fn poll(mut self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Result<T>> {
+        Pin::new(&mut self.0).poll(task).map(|(result, _)| result)
+    }
+}
+
+impl<T, M: Mode> std::fmt::Debug for Pending<T, M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}

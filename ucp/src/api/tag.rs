@@ -1,0 +1,221 @@
+//! Tagged messages. They go to a worker, and match its receives in the order that each endpoint sent them.
+
+use super::worker::Core;
+use super::{
+    Destination, Endpoint, Local, Mode, OwnedDestination, OwnedSource, Request, Source, Worker,
+};
+use crate::Result;
+use crate::raw::{Buffer, Completion, Guard, MessageId, Started};
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+/// Which messages a receive takes. A plain `u64` converts to that exact tag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TagMatch {
+    pub(super) tag: u64,
+    pub(super) mask: u64,
+}
+
+impl TagMatch {
+    /// Every message.
+    pub const ANY: Self = Self::masked(0, 0);
+
+    /// Those whose tag equals `tag` in the bits of `mask`.
+    pub const fn masked(tag: u64, mask: u64) -> Self {
+        Self { tag, mask }
+    }
+}
+
+impl From<u64> for TagMatch {
+    #[inline]
+    fn from(tag: u64) -> Self {
+        Self::masked(tag, u64::MAX)
+    }
+}
+
+/// A message's tag and length.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TagInfo {
+    /// The sender's tag.
+    pub tag: u64,
+    /// Its length in bytes.
+    pub len: usize,
+}
+
+impl TagInfo {
+    #[inline]
+    pub(super) fn of(done: &Completion) -> Self {
+        Self {
+            tag: done.value,
+            len: done.length,
+        }
+    }
+}
+
+impl<M: Mode> Endpoint<M> {
+    /// Sends a message. On return the buffer is free, and the message arrives with no further call.
+    /// A large one, or any while the peer is over its cap, waits for its receive.
+    #[inline]
+    pub fn send<'a>(&self, tag: u64, data: impl Into<Source<'a>>) -> Result<()> {
+        let data = data.into().raw();
+        self.run(|guard| guard.tag_send(self.id, tag, data, false))
+            .map(drop)
+    }
+
+    /// As [`Endpoint::send`], and waits until a receive has matched it.
+    pub fn send_sync<'a>(&self, tag: u64, data: impl Into<Source<'a>>) -> Result<()> {
+        let data = data.into().raw();
+        self.run(|guard| guard.tag_send(self.id, tag, data, true))
+            .map(drop)
+    }
+
+    /// Begins an [`Endpoint::send`].
+    #[inline]
+    pub fn start_send<B: OwnedSource>(&self, tag: u64, data: B) -> Request<(), B, M> {
+        Request::sending(&self.core, data, |guard, data| {
+            guard.tag_send(self.id, tag, data, false)
+        })
+    }
+
+    /// Begins an [`Endpoint::send_sync`].
+    pub fn start_send_sync<B: OwnedSource>(&self, tag: u64, data: B) -> Request<(), B, M> {
+        Request::sending(&self.core, data, |guard, data| {
+            guard.tag_send(self.id, tag, data, true)
+        })
+    }
+}
+
+impl<M: Mode> Worker<M> {
+    /// Receives the oldest message that fits, from any peer. A longer one fills the buffer, loses
+    /// the rest and fails with `Truncated`.
+    ///
+    /// A receive names no peer, so no peer's death ends one that has not matched: use a time-out,
+    /// or cancel it from [`Endpoint::on_failure`].
+    #[inline]
+    pub fn recv<'a>(
+        &self,
+        which: impl Into<TagMatch>,
+        into: impl Into<Destination<'a>>,
+    ) -> Result<TagInfo> {
+        let (which, into) = (which.into(), into.into().raw());
+        let started = self
+            .core
+            .raw
+            .lock()
+            .tag_receive(which.tag, which.mask, into);
+        self.core.finish(started).map(|done| TagInfo::of(&done))
+    }
+
+    /// Begins a [`Worker::recv`].
+    #[inline]
+    pub fn start_recv<B: OwnedDestination>(
+        &self,
+        which: impl Into<TagMatch>,
+        into: B,
+    ) -> Request<TagInfo, B, M> {
+        let which = which.into();
+        Request::receiving(
+            &self.core,
+            into,
+            |done, _| TagInfo::of(done),
+            |guard, into| guard.tag_receive(which.tag, which.mask, into),
+        )
+    }
+
+    /// The oldest message that fits and has no receive yet. It makes no progress.
+    pub fn probe(&self, which: impl Into<TagMatch>) -> Option<TagInfo> {
+        let which = which.into();
+        self.core
+            .raw
+            .lock()
+            .tag_probe(which.tag, which.mask, false)
+            .map(|(_, tag, len)| TagInfo { tag, len })
+    }
+
+    fn claim_in(&self, guard: &Guard<'_>, which: TagMatch) -> Option<Claimed<M>> {
+        let (id, tag, len) = guard.tag_probe(which.tag, which.mask, true)?;
+        Some(Claimed {
+            core: self.core.clone(),
+            id: Some(id),
+            info: TagInfo { tag, len },
+            mode: PhantomData,
+        })
+    }
+
+    /// As [`Worker::probe`], and no other receive can take the message.
+    pub fn try_claim(&self, which: impl Into<TagMatch>) -> Option<Claimed<M>> {
+        let which = which.into();
+        self.claim_in(&self.core.raw.lock(), which)
+    }
+
+    /// Waits for a message and claims it, to learn its length before choosing a buffer.
+    pub fn claim(&self, which: impl Into<TagMatch>) -> Result<Claimed<M>> {
+        let which = which.into();
+        self.core
+            .wait(self.core.deadline(), |guard| self.claim_in(guard, which))
+    }
+
+    /// The future of [`Worker::claim`]. Dropping it loses nothing.
+    pub async fn claim_async(&self, which: impl Into<TagMatch>) -> Result<Claimed<M>> {
+        let which = which.into();
+        self.core
+            .until(|guard| self.claim_in(guard, which).map(Ok))
+            .await
+    }
+}
+
+/// A message that only its holder can receive. Dropping it throws the message away.
+pub struct Claimed<M: Mode = Local> {
+    core: Arc<Core>,
+    id: Option<MessageId>,
+    info: TagInfo,
+    mode: PhantomData<M>,
+}
+
+impl<M: Mode> Claimed<M> {
+    /// Its tag and length.
+    pub fn info(&self) -> TagInfo {
+        self.info
+    }
+
+    fn begin(&mut self, guard: &Guard<'_>, into: Buffer) -> Started {
+        self.id
+            .take()
+            .map_or(Started::done(0, 0), |id| guard.receive_claimed(id, into))
+    }
+
+    /// Receives it, as [`Worker::recv`] would.
+    pub fn recv<'a>(mut self, into: impl Into<Destination<'a>>) -> Result<TagInfo> {
+        let (core, into) = (self.core.clone(), into.into().raw());
+        let started = self.begin(&core.raw.lock(), into);
+        core.finish(started).map(|done| TagInfo::of(&done))
+    }
+
+    /// Begins a [`Claimed::recv`].
+    pub fn start_recv<B: OwnedDestination>(mut self, into: B) -> Request<TagInfo, B, M> {
+        Request::receiving(
+            &self.core.clone(),
+            into,
+            |done, _| TagInfo::of(done),
+            |guard, into| self.begin(guard, into),
+        )
+    }
+}
+
+impl<M: Mode> Drop for Claimed<M> {
+    fn drop(&mut self) {
+        if let Some(id) = self.id.filter(|_| !self.core.raw.is_inherited()) {
+            let guard = self.core.raw.lock();
+            if let Started::Pending(request) = guard.receive_claimed(id, Buffer::EMPTY) {
+                guard.discard(request);
+            }
+        }
+    }
+}
+
+impl<M: Mode> std::fmt::Debug for Claimed<M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Claimed").field(&self.info).finish()
+    }
+}

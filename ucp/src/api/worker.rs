@@ -1,0 +1,262 @@
+//! The worker: progress, sleeping, and the calls that concern all its endpoints.
+
+use super::{Endpoint, Local, Mode, Pending, Shared};
+use crate::raw::{self, RequestId};
+use crate::{Address, Context, Counters, Error, LanePlan, Notification, Result, Signaller};
+use parking_lot::Mutex;
+use std::marker::PhantomData;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+/// What a worker shares with its endpoints and requests. The flags change under the worker's lock.
+pub(crate) struct Core {
+    pub raw: raw::Worker,
+    pub owner: Weak<Owner>,
+    /// In nanoseconds; `u64::MAX` is none.
+    timeout: AtomicU64,
+    /// Whether a waiting thread has taken on sleeping on the descriptor.
+    pub watched: AtomicBool,
+    /// How many callers make progress for futures.
+    pub drivers: AtomicUsize,
+    /// The lists of scopes that have ended, for the next ones.
+    pub spare_lists: Mutex<Vec<Vec<RequestId>>>,
+}
+
+impl Core {
+    pub fn timeout(&self) -> Option<Duration> {
+        Some(self.timeout.load(Relaxed))
+            .filter(|&nanos| nanos != u64::MAX)
+            .map(Duration::from_nanos)
+    }
+}
+
+/// Only workers hold this, so that a handler which holds an endpoint does not keep the worker open.
+pub(crate) struct Owner(Arc<Core>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        if !self.0.raw.is_inherited() {
+            self.0.raw.lock().shut_down();
+        }
+    }
+}
+
+/// Sends, receives and serves its context's regions, but only while somebody calls it: there is no
+/// hidden thread. Every call that waits makes progress.
+///
+/// Clones name the same worker. Dropping the last one ends its links and fails what is outstanding
+/// with `Closed`, so a handler should use [`Message::worker`](super::Message::worker) rather than
+/// hold a clone. Sends that have completed still arrive.
+pub struct Worker<M: Mode = Local> {
+    pub(super) core: Arc<Core>,
+    _owner: Arc<Owner>,
+    mode: PhantomData<M>,
+}
+
+impl<M: Mode> Clone for Worker<M> {
+    fn clone(&self) -> Self {
+        Self::of(self._owner.clone())
+    }
+}
+
+impl Context {
+    /// A worker for the calling thread. It shares no lock with any other.
+    pub fn worker(&self) -> Result<Worker> {
+        // SAFETY: everything that can reach the worker carries `Local`, and so stays on this thread.
+        Ok(Worker::new(unsafe { raw::Worker::new(self, false) }?))
+    }
+
+    /// A worker that threads can share or pass on.
+    pub fn shared_worker(&self) -> Result<Worker<Shared>> {
+        // SAFETY: it has its lock, and `Fits<Shared>` and the buffer traits ask for `Send`.
+        Ok(Worker::new(unsafe { raw::Worker::new(self, true) }?))
+    }
+}
+
+impl<M: Mode> Worker<M> {
+    fn new(raw: raw::Worker) -> Self {
+        Self::of(Arc::new_cyclic(|owner| {
+            let (timeout, owner) = (u64::MAX.into(), owner.clone());
+            Owner(Arc::new(Core {
+                raw,
+                owner,
+                timeout,
+                watched: false.into(),
+                drivers: 0.into(),
+                spare_lists: Mutex::default(),
+            }))
+        }))
+    }
+
+    pub(super) fn of(owner: Arc<Owner>) -> Self {
+        Self {
+            core: owner.0.clone(),
+            _owner: owner,
+            mode: PhantomData,
+        }
+    }
+
+    /// Its context.
+    pub fn context(&self) -> &Context {
+        self.core.raw.context()
+    }
+
+    /// What peers need to reach it.
+    pub fn address(&self) -> &Address {
+        self.core.raw.address()
+    }
+
+    /// Its open lanes, with their limits and protocol ranges.
+    pub fn lanes(&self) -> &[LanePlan] {
+        self.core.raw.lanes()
+    }
+
+    /// The lanes of its context that it could not open, and why.
+    pub fn missing_lanes(&self) -> &[(&'static str, Error)] {
+        self.core.raw.missing_lanes()
+    }
+
+    /// An endpoint to the worker at `address`, on the best lane that reaches it. It does not wait
+    /// for the peer. The nth endpoint to a peer pairs with the peer's nth to this worker.
+    pub fn connect(&self, address: &Address) -> Result<Endpoint<M>> {
+        self.connect_channel(address, 0)
+    }
+
+    /// As [`Worker::connect`], on a channel. Each channel has its own ring, socket or queue pair,
+    /// and so its own order. Endpoints pair within their channel.
+    pub fn connect_channel(&self, address: &Address, channel: u16) -> Result<Endpoint<M>> {
+        Ok(Endpoint::owned(
+            &self.core,
+            self.core.raw.lock().connect(address, channel)?,
+        ))
+    }
+
+    /// Takes what has arrived, sends what waits and runs handlers, without waiting. Returns how
+    /// much happened.
+    #[inline]
+    pub fn progress(&self) -> usize {
+        self.core.raw.lock().progress()
+    }
+
+    /// Makes progress, and sleeps while there is none, until `done` holds or the deadline passes.
+    ///
+    /// Only this worker's own events wake it. A peer's put into library memory is none: use a
+    /// notification, or spin on [`Worker::progress`].
+    pub fn progress_until(
+        &self,
+        deadline: Option<Instant>,
+        mut done: impl FnMut() -> bool,
+    ) -> Result<()> {
+        self.core.wait(deadline, |_| done().then_some(()))
+    }
+
+    /// Runs a future on this thread, making progress and sleeping meanwhile.
+    pub fn block_on<F: Future>(&self, future: F) -> F::Output {
+        self.core.block_on(future)
+    }
+
+    /// Limits every later blocking call and scope; `None`, the default, lets them wait for ever.
+    ///
+    /// A call that runs out of time fails with `TimedOut`. If part of its operation had left by
+    /// then, its endpoint fails with it, as if closed by force.
+    pub fn set_timeout(&self, timeout: Option<Duration>) {
+        self.core.timeout.store(
+            timeout
+                .and_then(|timeout| timeout.as_nanos().try_into().ok())
+                .unwrap_or(u64::MAX),
+            Relaxed,
+        );
+    }
+
+    /// The limit that [`Worker::set_timeout`] set.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.core.timeout()
+    }
+
+    /// Prepares to sleep on its descriptor ([`AsFd`]), and says whether that is safe: then no wakeup
+    /// is lost. If not, make progress and ask again.
+    pub fn arm(&self) -> bool {
+        self.core.raw.lock().arm()
+    }
+
+    /// Sleeps until there may be something to progress, a [`Signaller`] fires or the deadline passes.
+    pub fn wait(&self, deadline: Option<Instant>) {
+        if self.arm() {
+            ucs::event::wait_readable(
+                self.as_fd(),
+                deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
+            );
+        }
+    }
+
+    /// A way for any thread to end a [`Worker::wait`].
+    pub fn signaller(&self) -> Signaller {
+        self.core.raw.signaller()
+    }
+
+    /// Waits until the puts, gets and atomics of all its endpoints have taken effect. An endpoint
+    /// that has failed makes this fail, once, only if it lost one.
+    pub fn flush(&self) -> Result<()> {
+        let started = self.core.raw.lock().flush_all();
+        self.core.finish(started).map(drop)
+    }
+
+    /// Begins a [`Worker::flush`].
+    pub fn start_flush(&self) -> Pending<(), M> {
+        Pending::plain(&self.core, |guard| guard.flush_all())
+    }
+
+    /// [`Endpoint::fence`] for every endpoint.
+    pub fn fence(&self) -> Result<()> {
+        self.core.raw.lock().fence_all()
+    }
+
+    /// The oldest notification of a put, if one has come. It makes no progress.
+    pub fn try_notification(&self) -> Option<Notification> {
+        self.core.raw.lock().notification(None).ok()?
+    }
+
+    /// Waits for a notification.
+    pub fn notification(&self) -> Result<Notification> {
+        self.core.wait(self.core.deadline(), |guard| {
+            guard.notification(None).transpose()
+        })?
+    }
+
+    /// The future of [`Worker::notification`]. Dropping it loses nothing.
+    pub async fn notification_async(&self) -> Result<Notification> {
+        self.core
+            .until(|guard| guard.notification(None).transpose())
+            .await
+    }
+
+    /// What its protocols have sent so far.
+    pub fn counters(&self) -> Counters {
+        self.core.raw.lock().counters()
+    }
+
+    /// The memory that it holds for messages and stream data that nobody has received.
+    pub fn unexpected_bytes(&self) -> usize {
+        self.core.raw.lock().unexpected_bytes()
+    }
+
+    /// How many peers, endpoints and requests it holds, for rucx's leak tests.
+    #[doc(hidden)]
+    pub fn census(&self) -> [usize; 3] {
+        self.core.raw.lock().census()
+    }
+}
+
+impl<M: Mode> AsFd for Worker<M> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.core.raw.descriptor()
+    }
+}
+
+impl<M: Mode> std::fmt::Debug for Worker<M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Worker({})", self.address().worker())
+    }
+}

@@ -1,0 +1,166 @@
+//! The context: settings, the lanes that this machine offers, and the regions that all its workers serve.
+
+use crate::memory::table::RegionTable;
+use std::sync::Arc;
+use ucs::{Error, Result, Settings, error};
+use uct::{Device, Domain, Driver};
+
+/// What the workers of one application share. Clones name the same context, on any thread.
+///
+/// ```
+/// let context = ucp::Context::builder().set("UCX_TLS", "sm,self").build()?;
+/// assert!(context.lanes().iter().any(|lane| lane.name == "shm" && lane.unavailable.is_none()));
+/// # Ok::<(), ucp::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Context(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub settings: Settings,
+    pub drivers: Vec<Arc<dyn Driver>>,
+    pub missing: Vec<(&'static str, Error)>,
+    pub domain: Option<Arc<dyn Domain>>,
+    pub regions: RegionTable,
+}
+
+/// A lane as a context found it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LaneStatus {
+    /// `self`, `shm`, `tcp`, `rc_verbs` or `dc`.
+    pub name: &'static str,
+    /// The devices that it uses.
+    pub devices: Vec<Device>,
+    /// Why it cannot be used, if so.
+    pub unavailable: Option<Error>,
+}
+
+impl Context {
+    /// A context with the settings of the `UCX_*` variables.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Starts from the `UCX_*` variables, and lets the program change them.
+    pub fn builder() -> ContextBuilder {
+        ContextBuilder {
+            settings: Settings::from_env(),
+            drivers: Vec::new(),
+        }
+    }
+
+    /// The settings in force.
+    pub fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+
+    /// Every lane, the usable ones first.
+    pub fn lanes(&self) -> Vec<LaneStatus> {
+        let found = self
+            .0
+            .drivers
+            .iter()
+            .map(|driver| (driver.name(), driver.devices(), None));
+        let missing = self
+            .0
+            .missing
+            .iter()
+            .map(|(name, why)| (*name, Vec::new(), Some(why.clone())));
+        found
+            .chain(missing)
+            .map(|(name, devices, unavailable)| LaneStatus {
+                name,
+                devices,
+                unavailable,
+            })
+            .collect()
+    }
+}
+
+impl std::fmt::Debug for Context {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let lanes: Vec<_> = self.0.drivers.iter().map(|driver| driver.name()).collect();
+        f.debug_struct("Context")
+            .field("lanes", &lanes)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Chooses the settings of a [`Context`]. The first bad value is reported by [`build`](Self::build).
+#[must_use]
+pub struct ContextBuilder {
+    settings: Result<Settings>,
+    drivers: Vec<Arc<dyn Driver>>,
+}
+
+impl ContextBuilder {
+    /// Sets one setting by its variable's name, with or without `UCX_`.
+    pub fn set(mut self, name: &str, value: impl ToString) -> Self {
+        self.settings = self.settings.and_then(|mut settings| {
+            settings.set(name, &value.to_string())?;
+            Ok(settings)
+        });
+        self
+    }
+
+    /// Replaces all settings, those from the variables included.
+    pub fn settings(mut self, settings: Settings) -> Self {
+        self.settings = Ok(settings);
+        self
+    }
+
+    /// Adds a lane. A context that is given any uses none of the built-in ones.
+    pub fn driver(mut self, driver: Arc<dyn Driver>) -> Self {
+        self.drivers.push(driver);
+        self
+    }
+
+    /// Looks for the lanes. It fails if a setting is bad, or if no lane is left.
+    pub fn build(self) -> Result<Context> {
+        let (settings, mut drivers, mut missing) = (self.settings?, self.drivers, Vec::new());
+        settings.validate()?;
+        if let Some(level) = settings.log_level {
+            ucs::log::to_stderr(level);
+        }
+        Settings::warn_of_unknown_variables();
+        let mut causes = String::new();
+        for probe in if drivers.is_empty() {
+            uct::probe(&settings)
+        } else {
+            Vec::new()
+        } {
+            match probe.driver {
+                Ok(driver) => drivers.push(driver),
+                Err(why) => {
+                    if probe.wanted {
+                        causes += &format!("; {}: {why}", probe.name);
+                    }
+                    missing.push((probe.name, why));
+                }
+            }
+        }
+        if drivers.is_empty() {
+            if causes.is_empty() {
+                causes = "; the lanes are self, shm, tcp, rc_verbs and dc".into();
+            }
+            return Err(error!(
+                NoDevice,
+                "UCX_TLS={} leaves no usable lane{causes}", settings.lanes
+            ));
+        }
+        let names: Vec<_> = drivers.iter().map(|driver| driver.name()).collect();
+        tracing::info!(
+            "rucx {} is in use, with the lanes {}",
+            crate::VERSION,
+            names.join(", ")
+        );
+        let domain = drivers.iter().find_map(|driver| driver.domain());
+        Ok(Context(Arc::new(Shared {
+            settings,
+            drivers,
+            missing,
+            domain,
+            regions: RegionTable::default(),
+        })))
+    }
+}

@@ -1,0 +1,253 @@
+//! A pair: this worker and one channel of another. Its endpoints share its link, credit and queues.
+
+use super::control::Control;
+use crate::Address;
+use crate::memory::key::Description;
+use crate::proto::{assembly::Assembly, credit::Credit};
+use foldhash::HashMap;
+use smallvec::SmallVec;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{OnceLock, Weak};
+use ucs::Error;
+use ucs::memory::Mapping;
+use ucs::slab::{Handle, Slab};
+use uct::{Link, WorkerId};
+
+pub(crate) struct Pair {
+    /// The way out. Frames may also come in on the peer's own choice of lane, which `links` adds.
+    pub lane: usize,
+    pub link: Link,
+    pub credit: Credit,
+    /// Whether any frame has been sent.
+    pub spoken: bool,
+    pub links: SmallVec<[(usize, Link); 1]>,
+    pub peer: WorkerId,
+    pub channel: u32,
+    /// Unknown while only the peer has connected.
+    pub address: Option<Address>,
+
+    /// Replies and control frames, which no fence or credit holds back.
+    pub control: VecDeque<Control>,
+    /// The endpoints that have something to send, in turn.
+    pub waiting: VecDeque<Handle>,
+    pub on_agenda: bool,
+    /// Whether the control queue had the last turn.
+    pub control_went: bool,
+    /// Whether the lane holds frames that it has not written, and the requests that wait for that.
+    pub gathered: bool,
+    pub unwritten: Vec<Handle>,
+    /// The request whose message is under way in fragments, and the peer's such message.
+    pub fragmenting: Handle,
+    pub assembly: Option<Assembly>,
+
+    pub endpoints: HashMap<u32, Handle>,
+    /// The number of the next endpoint that this side makes by address.
+    pub next_number: u32,
+    /// The endpoints that the peer closed before this side made theirs.
+    pub closed_early: Numbers,
+    /// Reply endpoints whose other end has closed, oldest first.
+    pub retired: VecDeque<Handle>,
+    /// Keys that wait for their region's file.
+    pub wanted_files: Vec<(Description, Weak<OnceLock<Mapping>>)>,
+}
+
+/// A set of numbers, kept as ranges from their first to their last.
+#[derive(Default)]
+pub(crate) struct Numbers(BTreeMap<u32, u32>);
+
+impl Numbers {
+    pub fn insert(&mut self, number: u32) {
+        let last = number
+            .checked_add(1)
+            .and_then(|next| self.0.remove(&next))
+            .unwrap_or(number);
+        match self.0.range_mut(..=number).next_back() {
+            Some((_, end)) if end.saturating_add(1) >= number => *end = last.max(*end),
+            _ => drop(self.0.insert(number, last)),
+        }
+    }
+
+    pub fn contains(&self, number: u32) -> bool {
+        self.0
+            .range(..=number)
+            .next_back()
+            .is_some_and(|(_, &last)| number <= last)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Route {
+    pair: Handle,
+    /// The same, until the pair has broken the protocol.
+    heard: Handle,
+}
+
+const NO_ROUTE: Route = Route {
+    pair: Handle::NONE,
+    heard: Handle::NONE,
+};
+
+/// The links of one lane.
+#[derive(Default)]
+struct Routes {
+    by_link: Vec<Route>,
+    count: usize,
+}
+
+/// Every pair of a worker, found by peer or by link.
+pub(crate) struct Pairs {
+    pub slots: Slab<Pair>,
+    by_peer: HashMap<(WorkerId, u32), Handle>,
+    routes: Vec<Routes>,
+    /// A bit for each lane that has a link.
+    pub linked: u32,
+    /// The pairs that have something to send.
+    pub agenda: VecDeque<Handle>,
+    /// The pairs that have failed and are yet to be buried.
+    pub broken: Vec<(Handle, Error)>,
+    /// How many pairs are `gathered`.
+    pub gathering: usize,
+}
+
+impl Pairs {
+    pub fn new(lanes: usize) -> Self {
+        Self {
+            slots: Slab::default(),
+            by_peer: HashMap::default(),
+            routes: (0..lanes).map(|_| Routes::default()).collect(),
+            linked: 0,
+            agenda: VecDeque::new(),
+            broken: Vec::new(),
+            gathering: 0,
+        }
+    }
+
+    pub fn find(&self, peer: WorkerId, channel: u32) -> Option<Handle> {
+        self.by_peer.get(&(peer, channel)).copied()
+    }
+
+    /// Adds a link to its pair, which is made if this is its first.
+    pub fn link_up(&mut self, lane: usize, link: Link, peer: WorkerId, channel: u32) -> Handle {
+        let id = *self.by_peer.entry((peer, channel)).or_insert_with(|| {
+            self.slots.insert(Pair {
+                lane,
+                link,
+                credit: Credit::default(),
+                spoken: false,
+                links: SmallVec::new(),
+                peer,
+                channel,
+                address: None,
+                control: VecDeque::new(),
+                waiting: VecDeque::new(),
+                on_agenda: false,
+                control_went: false,
+                gathered: false,
+                unwritten: Vec::new(),
+                fragmenting: Handle::NONE,
+                assembly: None,
+                endpoints: HashMap::default(),
+                next_number: 0,
+                closed_early: Numbers::default(),
+                retired: VecDeque::new(),
+                wanted_files: Vec::new(),
+            })
+        });
+        if let Some(pair) = self.slots.get_mut(id) {
+            pair.links.push((lane, link));
+        }
+        let (routes, index) = (&mut self.routes[lane], link.0 as usize);
+        routes
+            .by_link
+            .resize(routes.by_link.len().max(index + 1), NO_ROUTE);
+        routes.by_link[index] = Route {
+            pair: id,
+            heard: id,
+        };
+        routes.count += 1;
+        self.linked |= 1 << lane;
+        id
+    }
+
+    /// Forgets a link, and returns its pair.
+    pub fn link_down(&mut self, lane: usize, link: Link) -> Option<Handle> {
+        let routes = &mut self.routes[lane];
+        let id = std::mem::replace(routes.by_link.get_mut(link.0 as usize)?, NO_ROUTE).pair;
+        self.slots
+            .get_mut(id)?
+            .links
+            .retain(|known| *known != (lane, link));
+        routes.count -= 1;
+        if routes.count == 0 {
+            self.linked &= !(1 << lane);
+        }
+        Some(id)
+    }
+
+    /// The pair whose frames come on this link, or a handle that finds none.
+    #[inline(always)]
+    pub fn heard_on(&self, lane: usize, link: Link) -> Handle {
+        self.routes[lane]
+            .by_link
+            .get(link.0 as usize)
+            .map_or(Handle::NONE, |route| route.heard)
+    }
+
+    /// Books the pair's burial. From now on its peer gets a new pair.
+    #[cold]
+    pub fn fail(&mut self, id: Handle, cause: Error) {
+        let Some(pair) = self.slots.get(id) else {
+            return;
+        };
+        if self.find(pair.peer, pair.channel) == Some(id) {
+            self.by_peer.remove(&(pair.peer, pair.channel));
+            self.broken.push((id, cause));
+        }
+    }
+
+    /// As [`Pairs::fail`], and nothing more that it sends is read.
+    #[cold]
+    pub fn expel(&mut self, id: Handle, cause: Error) {
+        tracing::warn!("dropping a peer: {cause}");
+        for &(lane, link) in self.slots.get(id).map_or(&[][..], |pair| &pair.links) {
+            self.routes[lane].by_link[link.0 as usize].heard = Handle::NONE;
+        }
+        self.fail(id, cause);
+    }
+
+    /// Puts the pair on the agenda, and returns it.
+    #[inline]
+    pub fn list(&mut self, id: Handle) -> Option<&mut Pair> {
+        let pair = self.slots.get_mut(id)?;
+        if !std::mem::replace(&mut pair.on_agenda, true) {
+            self.agenda.push_back(id);
+        }
+        Some(pair)
+    }
+
+    /// Queues a reply or control frame, unless the pair is gone.
+    #[inline]
+    pub fn post(&mut self, id: Handle, control: Control) {
+        if let Some(pair) = self.list(id) {
+            pair.control.push_back(control);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Numbers;
+
+    #[test]
+    fn neighbouring_numbers_share_a_range() {
+        let mut numbers = Numbers::default();
+        [3, 1, 2, 2, 4, 9, u32::MAX]
+            .into_iter()
+            .for_each(|n| numbers.insert(n));
+        assert_eq!(
+            (0..11).filter(|&n| numbers.contains(n)).collect::<Vec<_>>(),
+            [1, 2, 3, 4, 9]
+        );
+        assert_eq!(numbers.0.len(), 3);
+    }
+}

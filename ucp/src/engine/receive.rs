@@ -1,0 +1,168 @@
+//! Takes a lane's reports, and hands each frame to its protocol.
+//!
+//! Every frame is untrusted. One that no rucx would send ends its pair and nothing else.
+
+use super::control::Control;
+use super::request::Op;
+use super::state::State;
+use super::{connect, lifecycle};
+use crate::memory::buffer::Arrived;
+use crate::proto::rendezvous::Envelope;
+use crate::proto::{
+    am, assembly, atomic, credit, device, get, put, rendezvous, rma, stream, tag, wire,
+};
+use ucs::memory::SharedFile;
+use ucs::slab::Handle;
+use ucs::{Error, Result, View};
+use uct::{Header, Incoming, Link, Sink, Token, WorkerId};
+
+pub(crate) struct Receiver<'a> {
+    pub state: &'a mut State,
+    pub lane: usize,
+}
+
+impl Sink for Receiver<'_> {
+    fn up(&mut self, link: Link, peer: WorkerId, channel: u32) {
+        self.state.pairs.link_up(self.lane, link, peer, channel);
+    }
+
+    fn down(&mut self, link: Link, cause: Error) {
+        if let Some(pair) = self.state.pairs.link_down(self.lane, link) {
+            self.state.pairs.fail(pair, cause);
+        }
+    }
+
+    fn frame(&mut self, link: Link, header: &Header, body: View<'_>) {
+        let (state, pair) = self.heard(link);
+        let result = match header.kind {
+            _ if pair == Handle::NONE => Ok(()),
+            wire::TAG => tag::arrive(state, pair, header.words[0], body, None),
+            wire::AM => am::arrive(state, pair, header.words[0], body),
+            wire::PUT => {
+                put::arrive(state, pair, header, body);
+                Ok(())
+            }
+            _ => other_frame(state, pair, header, body),
+        };
+        if let Err(cause) = result {
+            state.pairs.expel(pair, cause);
+        }
+    }
+
+    fn piece(&mut self, link: Link, header: &Header, body: &mut dyn Incoming) {
+        let (state, pair) = self.heard(link);
+        if pair == Handle::NONE {
+            body.discard();
+        } else if let Err(cause) = bulk(state, pair, header, body) {
+            body.discard();
+            state.pairs.expel(pair, cause);
+        }
+    }
+
+    fn written(&mut self, link: Link) {
+        let lane = self.lane;
+        let (state, id) = self.heard(link);
+        let Some(pair) = state
+            .pairs
+            .slots
+            .get_mut(id)
+            .filter(|pair| (pair.lane, pair.link) == (lane, link))
+        else {
+            return;
+        };
+        state.pairs.gathering -= usize::from(std::mem::take(&mut pair.gathered));
+        let mut requests = std::mem::take(&mut pair.unwritten);
+        requests
+            .drain(..)
+            .for_each(|request| state.release(request));
+        if let Some(pair) = state.pairs.slots.get_mut(id) {
+            pair.unwritten = requests;
+        }
+    }
+
+    fn completed(&mut self, token: Token, fetched: View<'_>) {
+        device::completed(self.state, token, fetched);
+    }
+
+    fn notified(&mut self, link: Link, value: u32) {
+        let (state, pair) = self.heard(link);
+        if let Err(cause) = rma::notify(state, pair, value) {
+            state.pairs.expel(pair, cause);
+        }
+    }
+
+    fn file(&mut self, link: Link, name: u64, file: SharedFile) {
+        let (state, pair) = self.heard(link);
+        rma::file_arrived(state, pair, name, &file);
+    }
+}
+
+impl Receiver<'_> {
+    #[inline(always)]
+    fn heard(&mut self, link: Link) -> (&mut State, Handle) {
+        let pair = self.state.pairs.heard_on(self.lane, link);
+        (self.state, pair)
+    }
+}
+
+#[inline(never)]
+fn other_frame(state: &mut State, pair: Handle, header: &Header, body: View<'_>) -> Result<()> {
+    let [first, second, third, fourth] = header.words;
+    match header.kind {
+        wire::GET => get::arrive(state, pair, header),
+        wire::ATOMIC => return atomic::arrive(state, pair, [first, second, third, fourth], body),
+        wire::NOTIFY => return put::notified(state, pair, first, second as u32),
+        wire::FLUSH => state.pairs.post(pair, Control::frame(wire::ACK, [first])),
+        wire::ACK => acknowledge(state, pair, first),
+        wire::FAIL => {
+            if let Some((id, _)) = state.requests.named(pair, first) {
+                lifecycle::give_up(state, id, wire::failure(second), false);
+            }
+        }
+        wire::FAULT => put::fault(state, pair, first as u32, wire::failure(second)),
+        wire::WANT_FILE => state.pairs.post(pair, Control::File(first)),
+        wire::TAG_SYNC => return tag::arrive(state, pair, first, body, Some(second)),
+        wire::TAG_ENVELOPE => tag::arrive_envelope(state, first, Envelope::read(pair, body)?),
+        wire::STREAM_ENVELOPE => {
+            stream::arrive_envelope(state, first as u32, Envelope::read(pair, body)?)
+        }
+        wire::PULL => rendezvous::pulled(state, pair, [first, second, third]),
+        wire::ABORT => assembly::abort(state, pair, &wire::failure(0)),
+        wire::REVOKE => tag::revoke(state, pair, first),
+        wire::ASK => credit::grant(state, pair, Some(first as usize)),
+        wire::GRANT => credit::granted(state, pair, first as usize, second),
+        wire::HELLO => connect::greeted(state, pair, first as u32),
+        wire::CLOSE => lifecycle::closed_by_peer(state, pair, first as u32),
+        _ => return bulk(state, pair, header, &mut Arrived::new(body)),
+    }
+    Ok(())
+}
+
+/// The frames whose bodies may come by zcopy.
+fn bulk(state: &mut State, pair: Handle, header: &Header, body: &mut dyn Incoming) -> Result<()> {
+    match header.kind {
+        wire::PUT => {
+            put::arrive_piece(state, pair, header, body);
+            Ok(())
+        }
+        wire::DATA => rendezvous::data(state, pair, header.words[0], body),
+        wire::TAG_FIRST | wire::AM_FIRST | wire::MORE => {
+            assembly::arrive(state, pair, header, body)
+        }
+        wire::STREAM => stream::arrive(state, pair, header.words[0] as u32, body),
+        kind => Err(wire::violation(&format!("a frame of kind {kind}"))),
+    }
+}
+
+/// Releases a request from waiting for the peer's word, once.
+fn acknowledge(state: &mut State, pair: Handle, token: u64) {
+    let Some((id, request)) = state.requests.named(pair, token) else {
+        return;
+    };
+    match &mut request.op {
+        Op::Flush(flush) if flush.unanswered => flush.unanswered = false,
+        Op::Offered { .. } => request.op = Op::Waiting,
+        _ => return,
+    }
+    state.release(id);
+}

@@ -1,0 +1,389 @@
+//! The caller's side of an operation: one range, a list of ranges, or pack and unpack callbacks.
+
+use std::ptr::NonNull;
+use ucs::{Result, View, ViewMut, error};
+use uct::Incoming;
+
+/// Produces the bytes of a message, for data that is not laid out as it travels.
+///
+/// It runs inside the worker, so calls on that worker fail with `Busy` meanwhile.
+pub trait Pack {
+    /// How many bytes the message has.
+    fn packed_len(&self) -> usize;
+
+    /// Writes the bytes from `offset` to the start of `out`, and returns how many: at least one,
+    /// but not necessarily all that fit. An offset may be asked for again.
+    fn pack(&mut self, offset: usize, out: &mut [u8]) -> Result<usize>;
+}
+
+/// Takes the bytes of a message. It runs inside the worker, as [`Pack`] does.
+pub trait Unpack {
+    /// The most bytes that it takes.
+    fn capacity(&self) -> usize;
+
+    /// Takes the bytes at `offset`. Pieces come in order.
+    fn unpack(&mut self, offset: usize, bytes: &[u8]) -> Result<()>;
+}
+
+/// One range of a scatter-gather list, laid out as C's `struct iovec`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Span {
+    /// The first byte. With no bytes it may be null.
+    pub start: *mut u8,
+    /// How many bytes.
+    pub len: usize,
+}
+static_assertions::assert_eq_size!(Span, libc::iovec);
+
+#[derive(Clone, Copy, Debug)]
+enum Shape {
+    Flat(*mut u8),
+    /// `current` is the span that begins at byte `base`.
+    List {
+        first: *const Span,
+        current: u32,
+        base: usize,
+    },
+    Packed(NonNull<dyn Pack>),
+    Unpacked(NonNull<dyn Unpack>),
+}
+
+/// Borrows the caller's data without a lifetime. Making one is the unsafe step: what it points to
+/// must stay valid until every operation that was given it has completed. A source is only read; a
+/// destination must not be referenced meanwhile.
+#[derive(Clone, Copy, Debug)]
+pub struct Buffer {
+    shape: Shape,
+    len: usize,
+}
+
+/// Where lists are gathered and callbacks pack. It remembers what it holds, so that a fragment that
+/// found no room is not packed again on every turn.
+#[derive(Default)]
+pub(crate) struct Scratch {
+    bytes: Vec<u8>,
+    holds: Option<(u64, usize, usize)>,
+}
+
+impl Scratch {
+    pub fn room(&mut self, len: usize) -> &mut [u8] {
+        self.holds = None;
+        if self.bytes.len() < len {
+            self.bytes.resize(len, 0);
+        }
+        &mut self.bytes[..len]
+    }
+
+    /// `first` and then `second`, as one range.
+    pub fn join(&mut self, first: View<'_>, second: &[u8]) -> View<'_> {
+        let room = self.room(first.len() + second.len());
+        ViewMut::from(&mut *room).copy_from(first);
+        room[first.len()..].copy_from_slice(second);
+        View::from(&*room)
+    }
+}
+
+impl Buffer {
+    /// No bytes.
+    pub const EMPTY: Self = Self {
+        shape: Shape::Flat(std::ptr::dangling_mut()),
+        len: 0,
+    };
+
+    /// `len` bytes at `start`, which may be null if there are none.
+    ///
+    /// # Safety
+    /// See [`Buffer`].
+    #[inline]
+    pub unsafe fn flat(start: *const u8, len: usize) -> Self {
+        Self {
+            shape: Shape::Flat(start.cast_mut()),
+            len,
+        }
+    }
+
+    /// The ranges of `spans`, one after another.
+    ///
+    /// # Safety
+    /// See [`Buffer`]; it holds for the list itself too, which must not change.
+    pub unsafe fn list(spans: &[Span]) -> Result<Self> {
+        let len = spans
+            .iter()
+            .try_fold(0isize, |sum, span| sum.checked_add_unsigned(span.len));
+        match (spans, len) {
+            ([], _) => Ok(Self::EMPTY),
+            ([only], _) => Ok(Self {
+                shape: Shape::Flat(only.start),
+                len: only.len,
+            }),
+            (_, Some(len)) if u32::try_from(spans.len()).is_ok() => Ok(Self {
+                shape: Shape::List {
+                    first: spans.as_ptr(),
+                    current: 0,
+                    base: 0,
+                },
+                len: len as usize,
+            }),
+            _ => Err(error!(
+                InvalidInput,
+                "the scatter-gather list is longer than memory"
+            )),
+        }
+    }
+
+    /// A source of `len` bytes that `packer` produces.
+    ///
+    /// # Safety
+    /// See [`Buffer`]; nobody else may use `packer` meanwhile.
+    pub unsafe fn packed(packer: NonNull<dyn Pack>, len: usize) -> Self {
+        Self {
+            shape: Shape::Packed(packer),
+            len,
+        }
+    }
+
+    /// A destination for up to `len` bytes that `unpacker` takes.
+    ///
+    /// # Safety
+    /// As [`Buffer::packed`].
+    pub unsafe fn unpacked(unpacker: NonNull<dyn Unpack>, len: usize) -> Self {
+        Self {
+            shape: Shape::Unpacked(unpacker),
+            len,
+        }
+    }
+
+    /// How many bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub(crate) fn has_callbacks(&self) -> bool {
+        matches!(self.shape, Shape::Packed(_) | Shape::Unpacked(_))
+    }
+
+    /// All of it, if it is one range. Only a destination may be written through the result.
+    #[inline(always)]
+    pub(crate) fn as_flat<'a>(&self) -> Option<ViewMut<'a>> {
+        match self.shape {
+            // SAFETY: the maker of the buffer vouched for the range, until the operation completes.
+            Shape::Flat(start) => Some(unsafe { ViewMut::from_raw(start, self.len) }),
+            _ => None,
+        }
+    }
+
+    /// The unbroken memory from `offset` on; nothing at the end, or behind callbacks.
+    pub(crate) fn run<'a>(&mut self, offset: usize) -> ViewMut<'a> {
+        let (span, skip) = match &mut self.shape {
+            Shape::Flat(start) => (
+                Span {
+                    start: *start,
+                    len: self.len,
+                },
+                offset,
+            ),
+            Shape::List {
+                first,
+                current,
+                base,
+            } if offset < self.len => {
+                if offset < *base {
+                    (*current, *base) = (0, 0);
+                }
+                loop {
+                    // SAFETY: the spans add up to more than `offset`, so the walk ends inside the list.
+                    let span = unsafe { *first.add(*current as usize) };
+                    if offset - *base < span.len {
+                        break (span, offset - *base);
+                    }
+                    (*current, *base) = (*current + 1, *base + span.len);
+                }
+            }
+            _ => (
+                Span {
+                    start: std::ptr::dangling_mut(),
+                    len: 0,
+                },
+                0,
+            ),
+        };
+        // SAFETY: the maker of the buffer vouched for the span, until the operation completes.
+        unsafe { ViewMut::from_raw(span.start, span.len) }.skip(skip)
+    }
+
+    /// Up to `most` bytes from `offset`, in place or in `scratch`; at least one, if any are left.
+    /// `owner` tells this buffer from others that use the same scratch.
+    #[inline]
+    pub(crate) fn read<'a>(
+        &mut self,
+        offset: usize,
+        most: usize,
+        owner: u64,
+        scratch: &'a mut Scratch,
+    ) -> Result<View<'a>> {
+        let len = most.min(self.len.saturating_sub(offset));
+        let run = self.run(offset).view();
+        if run.len() >= len {
+            Ok(run.take(len))
+        } else {
+            self.stage(offset, len, owner, scratch)
+        }
+    }
+
+    fn stage<'a>(
+        &mut self,
+        offset: usize,
+        len: usize,
+        owner: u64,
+        scratch: &'a mut Scratch,
+    ) -> Result<View<'a>> {
+        let staged = match (scratch.holds, self.shape) {
+            (Some((whose, from, staged)), _)
+                if (whose, from) == (owner, offset) && staged <= len =>
+            {
+                staged
+            }
+            (_, Shape::Packed(mut packer)) => {
+                // SAFETY: the maker of the buffer gave us sole use of the packer.
+                contained(|| unsafe { packer.as_mut() }.pack(offset, scratch.room(len)))?
+            }
+            _ => self.gather(offset, scratch.room(len).into()),
+        };
+        if !(1..=len).contains(&staged) {
+            return Err(error!(
+                InvalidInput,
+                "the pack callback gave {staged} bytes when asked for 1 to {len}"
+            ));
+        }
+        scratch.holds = Some((owner, offset, staged));
+        Ok(View::from(&scratch.bytes[..staged]))
+    }
+
+    /// Copies from `offset` on until `to` is full or the memory ends, and returns how much.
+    pub(crate) fn gather(&mut self, offset: usize, to: ViewMut<'_>) -> usize {
+        let mut done = 0;
+        while let copied @ 1.. = to.skip(done).stream_from(self.run(offset + done).view()) {
+            done += copied;
+        }
+        done
+    }
+
+    /// Stores as much of `from` at `offset` as fits.
+    #[inline]
+    pub(crate) fn write(
+        &mut self,
+        offset: usize,
+        from: View<'_>,
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        match self.as_flat() {
+            Some(to) => {
+                to.skip(offset).copy_from(from);
+                Ok(())
+            }
+            None => self.fill(offset, from.len(), &mut Arrived::new(from), scratch),
+        }
+    }
+
+    /// Stores at `offset` up to `most` bytes of `body`, as far as they fit and have arrived.
+    pub(crate) fn fill(
+        &mut self,
+        offset: usize,
+        most: usize,
+        body: &mut dyn Incoming,
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        const LARGEST_UNPACK: usize = 1 << 20;
+        let end = offset
+            + most
+                .min(body.remaining())
+                .min(self.len.saturating_sub(offset));
+        let mut at = offset;
+        while at < end {
+            let (wanted, got) = if let Shape::Unpacked(mut unpacker) = self.shape {
+                let room = scratch.room((end - at).min(LARGEST_UNPACK));
+                let got = body.read((&mut *room).into()).min(room.len());
+                if got > 0 {
+                    // SAFETY: the maker of the buffer gave us sole use of the unpacker.
+                    contained(|| unsafe { unpacker.as_mut() }.unpack(at, &room[..got]))?;
+                }
+                (room.len(), got)
+            } else {
+                let run = self.run(at).take(end - at);
+                if run.is_empty() {
+                    return Err(error!(InvalidInput, "a buffer that packs cannot receive"));
+                }
+                (run.len(), body.read(run))
+            };
+            if got < wanted {
+                break;
+            }
+            at += got;
+        }
+        Ok(())
+    }
+}
+
+/// A callback's panic fails its request, instead of unwinding through the engine.
+fn contained<T>(callback: impl FnOnce() -> Result<T>) -> Result<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(callback))
+        .unwrap_or_else(|_| Err(error!(InvalidInput, "a pack or unpack callback panicked")))
+}
+
+/// A body that is all here, read the way that a zcopy body is.
+pub(crate) struct Arrived<'a> {
+    rest: View<'a>,
+    len: usize,
+}
+
+impl<'a> Arrived<'a> {
+    #[inline]
+    pub fn new(body: View<'a>) -> Self {
+        Self {
+            rest: body,
+            len: body.len(),
+        }
+    }
+}
+
+impl Incoming for Arrived<'_> {
+    fn offset(&self) -> usize {
+        self.len - self.rest.len()
+    }
+
+    fn remaining(&self) -> usize {
+        self.rest.len()
+    }
+
+    fn read(&mut self, to: ViewMut<'_>) -> usize {
+        let len = to.copy_from(self.rest);
+        self.rest = self.rest.skip(len);
+        len
+    }
+
+    fn discard(&mut self) {
+        self.rest = View::EMPTY;
+    }
+}
+
+/// Appends what has arrived of `body` to `bytes`, within its capacity, and returns how much.
+pub(crate) fn append(bytes: &mut Vec<u8>, body: &mut dyn Incoming) -> usize {
+    let start = bytes.len();
+    let room = body.remaining().min(bytes.capacity() - start);
+    // SAFETY: the range is spare capacity, which the view lets the lane write but we never read
+    // beyond what it reports.
+    let got = body
+        .read(unsafe { ViewMut::from_raw(bytes.as_mut_ptr().add(start), room) })
+        .min(room);
+    // SAFETY: `Incoming::read` wrote that many bytes, as the unsafe `Lane` trait vouches.
+    unsafe { bytes.set_len(start + got) };
+    got
+}

@@ -1,0 +1,255 @@
+//! Keys: what a region's owner tells a peer, and the checks that the peer makes with it.
+
+use super::table::within;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use ucs::codec::{self, Seal};
+use ucs::memory::{FileLocation, Mapping, Rights, SharedFile};
+use ucs::settings::AtomicMode;
+use ucs::{Result, ViewMut, error};
+use uct::MemoryKey;
+
+pub(crate) const SEAL: Seal = Seal {
+    tag: b'K',
+    name: "remote key",
+};
+const DEVICE_ATOMICS: u8 = 1;
+const HAS_FILE: u8 = 2;
+const HAS_DEVICE_KEY: u8 = 4;
+
+/// Where library memory lies in its shared file.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SharedPart {
+    pub file: FileLocation,
+    pub offset: usize,
+}
+
+/// The contents of a key.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Description {
+    /// Random and never reused, so it is the region's generation too.
+    pub region: u64,
+    pub base: u64,
+    pub len: usize,
+    pub rights: Rights,
+    pub atomics: AtomicMode,
+    pub shared: Option<SharedPart>,
+    pub device: Option<MemoryKey>,
+}
+
+pub(crate) fn write_device_key(key: MemoryKey) -> [u8; 16] {
+    std::array::from_fn(|i| key.0[i / 4].to_le_bytes()[i % 4])
+}
+
+pub(crate) fn read_device_key(bytes: [u8; 16]) -> MemoryKey {
+    MemoryKey(std::array::from_fn(|rail| {
+        u32::from_le_bytes(std::array::from_fn(|i| bytes[4 * rail + i]))
+    }))
+}
+
+impl Description {
+    pub fn pack(&self) -> Vec<u8> {
+        let flag = |set: bool, bit: u8| if set { bit } else { 0 };
+        let flags = flag(self.atomics == AtomicMode::Device, DEVICE_ATOMICS)
+            | flag(self.shared.is_some(), HAS_FILE)
+            | flag(self.device.is_some(), HAS_DEVICE_KEY);
+        let mut out = vec![flags, self.rights.bits()];
+        out.extend(
+            [self.region, self.base, self.len as u64]
+                .map(u64::to_le_bytes)
+                .as_flattened(),
+        );
+        if let Some(SharedPart { file, offset }) = self.shared {
+            out.extend([file.pid, file.fd].map(u32::to_le_bytes).as_flattened());
+            out.extend(
+                [file.inode.0, file.inode.1, offset as u64]
+                    .map(u64::to_le_bytes)
+                    .as_flattened(),
+            );
+        }
+        out.extend(self.device.iter().flat_map(|&key| write_device_key(key)));
+        codec::seal(SEAL, &out).expect("a key is far below 64 KiB")
+    }
+
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let mut from = codec::unseal(SEAL, bytes)?;
+        let (flags, rights) = (from.u8()?, Rights::from_bits_truncate(from.u8()?));
+        let (region, base, len) = (from.u64()?, from.u64()?, from.u64()?);
+        if base.checked_add(len).is_none() {
+            return Err(error!(
+                Malformed,
+                "the remote key's range passes the end of memory"
+            ));
+        }
+        let mut shared = None;
+        if flags & HAS_FILE != 0 {
+            let file = FileLocation {
+                pid: from.u32()?,
+                fd: from.u32()?,
+                inode: (from.u64()?, from.u64()?),
+            };
+            shared = Some(SharedPart {
+                file,
+                offset: from.u64()? as usize,
+            });
+        }
+        let device = if flags & HAS_DEVICE_KEY != 0 {
+            Some(read_device_key(from.array()?))
+        } else {
+            None
+        };
+        let atomics = if flags & DEVICE_ATOMICS != 0 {
+            AtomicMode::Device
+        } else {
+            AtomicMode::Cpu
+        };
+        Ok(Self {
+            region,
+            base,
+            len: len as usize,
+            rights,
+            atomics,
+            shared,
+            device,
+        })
+    }
+
+    /// Maps the region's file from its head page to the end of the key's range.
+    pub fn map(&self, file: &SharedFile) -> Result<Mapping> {
+        // Equal alignment on both sides lets one check of an atomic's address serve both.
+        let offset = self
+            .shared
+            .map(|part| part.offset)
+            .filter(|&offset| offset >= 4096 && (offset as u64 ^ self.base).is_multiple_of(4096));
+        let end = offset.and_then(|offset| offset.checked_add(self.len));
+        let mapping = file.map(
+            0,
+            end.ok_or_else(|| error!(Malformed, "the remote key lies outside its file"))?,
+            None,
+        )?;
+        if mapping.view().view().take(8).to_vec() != self.region.to_ne_bytes() {
+            return Err(error!(StaleKey, "the key's region has been unmapped"));
+        }
+        Ok(mapping)
+    }
+}
+
+/// A peer's library memory, once it is mapped here. Requests share it with their key.
+pub(crate) type Mapped = Arc<OnceLock<Mapping>>;
+
+/// An unpacked key. Operations name a place by its address in the owner's process.
+#[derive(Debug)]
+pub struct Key {
+    pub(crate) description: Description,
+    /// The rights that may use `start` and `head`; none until they are set.
+    direct: AtomicU8,
+    start: AtomicPtr<u8>,
+    head: AtomicPtr<AtomicU64>,
+    pub(crate) mapped: Option<Mapped>,
+    /// Whether the owner has been asked for the file.
+    pub(crate) asked: AtomicBool,
+}
+
+impl Key {
+    pub(crate) fn new(description: Description) -> Self {
+        Self {
+            description,
+            direct: AtomicU8::new(0),
+            start: AtomicPtr::default(),
+            head: AtomicPtr::default(),
+            mapped: description.shared.map(|_| Mapped::default()),
+            asked: AtomicBool::new(false),
+        }
+    }
+
+    /// The address of the first byte, in the owner's process.
+    #[inline]
+    pub fn base(&self) -> u64 {
+        self.description.base
+    }
+
+    /// How many bytes it opens.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.description.len
+    }
+
+    /// What it allows.
+    pub fn rights(&self) -> Rights {
+        self.description.rights
+    }
+
+    /// Where `address` is mapped in this process for as long as the key lives, if it is.
+    pub fn local_pointer(&self, address: u64) -> Option<*mut u8> {
+        let offset = within(self.base(), self.size(), address, 0)?;
+        self.is_direct()
+            .then(|| self.start.load(Ordering::Relaxed).wrapping_add(offset))
+    }
+
+    pub(crate) fn is_direct(&self) -> bool {
+        self.direct.load(Ordering::Acquire) != 0
+    }
+
+    /// Starts using the mapping if it has come, and says whether that happened now.
+    pub(crate) fn go_direct(&self) -> bool {
+        const MAPPED: u8 = 0x80;
+        let (Some(mapping), Some(part)) = (
+            self.mapped.as_ref().and_then(|cell| cell.get()),
+            self.description.shared,
+        ) else {
+            return false;
+        };
+        let mut rights = self.rights();
+        rights.set(
+            Rights::ATOMIC,
+            rights.contains(Rights::ATOMIC) && self.description.atomics == AtomicMode::Cpu,
+        );
+        self.start.store(
+            mapping.as_ptr().wrapping_add(part.offset),
+            Ordering::Relaxed,
+        );
+        self.head.store(mapping.as_ptr().cast(), Ordering::Relaxed);
+        // Release: pairs with the loads in `direct` and `is_direct`.
+        self.direct.swap(rights.bits() | MAPPED, Ordering::Release) == 0
+    }
+
+    /// The bytes themselves, if they are mapped, in bounds, allowed and still a region.
+    #[inline(always)]
+    pub(crate) fn direct(&self, address: u64, len: usize, right: Rights) -> Option<ViewMut<'_>> {
+        if self.direct.load(Ordering::Acquire) & right.bits() == 0 {
+            return None;
+        }
+        let offset = within(self.base(), self.size(), address, len)?;
+        // SAFETY: `direct` was set after both pointers, into a mapping that `self.mapped` keeps,
+        // that starts with the aligned head word and that holds the key's whole range.
+        unsafe {
+            let live = (*self.head.load(Ordering::Relaxed)).load(Ordering::Relaxed) != 0;
+            live.then(|| ViewMut::from_raw(self.start.load(Ordering::Relaxed).add(offset), len))
+        }
+    }
+
+    /// Checks an access against the key.
+    #[inline]
+    pub(crate) fn check(&self, address: u64, len: usize, right: Rights) -> Result<()> {
+        let Description {
+            base,
+            len: size,
+            rights,
+            ..
+        } = self.description;
+        if within(base, size, address, len).is_none() {
+            let offset = address.wrapping_sub(base) as i64;
+            return Err(error!(
+                OutOfBounds,
+                "{len} bytes at offset {offset} lie outside the key's {size} bytes"
+            ));
+        }
+        if !rights.contains(right) {
+            return Err(error!(
+                PermissionDenied,
+                "the access needs {right:?}, but the key has only {rights:?}"
+            ));
+        }
+        Ok(())
+    }
+}

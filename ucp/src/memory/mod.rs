@@ -1,0 +1,8 @@
+//! Memory on both sides of an operation: regions, their keys, and the caller's buffers.
+
+pub(crate) mod atomic;
+pub(crate) mod buffer;
+pub(crate) mod key;
+pub(crate) mod pool;
+pub(crate) mod region;
+pub(crate) mod table;

@@ -1,0 +1,57 @@
+//! Byte vectors for data that waits inside a worker, reused so that a steady state allocates nothing.
+
+use ucs::{Result, error};
+
+const SMALLEST: usize = 64;
+const CLASSES: usize = 13;
+/// What each class may keep while it is idle.
+const SPARE_BYTES: usize = 1 << 20;
+
+/// Spare vectors whose capacities are the powers of two from 64 B to 256 KiB.
+#[derive(Default)]
+pub(crate) struct Pool([Vec<Vec<u8>>; CLASSES]);
+
+#[inline]
+fn class(len: usize) -> usize {
+    (usize::BITS - (len.saturating_sub(1) / SMALLEST).leading_zeros()) as usize
+}
+
+impl Pool {
+    /// An empty vector with room for `len` bytes.
+    #[inline]
+    pub fn take(&mut self, len: usize) -> Result<Vec<u8>> {
+        match self.0.get_mut(class(len)).and_then(Vec::pop) {
+            Some(spare) => Ok(spare),
+            None => allocate(len),
+        }
+    }
+
+    #[inline]
+    pub fn give(&mut self, mut bytes: Vec<u8>) {
+        let class = class(bytes.capacity());
+        if let Some(spares) = self.0.get_mut(class)
+            && bytes.capacity() == SMALLEST << class
+            && spares.len() * bytes.capacity() < SPARE_BYTES
+        {
+            bytes.clear();
+            spares.push(bytes);
+        }
+    }
+}
+
+#[cold]
+fn allocate(len: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let capacity = if class(len) < CLASSES {
+        SMALLEST << class(len)
+    } else {
+        len
+    };
+    bytes.try_reserve_exact(capacity).map_err(|_| {
+        error!(
+            Exhausted,
+            "out of memory for a message of {len} bytes; check `ulimit -v`"
+        )
+    })?;
+    Ok(bytes)
+}

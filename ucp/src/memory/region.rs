@@ -1,0 +1,459 @@
+//! Regions: memory that peers may access, and that the owner therefore never sees as a slice.
+
+use super::key::{Description, SharedPart};
+use super::table::{Entry, Facts, within};
+use crate::{Context, Memory};
+use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering, fence};
+use ucs::memory::{Mapping, Rights, SharedFile, page_size};
+use ucs::settings::AtomicMode;
+use ucs::{Result, ViewMut, error};
+use uct::Registration;
+
+/// How a region is made. The default gives peers every right.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct RegionOptions {
+    rights: Rights,
+    atomics: Option<AtomicMode>,
+    address: Option<usize>,
+}
+
+impl Default for RegionOptions {
+    fn default() -> Self {
+        Self {
+            rights: Rights::all(),
+            atomics: None,
+            address: None,
+        }
+    }
+}
+
+impl RegionOptions {
+    /// What peers may do.
+    pub fn rights(self, rights: Rights) -> Self {
+        Self { rights, ..self }
+    }
+
+    /// Who performs its atomics, instead of `UCX_ATOMIC_MODE`.
+    pub fn atomics(self, mode: AtomicMode) -> Self {
+        Self {
+            atomics: Some(mode),
+            ..self
+        }
+    }
+
+    /// Where an allocation must start: a free, page-aligned address.
+    pub fn at(self, address: usize) -> Self {
+        Self {
+            address: Some(address),
+            ..self
+        }
+    }
+}
+
+enum Backing {
+    /// The file's first page holds the region's id while it lives; the data follows.
+    Library {
+        head: Mapping,
+        _data: Mapping,
+        shared: SharedPart,
+    },
+    Owned(Vec<u8>),
+    Borrowed,
+}
+
+struct Inner {
+    context: Context,
+    facts: Arc<Facts>,
+    registration: Option<Arc<dyn Registration>>,
+    backing: Backing,
+    pid: u32,
+}
+
+/// Memory that peers with its [key](Region::key) may access, through any worker of its context.
+///
+/// Clones name the same memory, which is unmapped when the last is dropped. That waits for the
+/// copy that a worker may be making; later accesses fail, and touch nothing.
+///
+/// ```
+/// let region = ucp::Context::new()?.allocate(64)?;
+/// region.write(8, b"hello")?;
+/// assert_eq!(region.to_vec()[8..13], *b"hello");
+/// # Ok::<(), ucp::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Region(Arc<Inner>);
+
+impl Context {
+    /// A zeroed region with every right. Peers on this host access it directly, at memory speed.
+    /// It takes one descriptor.
+    pub fn allocate(&self, len: usize) -> Result<Region> {
+        self.allocate_with(len, RegionOptions::default())
+    }
+
+    /// As [`Context::allocate`], with options.
+    pub fn allocate_with(&self, len: usize, options: RegionOptions) -> Result<Region> {
+        let (id, page) = (ucs::random::id()?, page_size());
+        let size = len
+            .max(1)
+            .checked_next_multiple_of(page)
+            .filter(|&size| size < isize::MAX as usize - page);
+        let size = size.ok_or_else(|| {
+            error!(
+                Exhausted,
+                "cannot allocate {len} bytes: more than the address space"
+            )
+        })?;
+        // A shared file is never refused for its size, only faulted on later. Private memory is.
+        drop(Mapping::private(size, None)?);
+        let file = SharedFile::create(c"rucx-region", page + size)?;
+        let data = file.map(page, size, options.address)?;
+        let head = file.map(0, page, None)?;
+        head.view().copy_from(id.to_ne_bytes()[..].into());
+        let shared = SharedPart {
+            file: file.location()?,
+            offset: page,
+        };
+        let start = data.as_ptr();
+        self.adopt(
+            id,
+            start,
+            len,
+            options,
+            Some(file),
+            Backing::Library {
+                head,
+                _data: data,
+                shared,
+            },
+        )
+    }
+
+    /// Makes the user's own bytes a region with every right. [`Region::into_vec`] gives them back.
+    ///
+    /// Only this process, or its RDMA device, touches them: other accesses are served by its workers.
+    pub fn register(&self, bytes: Vec<u8>) -> Result<Region> {
+        self.register_with(bytes, RegionOptions::default())
+    }
+
+    /// As [`Context::register`], with options.
+    pub fn register_with(&self, mut bytes: Vec<u8>, options: RegionOptions) -> Result<Region> {
+        self.adopt(
+            ucs::random::id()?,
+            bytes.as_mut_ptr(),
+            bytes.len(),
+            options,
+            None,
+            Backing::Owned(bytes),
+        )
+    }
+
+    /// Makes any memory a region.
+    ///
+    /// # Safety
+    /// Until the last clone of the region is dropped, the `len` bytes at `start` must stay valid
+    /// and must not be borrowed as a slice. They must be writable, unless peers have only
+    /// [`Rights::READ`] and nothing is written through the region.
+    pub unsafe fn register_raw(
+        &self,
+        start: *mut u8,
+        len: usize,
+        options: RegionOptions,
+    ) -> Result<Region> {
+        self.adopt(
+            ucs::random::id()?,
+            start,
+            len,
+            options,
+            None,
+            Backing::Borrowed,
+        )
+    }
+
+    fn adopt(
+        &self,
+        id: u64,
+        start: *mut u8,
+        len: usize,
+        options: RegionOptions,
+        file: Option<SharedFile>,
+        backing: Backing,
+    ) -> Result<Region> {
+        let (rights, atomics) = (
+            options.rights,
+            options.atomics.unwrap_or(self.settings().atomic_mode),
+        );
+        let by_device = atomics == AtomicMode::Device && rights.contains(Rights::ATOMIC);
+        let (registration, writable) =
+            match self.register_with_devices(start, len, rights, by_device) {
+                Ok(Some((registration, writable))) => (Some(registration), writable),
+                Ok(None) if by_device && len > 0 => {
+                    return Err(error!(
+                        Unsupported,
+                        "device atomics need an RDMA device; use UCX_ATOMIC_MODE=cpu"
+                    ));
+                }
+                Err(cause) if by_device => return Err(cause),
+                Err(cause) => {
+                    static ONCE: std::sync::Once = std::sync::Once::new();
+                    ONCE.call_once(|| {
+                        tracing::warn!("a region is served by messages instead of RDMA: {cause}")
+                    });
+                    (None, false)
+                }
+                Ok(None) => (None, false),
+            };
+        let live = AtomicBool::new(true);
+        let facts = Arc::new(Facts {
+            id,
+            start,
+            len,
+            rights,
+            atomics,
+            live,
+            wide: Default::default(),
+        });
+        let entry = Entry {
+            facts: facts.clone(),
+            file: file.map(Arc::new),
+            registration: registration.clone(),
+            writable,
+        };
+        self.0.regions.insert(entry);
+        Ok(Region(Arc::new(Inner {
+            context: self.clone(),
+            facts,
+            registration,
+            backing,
+            pid: std::process::id(),
+        })))
+    }
+
+    fn register_with_devices(
+        &self,
+        start: *mut u8,
+        len: usize,
+        mut rights: Rights,
+        atomics: bool,
+    ) -> Result<Option<(Arc<dyn Registration>, bool)>> {
+        let Some(domain) = self.0.domain.as_ref().filter(|_| len > 0) else {
+            return Ok(None);
+        };
+        let read_only = !rights.intersects(Rights::WRITE | Rights::ATOMIC);
+        rights.set(Rights::ATOMIC, atomics);
+        let register = |writable| {
+            // SAFETY: the region keeps the memory until it has dropped the registration.
+            unsafe { domain.register(start, len, writable, rights) }
+                .map(|done| Some((done.into(), writable)))
+        };
+        register(true).or_else(|cause| {
+            if read_only {
+                register(false)
+            } else {
+                Err(cause)
+            }
+        })
+    }
+}
+
+impl Region {
+    /// How many bytes.
+    pub fn len(&self) -> usize {
+        self.0.facts.len
+    }
+
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The first byte's address. Peers may change the bytes at any time.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.0.facts.start
+    }
+
+    /// Whose memory it is.
+    pub fn memory(&self) -> Memory {
+        if matches!(self.0.backing, Backing::Library { .. }) {
+            Memory::Library
+        } else {
+            Memory::User
+        }
+    }
+
+    /// What peers may do.
+    pub fn rights(&self) -> Rights {
+        self.0.facts.rights
+    }
+
+    /// The key to all of it, to hand to peers for [`Endpoint::unpack`](crate::Endpoint::unpack).
+    pub fn key(&self) -> Vec<u8> {
+        self.describe(0, self.len(), self.rights()).pack()
+    }
+
+    /// A key to part of it, with those of `rights` that the region has. Offsets through that key
+    /// count from the part's start.
+    pub fn key_for(&self, part: impl RangeBounds<usize>, rights: Rights) -> Result<Vec<u8>> {
+        let (offset, len) = self.resolve(part)?;
+        Ok(self.describe(offset, len, rights & self.rights()).pack())
+    }
+
+    /// The offset and length of `part`, which must lie inside.
+    pub(crate) fn resolve(&self, part: impl RangeBounds<usize>) -> Result<(usize, usize)> {
+        let start = match part.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match part.end_bound() {
+            Bound::Included(&end) => end.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len(),
+        };
+        let len = end
+            .checked_sub(start)
+            .ok_or_else(|| error!(InvalidInput, "the range {start}..{end} runs backwards"))?;
+        self.view(start, len).map(|_| (start, len))
+    }
+
+    fn describe(&self, offset: usize, len: usize, rights: Rights) -> Description {
+        let Inner {
+            facts,
+            registration,
+            backing,
+            ..
+        } = &*self.0;
+        Description {
+            region: facts.id,
+            base: (facts.start.addr() + offset) as u64,
+            len,
+            rights,
+            atomics: facts.atomics,
+            shared: match backing {
+                Backing::Library { shared, .. } => Some(SharedPart {
+                    offset: shared.offset + offset,
+                    ..*shared
+                }),
+                _ => None,
+            },
+            device: registration
+                .as_ref()
+                .map(|registration| registration.remote_key()),
+        }
+    }
+
+    #[inline]
+    fn view(&self, offset: usize, len: usize) -> Result<ViewMut<'_>> {
+        let size = self.len();
+        within(0, size, offset as u64, len).ok_or_else(|| {
+            error!(
+                OutOfBounds,
+                "{len} bytes at offset {offset} lie outside the region's {size} bytes"
+            )
+        })?;
+        // SAFETY: the range lies in the region, which is valid while `self` is borrowed.
+        Ok(unsafe { ViewMut::from_raw(self.as_ptr().wrapping_add(offset), len) })
+    }
+
+    /// Copies out from `offset`. A put that is under way may show in part.
+    #[inline]
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        let from = self.view(offset, into.len())?.view();
+        ViewMut::from(into).copy_from(from);
+        // What a peer put before these bytes, and fenced, is seen by the reads that follow.
+        fence(Ordering::Acquire);
+        Ok(())
+    }
+
+    /// Copies in at `offset`.
+    #[inline]
+    pub fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
+        fence(Ordering::Release);
+        self.view(offset, data.len())?.copy_from(data.into());
+        Ok(())
+    }
+
+    /// A copy of all its bytes.
+    pub fn to_vec(&self) -> Vec<u8> {
+        self.view(0, self.len())
+            .map_or(Vec::new(), |all| all.view().to_vec())
+    }
+
+    fn word<T>(&self, offset: usize) -> Result<*mut T> {
+        let word = self.view(offset, size_of::<T>())?.as_ptr().cast::<T>();
+        if self.0.facts.atomics == AtomicMode::Device {
+            return Err(error!(
+                Unsupported,
+                "this region's atomics belong to the device; use an endpoint to your own worker"
+            ));
+        }
+        word.is_aligned().then_some(word).ok_or_else(|| {
+            error!(
+                Misaligned,
+                "offset {offset} is not aligned to {} bytes",
+                size_of::<T>()
+            )
+        })
+    }
+
+    /// The word at `offset`, atomic against the atomics of peers. Only `cpu` regions have this.
+    pub fn atomic_u64(&self, offset: usize) -> Result<&AtomicU64> {
+        // SAFETY: the word is aligned and lives as long as `self`.
+        self.word(offset)
+            .map(|word| unsafe { AtomicU64::from_ptr(word) })
+    }
+
+    /// As [`Region::atomic_u64`], for 32 bits.
+    pub fn atomic_u32(&self, offset: usize) -> Result<&AtomicU32> {
+        // SAFETY: the word is aligned and lives as long as `self`.
+        self.word(offset)
+            .map(|word| unsafe { AtomicU32::from_ptr(word) })
+    }
+
+    /// Unmaps it and returns its bytes: the vector that was registered, or else a copy. If a clone
+    /// or a request still holds it, the region comes back instead.
+    pub fn into_vec(self) -> Result<Vec<u8>, Self> {
+        let copy = (!matches!(self.0.backing, Backing::Owned(_))).then(|| self.to_vec());
+        let mut inner = Arc::try_unwrap(self.0).map_err(Self)?;
+        inner.withdraw();
+        Ok(match &mut inner.backing {
+            Backing::Owned(bytes) => std::mem::take(bytes),
+            _ => copy.unwrap_or_default(),
+        })
+    }
+}
+
+impl Inner {
+    /// Ends every peer's access. Doing it twice is harmless.
+    fn withdraw(&mut self) {
+        if self.pid != std::process::id() {
+            // A forked child shares the head page and the device's objects with its parent.
+            return std::mem::forget(self.registration.take());
+        }
+        self.context.0.regions.remove(&self.facts);
+        self.registration = None;
+        if let Backing::Library { head, .. } = &self.backing {
+            head.view().copy_from([0; 8][..].into());
+        }
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.withdraw();
+    }
+}
+
+impl std::fmt::Debug for Region {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "Region({} bytes of {} memory at {:p})",
+            self.len(),
+            self.memory(),
+            self.as_ptr()
+        )
+    }
+}

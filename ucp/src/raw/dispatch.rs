@@ -1,0 +1,392 @@
+//! Runs what the engine has made due, while the engine is not borrowed.
+//!
+//! Hooks and wakers run first, also inside other calls to the user. Handlers run in the order of
+//! their events and never inside each other, so a handler that waits does not grow the stack.
+
+use super::{EndpointId, Envelope, Guard, Restore};
+use crate::ConnectionRequest;
+use crate::engine::endpoint::closed;
+use crate::engine::lifecycle;
+use crate::engine::request::Due;
+use crate::engine::state::Event;
+use crate::proto::am::{self, Arrival};
+use crate::proto::credit::OVERHEAD;
+use foldhash::HashMap;
+use std::cell::{Cell, RefCell};
+use std::task::Waker;
+use ucs::slab::Handle;
+use ucs::{Error, Result};
+
+/// Takes the active messages of one id.
+pub type MessageHandler = Box<dyn FnMut(&mut ActiveMessage)>;
+/// Hears once that an endpoint has failed, after its requests have completed.
+pub type ErrorHandler = Box<dyn FnOnce(Error)>;
+/// Takes the clients of one listener.
+pub type ConnectionHandler = Box<dyn FnMut(ConnectionRequest)>;
+
+/// An active message in its handler.
+pub struct ActiveMessage(Arrival);
+
+impl ActiveMessage {
+    /// The sender's header.
+    #[inline]
+    pub fn header(&self) -> &[u8] {
+        &self.0.bytes[self.0.split()..]
+    }
+
+    /// The data, at the start of an allocation; nothing if there is an envelope.
+    #[inline]
+    pub fn data(&self) -> &[u8] {
+        &self.0.bytes[..if self.0.is_rendezvous() {
+            0
+        } else {
+            self.0.split()
+        }]
+    }
+
+    /// What stands for the data of a rendezvous. It must be received or declined, once.
+    #[inline]
+    pub fn envelope(&self) -> Option<Envelope> {
+        self.0.envelope()
+    }
+
+    /// The endpoint to answer on, if the sender asked for one.
+    #[inline]
+    pub fn reply(&self) -> Option<EndpointId> {
+        (self.0.reply != Handle::NONE).then_some(EndpointId(self.0.reply))
+    }
+
+    /// Takes the allocation that holds the data and then the header, without moving either.
+    /// [`Guard::recycle`] takes it back.
+    pub fn take_bytes(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.0.bytes)
+    }
+}
+
+#[derive(Default)]
+struct MessageSlot {
+    /// Out of the slot while it runs.
+    handler: Option<MessageHandler>,
+    takes_envelopes: bool,
+    /// Whether the slot was set while its handler ran.
+    replaced: bool,
+}
+
+/// The user's closures. No borrow of a table lasts through a call or a drop of one.
+#[derive(Default)]
+pub(super) struct Handlers {
+    messages: RefCell<Vec<MessageSlot>>,
+    pub errors: RefCell<HashMap<Handle, ErrorHandler>>,
+    pub connections: RefCell<HashMap<Handle, Option<ConnectionHandler>>>,
+    /// Messages that came before their handler, and what they weigh.
+    parked: RefCell<Vec<Arrival>>,
+    parked_bytes: Cell<usize>,
+    watchers: RefCell<Vec<Waker>>,
+    watched: Cell<bool>,
+    pub in_handler: Cell<bool>,
+    in_dispatch: Cell<bool>,
+}
+
+impl Handlers {
+    pub fn clear(&self) {
+        drop((
+            self.messages.take(),
+            self.errors.take(),
+            self.connections.take(),
+            self.parked.take(),
+        ));
+    }
+}
+
+fn weight(arrival: &Arrival) -> usize {
+    OVERHEAD + arrival.bytes.capacity()
+}
+
+/// Puts a handler back and frees its message, when the call returns or unwinds.
+struct Lent<'a> {
+    guard: &'a Guard<'a>,
+    handler: Option<MessageHandler>,
+    message: ActiveMessage,
+}
+
+impl Drop for Lent<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let mut slots = self.guard.worker.handlers.messages.borrow_mut();
+        if let Some(slot) = slots
+            .get_mut(usize::from(self.message.0.id()))
+            .filter(|slot| !slot.replaced)
+        {
+            std::mem::swap(&mut slot.handler, &mut self.handler);
+        }
+        drop(slots);
+        self.guard
+            .enter(|engine| am::retire(&mut engine.state, &mut self.message.0));
+    }
+}
+
+enum Call {
+    Due(Due),
+    Event(Event),
+}
+
+impl Guard<'_> {
+    /// Runs the hooks, wakers and handlers that are due, and returns how many. Events that arise
+    /// meanwhile wait for the next call, so it ends even if handlers feed each other.
+    #[inline(never)]
+    pub fn dispatch(&self) -> usize {
+        let handlers = &self.worker.handlers;
+        let _restore = Restore(&handlers.in_dispatch, handlers.in_dispatch.replace(true));
+        let due = self.enter(|engine| {
+            (
+                engine.state.requests.due.len(),
+                engine.state.events.len(),
+                engine.state.removed.len(),
+            )
+        });
+        let (hooks, events, removed) = due.unwrap_or_default();
+        let most = hooks + if handlers.in_handler.get() { 0 } else { events };
+        let mut count = 0;
+        while count < most {
+            let next = self.enter(|engine| match engine.state.requests.due.pop_front() {
+                Some(due) => Some(Call::Due(due)),
+                None if handlers.in_handler.get() => None,
+                None => engine.state.events.pop_front().map(Call::Event),
+            });
+            match next.flatten() {
+                // SAFETY: whoever set the hook vouched for this one call.
+                Some(Call::Due(Due::Hook(hook, completion))) => unsafe {
+                    (hook.call)(hook.argument, completion)
+                },
+                Some(Call::Due(Due::Wake(waker))) => waker.wake(),
+                Some(Call::Due(Due::Fetched(arrival, error))) => {
+                    self.enter(|engine| am::fetched(&mut engine.state, *arrival, error));
+                }
+                Some(Call::Event(event)) => self.handle(event),
+                None => break,
+            }
+            count += 1;
+        }
+        if removed > 0 {
+            self.forget_removed();
+        }
+        self.wake_watchers();
+        count
+    }
+
+    #[inline(always)]
+    fn handle(&self, event: Event) {
+        let handlers = &self.worker.handlers;
+        let _restore = Restore(&handlers.in_handler, handlers.in_handler.replace(true));
+        match event {
+            Event::Message(arrival) => self.handle_message(arrival),
+            Event::Failed(endpoint) => self.handle_failure(endpoint),
+            Event::Connection(listener) => self.handle_connection(listener),
+        }
+    }
+
+    #[inline(always)]
+    fn handle_message(&self, arrival: Arrival) {
+        let mut slots = self.worker.handlers.messages.borrow_mut();
+        let Some(slot) = slots
+            .get_mut(usize::from(arrival.id()))
+            .filter(|slot| slot.handler.is_some())
+        else {
+            return self.park(arrival);
+        };
+        if arrival.is_rendezvous() && !slot.takes_envelopes {
+            self.enter(|engine| am::fetch(engine, arrival));
+            return;
+        }
+        slot.replaced = false;
+        let mut lent = Lent {
+            guard: self,
+            handler: slot.handler.take(),
+            message: ActiveMessage(arrival),
+        };
+        drop(slots);
+        if let Some(handler) = &mut lent.handler {
+            handler(&mut lent.message);
+        }
+    }
+
+    #[cold]
+    fn park(&self, mut arrival: Arrival) {
+        let handlers = &self.worker.handlers;
+        let (bytes, id) = (handlers.parked_bytes.get(), arrival.id());
+        if bytes == 0 {
+            tracing::debug!("an active message waits for a handler of id {id}");
+        }
+        self.enter(|engine| {
+            match engine
+                .state
+                .budget
+                .check_uncredited(bytes, "active messages that have no handler")
+            {
+                Ok(()) => {
+                    engine.state.budget.held += weight(&arrival);
+                    handlers.parked_bytes.set(bytes + weight(&arrival));
+                    handlers.parked.borrow_mut().push(arrival);
+                }
+                Err(cause) => {
+                    engine.state.pairs.expel(arrival.pair, cause);
+                    am::retire(&mut engine.state, &mut arrival);
+                }
+            }
+        });
+    }
+
+    #[inline(never)]
+    fn handle_failure(&self, id: Handle) {
+        let failure = self.enter(|engine| {
+            let endpoint = engine.state.endpoints.slots.get_mut(id)?;
+            endpoint.announcing = false;
+            let failure = endpoint.failure.clone();
+            // The handler may still ask about an endpoint that nobody else keeps.
+            endpoint.users += 1;
+            failure
+        });
+        let handler = self.worker.handlers.errors.borrow_mut().remove(&id);
+        if let (Some(handler), Some(cause)) = (handler, failure.flatten()) {
+            handler(cause);
+        }
+        self.enter(|engine| lifecycle::release(&mut engine.state, id));
+    }
+
+    #[inline(never)]
+    fn handle_connection(&self, id: Handle) {
+        let table = &self.worker.handlers.connections;
+        let Some(mut handler) = table.borrow_mut().get_mut(&id).and_then(Option::take) else {
+            return;
+        };
+        if let Ok(Some(request)) = self.try_enter(|engine| engine.doors.next_request(id)) {
+            handler(request);
+        }
+        let mut table = table.borrow_mut();
+        if let Some(slot) = table.get_mut(&id) {
+            *slot = Some(handler);
+        }
+    }
+
+    /// Drops the error handlers of endpoints that are gone.
+    pub(super) fn forget_removed(&self) {
+        while let Some(Some(id)) = self.enter(|engine| engine.state.removed.pop()) {
+            let _handler = self.worker.handlers.errors.borrow_mut().remove(&id);
+        }
+    }
+
+    /// Sets or removes the handler of an id. Messages that came early have waited for it. Unless it
+    /// `takes_envelopes`, the data of a rendezvous is fetched before it is called.
+    pub fn set_message_handler(
+        &self,
+        id: u16,
+        handler: Option<MessageHandler>,
+        takes_envelopes: bool,
+    ) -> Result<()> {
+        let (handlers, index) = (&self.worker.handlers, usize::from(id));
+        self.try_enter(|engine| {
+            engine.check_open()?;
+            let early: Vec<_> = handlers
+                .parked
+                .borrow_mut()
+                .extract_if(.., |arrival| arrival.id() == id)
+                .collect();
+            for arrival in early.into_iter().rev() {
+                engine.state.budget.held -= weight(&arrival);
+                handlers
+                    .parked_bytes
+                    .set(handlers.parked_bytes.get() - weight(&arrival));
+                engine.state.events.push_front(Event::Message(arrival));
+            }
+            engine.rouse();
+            Ok(())
+        })?;
+        let mut slots = handlers.messages.borrow_mut();
+        let len = slots.len().max(index + 1);
+        slots.resize_with(len, MessageSlot::default);
+        let old = std::mem::replace(
+            &mut slots[index],
+            MessageSlot {
+                handler,
+                takes_envelopes,
+                replaced: true,
+            },
+        );
+        drop(slots);
+        drop(old);
+        Ok(())
+    }
+
+    /// Sets the endpoint's error handler. If the endpoint has failed already, it runs in the next dispatch.
+    pub fn set_error_handler(&self, id: EndpointId, handler: ErrorHandler) -> Result<()> {
+        self.try_enter(|engine| {
+            engine.check_open()?;
+            let endpoint = engine
+                .state
+                .endpoints
+                .slots
+                .get_mut(id.0)
+                .filter(|endpoint| !endpoint.closing)
+                .ok_or_else(closed)?;
+            if endpoint.failure.is_some() && !std::mem::replace(&mut endpoint.announcing, true) {
+                engine.state.events.push_back(Event::Failed(id.0));
+                engine.rouse();
+            }
+            Ok(())
+        })?;
+        let _old = self
+            .worker
+            .handlers
+            .errors
+            .borrow_mut()
+            .insert(id.0, handler);
+        Ok(())
+    }
+
+    /// Takes back the allocation of a message that was kept.
+    pub fn recycle(&self, bytes: Vec<u8>) {
+        self.enter(|engine| engine.state.pool.give(bytes));
+    }
+
+    /// Whether the caller is inside a hook or a handler of this worker.
+    pub fn in_callback(&self) -> bool {
+        self.worker.handlers.in_dispatch.get()
+    }
+
+    /// Wakes `waker` after the next progress in which anything happens.
+    pub(crate) fn watch(&self, waker: &Waker) {
+        let (handlers, waker) = (&self.worker.handlers, waker.clone());
+        let mut watchers = handlers.watchers.borrow_mut();
+        if !watchers.iter().any(|known| known.will_wake(&waker)) {
+            watchers.push(waker);
+        }
+        handlers.watched.set(true);
+    }
+
+    /// Wakes every future that waits on this worker.
+    pub(crate) fn wake_all(&self) {
+        self.enter(|engine| engine.state.requests.take_wakers())
+            .into_iter()
+            .flatten()
+            .for_each(Waker::wake);
+        self.wake_watchers();
+    }
+
+    #[inline(always)]
+    pub(crate) fn wake_watchers(&self) {
+        if self.worker.handlers.watched.get() {
+            self.wake_each_watcher();
+        }
+    }
+
+    #[inline(never)]
+    fn wake_each_watcher(&self) {
+        let handlers = &self.worker.handlers;
+        handlers.watched.set(false);
+        let mut watchers = handlers.watchers.take();
+        watchers.drain(..).for_each(Waker::wake);
+        if !handlers.watched.get() {
+            handlers.watchers.replace(watchers);
+        }
+    }
+}
