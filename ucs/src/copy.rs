@@ -2,26 +2,94 @@
 //!
 //! All allow overlap, and all treat the bytes as plain data that another process may be changing.
 
-#[derive(Clone, Copy)]
-#[repr(C, packed)]
-struct Unaligned<T>(T);
+/// A unit of copying. Its accesses are opaque to the compiler, which may therefore neither repeat
+/// nor omit one on the assumption that nobody else writes the bytes.
+trait Unit: Copy {
+    /// # Safety
+    /// `from` is readable for the unit's size. It need not be aligned.
+    unsafe fn load(from: *const u8) -> Self;
+
+    /// # Safety
+    /// `to` is writable for the unit's size. It need not be aligned.
+    unsafe fn store(self, to: *mut u8);
+}
+
+/// Rust's volatile accesses must be aligned. Wrapping them in a packed type works anywhere, but
+/// takes a detour through the stack.
+#[cfg(not(target_arch = "x86_64"))]
+macro_rules! units {
+    ($($type:ty: $class:ident, $load:literal, $store:literal;)+) => {
+        #[derive(Clone, Copy)]
+        #[repr(C, packed)]
+        struct Unaligned<T>(T);
+
+        $(impl Unit for $type {
+            #[inline(always)]
+            unsafe fn load(from: *const u8) -> Self {
+                // SAFETY: the caller's promise.
+                unsafe { from.cast::<Unaligned<Self>>().read_volatile().0 }
+            }
+
+            #[inline(always)]
+            unsafe fn store(self, to: *mut u8) {
+                // SAFETY: the caller's promise.
+                unsafe { to.cast::<Unaligned<Self>>().write_volatile(Unaligned(self)) }
+            }
+        })+
+    };
+}
+
+#[cfg(target_arch = "x86_64")]
+macro_rules! units {
+    ($($type:ty: $class:ident, $load:literal, $store:literal;)+) => {$(
+        impl Unit for $type {
+            #[inline(always)]
+            unsafe fn load(from: *const u8) -> Self {
+                let value;
+                // SAFETY: the caller's promise.
+                unsafe { std::arch::asm!($load, lateout($class) value, in(reg) from, options(nostack, preserves_flags, readonly)) };
+                value
+            }
+
+            #[inline(always)]
+            unsafe fn store(self, to: *mut u8) {
+                // SAFETY: the caller's promise.
+                unsafe { std::arch::asm!($store, in($class) self, in(reg) to, options(nostack, preserves_flags)) };
+            }
+        }
+    )+};
+}
+
+#[cfg(target_arch = "x86_64")]
+type Sixteen = std::arch::x86_64::__m128i;
+#[cfg(not(target_arch = "x86_64"))]
+type Sixteen = u128;
+
+units! {
+    u8: reg_byte, "mov {0}, [{1}]", "mov [{1}], {0}";
+    u16: reg, "mov {0:x}, [{1}]", "mov [{1}], {0:x}";
+    u32: reg, "mov {0:e}, [{1}]", "mov [{1}], {0:e}";
+    u64: reg, "mov {0}, [{1}]", "mov [{1}], {0}";
+    Sixteen: xmm_reg, "movups {0}, [{1}]", "movups [{1}], {0}";
+}
 
 /// Copies `size_of::<T>()` to twice as many bytes, as a first and a last `T`.
 ///
 /// # Safety
 /// As [`bytes`], with `len` in that range.
 #[inline(always)]
-unsafe fn ends<T: Copy>(from: *const u8, to: *mut u8, len: usize) {
+unsafe fn ends<T: Unit>(from: *const u8, to: *mut u8, len: usize) {
     let last = len - size_of::<T>();
-    // SAFETY: both accesses lie within the first `len` bytes, and `Unaligned` needs no alignment.
+    // SAFETY: every access lies within the first `len` bytes.
     unsafe {
-        let head = from.cast::<Unaligned<T>>().read_volatile();
-        let tail = from.add(last).cast::<Unaligned<T>>().read_volatile();
-        to.cast::<Unaligned<T>>().write_volatile(head);
+        let head = T::load(from);
         // Storing a word twice could undo the answer of a peer that saw the first store.
-        if last != 0 {
-            to.add(last).cast::<Unaligned<T>>().write_volatile(tail);
+        if last == 0 {
+            return head.store(to);
         }
+        let tail = T::load(from.add(last));
+        head.store(to);
+        tail.store(to.add(last));
     }
 }
 
@@ -34,7 +102,7 @@ pub(crate) unsafe fn bytes(from: *const u8, to: *mut u8, len: usize) {
         match len {
             8..=16 => ends::<u64>(from, to, len),
             33.. => long(from, to, len),
-            17..=32 => ends::<u128>(from, to, len),
+            17..=32 => ends::<Sixteen>(from, to, len),
             4..=7 => ends::<u32>(from, to, len),
             2..=3 => ends::<u16>(from, to, len),
             1 => ends::<u8>(from, to, len),
