@@ -1,0 +1,268 @@
+//! `rucx_info`: the version, the lanes and their devices, the sizes that each protocol takes, and
+//! the settings, all as a program with this environment would find them.
+
+use lexopt::Arg::{Long, Short};
+use lexopt::ValueExt;
+use std::io::Write;
+use std::process::ExitCode;
+use ucp::{Context, LanePlan, Memory, Operation, Settings, Worker};
+use ucs::settings::LevelFilter;
+use uct::{Caps, Features, Limits, Probe};
+
+const HELP: &str = "\
+Shows what rucx finds on this machine. With no option it shows all four parts.
+
+  -v, --version  the release, and the version of UCX's API that it implements
+  -d             lanes and devices with their limits, and why a lane is unavailable
+  -p             the size from which each protocol is chosen
+  -c             settings, with their values and meanings
+  -t LANE        only this lane, in -d and -p
+  -F WORD        only the settings whose name contains it, in -c
+  -h, --help";
+
+type Failure = Box<dyn std::error::Error>;
+
+#[derive(Default)]
+struct Options {
+    /// The letters of the parts that were asked for.
+    parts: String,
+    lane: Option<String>,
+    word: String,
+}
+
+fn main() -> ExitCode {
+    let text = options().map_err(|cause| (2, format!("{cause}; rucx_info -h lists the options")));
+    let text = text.and_then(|options| describe(&options).map_err(|cause| (1, cause.to_string())));
+    let written = text.and_then(|text| match writeln!(std::io::stdout(), "{text}") {
+        Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => Err((1, cause.to_string())),
+        _ => Ok(()),
+    });
+    let Err((code, cause)) = written else {
+        return ExitCode::SUCCESS;
+    };
+    let _ = writeln!(std::io::stderr(), "rucx_info: {cause}");
+    ExitCode::from(code)
+}
+
+fn options() -> Result<Options, lexopt::Error> {
+    let (mut options, mut parser) = (Options::default(), lexopt::Parser::from_env());
+    while let Some(word) = parser.next()? {
+        match word {
+            Short(part @ ('v' | 'd' | 'p' | 'c' | 'h')) => options.parts.push(part),
+            Long("version") => options.parts.push('v'),
+            Long("help") => options.parts.push('h'),
+            // `ucx_info` needs these to show every setting with its meaning.
+            Short('f' | 'a') => {}
+            Short('t') => options.lane = Some(parser.value()?.string()?),
+            Short('F') => options.word = parser.value()?.string()?.to_uppercase(),
+            other => return Err(other.unexpected()),
+        }
+    }
+    if options.parts.is_empty() {
+        options.parts = match (&options.lane, options.word.is_empty()) {
+            (None, true) => "vdpc",
+            (None, false) => "c",
+            (Some(_), true) => "dp",
+            (Some(_), false) => "dpc",
+        }
+        .into();
+    }
+    Ok(options)
+}
+
+fn describe(options: &Options) -> Result<String, Failure> {
+    let wants = |part| options.parts.contains(part);
+    if wants('h') {
+        return Ok(HELP.into());
+    }
+    let mut blocks = Vec::new();
+    if wants('v') {
+        blocks.push(format!("rucx {}, with UCX API 1.22", ucp::VERSION));
+    }
+    if options.parts == "v" {
+        return Ok(blocks.concat());
+    }
+    let settings = Settings::from_env()?;
+    ucs::log::to_stderr(settings.log_level.unwrap_or(LevelFilter::WARN));
+    Settings::warn_of_unknown_variables();
+    if wants('d') || wants('p') {
+        // With no lane left there is no worker, and each lane's own reason matters most.
+        let worker = Context::new().and_then(|context| context.worker());
+        for probe in chosen_lanes(&settings, options.lane.as_deref())? {
+            blocks.push(match plan(&probe, &worker) {
+                Ok(plan) => lane(&probe, plan, wants('d'), wants('p')),
+                Err(why) => format!("lane {}: unavailable: {why}", probe.name),
+            });
+        }
+    }
+    if wants('c') {
+        let mut entries = settings.entries();
+        entries.retain(|entry| entry.name.contains(&options.word));
+        if entries.is_empty() {
+            return Err(format!(
+                "-F: no setting's name contains {:?}",
+                options.word.to_lowercase()
+            )
+            .into());
+        }
+        blocks.extend(
+            entries
+                .iter()
+                .map(|entry| format!("{}{}={}", comment(&entry.meaning), entry.name, entry.value)),
+        );
+    }
+    Ok(blocks.join("\n\n"))
+}
+
+/// Every lane, or those that `name` stands for in `UCX_TLS`.
+fn chosen_lanes(settings: &Settings, name: Option<&str>) -> Result<Vec<Probe>, Failure> {
+    let mut probes = uct::probe(settings);
+    if let Some(name) = name {
+        let mut only = settings.clone();
+        only.set("TLS", name)?;
+        let all: Vec<_> = probes.iter().map(|probe| probe.name).collect();
+        let named = uct::probe(&only);
+        probes.retain(|probe| {
+            named
+                .iter()
+                .any(|other| other.wanted && other.name == probe.name)
+        });
+        if probes.is_empty() {
+            return Err(format!("-t {name}: the lanes are {}", all.join(", ")).into());
+        }
+    }
+    Ok(probes)
+}
+
+fn plan<'a>(probe: &Probe, worker: &'a ucp::Result<Worker>) -> Result<&'a LanePlan, String> {
+    probe.driver.as_ref().map_err(ToString::to_string)?;
+    let worker = worker.as_ref().map_err(ToString::to_string)?;
+    worker
+        .lanes()
+        .iter()
+        .find(|plan| plan.name() == probe.name)
+        .ok_or_else(|| {
+            let missing = worker
+                .missing_lanes()
+                .iter()
+                .find(|missing| missing.0 == probe.name);
+            missing.map_or("a worker does not open it".into(), |missing| {
+                missing.1.to_string()
+            })
+        })
+}
+
+fn lane(probe: &Probe, plan: &LanePlan, with_devices: bool, with_protocols: bool) -> String {
+    let mut rows = Vec::new();
+    if with_devices {
+        for device in probe.driver.iter().flat_map(|driver| driver.devices()) {
+            let facts = device
+                .facts
+                .iter()
+                .map(|(name, value)| format!("{name} {value}"));
+            rows.push((
+                format!("device {}", device.name),
+                facts.collect::<Vec<_>>().join("; "),
+            ));
+        }
+        rows.extend(limits(plan.caps()).map(|(name, text)| (name.into(), text)));
+    }
+    if with_protocols {
+        rows.extend(protocols(plan));
+    }
+    let line =
+        |(name, text): &(String, String)| format!("\n  {name:29} {text}").trim_end().to_string();
+    format!(
+        "lane {}{}",
+        probe.name,
+        rows.iter().map(line).collect::<String>()
+    )
+}
+
+fn limits(caps: &Caps) -> [(&'static str, String); 5] {
+    let maps = caps.features.contains(Features::SHARED_MEMORY);
+    let absent = if maps {
+        "none; library memory is mapped"
+    } else {
+        "none; carried by messages"
+    };
+    let listed = |items: Vec<String>| {
+        if items.is_empty() {
+            absent.into()
+        } else {
+            items.join(", ")
+        }
+    };
+    let forms = |limits: Limits| {
+        let all = [
+            ("short", limits.short),
+            ("bcopy", limits.bcopy),
+            ("zcopy", limits.zcopy),
+        ];
+        let present = all.into_iter().filter(|form| form.1 > 0);
+        listed(
+            present
+                .map(|(form, limit)| format!("{form} up to {}", ucs::settings::format_size(limit)))
+                .collect(),
+        )
+    };
+    let plain = caps
+        .features
+        .contains(Features::ATOMICS)
+        .then(|| "64-bit add and compare-and-swap".into());
+    let masked = [8, 16, 32]
+        .into_iter()
+        .filter(|width| caps.masked_widths & width != 0);
+    [
+        ("typical latency", format!("{} ns", caps.latency_ns)),
+        ("largest frame", forms(caps.send)),
+        ("largest put by the device", forms(caps.put)),
+        ("largest get by the device", forms(caps.get)),
+        (
+            "atomics by the device",
+            listed(
+                plain
+                    .into_iter()
+                    .chain(masked.map(|width| format!("masked on {width} bytes")))
+                    .collect(),
+            ),
+        ),
+    ]
+}
+
+/// A row for each operation, or two where the kind of the peer's memory matters.
+fn protocols(plan: &LanePlan) -> Vec<(String, String)> {
+    let mut rows = Vec::new();
+    for &operation in Operation::ALL {
+        let [library, user] = [Memory::Library, Memory::User].map(|memory| {
+            let ranges = plan.ranges(operation, memory).into_iter();
+            let used =
+                ranges.filter(|range| operation != Operation::Atomic || *range.0.start() <= 8);
+            let starts = used.map(|(sizes, protocol)| match sizes.start() {
+                0 => protocol.to_string(),
+                start => format!("{protocol} from {start}"),
+            });
+            starts.collect::<Vec<_>>().join(", ")
+        });
+        if library == user {
+            rows.push((operation.to_string(), library));
+        } else {
+            rows.push((format!("{operation}, library memory"), library));
+            rows.push((format!("{operation}, user memory"), user));
+        }
+    }
+    rows
+}
+
+/// `text` as comment lines.
+fn comment(text: &str) -> String {
+    const WIDTH: usize = 96;
+    let (mut lines, mut line) = (String::new(), String::from("#"));
+    for word in text.split_whitespace() {
+        if line.len() + word.len() >= WIDTH {
+            lines += &(std::mem::replace(&mut line, "#".into()) + "\n");
+        }
+        line = format!("{line} {word}");
+    }
+    lines + &line + "\n"
+}

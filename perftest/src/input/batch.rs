@@ -1,0 +1,148 @@
+//! Batch files: each line is a name and the options of a test. Several files multiply, the first
+//! changing slowest. Line ends, byte-order marks and the kind of white space make no difference.
+
+use super::misuse;
+use super::spec::{Draft, VERIFY};
+use lexopt::Arg::{Long, Short, Value};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use ucs::{Error, Result, error};
+
+const MAX_BYTES: u64 = 1 << 20;
+const MAX_TESTS: usize = 100_000;
+
+/// One combination of lines.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    /// The name on its line of each file.
+    pub names: Vec<String>,
+    /// Those lines, as `FILE, line N`.
+    places: Vec<String>,
+    pub draft: Draft,
+}
+
+impl Entry {
+    /// `cause`, with the lines that led to it in front.
+    pub fn blame(&self, cause: Error) -> Error {
+        if self.places.is_empty() {
+            return cause;
+        }
+        let places = self.places.join(" with ");
+        Error::new(cause.kind(), format_args!("{places}: {cause}"))
+    }
+}
+
+/// Every combination of one line from each file, on top of `base`. With no file, `base` alone.
+pub fn expand(base: &Draft, files: &[PathBuf]) -> Result<Vec<Entry>> {
+    let mut entries = vec![Entry {
+        names: Vec::new(),
+        places: Vec::new(),
+        draft: base.clone(),
+    }];
+    for file in files {
+        let lines = lines(file)?;
+        if entries.len() * lines.len() > MAX_TESTS {
+            return Err(error!(
+                InvalidInput,
+                "the batch files multiply to more than {MAX_TESTS} tests"
+            ));
+        }
+        let mut product = Vec::new();
+        for entry in &entries {
+            for line in &lines {
+                let mut entry = entry.clone();
+                entry.names.extend_from_slice(&line.names);
+                entry.places.extend_from_slice(&line.places);
+                for (letter, text) in &line.draft.given {
+                    entry.draft.set(*letter, text)?;
+                }
+                product.push(entry);
+            }
+        }
+        entries = product;
+    }
+    Ok(entries)
+}
+
+fn lines(file: &Path) -> Result<Vec<Entry>> {
+    let shown = file.display();
+    let mut bytes = Vec::new();
+    std::fs::File::open(file)
+        .and_then(|opened| opened.take(MAX_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|cause| Error::os(format_args!("read the batch file {shown}"), cause))?;
+    if bytes.len() as u64 > MAX_BYTES {
+        return Err(error!(
+            InvalidInput,
+            "{shown}: a batch file is at most 1 MiB"
+        ));
+    }
+    let text = decode(&bytes).replace("\r\n", "\n");
+    let mut entries = Vec::new();
+    for (index, line) in text.split(['\n', '\r']).enumerate() {
+        // Files joined with `cat` have a mark in the middle, and DOS ends a file with ^Z.
+        let words = line.split(|c: char| c.is_whitespace() || c == '\u{feff}' || c == '\x1a');
+        let mut words = words
+            .filter(|word| !word.is_empty())
+            .take_while(|word| !word.starts_with('#'));
+        let Some(name) = words.next() else { continue };
+        let mut entry = Entry {
+            names: vec![name.into()],
+            places: vec![format!("{shown}, line {}", index + 1)],
+            draft: Draft::default(),
+        };
+        entry.draft = options(name, words).map_err(|cause| entry.blame(cause))?;
+        entries.push(entry);
+    }
+    if entries.is_empty() {
+        return Err(error!(
+            InvalidInput,
+            "{shown} has no tests; a line looks like: small -t tag_lat -s 8"
+        ));
+    }
+    Ok(entries)
+}
+
+fn options<'a>(name: &str, words: impl Iterator<Item = &'a str>) -> Result<Draft> {
+    if name.starts_with('-') || name.contains(char::is_control) {
+        return Err(error!(
+            InvalidInput,
+            "a line starts with a name for the test, not {name:?}"
+        ));
+    }
+    let mut draft = Draft::default();
+    let mut parser = lexopt::Parser::from_args(words);
+    while let Some(word) = parser.next().map_err(misuse)? {
+        match word {
+            Short(letter) if Draft::has(letter) => draft.read(letter, &mut parser)?,
+            Long("verify") => draft.set(VERIFY, "")?,
+            Value(stray) => {
+                return Err(error!(
+                    InvalidInput,
+                    "{stray:?} is no option; a line is a name of one word, then options"
+                ));
+            }
+            other => {
+                return Err(error!(
+                    InvalidInput,
+                    "{}; a line takes only the options of a test, which -h lists",
+                    other.unexpected()
+                ));
+            }
+        }
+    }
+    Ok(draft)
+}
+
+/// The text of a file in UTF-8, in UTF-16 with its mark, or else in Latin-1.
+fn decode(bytes: &[u8]) -> String {
+    let unit = match bytes {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => {
+            let latin = |_| bytes.iter().copied().map(char::from).collect();
+            return String::from_utf8(bytes.into()).unwrap_or_else(latin);
+        }
+    };
+    let units = bytes.chunks_exact(2).map(|pair| unit([pair[0], pair[1]]));
+    String::from_utf16_lossy(&units.collect::<Vec<_>>())
+}

@@ -1,0 +1,223 @@
+//! The command line: `ucx_perftest`'s letters, and long options for what goes beyond it.
+
+use super::catalog::{Layer, TESTS};
+use super::spec::{Draft, VERIFY};
+use super::{misuse, number, size, value};
+use lexopt::Arg::{Long, Short, Value};
+use std::net::IpAddr;
+use std::path::PathBuf;
+use ucs::{Result, error};
+
+/// Makes a process the server half of `--local`, with its client on standard input.
+pub const LOCAL_SERVER: &str = "local-server";
+const FULL_SWEEP: &str = "8:64M";
+
+/// Which part this process plays.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    #[default]
+    Server,
+    Client(String),
+    Local,
+    LocalServer,
+    Loopback,
+    Help,
+    Version,
+}
+
+/// What goes to standard output.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Format {
+    #[default]
+    Table,
+    Csv,
+    Json,
+}
+
+/// The whole command line.
+#[derive(Clone, Debug, Default)]
+pub struct Command {
+    pub mode: Mode,
+    pub draft: Draft,
+    pub batches: Vec<PathBuf>,
+    /// The sizes of `--sweep`.
+    pub sweep: Option<Vec<usize>>,
+    /// `-c`. An empty list is `off`.
+    pub cpus: Option<Vec<usize>>,
+    pub port: u16,
+    pub ipv6: bool,
+    pub bind: Option<IpAddr>,
+    pub format: Format,
+    pub final_only: bool,
+    pub separators: bool,
+    pub quiet: bool,
+    pub plot: Option<PathBuf>,
+}
+
+impl Command {
+    /// Reads this process's arguments.
+    pub fn parse() -> Result<Self> {
+        let mut command = Self {
+            port: 13337,
+            ..Self::default()
+        };
+        let parser = &mut lexopt::Parser::from_env();
+        while let Some(word) = parser.next().map_err(misuse)? {
+            match word {
+                Short('h') | Long("help") => return Ok(command.only(Mode::Help)),
+                Long("version") => return Ok(command.only(Mode::Version)),
+                Short(letter) if Draft::has(letter) => command.draft.read(letter, parser)?,
+                Long("verify") => command.draft.set(VERIFY, "")?,
+                Value(host) => command.play(Mode::Client(host.to_string_lossy().into()))?,
+                Long("local") => command.play(Mode::Local)?,
+                Long(LOCAL_SERVER) => command.play(Mode::LocalServer)?,
+                Short('l') => command.play(Mode::Loopback)?,
+                Short('b') => command.batches.push(parser.value().map_err(misuse)?.into()),
+                Long("sweep") => {
+                    let range = parser.optional_value().unwrap_or(FULL_SWEEP.into());
+                    command.sweep = Some(sweep(&range.to_string_lossy())?);
+                }
+                Short('c') => command.cpus = Some(cpus(&value(parser)?)?),
+                Short('p') => command.port = number("-p", &value(parser)?, 0..=65_535)? as u16,
+                Short('6') => command.ipv6 = true,
+                Long("bind") => command.bind = Some(address(&value(parser)?)?),
+                Short('v') => command.print(Format::Csv)?,
+                Long("json") => command.print(Format::Json)?,
+                Short('f') => command.final_only = true,
+                Short('N') => command.separators = true,
+                Short('q') => command.quiet = true,
+                Short('X') => {}
+                Long("plot") => command.plot = Some(parser.value().map_err(misuse)?.into()),
+                Short('K') | Long("daemon-local" | "daemon-remote") => {
+                    return Err(error!(
+                        Unsupported,
+                        "rucx has no set-up over MADs or through a daemon; name the server's host"
+                    ));
+                }
+                other => return Err(misuse(other.unexpected())),
+            }
+        }
+        command.settle()
+    }
+
+    fn only(self, mode: Mode) -> Self {
+        Self { mode, ..self }
+    }
+
+    fn play(&mut self, mode: Mode) -> Result<()> {
+        match (&self.mode, &mode) {
+            (old, new) if *old == Mode::Server || old == new => self.mode = mode,
+            (_, Mode::Client(word)) | (Mode::Client(word), _) => {
+                return Err(error!(
+                    InvalidInput,
+                    "{word:?} reads as the server's host; give one host, or --local, or -l"
+                ));
+            }
+            _ => return Err(error!(InvalidInput, "give either --local or -l")),
+        }
+        Ok(())
+    }
+
+    fn print(&mut self, format: Format) -> Result<()> {
+        if self.format != Format::Table && self.format != format {
+            return Err(error!(InvalidInput, "give either -v or --json"));
+        }
+        self.format = format;
+        Ok(())
+    }
+
+    fn settle(mut self) -> Result<Self> {
+        if self.mode == Mode::Server && self.plot.is_some() {
+            return Err(error!(
+                InvalidInput,
+                "only a client has results to plot; add --local, or the server's host"
+            ));
+        }
+        if self.sweep.is_none() && self.plot.is_some() && self.draft.names_size() {
+            return Err(error!(
+                InvalidInput,
+                "--plot draws a sweep; replace -s with --sweep=FROM:TO"
+            ));
+        }
+        if self.sweep.is_some() && self.draft.names_size() {
+            return Err(error!(
+                InvalidInput,
+                "--sweep chooses the sizes; replace -s with --sweep=FROM:TO"
+            ));
+        }
+        let implied = self.plot.is_some() || self.is_tour() && !self.draft.names_size();
+        if implied && self.sweep.is_none() {
+            self.sweep = Some(sweep(FULL_SWEEP)?);
+        }
+        Ok(self)
+    }
+
+    /// Whether no test is named where put and get are then meant.
+    pub fn is_tour(&self) -> bool {
+        let unnamed = !self.draft.names_test() && self.batches.is_empty();
+        unnamed && (self.mode == Mode::Local || self.sweep.is_some() || self.plot.is_some())
+    }
+}
+
+/// The text of `-h`.
+pub fn help() -> String {
+    let mut tests = String::new();
+    for test in TESTS {
+        let layer = match test.layer {
+            Layer::Lane => "lane",
+            Layer::Protocol => "ucp",
+        };
+        tests += &format!("  {:14} {layer} {}\n", test.name, test.title);
+    }
+    include_str!("help.txt").replace("{tests}", &tests)
+}
+
+fn sweep(text: &str) -> Result<Vec<usize>> {
+    let bad = || error!(InvalidInput, "--sweep={text}: expected FROM:TO, as in 8:1M");
+    let (from, to) = text.split_once(':').ok_or_else(bad)?;
+    let (from, to) = (size("--sweep", from)?, size("--sweep", to)?);
+    if from == 0 || from > to {
+        return Err(bad());
+    }
+    let doubling = std::iter::successors(Some(from), |size| Some(size * 2));
+    Ok(doubling.take_while(|&size| size < to).chain([to]).collect())
+}
+
+fn cpus(text: &str) -> Result<Vec<usize>> {
+    let mut cpus = Vec::new();
+    let last = libc::CPU_SETSIZE as u64 - 1;
+    for item in text.split(',').filter(|_| text != "off") {
+        let (from, to) = item.split_once('-').unwrap_or((item, item));
+        let from = number("-c", from, 0..=last)?;
+        cpus.extend(from as usize..=number("-c", to, from..=last)? as usize);
+    }
+    Ok(cpus)
+}
+
+fn address(text: &str) -> Result<IpAddr> {
+    let parsed = text.trim_matches(['[', ']']).parse();
+    parsed.map_err(|_| error!(InvalidInput, "--bind {text:?}: expected an IP address"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sweep_doubles_and_ends_on_its_last_size() {
+        assert_eq!(sweep("3:20").unwrap(), [3, 6, 12, 20]);
+        assert_eq!(sweep(FULL_SWEEP).unwrap().len(), 24);
+        assert!(
+            ["0:8", "9:8", "8", "8:inf"]
+                .iter()
+                .all(|t| sweep(t).is_err())
+        );
+    }
+
+    #[test]
+    fn cpu_lists_take_ranges_and_off() {
+        assert_eq!(cpus("4-6,1").unwrap(), [4, 5, 6, 1]);
+        assert!(cpus("off").unwrap().is_empty());
+        assert!(cpus("3-1").is_err());
+    }
+}

@@ -1,0 +1,331 @@
+//! The options that describe one test. The command line, batch files and the server all read them
+//! through [`Draft::set`], and a [`Spec`] has passed every check that needs no lane.
+
+use super::catalog::{Layer, Operation, Pattern, TESTS, Test};
+use super::{choice, number, size, value};
+use std::ops::Deref;
+use ucs::{Result, error};
+
+/// The most threads on one side.
+pub const MAX_THREADS: usize = 256;
+const MAX_PIECES: u64 = 4096;
+const MAX_COUNT: u64 = 1 << 50;
+const WITH_VALUE: &str = "tsnwORxdDHTMErimWAaLFYgG";
+const WITHOUT_VALUE: &str = "CUIeyzoB";
+/// Stands for `--verify` among the letters.
+pub const VERIFY: char = '✓';
+
+/// How a lane-level test hands its data to the lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    Short,
+    Bcopy,
+    Zcopy,
+}
+
+impl Form {
+    /// As `-D` spells it.
+    pub fn name(self) -> &'static str {
+        ["short", "bcopy", "zcopy"][self as usize]
+    }
+}
+
+/// Options as given so far. Later ones override earlier ones.
+#[derive(Clone, Debug, Default)]
+pub struct Draft {
+    /// Every letter and value that was set, from which the server builds the same draft.
+    pub given: Vec<(char, String)>,
+    test: Option<&'static Test>,
+    pieces: Option<Vec<usize>>,
+    /// `-n`.
+    pub iterations: Option<u64>,
+    /// `-w`.
+    pub warmup: Option<u64>,
+    window: usize,
+    rank: Option<f64>,
+    /// `-x`.
+    pub lane: Option<String>,
+    /// `-d`.
+    pub device: Option<String>,
+    /// `-D`, for lane-level tests.
+    pub form: Option<Form>,
+    /// `-D`: whether the sender and the receiver use scatter-gather lists.
+    pub lists: [bool; 2],
+    /// `-i`, or zero.
+    pub piece_distance: usize,
+    header: Option<usize>,
+    threads: usize,
+    /// `-M serialized` or `-M multi`.
+    pub shared_worker: bool,
+    /// `-C`.
+    pub wildcard: bool,
+    /// `-U`.
+    pub probe: bool,
+    /// `-E sleep`.
+    pub sleep: bool,
+    /// `-r recv_data`.
+    pub stream_in_place: bool,
+    /// `-y`.
+    pub copy_out: bool,
+    /// `-z`.
+    pub registered: bool,
+    /// `--verify`.
+    pub verify: bool,
+    /// What was asked for that rucx does not have, by option.
+    lacks: Vec<(char, String)>,
+}
+
+impl Draft {
+    /// Whether `letter` is an option of a test.
+    pub fn has(letter: char) -> bool {
+        WITH_VALUE.contains(letter) || WITHOUT_VALUE.contains(letter)
+    }
+
+    /// Sets the option `letter`, taking its value from `parser`.
+    pub fn read(&mut self, letter: char, parser: &mut lexopt::Parser) -> Result<()> {
+        let text = WITH_VALUE.contains(letter).then(|| value(parser));
+        self.set(letter, &text.transpose()?.unwrap_or_default())
+    }
+
+    /// Sets the option `letter`.
+    pub fn set(&mut self, letter: char, text: &str) -> Result<()> {
+        let name = &format!("-{letter}");
+        self.lacks.retain(|lack| lack.0 != letter);
+        match letter {
+            't' => {
+                let tests: Vec<_> = TESTS.iter().map(|test| (test.name, test)).collect();
+                self.test = Some(choice(name, text, &tests)?);
+            }
+            's' => self.pieces = Some(pieces(text)?),
+            'n' => self.iterations = Some(number(name, text, 1..=MAX_COUNT)?),
+            'w' => self.warmup = Some(number(name, text, 0..=MAX_COUNT)?),
+            'O' => self.window = number(name, text, 0..=1 << 20)? as usize,
+            'R' => self.rank = Some(rank(text)?),
+            'x' => self.lane = Some(text.into()),
+            'd' => self.device = Some(text.into()),
+            'D' => self.set_layout(text)?,
+            'i' => self.piece_distance = size(name, text)?,
+            'H' => self.header = Some(size(name, text)?),
+            'T' => self.threads = number(name, text, 1..=MAX_THREADS as u64)? as usize,
+            'M' => {
+                let modes = [("single", false), ("serialized", true), ("multi", true)];
+                self.shared_worker = choice(name, text, &modes)?;
+            }
+            'E' => self.sleep = choice(name, text, &[("poll", false), ("sleep", true)])?,
+            'r' => {
+                let modes = [("recv", false), ("recv_data", true)];
+                self.stream_in_place = choice(name, text, &modes)?;
+            }
+            'C' => self.wildcard = true,
+            'U' => self.probe = true,
+            'y' => self.copy_out = true,
+            'z' => self.registered = true,
+            VERIFY => self.verify = true,
+            // Every worker can sleep, and every endpoint handles errors.
+            'I' | 'e' => {}
+            'm' if text.split(',').all(|kind| kind == "host") => {}
+            'm' => self.lack(letter, text, "GPU or device memory, only -m host"),
+            'a' | 'L' | 'F' | 'Y' => self.lack(letter, text, "tests that run on a GPU"),
+            'g' | 'G' => self.lack(letter, text, "offload daemon"),
+            'A' => self.lack(letter, text, "progress thread or signal"),
+            'W' => self.lack(letter, text, "such window: lanes control their own flow"),
+            'B' => self.lack(letter, text, "on-demand registration"),
+            'o' => self.lack(letter, text, "test whose target never progresses"),
+            _ => return Err(error!(InvalidInput, "{name} is not an option of a test")),
+        }
+        // Only `-D` sets different things with different values.
+        self.given.retain(|old| old.0 != letter || letter == 'D');
+        self.given.push((letter, text.into()));
+        Ok(())
+    }
+
+    fn lack(&mut self, letter: char, text: &str, what: &str) {
+        let option = format!("-{letter} {text}");
+        let message = format!("{}: rucx has no {what}", option.trim_end());
+        self.lacks.push((letter, message));
+    }
+
+    fn set_layout(&mut self, text: &str) -> Result<()> {
+        let forms = [Form::Short, Form::Bcopy, Form::Zcopy];
+        if let Some(&form) = forms.iter().find(|form| form.name() == text) {
+            self.form = Some(form);
+        } else if text == "shortiov" {
+            self.lack('D', text, "lists at the lane level; use -D short");
+        } else {
+            let (send, receive) = text.split_once(',').unwrap_or((text, "contig"));
+            let read = |side| choice("-D", side, &[("contig", false), ("iov", true)]);
+            let (Ok(send), Ok(receive)) = (read(send), read(receive)) else {
+                return Err(error!(
+                    InvalidInput,
+                    "-D {text:?}: expected short, bcopy or zcopy, or contig or iov for each side, as in iov,contig"
+                ));
+            };
+            self.lists = [send, receive];
+        }
+        Ok(())
+    }
+
+    /// Whether `-t` was given.
+    pub fn names_test(&self) -> bool {
+        self.test.is_some()
+    }
+
+    /// Whether `-s` was given.
+    pub fn names_size(&self) -> bool {
+        self.pieces.is_some()
+    }
+
+    /// Checks the options against each other. What rucx lacks is an error of kind `Unsupported`.
+    pub fn finish(&self) -> Result<Spec> {
+        let test = self.test.ok_or_else(|| {
+            error!(
+                InvalidInput,
+                "no test is named; give -t, as in -t tag_lat (-h lists the tests)"
+            )
+        })?;
+        if let Some((_, message)) = self.lacks.first() {
+            return Err(error!(Unsupported, "{message}"));
+        }
+        let pieces = self.pieces.clone().unwrap_or(vec![8]);
+        let spec = Spec {
+            test,
+            size: pieces.iter().sum(),
+            pieces,
+            window: match (self.window, test.pattern) {
+                (_, Pattern::PingPong) | (0, Pattern::Serial) => 1,
+                (0, Pattern::Burst) => 32,
+                (window, _) => window,
+            },
+            rank: self.rank.unwrap_or(50.0),
+            header: self.header.unwrap_or(match test.layer {
+                Layer::Lane => 8,
+                Layer::Protocol => 0,
+            }),
+            threads: self.threads.max(1),
+            draft: self.clone(),
+        };
+        spec.check().map(|()| spec)
+    }
+}
+
+/// One test, ready to run.
+#[derive(Clone, Debug)]
+pub struct Spec {
+    pub test: &'static Test,
+    /// The bytes in one message.
+    pub size: usize,
+    /// The lengths in its scatter-gather list, which add up to `size`.
+    pub pieces: Vec<usize>,
+    /// The most operations in flight.
+    pub window: usize,
+    /// The percentile to report.
+    pub rank: f64,
+    /// The bytes in an active message's header.
+    pub header: usize,
+    pub threads: usize,
+    draft: Draft,
+}
+
+impl Deref for Spec {
+    type Target = Draft;
+
+    fn deref(&self) -> &Draft {
+        &self.draft
+    }
+}
+
+impl Spec {
+    fn check(&self) -> Result<()> {
+        let (name, operation, size) = (self.test.name, self.test.operation, self.size);
+        let refuse = |why: String| Err(error!(InvalidInput, "{why}"));
+        let longest = self.pieces.iter().copied().max().unwrap_or(0);
+        if operation.is_atomic() && size != 4 && size != 8 {
+            return refuse(format!("{name} needs -s 4 or -s 8, not {size}"));
+        }
+        let watched = operation == Operation::Put && self.test.pattern == Pattern::PingPong;
+        if size == 0 && (watched || operation == Operation::Stream) {
+            return refuse(format!("{name} needs -s 1 or more, to see data arrive"));
+        }
+        if self.piece_distance != 0 && self.piece_distance < longest {
+            return refuse(format!(
+                "-i {} is less than the longest piece of -s, {longest}",
+                self.piece_distance
+            ));
+        }
+        match self.test.layer {
+            Layer::Lane if self.lane.is_none() => refuse(format!(
+                "{name} tests one lane: name it with -x, as in -x shm (rucx_info -d lists them)"
+            )),
+            Layer::Lane if self.sleep => refuse(format!("{name} polls: -E is for ucp tests")),
+            Layer::Protocol if operation.is_atomic() && self.lists != [false; 2] => {
+                refuse(format!("{name} acts on one word, so it takes no -D iov"))
+            }
+            Layer::Protocol if self.header > ucp::MAX_AM_HEADER => refuse(format!(
+                "-H {}: at most {}",
+                self.header,
+                ucp::MAX_AM_HEADER
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// The bytes that a message spans, with the gaps that `-i` leaves between its pieces.
+    pub fn extent(&self) -> usize {
+        self.size.max(self.piece_distance * self.pieces.len())
+    }
+
+    /// Whether an iteration's time is a latency, rather than its share of a burst.
+    pub fn measures_latency(&self) -> bool {
+        self.window == 1 && self.test.pattern != Pattern::Burst
+    }
+}
+
+/// Reads `-s`: a size, a list of them, and `SIZE:COUNT` for a repeated one.
+fn pieces(text: &str) -> Result<Vec<usize>> {
+    let mut pieces = Vec::new();
+    for item in text.split(',') {
+        let (length, count) = item.split_once(':').unwrap_or((item, "1"));
+        if !pieces.is_empty() && length.len() == 3 && length.starts_with('0') {
+            return Err(error!(
+                InvalidInput,
+                "-s {text:?}: a comma separates the pieces of a list; write a size without commas"
+            ));
+        }
+        let count = number("the count in -s", count, 1..=MAX_PIECES)?;
+        pieces.extend(std::iter::repeat_n(size("-s", length)?, count as usize));
+        if pieces.len() as u64 > MAX_PIECES {
+            return Err(error!(InvalidInput, "-s: at most {MAX_PIECES} pieces"));
+        }
+    }
+    Ok(pieces)
+}
+
+fn rank(text: &str) -> Result<f64> {
+    let rank = text.trim().trim_end_matches('%').parse().ok();
+    rank.filter(|rank| (0.0..=100.0).contains(rank))
+        .ok_or_else(|| error!(InvalidInput, "-R {text:?}: expected a number from 0 to 100"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_read_as_lists_repeats_and_units() {
+        assert_eq!(pieces("16,1k:2,0").unwrap(), [16, 1024, 1024, 0]);
+        for bad in ["", "8,", "1,024", "inf", "-1", "8:0", "1:4096,1"] {
+            assert!(pieces(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_later_option_undoes_what_was_lacking() {
+        let mut draft = Draft::default();
+        draft.set('t', "tag_lat").unwrap();
+        draft.set('m', "host,cuda").unwrap();
+        let kind = draft.finish().unwrap_err().kind();
+        assert_eq!(kind, ucs::ErrorKind::Unsupported);
+        draft.set('m', "host").unwrap();
+        assert_eq!(draft.finish().unwrap().size, 8);
+    }
+}

@@ -1,0 +1,233 @@
+//! One-sided access on a lane whose device performs it, between registered buffers.
+
+use super::port::{Port, pages, read_fresh};
+use crate::input::catalog::Operation;
+use crate::input::spec::{Form, Spec};
+use crate::measure::meter::Meter;
+use crate::measure::one_sided::Access;
+use crate::measure::slots::Slots;
+use crate::measure::{Peer, Route};
+use std::ops::Range;
+use ucs::codec::Reader;
+use ucs::memory::{Mapping, Rights};
+use ucs::{Result, ViewMut, error};
+use uct::{Atomic, Caps, Driver, Features, Lane, MemoryKey, Registration, Sent, Target, Token};
+
+/// The token of an operation whose fetched data goes nowhere in the buffer.
+const UNPLACED: Token = Token(u64::MAX, 0);
+
+/// Fields drop in order: the lane stops, then memory is deregistered, and then it is unmapped.
+pub struct Device {
+    port: Port,
+    _registrations: Vec<Box<dyn Registration>>,
+    /// The source of puts and the destination of zcopy gets.
+    local: Mapping,
+    exposed: Mapping,
+    local_key: MemoryKey,
+    /// The start of the peer's exposed memory.
+    target: Target,
+    slots: Slots,
+    form: Form,
+    window: u64,
+    /// How many operations were posted with a token.
+    posted: u64,
+}
+
+/// Says why the device cannot perform the atomic of `spec`, if it cannot.
+pub fn check_atomic(spec: &Spec, lane: &str, caps: &Caps) -> Result<()> {
+    let lacks = if !caps.features.contains(Features::ATOMICS) {
+        "atomics"
+    } else if spec.size != 8 {
+        "32-bit atomics"
+    } else if spec.test.operation == Operation::Swap && caps.masked_widths & 8 == 0 {
+        "swap"
+    } else {
+        return Ok(());
+    };
+    Err(error!(
+        Unsupported,
+        "the {lane} lane has no {lacks} of its own; the ucp tests run every atomic over it"
+    ))
+}
+
+impl Device {
+    pub fn new(
+        mut port: Port,
+        driver: &dyn Driver,
+        spec: &Spec,
+        form: Form,
+        peer: Peer<'_>,
+    ) -> Result<Self> {
+        let no_domain = || {
+            error!(
+                Unsupported,
+                "the {} lane registers no memory",
+                driver.name()
+            )
+        };
+        let domain = driver.domain().ok_or_else(no_domain)?;
+        let slots = Slots::new(spec);
+        let (local, exposed) = (pages(slots.span())?, pages(slots.span())?);
+        let register = |memory: &Mapping, rights| {
+            // SAFETY: here and in `Self` the registration drops first, and only views read the memory.
+            unsafe { domain.register(memory.as_ptr(), memory.view().len(), true, rights) }
+        };
+        let ours = register(&local, Rights::empty())?;
+        let open = register(&exposed, Rights::all())?;
+        let mut card = (exposed.as_ptr() as u64).to_le_bytes().to_vec();
+        card.extend(open.remote_key().0.map(u32::to_le_bytes).as_flattened());
+        let card = peer.exchange(card)?;
+        let mut reader = Reader::new("memory key", &card);
+        let mut target = Target {
+            link: port.link,
+            rail: 0,
+            address: reader.u64()?,
+            key: MemoryKey::default(),
+        };
+        for key in &mut target.key.0 {
+            *key = reader.u32()?;
+        }
+        if spec.test.operation == Operation::Get && form != Form::Zcopy {
+            port.inbox.buffer = Some(pages(slots.span())?);
+        }
+        Ok(Self {
+            port,
+            local_key: ours.local_key(),
+            _registrations: vec![ours, open],
+            local,
+            exposed,
+            target,
+            slots,
+            form,
+            window: spec.window as u64,
+            posted: 0,
+        })
+    }
+
+    /// Posts an operation on the message at `at`, and waits until at most `open` are incomplete.
+    #[inline(always)]
+    fn post(
+        &mut self,
+        at: usize,
+        open: u64,
+        operation: impl Fn(&mut dyn Lane, &Target, ViewMut<'_>) -> Sent,
+    ) -> Result<()> {
+        let target = Target {
+            address: self.target.address.wrapping_add(at as u64),
+            ..self.target
+        };
+        let message = self.local.view().skip(at).take(self.slots.size);
+        self.posted += u64::from(
+            self.port
+                .post(|lane, _| operation(lane, &target, message))?,
+        );
+        let posted = self.posted;
+        self.port.wait(|inbox| inbox.completions + open >= posted)
+    }
+
+    #[inline(always)]
+    fn post_put(&mut self, at: usize, open: u64) -> Result<()> {
+        let (form, key) = (self.form, self.local_key);
+        self.post(at, open, |lane, to, data| match form {
+            Form::Short => lane.put_short(to, data.view(), None),
+            Form::Bcopy => lane.put_bcopy(to, data.view(), None),
+            // SAFETY: the data lies in `local`, which is registered under `key` and outlives the lane.
+            Form::Zcopy => unsafe { lane.put_zcopy(to, data.view(), key, None, UNPLACED) },
+        })
+    }
+
+    /// Where gets leave their data.
+    fn destination(&self) -> &Mapping {
+        self.port.inbox.buffer.as_ref().unwrap_or(&self.local)
+    }
+}
+
+impl Access for Device {
+    fn progress(&mut self) -> Result<bool> {
+        self.port.progress()
+    }
+
+    fn route(&mut self) -> Result<Route> {
+        Ok(self.port.route(self.form.name()))
+    }
+
+    fn write_local(&mut self, at: usize, bytes: &[u8]) -> Result<()> {
+        self.destination().view().skip(at).copy_from(bytes.into());
+        Ok(())
+    }
+
+    fn read_local(&mut self) -> Vec<u8> {
+        self.destination().view().view().to_vec()
+    }
+
+    fn write_exposed(&mut self, bytes: &[u8]) -> Result<()> {
+        self.exposed.view().copy_from(bytes.into());
+        Ok(())
+    }
+
+    fn read_exposed(&self, at: usize, bytes: &mut [u8]) -> Result<()> {
+        read_fresh(&self.exposed, at, bytes);
+        Ok(())
+    }
+
+    fn exposed_word(&self) -> Result<u64> {
+        let mut word = [0; 8];
+        read_fresh(&self.exposed, 0, &mut word);
+        Ok(u64::from_ne_bytes(word))
+    }
+
+    fn put(&mut self, round: &Range<u64>, number: u64) -> Result<()> {
+        self.post_put(self.slots.offset(round, number), 0)
+    }
+
+    fn put_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+        meter.run(round.clone(), |number| {
+            self.post_put(self.slots.offset(round, number), self.window - 1)
+        })
+    }
+
+    fn get_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+        let (form, key) = (self.form, self.local_key);
+        meter.run(round.clone(), |number| {
+            let at = self.slots.offset(round, number);
+            self.post(at, self.window - 1, |lane, from, into| match form {
+                // SAFETY: as for a zcopy put.
+                Form::Zcopy => unsafe { lane.get_zcopy(from, into, key, UNPLACED) },
+                _ => lane.get_bcopy(from, into.len(), Token(at as u64, 0)),
+            })
+        })
+    }
+
+    fn add(&mut self) -> Result<()> {
+        // With a window of one the caller waits for the answer, not for the completion.
+        let open = (self.window - 1).max(1);
+        self.post(0, open, |lane, at, _| {
+            lane.atomic(at, &Atomic::Add(1), UNPLACED)
+        })
+    }
+
+    fn fetch(&mut self, operation: Operation, old: u64) -> Result<u64> {
+        let atomic = match operation {
+            Operation::Swap => Atomic::MaskedCompareSwap {
+                width: 8,
+                compare: [0; 4],
+                compare_mask: [0; 4],
+                swap: [old + 1, 0, 0, 0],
+                swap_mask: [u64::MAX, 0, 0, 0],
+            },
+            Operation::CompareSwap => Atomic::CompareSwap {
+                compare: old,
+                swap: old + 1,
+            },
+            _ => Atomic::Add(1),
+        };
+        self.post(0, self.window - 1, |lane, at, _| {
+            lane.atomic(at, &atomic, UNPLACED)
+        })?;
+        Ok(u64::from_ne_bytes(self.port.inbox.fetched))
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.post(0, 0, |lane, at, _| lane.flush(at.link, UNPLACED))
+    }
+}

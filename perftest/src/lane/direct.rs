@@ -1,0 +1,163 @@
+//! One-sided access on a lane with shared memory: the lane hands over a file, and every operation
+//! is then the CPU's own access to its mapping.
+
+use super::port::{Port, pages, read_fresh, touch};
+use crate::input::catalog::Operation;
+use crate::input::spec::{Form, Spec};
+use crate::measure::Route;
+use crate::measure::meter::Meter;
+use crate::measure::one_sided::Access;
+use crate::measure::slots::Slots;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence, fence};
+use ucs::memory::{Mapping, SharedFile};
+use ucs::{Result, error};
+
+pub struct Direct {
+    port: Port,
+    slots: Slots,
+    /// Whether huge copies bypass the cache, as `ucp`'s zcopy does.
+    streaming: bool,
+    local: Mapping,
+    exposed: Mapping,
+    remote: Mapping,
+}
+
+/// Evaluates `$action` with `$word` as the atomic at the start of `$memory`.
+macro_rules! on_word {
+    ($self:ident.$memory:ident, |$word:ident| $action:expr) => {{
+        let start = $self.$memory.as_ptr();
+        if $self.slots.size == 4 {
+            // SAFETY: a mapping starts a page, and both sides touch this word only atomically.
+            let $word = unsafe { AtomicU32::from_ptr(start.cast()) };
+            u64::from($action)
+        } else {
+            // SAFETY: as above.
+            let $word = unsafe { AtomicU64::from_ptr(start.cast()) };
+            $action
+        }
+    }};
+}
+
+impl Direct {
+    pub fn new(mut port: Port, spec: &Spec, form: Form) -> Result<Self> {
+        let slots = Slots::new(spec);
+        let len = slots.span().max(8);
+        let file = SharedFile::create(c"rucx_perftest", len)?;
+        let exposed = file.map(0, len, None).inspect(touch)?;
+        port.send(|lane, link| lane.send_file(link, 0, &file))?;
+        port.wait(|inbox| inbox.file.is_some())?;
+        let theirs = port.inbox.file.take();
+        let theirs = theirs.ok_or_else(|| error!(Malformed, "the peer sent no memory"))?;
+        Ok(Self {
+            port,
+            slots,
+            streaming: form == Form::Zcopy,
+            local: pages(len)?,
+            exposed,
+            remote: theirs.map(0, len, None)?,
+        })
+    }
+
+    #[inline(always)]
+    fn copy(&self, from: &Mapping, to: &Mapping, at: usize) {
+        let (from, to) = (
+            from.view().view().skip(at),
+            to.view().skip(at).take(self.slots.size),
+        );
+        if self.streaming {
+            to.stream_from(from);
+        } else {
+            to.copy_from(from);
+        }
+        // Otherwise the compiler may merge the copies of a loop into one.
+        compiler_fence(SeqCst);
+    }
+
+    #[inline(always)]
+    fn copy_all(
+        &self,
+        from: &Mapping,
+        to: &Mapping,
+        round: &Range<u64>,
+        meter: &mut Meter<'_>,
+    ) -> Result<()> {
+        meter.run(round.clone(), |number| {
+            self.copy(from, to, self.slots.offset(round, number));
+            Ok(())
+        })
+    }
+}
+
+impl Access for Direct {
+    fn progress(&mut self) -> Result<bool> {
+        self.port.progress()
+    }
+
+    fn route(&mut self) -> Result<Route> {
+        Ok(self.port.route("direct"))
+    }
+
+    #[inline(always)]
+    fn write_local(&mut self, at: usize, bytes: &[u8]) -> Result<()> {
+        self.local.view().skip(at).copy_from(bytes.into());
+        Ok(())
+    }
+
+    fn read_local(&mut self) -> Vec<u8> {
+        self.local.view().view().to_vec()
+    }
+
+    fn write_exposed(&mut self, bytes: &[u8]) -> Result<()> {
+        self.exposed.view().copy_from(bytes.into());
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn read_exposed(&self, at: usize, bytes: &mut [u8]) -> Result<()> {
+        read_fresh(&self.exposed, at, bytes);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn exposed_word(&self) -> Result<u64> {
+        Ok(on_word!(self.exposed, |word| word.load(Acquire)))
+    }
+
+    #[inline(always)]
+    fn put(&mut self, round: &Range<u64>, number: u64) -> Result<()> {
+        fence(Release);
+        self.copy(&self.local, &self.remote, self.slots.offset(round, number));
+        Ok(())
+    }
+
+    fn put_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+        self.copy_all(&self.local, &self.remote, round, meter)
+    }
+
+    fn get_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+        self.copy_all(&self.remote, &self.local, round, meter)
+    }
+
+    #[inline(always)]
+    fn add(&mut self) -> Result<()> {
+        self.fetch(Operation::FetchAdd, 0).map(drop)
+    }
+
+    #[inline(always)]
+    fn fetch(&mut self, operation: Operation, old: u64) -> Result<u64> {
+        Ok(on_word!(self.remote, |word| match operation {
+            Operation::Swap => word.swap((old + 1) as _, AcqRel),
+            Operation::CompareSwap => word
+                .compare_exchange(old as _, (old + 1) as _, AcqRel, Acquire)
+                .unwrap_or_else(|found| found),
+            _ => word.fetch_add(1, AcqRel),
+        }))
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        fence(SeqCst);
+        Ok(())
+    }
+}

@@ -1,0 +1,141 @@
+//! `am_lat` and `am_bw`: frames, whose header is the start of the message.
+
+use super::port::{Port, pages};
+use crate::input::catalog::Pattern;
+use crate::input::spec::{Form, Spec};
+use crate::measure::meter::Meter;
+use crate::measure::slots::Slots;
+use crate::measure::{Bench, Role, Route, buffer};
+use std::ops::Range;
+use ucs::{Result, View};
+use uct::Header;
+
+pub struct Frames {
+    port: Port,
+    form: Form,
+    ping_pong: bool,
+    role: Role,
+    slots: Slots,
+    header: Header,
+    outgoing: Vec<u8>,
+}
+
+impl Frames {
+    pub fn new(mut port: Port, spec: &Spec, form: Form, role: Role) -> Result<Self> {
+        let slots = Slots::new(spec);
+        port.inbox.buffer = Some(pages(slots.span())?);
+        port.inbox.body_len = spec.size - spec.header;
+        Ok(Self {
+            port,
+            form,
+            ping_pong: spec.test.pattern == Pattern::PingPong,
+            role,
+            slots,
+            header: Header {
+                count: (spec.header / 8) as u8,
+                ..Header::new(0, [])
+            },
+            outgoing: buffer(slots.span())?,
+        })
+    }
+
+    #[inline(always)]
+    fn send(&mut self, round: &Range<u64>, number: u64) -> Result<()> {
+        let message = &self.outgoing[self.slots.offset(round, number)..][..self.slots.size];
+        let (head, body) = message.split_at(8 * usize::from(self.header.count));
+        if self.slots.verifies() {
+            for (word, bytes) in self.header.words.iter_mut().zip(head.as_chunks().0) {
+                *word = u64::from_ne_bytes(*bytes);
+            }
+        }
+        let (header, mut body) = (&self.header, View::from(body));
+        match self.form {
+            Form::Short => self
+                .port
+                .send(|lane, link| lane.send_short(link, header, body)),
+            Form::Bcopy => self
+                .port
+                .send(|lane, link| lane.send_bcopy(link, header, body)),
+            Form::Zcopy => {
+                while !body.is_empty() {
+                    self.port.send(|lane, link| {
+                        let (sent, taken) = lane.send_zcopy(link, header, body);
+                        body = body.skip(taken);
+                        sent
+                    })?;
+                }
+                Ok(())
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, count: u64) -> Result<()> {
+        self.port.wait(|inbox| inbox.messages >= count)
+    }
+
+    fn receives_data(&self) -> bool {
+        self.role.target || self.ping_pong
+    }
+}
+
+impl Bench for Frames {
+    fn progress(&mut self) -> Result<bool> {
+        self.port.progress()
+    }
+
+    fn prepare(&mut self, round: &Range<u64>) -> Result<()> {
+        let messages = self.slots.messages(round);
+        self.outgoing[..messages.len()].copy_from_slice(&messages);
+        let stride = if self.receives_data() {
+            self.slots.stride
+        } else {
+            0
+        };
+        let inbox = &mut self.port.inbox;
+        (inbox.messages, inbox.at, inbox.stride) = (0, 0, stride);
+        Ok(())
+    }
+
+    fn initiate(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+        if self.ping_pong {
+            return meter.run(round.clone(), |number| {
+                self.send(round, number)?;
+                self.receive(number + 1 - round.start)
+            });
+        }
+        meter.run(round.clone(), |number| self.send(round, number))?;
+        // A target in another process says with one frame that it has them all.
+        self.receive(if self.role.target {
+            round.end - round.start
+        } else {
+            1
+        })
+    }
+
+    fn respond(&mut self, round: &Range<u64>) -> Result<()> {
+        if self.ping_pong {
+            return round.clone().try_for_each(|number| {
+                self.receive(number + 1 - round.start)?;
+                self.send(round, number)
+            });
+        }
+        self.receive(round.end - round.start)?;
+        let receipt = Header::new(0, []);
+        self.port
+            .send(|lane, link| lane.send_short(link, &receipt, View::EMPTY))
+    }
+
+    fn check(&mut self, round: &Range<u64>) -> Result<()> {
+        match &self.port.inbox.buffer {
+            Some(buffer) if self.slots.verifies() && self.receives_data() => {
+                self.slots.check(round, &buffer.view().view().to_vec())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn route(&mut self) -> Result<Route> {
+        Ok(self.port.route(self.form.name()))
+    }
+}

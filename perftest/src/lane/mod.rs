@@ -1,0 +1,146 @@
+//! The tests of a single lane, on the `uct` trait. A lane neither fragments nor chooses, so a test
+//! that its [`Caps`] do not cover is refused with what the lane can do instead.
+
+mod device;
+mod direct;
+mod frames;
+mod port;
+
+use crate::input::catalog::Operation;
+use crate::input::spec::{Form, Spec};
+use crate::measure::one_sided::OneSided;
+use crate::measure::{Bench, Peer};
+use port::Port;
+use std::sync::Arc;
+use ucs::{Result, Settings, error};
+use uct::{Caps, Driver, Features, Header, Identity, Limits};
+
+/// Says why this machine's lane cannot run `spec`, if it cannot.
+pub fn check(spec: &Spec, alone: bool) -> Result<()> {
+    let driver = driver(spec)?;
+    if driver.name() == "self" && !alone {
+        return Err(error!(
+            InvalidInput,
+            "the self lane stays within one process; test it with -l"
+        ));
+    }
+    form(
+        spec,
+        driver.name(),
+        driver.open(&Identity::generate()?)?.caps(),
+    )
+    .map(drop)
+}
+
+/// Opens the lane and connects it to the peer's.
+pub fn open(spec: &Spec, peer: Peer<'_>) -> Result<Box<dyn Bench>> {
+    let driver = driver(spec)?;
+    let port = Port::connect(&*driver, peer)?;
+    let form = form(spec, driver.name(), port.lane.caps())?;
+    Ok(if spec.test.operation == Operation::ActiveMessage {
+        Box::new(frames::Frames::new(port, spec, form, peer.role())?)
+    } else if port.lane.caps().features.contains(Features::SHARED_MEMORY) {
+        OneSided::boxed(direct::Direct::new(port, spec, form)?, spec, peer.role())
+    } else {
+        let access = device::Device::new(port, &*driver, spec, form, peer)?;
+        OneSided::boxed(access, spec, peer.role())
+    })
+}
+
+/// The lane that `-x` names, on the device that `-d` names.
+fn driver(spec: &Spec) -> Result<Arc<dyn Driver>> {
+    let name = spec.lane.as_deref().unwrap_or_default();
+    let unknown = || {
+        error!(
+            Unsupported,
+            "-x {name:?}: rucx has no such lane; rucx_info -d lists those that it has"
+        )
+    };
+    let mut settings = Settings::from_env()?;
+    settings.set("TLS", name).map_err(|_| unknown())?;
+    if !settings.lanes.is_explicit() || settings.lanes.items().len() != 1 {
+        return Err(unknown());
+    }
+    if let Some(device) = &spec.device {
+        settings.set("NET_DEVICES", device)?;
+    }
+    let probe = uct::probe(&settings).into_iter().find(|probe| probe.wanted);
+    let driver = probe.ok_or_else(unknown)?.driver;
+    let driver = driver.map_err(|why| error!(Unsupported, "-x {name}: {why}"))?;
+    let devices: Vec<_> = driver.devices().into_iter().map(|d| d.name).collect();
+    // Lanes on the network have applied the name already; the others have one device.
+    match &spec.device {
+        Some(device) if devices == ["memory"] && device != "memory" => Err(error!(
+            InvalidInput,
+            "-d {device:?}: the only device of the {} lane is memory",
+            driver.name()
+        )),
+        _ => Ok(driver),
+    }
+}
+
+/// The form that `-D` names, or else the first that holds the message.
+fn form(spec: &Spec, lane: &str, caps: &Caps) -> Result<Form> {
+    let operation = spec.test.operation;
+    let (limits, size) = match operation {
+        Operation::ActiveMessage => frame_limits(spec, caps)?,
+        _ if caps.features.contains(Features::SHARED_MEMORY) => {
+            return Ok(spec.form.unwrap_or(Form::Short));
+        }
+        Operation::Put => (caps.put, spec.size),
+        Operation::Get => (caps.get, spec.size),
+        _ => return device::check_atomic(spec, lane, caps).map(|()| Form::Short),
+    };
+    let all = [
+        (Form::Short, limits.short),
+        (Form::Bcopy, limits.bcopy),
+        (Form::Zcopy, limits.zcopy),
+    ];
+    let present = all.into_iter().filter(|&(_, limit)| limit > 0);
+    let mut allowed = present
+        .clone()
+        .filter(|f| spec.form.is_none_or(|form| form == f.0));
+    if let Some((form, _)) = allowed.find(|&(_, limit)| size <= limit) {
+        return Ok(form);
+    }
+    let offers: Vec<_> = present
+        .map(|(form, limit)| {
+            format!(
+                "{} up to {}",
+                form.name(),
+                limit.saturating_add(spec.size - size)
+            )
+        })
+        .collect();
+    let name = spec.test.name;
+    if offers.is_empty() {
+        return Err(error!(
+            Unsupported,
+            "the {lane} lane carries only active messages, so it has no {name}; the ucp tests run puts, gets and atomics over it"
+        ));
+    }
+    Err(error!(
+        Unsupported,
+        "the {lane} lane has no {} {name} of {} bytes; it has {}",
+        spec.form.map_or("single", Form::name),
+        spec.size,
+        offers.join(", ")
+    ))
+}
+
+/// The limits on a frame's body behind the header of `-H`, and the size of that body.
+fn frame_limits(spec: &Spec, caps: &Caps) -> Result<(Limits, usize)> {
+    let (header, size) = (spec.header, spec.size);
+    if header % 8 != 0 || header > 8 * Header::MAX_WORDS || header > size {
+        return Err(error!(
+            InvalidInput,
+            "-H {header}: a lane's header is 0, 8, 16, 24 or 32 bytes, and part of -s {size}"
+        ));
+    }
+    let limits = Limits {
+        short: caps.send.short.saturating_sub(header.saturating_sub(8)),
+        zcopy: if size > header { caps.send.zcopy } else { 0 },
+        ..caps.send
+    };
+    Ok((limits, size - header))
+}

@@ -1,0 +1,221 @@
+//! One lane with one link, driven the way a worker would drive it.
+
+use crate::measure::{Peer, Route, Spin};
+use std::time::Duration;
+use ucs::clock::Pacer;
+use ucs::codec::Reader;
+use ucs::memory::{Mapping, SharedFile};
+use ucs::{Error, Result, View, ViewMut, error};
+use uct::{Driver, Header, Identity, Incoming, Lane, Link, Sent, Sink, Token, WorkerId};
+
+/// What the lane has reported.
+#[derive(Default)]
+pub struct Inbox {
+    /// How many whole messages have arrived.
+    pub messages: u64,
+    /// How many operations with a token have completed.
+    pub completions: u64,
+    /// The start of what the last completion fetched.
+    pub fetched: [u8; 8],
+    pub file: Option<SharedFile>,
+    /// Where messages and fetched data go. A completion's token holds its offset.
+    pub buffer: Option<Mapping>,
+    /// The offset of the next message.
+    pub at: usize,
+    /// How far that offset moves on after each message.
+    pub stride: usize,
+    /// The bytes in a message's body, which zcopy may bring in several frames.
+    pub body_len: usize,
+    filled: usize,
+    /// Whether frames wait for a push.
+    unwritten: bool,
+    failure: Option<Error>,
+}
+
+impl Inbox {
+    fn place(&self, at: usize) -> ViewMut<'_> {
+        let nowhere = || ViewMut::from(&mut [][..]);
+        self.buffer
+            .as_ref()
+            .map_or_else(nowhere, |b| b.view().skip(at))
+    }
+
+    /// Keeps the header only when it will be compared, and returns where the body goes.
+    fn place_body(&self, header: &Header) -> ViewMut<'_> {
+        let place = self.place(self.at);
+        for (index, word) in header
+            .used()
+            .iter()
+            .enumerate()
+            .filter(|_| self.stride != 0)
+        {
+            place
+                .skip(8 * index)
+                .copy_from(word.to_ne_bytes()[..].into());
+        }
+        place.skip(8 * header.used().len())
+    }
+
+    fn arrived(&mut self) {
+        self.messages += 1;
+        self.at += self.stride;
+        self.filled = 0;
+    }
+}
+
+impl Sink for Inbox {
+    fn up(&mut self, _: Link, _: WorkerId, _: u32) {}
+
+    fn down(&mut self, _: Link, cause: Error) {
+        self.failure = Some(cause);
+    }
+
+    fn frame(&mut self, _: Link, header: &Header, body: View<'_>) {
+        if self.stride != 0 {
+            self.place_body(header).copy_from(body);
+        }
+        self.arrived();
+    }
+
+    fn piece(&mut self, _: Link, header: &Header, body: &mut dyn Incoming) {
+        let place = self
+            .place_body(header)
+            .take(self.body_len)
+            .skip(self.filled);
+        if body.remaining() > place.len() {
+            self.failure = Some(error!(Malformed, "a frame is longer than its message"));
+            return body.discard();
+        }
+        self.filled += body.read(place);
+        if self.filled == self.body_len {
+            self.arrived();
+        }
+    }
+
+    fn written(&mut self, _: Link) {
+        self.unwritten = false;
+    }
+
+    fn completed(&mut self, token: Token, fetched: View<'_>) {
+        ViewMut::from(&mut self.fetched[..]).copy_from(fetched);
+        self.place(token.0 as usize).copy_from(fetched);
+        self.completions += 1;
+    }
+
+    fn notified(&mut self, _: Link, _: u32) {}
+
+    fn file(&mut self, _: Link, _: u64, file: SharedFile) {
+        self.file = Some(file);
+    }
+}
+
+/// A lane and its link to the peer. The lane is dropped before the memory that it may touch.
+pub struct Port {
+    pub lane: Box<dyn Lane>,
+    pub link: Link,
+    pub inbox: Inbox,
+    name: &'static str,
+    pacer: Pacer,
+}
+
+impl Port {
+    pub fn connect(driver: &dyn Driver, peer: Peer<'_>) -> Result<Self> {
+        let identity = Identity::generate()?;
+        let mut lane = driver.open(&identity)?;
+        let mut card = Vec::new();
+        identity.write(&mut card);
+        card.extend(lane.address());
+        let card = peer.exchange(card)?;
+        let mut reader = Reader::new("lane address", &card);
+        let link = lane.connect(&Identity::read(&mut reader)?, reader.rest(), 0)?;
+        Ok(Self {
+            lane,
+            link,
+            inbox: Inbox::default(),
+            name: driver.name(),
+            pacer: Pacer::default(),
+        })
+    }
+
+    /// One turn of the lane. Says whether anything happened.
+    #[inline]
+    pub fn progress(&mut self) -> Result<bool> {
+        if self.inbox.unwritten {
+            self.lane.push(&mut self.inbox);
+        }
+        let mut events = self.lane.poll(&mut self.inbox);
+        if self.pacer.due() {
+            let is_readable = |fd| ucs::event::wait_readable(fd, Some(Duration::ZERO));
+            let readable = self.lane.descriptor().is_some_and(is_readable);
+            events += self.lane.service(&mut self.inbox, readable);
+        }
+        self.inbox.failure.take().map_or(Ok(events > 0), Err)
+    }
+
+    /// Turns the lane until `done` holds.
+    #[inline(always)]
+    pub fn wait(&mut self, done: impl Fn(&Inbox) -> bool) -> Result<()> {
+        let mut spin = Spin::default();
+        while !done(&self.inbox) {
+            spin.turn(self.progress()?);
+        }
+        Ok(())
+    }
+
+    /// Repeats `operation` until the lane takes it, and says whether it answered [`Sent::Later`].
+    #[inline(always)]
+    pub fn post(&mut self, mut operation: impl FnMut(&mut dyn Lane, Link) -> Sent) -> Result<bool> {
+        let mut spin = Spin::default();
+        loop {
+            match operation(&mut *self.lane, self.link) {
+                Sent::Done => return Ok(false),
+                Sent::Later => return Ok(true),
+                Sent::NoRoom => spin.turn(self.progress()?),
+                Sent::Invalid => {
+                    return Err(error!(
+                        Unsupported,
+                        "the {} lane refused the operation", self.name
+                    ));
+                }
+            }
+        }
+    }
+
+    /// [`Port::post`] for a frame.
+    #[inline(always)]
+    pub fn send(&mut self, operation: impl FnMut(&mut dyn Lane, Link) -> Sent) -> Result<()> {
+        if self.post(operation)? {
+            self.inbox.unwritten = true;
+        }
+        Ok(())
+    }
+
+    /// The route of a test that hands the lane its data as `how` says.
+    pub fn route(&self, how: &str) -> Route {
+        Route {
+            lane: self.name.into(),
+            used: Vec::new(),
+            ranges: vec![(how.into(), 0)],
+        }
+    }
+}
+
+/// `len` private bytes whose pages exist.
+pub fn pages(len: usize) -> Result<Mapping> {
+    Mapping::private(len.max(8), None).inspect(touch)
+}
+
+/// Writes a zero to every page, so that no test pays for the first use of one.
+pub fn touch(mapping: &Mapping) {
+    let view = mapping.view();
+    for at in (0..view.len()).step_by(ucs::memory::page_size()) {
+        view.skip(at).copy_from([0][..].into());
+    }
+}
+
+/// Copies out of memory that a peer writes, afresh on every call.
+#[inline(always)]
+pub fn read_fresh(memory: &Mapping, at: usize, bytes: &mut [u8]) {
+    std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+    ViewMut::from(bytes).copy_from(memory.view().view().skip(at));
+}

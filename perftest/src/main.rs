@@ -1,0 +1,56 @@
+//! `rucx_perftest`: measures rucx between two processes, with the command line of `ucx_perftest`.
+//!
+//! `input` and `plan` turn options into tests, which `client` announces to `server` over `control`.
+//! `measure` times them, `lane` and `protocol` hold each layer's loops, and `report` prints.
+
+mod client;
+mod control;
+mod cpus;
+mod input;
+mod lane;
+mod measure;
+mod plan;
+mod protocol;
+mod report;
+mod server;
+mod supervise;
+
+use input::command::{Command, Mode, help};
+use std::process::ExitCode;
+use ucs::settings::LevelFilter;
+use ucs::{Result, Settings};
+
+fn main() -> ExitCode {
+    const MISUSE: u8 = 2;
+    let command = match Command::parse() {
+        Ok(command) => command,
+        Err(cause) => {
+            report::note(cause);
+            return ExitCode::from(MISUSE);
+        }
+    };
+    let Err(cause) = run(&command) else {
+        return ExitCode::SUCCESS;
+    };
+    // The server of `--local` has told its client, which shares the terminal.
+    if !command.quiet && command.mode != Mode::LocalServer {
+        report::note(cause);
+    }
+    ExitCode::FAILURE
+}
+
+fn run(command: &Command) -> Result<()> {
+    match command.mode {
+        Mode::Help => return report::print(help().trim_end()),
+        Mode::Version => {
+            return report::print(concat!("rucx_perftest ", env!("CARGO_PKG_VERSION")));
+        }
+        _ => {}
+    }
+    let level = Settings::from_env()?.log_level;
+    ucs::log::to_stderr(level.unwrap_or(LevelFilter::WARN));
+    match command.mode {
+        Mode::Server | Mode::LocalServer => server::run(command),
+        _ => client::run(command),
+    }
+}

@@ -1,0 +1,113 @@
+//! How a test is run and timed, whichever layer it calls.
+
+pub mod meter;
+pub mod one_sided;
+pub mod rounds;
+mod route;
+pub mod slots;
+
+pub use route::{Route, Usage};
+
+use crate::control::{Channel, Message};
+use meter::Meter;
+use std::ops::Range;
+use ucs::Result;
+
+/// Ends the run from a callback, since a receive does not notice that its sender has failed.
+pub type Alarm = Box<dyn FnOnce(ucs::Error) + Send>;
+
+/// One thread's end of one test. Iterations are numbered from zero, warm-up included.
+pub trait Bench {
+    /// Lets the layer work once, and says whether there was anything to do.
+    fn progress(&mut self) -> Result<bool>;
+
+    /// Waits briefly while the other side works on its own.
+    fn idle(&mut self, spin: &mut Spin) -> Result<()> {
+        spin.turn(self.progress()?);
+        Ok(())
+    }
+
+    /// Sets the buffers up for `round`, on both sides.
+    fn prepare(&mut self, round: &Range<u64>) -> Result<()>;
+
+    /// The client's part of `round`. It ends when the target has the data.
+    fn initiate(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()>;
+
+    /// The server's part of `round`.
+    fn respond(&mut self, round: &Range<u64>) -> Result<()>;
+
+    /// Under `--verify`, compares what `round` delivered to this side.
+    fn check(&mut self, round: &Range<u64>) -> Result<()>;
+
+    /// The way that the data has taken so far.
+    fn route(&mut self) -> Result<Route>;
+}
+
+/// Who is at the other end of a test.
+#[derive(Clone, Copy)]
+pub enum Peer<'a> {
+    /// The server; this side initiates.
+    Server(&'a Channel<'a>),
+    /// The client; this side is the target.
+    Client(&'a Channel<'a>),
+    /// Nobody: this side is initiator and target at once.
+    Itself,
+}
+
+impl Peer<'_> {
+    /// Hands over `ours`, and returns the peer's like.
+    pub fn exchange(self, ours: Vec<u8>) -> Result<Vec<u8>> {
+        let (Self::Server(channel) | Self::Client(channel)) = self else {
+            return Ok(ours);
+        };
+        channel.send(&Message::Card(ours))?;
+        match channel.receive()? {
+            Message::Card(theirs) => Ok(theirs),
+            _ => Err(channel.out_of_turn()),
+        }
+    }
+
+    /// The parts that this side plays.
+    pub fn role(self) -> Role {
+        Role {
+            initiator: !matches!(self, Self::Client(_)),
+            target: !matches!(self, Self::Server(_)),
+        }
+    }
+}
+
+/// The parts that one side plays. A side that talks to itself plays both.
+#[derive(Clone, Copy, Debug)]
+pub struct Role {
+    pub initiator: bool,
+    pub target: bool,
+}
+
+/// Paces a polling loop, so that a peer on the same CPU gets to run.
+#[derive(Default)]
+pub struct Spin(u32);
+
+impl Spin {
+    const PATIENCE: u32 = 1024;
+    const THEN_EVERY: u32 = 32;
+
+    /// Counts a turn, and gives the CPU away after many that were not `busy`.
+    #[inline(always)]
+    pub fn turn(&mut self, busy: bool) {
+        self.0 = if busy { 0 } else { self.0 + 1 };
+        if self.0 == Self::PATIENCE {
+            self.0 -= Self::THEN_EVERY;
+            std::thread::yield_now();
+        }
+    }
+}
+
+/// `len` bytes whose pages exist, or an error where the allocator would abort.
+pub fn buffer(len: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    bytes
+        .try_reserve_exact(len)
+        .map_err(|_| ucs::error!(Exhausted, "cannot allocate {len} bytes; lower -s or -O"))?;
+    bytes.resize(len, 1);
+    Ok(bytes)
+}

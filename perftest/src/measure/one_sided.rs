@@ -1,0 +1,244 @@
+//! The put, get and atomic tests, over either layer.
+//!
+//! Each side has a local buffer and memory that it exposes, laid out alike: a message keeps its
+//! offset from one to the other. Atomics act on the first word, which counts the iterations.
+
+use super::meter::Meter;
+use super::slots::{Slots, marker};
+use super::{Bench, Role, Route, Spin};
+use crate::input::catalog::{Operation, Pattern};
+use crate::input::spec::Spec;
+use std::ops::Range;
+use ucs::{Result, error};
+
+/// One layer's way to reach the peer's exposed memory.
+pub trait Access {
+    /// As [`Bench::progress`].
+    fn progress(&mut self) -> Result<bool>;
+
+    /// As [`Bench::idle`].
+    fn idle(&mut self, spin: &mut Spin) -> Result<()> {
+        spin.turn(self.progress()?);
+        Ok(())
+    }
+
+    /// As [`Bench::route`].
+    fn route(&mut self) -> Result<Route>;
+
+    /// Copies `bytes` into the local buffer.
+    fn write_local(&mut self, at: usize, bytes: &[u8]) -> Result<()>;
+
+    /// A copy of the local buffer.
+    fn read_local(&mut self) -> Vec<u8>;
+
+    /// Copies `bytes` to the start of the exposed memory.
+    fn write_exposed(&mut self, bytes: &[u8]) -> Result<()>;
+
+    /// Copies out of the exposed memory, afresh on every call.
+    fn read_exposed(&self, at: usize, bytes: &mut [u8]) -> Result<()>;
+
+    /// The first word of the exposed memory.
+    fn exposed_word(&self) -> Result<u64>;
+
+    /// Puts message `number` of `round`, and waits until its buffer is free.
+    fn put(&mut self, round: &Range<u64>, number: u64) -> Result<()>;
+
+    /// Puts each message of `round`, a window at a time.
+    fn put_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()>;
+
+    /// Gets each message of `round`, a window at a time.
+    fn get_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()>;
+
+    /// Adds one, without waiting for the result.
+    fn add(&mut self) -> Result<()>;
+
+    /// Adds one for each iteration of `round`, a window at a time.
+    fn add_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+        meter.run(round.clone(), |_| self.add())
+    }
+
+    /// Turns the word from `old` into `old + 1` with a fetching atomic, and returns what it was.
+    fn fetch(&mut self, operation: Operation, old: u64) -> Result<u64>;
+
+    /// Runs [`Access::fetch`] for each iteration of `round`, a window at a time.
+    fn fetch_window(
+        &mut self,
+        operation: Operation,
+        round: &Range<u64>,
+        meter: &mut Meter<'_>,
+    ) -> Result<()> {
+        meter.run(round.clone(), |number| {
+            self.fetch(operation, number).map(drop)
+        })
+    }
+
+    /// Waits until everything so far has taken effect.
+    fn flush(&mut self) -> Result<()>;
+}
+
+/// A one-sided test through `A`.
+pub struct OneSided<A> {
+    access: A,
+    operation: Operation,
+    ping_pong: bool,
+    windowed: bool,
+    verify: bool,
+    role: Role,
+    slots: Slots,
+    /// The bits of an atomic's word.
+    mask: u64,
+}
+
+impl<A: Access + 'static> OneSided<A> {
+    pub fn boxed(access: A, spec: &Spec, role: Role) -> Box<dyn Bench> {
+        Box::new(Self {
+            access,
+            operation: spec.test.operation,
+            ping_pong: spec.test.pattern == Pattern::PingPong,
+            windowed: spec.window > 1,
+            verify: spec.verify,
+            role,
+            slots: Slots::new(spec),
+            mask: if spec.size == 4 {
+                u32::MAX.into()
+            } else {
+                u64::MAX
+            },
+        })
+    }
+
+    /// This side's half of round trip `number`.
+    #[inline(always)]
+    fn ping(&mut self, round: &Range<u64>, number: u64) -> Result<()> {
+        if self.operation == Operation::Add {
+            return self.access.add();
+        }
+        let at = self.slots.offset(round, number);
+        self.access
+            .write_local(at + self.slots.size - 1, &[marker(number)])?;
+        self.access.put(round, number)
+    }
+
+    /// Waits for the peer's half of round trip `number`.
+    #[inline(always)]
+    fn await_ping(&mut self, round: &Range<u64>, number: u64) -> Result<()> {
+        let last = self.slots.offset(round, number) + self.slots.size - 1;
+        let (mut spin, mut seen) = (Spin::default(), [0]);
+        loop {
+            let arrived = if self.operation == Operation::Add {
+                self.access.exposed_word()? == (number + 1) & self.mask
+            } else {
+                self.access.read_exposed(last, &mut seen)?;
+                seen[0] == marker(number)
+            };
+            if arrived {
+                return Ok(());
+            }
+            spin.turn(self.access.progress()?);
+        }
+    }
+
+    #[inline(always)]
+    fn fetch_all(
+        &mut self,
+        operation: Operation,
+        round: &Range<u64>,
+        meter: &mut Meter<'_>,
+    ) -> Result<()> {
+        let (access, mask) = (&mut self.access, self.mask);
+        meter.run(round.clone(), |number| {
+            match access.fetch(operation, number)? {
+                old if old == number & mask => Ok(()),
+                old => Err(wrong_word("an atomic fetched", old, number & mask)),
+            }
+        })
+    }
+
+    fn is_written_to(&self) -> bool {
+        self.operation != Operation::Get && (self.role.target || self.ping_pong)
+    }
+}
+
+#[cold]
+fn wrong_word(what: &str, found: u64, wanted: u64) -> ucs::Error {
+    error!(
+        Malformed,
+        "verification failed: {what} {found}, not {wanted}"
+    )
+}
+
+impl<A: Access + 'static> Bench for OneSided<A> {
+    fn progress(&mut self) -> Result<bool> {
+        self.access.progress()
+    }
+
+    fn idle(&mut self, spin: &mut Spin) -> Result<()> {
+        self.access.idle(spin)
+    }
+
+    fn prepare(&mut self, round: &Range<u64>) -> Result<()> {
+        if !self.slots.verifies() || self.operation.is_atomic() {
+            return Ok(());
+        }
+        let messages = self.slots.messages(round);
+        let blank = vec![0; messages.len()];
+        let (local, exposed) = match self.operation {
+            Operation::Get => (blank, messages),
+            _ => (messages, blank),
+        };
+        self.access.write_local(0, &local)?;
+        self.access.write_exposed(&exposed)
+    }
+
+    fn initiate(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+        // Each arm names its operation, so that each loop is compiled for one.
+        match self.operation {
+            _ if self.ping_pong => meter.run(round.clone(), |number| {
+                self.ping(round, number)?;
+                self.await_ping(round, number)
+            }),
+            Operation::Put => self.access.put_all(round, meter),
+            Operation::Get => self.access.get_all(round, meter),
+            Operation::Add => self.access.add_all(round, meter),
+            operation if self.windowed => self.access.fetch_window(operation, round, meter),
+            Operation::Swap => self.fetch_all(Operation::Swap, round, meter),
+            Operation::CompareSwap => self.fetch_all(Operation::CompareSwap, round, meter),
+            _ => self.fetch_all(Operation::FetchAdd, round, meter),
+        }?;
+        self.access.flush()
+    }
+
+    fn respond(&mut self, round: &Range<u64>) -> Result<()> {
+        if !self.ping_pong {
+            return Ok(());
+        }
+        for number in round.clone() {
+            self.await_ping(round, number)?;
+            self.ping(round, number)?;
+        }
+        self.access.flush()
+    }
+
+    fn check(&mut self, round: &Range<u64>) -> Result<()> {
+        match self.operation {
+            _ if !self.verify => Ok(()),
+            Operation::Get if self.role.initiator => {
+                self.slots.check(round, &self.access.read_local())
+            }
+            _ if !self.is_written_to() => Ok(()),
+            Operation::Put => {
+                let mut found = vec![0; self.slots.offset(round, round.end)];
+                self.access.read_exposed(0, &mut found)?;
+                self.slots.check(round, &found)
+            }
+            _ => match (self.access.exposed_word()?, round.end & self.mask) {
+                (found, wanted) if found == wanted => Ok(()),
+                (found, wanted) => Err(wrong_word("the atomics left", found, wanted)),
+            },
+        }
+    }
+
+    fn route(&mut self) -> Result<Route> {
+        self.access.route()
+    }
+}

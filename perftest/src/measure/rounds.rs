@@ -1,0 +1,171 @@
+//! The course of one test on each side: warm-up, then the timed iterations, both cut into rounds
+//! that the client announces. Both sides are ready before a round's clock starts.
+
+use super::meter::{Figures, Meter};
+use super::slots::Slots;
+use super::{Alarm, Bench, Peer, Route, Spin};
+use crate::control::{Channel, Message};
+use crate::input::catalog::{Layer, Pattern};
+use crate::input::spec::Spec;
+use crate::{lane, protocol};
+use std::sync::Barrier;
+use std::time::{Duration, Instant};
+use ucs::{Result, error};
+
+const ITERATIONS: u64 = 1_000_000;
+const WARMUP: u64 = 10_000;
+
+fn open(spec: &Spec, peer: Peer<'_>, alarm: Alarm) -> Result<Box<dyn Bench>> {
+    check_memory(spec)?;
+    match spec.test.layer {
+        Layer::Lane => lane::open(spec, peer),
+        Layer::Protocol => protocol::open(spec, peer, alarm),
+    }
+}
+
+/// Shared memory is promised freely and runs out only when touched, which kills the process.
+fn check_memory(spec: &Spec) -> Result<()> {
+    // SAFETY: `sysconf` has no precondition.
+    let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) } as usize;
+    let total = pages.saturating_mul(ucs::memory::page_size());
+    let message = spec.extent();
+    if message.saturating_mul(2 * spec.threads) > total {
+        return Err(error!(
+            Exhausted,
+            "messages of {message} bytes do not fit this machine's {} MiB; lower -s",
+            total >> 20
+        ));
+    }
+    Ok(())
+}
+
+/// How one client thread runs a test.
+pub struct Course<'a> {
+    pub spec: &'a Spec,
+    /// How long to measure if `-n` does not say.
+    pub budget: Option<Duration>,
+    /// Starts the threads' timed parts together.
+    pub start: &'a Barrier,
+    /// Hears the figures so far, and the iterations to reach.
+    pub report: &'a dyn Fn(Figures, u64),
+}
+
+impl Course<'_> {
+    /// Runs the client's side.
+    pub fn lead(&self, peer: Peer<'_>, alarm: Alarm) -> Result<(Figures, Route)> {
+        let spec = self.spec;
+        let mut leader = Leader {
+            bench: open(spec, peer, alarm)?,
+            spec,
+            peer,
+            next: 0,
+        };
+        let count = match (spec.iterations, self.budget) {
+            (None, Some(budget)) => leader.calibrate(budget)?,
+            (count, _) => {
+                let count = count.unwrap_or(ITERATIONS);
+                let warmup = spec.warmup.unwrap_or(WARMUP).min(count.div_ceil(10));
+                leader.run(warmup, &mut |_| {})?;
+                count
+            }
+        };
+        let before = leader.bench.route()?;
+        self.start.wait();
+        let figures = leader.run(count, &mut |figures| (self.report)(figures, count))?;
+        let route = leader.bench.route()?.since(&before);
+        if let Peer::Server(channel) = peer {
+            // No progress from here on: the server may already be closing.
+            channel.send(&Message::End)?;
+            channel.receive()?;
+        }
+        Ok((figures, route))
+    }
+}
+
+struct Leader<'a> {
+    bench: Box<dyn Bench>,
+    spec: &'a Spec,
+    peer: Peer<'a>,
+    next: u64,
+}
+
+impl Leader<'_> {
+    fn run(&mut self, count: u64, report: &mut dyn FnMut(Figures)) -> Result<Figures> {
+        let there_and_back =
+            self.spec.test.pattern == Pattern::PingPong && matches!(self.peer, Peer::Server(_));
+        let mut meter = Meter::new(self.spec, 1 + u32::from(there_and_back), count, report);
+        let (end, limit) = (self.next + count, Slots::new(self.spec).round_limit());
+        while self.next < end {
+            let round = self.next..self.next + limit.min(end - self.next);
+            self.next = round.end;
+            self.bench.prepare(&round)?;
+            self.ask(&Message::Round(round.clone()))?;
+            meter.start();
+            self.bench.initiate(&round, &mut meter)?;
+            meter.stop();
+            self.ask(&Message::Done)?;
+            self.bench.check(&round)?;
+        }
+        Ok(meter.figures())
+    }
+
+    /// Warms up with ever longer runs, and returns how many iterations fill `budget`.
+    fn calibrate(&mut self, budget: Duration) -> Result<u64> {
+        let mut time = |count| {
+            let started = Instant::now();
+            self.run(count, &mut |_| {}).map(|_| started.elapsed())
+        };
+        // The first iteration connects and touches pages, so it says little unless it is very slow.
+        if time(1)? > budget * 5 {
+            return Ok(1);
+        }
+        let mut count = 1;
+        loop {
+            let share = time(count)?.div_duration_f64(budget);
+            if share > 0.125 {
+                return Ok((count as f64 / share).ceil() as u64);
+            }
+            count *= 4;
+        }
+    }
+
+    fn ask(&mut self, message: &Message) -> Result<()> {
+        let Peer::Server(channel) = self.peer else {
+            return Ok(());
+        };
+        channel.send(message)?;
+        await_done(channel, &mut *self.bench)
+    }
+}
+
+fn await_done(channel: &Channel<'_>, bench: &mut dyn Bench) -> Result<()> {
+    match next(channel, bench)? {
+        Message::Done => Ok(()),
+        _ => Err(channel.out_of_turn()),
+    }
+}
+
+fn next(channel: &Channel<'_>, bench: &mut dyn Bench) -> Result<Message> {
+    let mut spin = Spin::default();
+    channel.receive_while(|| bench.idle(&mut spin))
+}
+
+/// Runs the server's side.
+pub fn follow(spec: &Spec, channel: &Channel<'_>, alarm: Alarm) -> Result<()> {
+    let bench = &mut *open(spec, Peer::Client(channel), alarm)?;
+    let limit = Slots::new(spec).round_limit();
+    loop {
+        match next(channel, bench)? {
+            Message::Round(round) if !round.is_empty() && round.end - round.start <= limit => {
+                bench.prepare(&round)?;
+                channel.send(&Message::Done)?;
+                bench.respond(&round)?;
+                await_done(channel, bench)?;
+                bench.check(&round)?;
+                channel.send(&Message::Done)?;
+            }
+            Message::End => return channel.send(&Message::Done),
+            _ => return Err(channel.out_of_turn()),
+        }
+    }
+}

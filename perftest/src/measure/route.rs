@@ -1,0 +1,66 @@
+//! The way that a test's data took, as the counters show it.
+
+/// The lane and protocols of a test.
+#[derive(Clone, Debug, Default)]
+pub struct Route {
+    pub lane: String,
+    /// The protocols that ran, the busiest first.
+    pub used: Vec<Usage>,
+    /// The protocols of the test's operation, each with the size from which it is chosen.
+    pub ranges: Vec<(String, usize)>,
+}
+
+/// What one protocol has carried.
+#[derive(Clone, Debug, Default)]
+pub struct Usage {
+    pub protocol: String,
+    pub operations: u64,
+    pub bytes: u64,
+    pub fragments: u64,
+    pub queued: u64,
+}
+
+impl Route {
+    /// This, without what the counters showed `before`.
+    pub fn since(self, before: &Self) -> Self {
+        self.fold(before, u64::wrapping_sub)
+    }
+
+    /// This, with what another thread's counters show.
+    pub fn merge(self, other: Self) -> Self {
+        self.fold(&other, u64::wrapping_add)
+    }
+
+    fn fold(mut self, other: &Self, combine: fn(u64, u64) -> u64) -> Self {
+        for theirs in &other.used {
+            match self
+                .used
+                .iter_mut()
+                .find(|ours| ours.protocol == theirs.protocol)
+            {
+                Some(ours) => {
+                    ours.operations = combine(ours.operations, theirs.operations);
+                    ours.bytes = combine(ours.bytes, theirs.bytes);
+                    ours.fragments = combine(ours.fragments, theirs.fragments);
+                    ours.queued = combine(ours.queued, theirs.queued);
+                }
+                None => self.used.push(theirs.clone()),
+            }
+        }
+        self.used.retain(|usage| usage.operations > 0);
+        self.used
+            .sort_by_key(|usage| std::cmp::Reverse(usage.operations));
+        self
+    }
+
+    /// The protocol that carried most operations; where nothing counts, the one chosen for `size`.
+    pub fn protocol(&self, size: usize) -> &str {
+        let chosen = self
+            .ranges
+            .iter()
+            .rfind(|range| range.1 <= size)
+            .map(|range| &range.0);
+        let busiest = self.used.first().map(|usage| &usage.protocol);
+        busiest.or(chosen).map_or("", String::as_str)
+    }
+}

@@ -1,0 +1,240 @@
+//! Put, get and atomics through `ucp`, on memory that the peer's library allocated.
+
+use super::buffer::{Buffer, Sources, touched};
+use super::side::{Side, Threading};
+use crate::input::catalog::Operation;
+use crate::input::spec::Spec;
+use crate::measure::meter::Meter;
+use crate::measure::one_sided::Access;
+use crate::measure::slots::Slots;
+use crate::measure::{Peer, Route, Spin};
+use std::collections::VecDeque;
+use std::ops::Range;
+use ucp::{AtomicOp, Region, RemoteRegion, Result, Word};
+
+/// An add has no completion to wait for, so a flush after this many bounds the pending queue.
+const ADDS_PER_FLUSH: u64 = 1 << 14;
+
+pub struct Remote<M: Threading> {
+    remote: RemoteRegion<M>,
+    side: Side<M>,
+    local: Buffer,
+    exposed: Region,
+    slots: Slots,
+}
+
+impl<M: Threading> Remote<M> {
+    pub fn new(side: Side<M>, spec: &Spec, peer: Peer<'_>) -> Result<Self> {
+        let (context, slots) = (side.worker.context(), Slots::new(spec));
+        let exposed = touched(context, slots.span().max(8))?;
+        let local = match spec.test.operation {
+            Operation::Get if spec.window > 1 || spec.lists[1] => {
+                Buffer::incoming(context, spec, spec.lists != [false; 2])?
+            }
+            _ => Buffer::outgoing(context, spec)?,
+        };
+        Ok(Self {
+            remote: side.endpoint.unpack(&peer.exchange(exposed.key())?)?,
+            side,
+            local,
+            exposed,
+            slots,
+        })
+    }
+
+    #[inline(always)]
+    fn fetch_word<W: Word>(&self, operation: Operation, [one, old, new]: [W; 3]) -> Result<W> {
+        match operation {
+            Operation::Swap => self.remote.fetch(0, AtomicOp::Swap, new),
+            Operation::CompareSwap => self.remote.compare_swap(0, old, new),
+            _ => self.remote.fetch(0, AtomicOp::Add, one),
+        }
+    }
+
+    fn fetch_words<W: Word>(
+        &self,
+        operation: Operation,
+        round: &Range<u64>,
+        meter: &mut Meter<'_>,
+        word: impl Fn(u64) -> W,
+    ) -> Result<()> {
+        let (remote, window) = (&self.remote, self.side.window);
+        self.side.worker.scope(|scope| {
+            let mut tickets = VecDeque::with_capacity(window);
+            meter.run(round.clone(), |old| {
+                tickets.push_back(match operation {
+                    Operation::Swap => scope.fetch(remote, 0, AtomicOp::Swap, word(old + 1)),
+                    Operation::CompareSwap => {
+                        scope.compare_swap(remote, 0, word(old), word(old + 1))
+                    }
+                    _ => scope.fetch(remote, 0, AtomicOp::Add, word(1)),
+                }?);
+                let oldest = (tickets.len() == window)
+                    .then(|| tickets.pop_front())
+                    .flatten();
+                oldest.map_or(Ok(()), |ticket| ticket.wait().map(drop))
+            })
+        })
+    }
+}
+
+impl<M: Threading> Access for Remote<M> {
+    #[inline]
+    fn progress(&mut self) -> Result<bool> {
+        self.side.progress()
+    }
+
+    fn idle(&mut self, spin: &mut Spin) -> Result<()> {
+        self.side.idle(spin)
+    }
+
+    fn route(&mut self) -> Result<Route> {
+        self.side.route()
+    }
+
+    #[inline(always)]
+    fn write_local(&mut self, at: usize, bytes: &[u8]) -> Result<()> {
+        self.local.write(at, bytes)
+    }
+
+    fn read_local(&mut self) -> Vec<u8> {
+        self.local.to_vec()
+    }
+
+    fn write_exposed(&mut self, bytes: &[u8]) -> Result<()> {
+        self.exposed.write(0, bytes)
+    }
+
+    #[inline(always)]
+    fn read_exposed(&self, at: usize, bytes: &mut [u8]) -> Result<()> {
+        self.exposed.read(at, bytes)
+    }
+
+    /// Only read between rounds, when no atomic is under way.
+    fn exposed_word(&self) -> Result<u64> {
+        let (mut narrow, mut wide) = ([0; 4], [0; 8]);
+        match self.slots.size {
+            4 => self
+                .exposed
+                .read(0, &mut narrow)
+                .map(|()| u32::from_ne_bytes(narrow).into()),
+            _ => self
+                .exposed
+                .read(0, &mut wide)
+                .map(|()| u64::from_ne_bytes(wide)),
+        }
+    }
+
+    #[inline(always)]
+    fn put(&mut self, round: &Range<u64>, number: u64) -> Result<()> {
+        let index = self.slots.index(round, number);
+        let sources = self.local.sources(index..index + 1);
+        self.remote
+            .put(self.slots.offset(round, number), sources.get(0))
+    }
+
+    fn put_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+        let (side, remote, slots) = (&self.side, &self.remote, self.slots);
+        let sources = &self.local.sources(0..slots.count);
+        side.worker.scope(|scope| match *sources {
+            // The usual case gets a loop with nothing in it but the put.
+            Sources::Plain(bytes, size) if !slots.verifies() => {
+                let message = &bytes[..size];
+                side.burst(
+                    scope,
+                    round,
+                    meter,
+                    #[inline(always)]
+                    move |_| scope.put(remote, 0, message),
+                )
+            }
+            _ => side.burst(scope, round, meter, |number| {
+                scope.put(
+                    remote,
+                    slots.offset(round, number),
+                    sources.get(slots.index(round, number)),
+                )
+            }),
+        })
+    }
+
+    fn get_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+        let (side, remote, slots) = (&self.side, &self.remote, self.slots);
+        match &mut self.local {
+            // As for puts.
+            Buffer::Plain { bytes, start, size } if !slots.verifies() => {
+                let message = &mut bytes[*start..][..*size];
+                meter.run(
+                    round.clone(),
+                    #[inline(always)]
+                    move |_| remote.get(0, &mut *message),
+                )
+            }
+            Buffer::Registered(registered) => side.worker.scope(|scope| {
+                side.burst(scope, round, meter, |number| {
+                    scope.get(
+                        remote,
+                        slots.offset(round, number),
+                        &registered.parts[slots.index(round, number)],
+                    )
+                })
+            }),
+            local => meter.run(round.clone(), |number| {
+                let at = slots.offset(round, number);
+                local.fill(slots.index(round, number), 0, |into| remote.get(at, into))
+            }),
+        }
+    }
+
+    #[inline(always)]
+    fn add(&mut self) -> Result<()> {
+        match self.slots.size {
+            4 => self.remote.apply(0, AtomicOp::Add, 1u32),
+            _ => self.remote.apply(0, AtomicOp::Add, 1u64),
+        }
+    }
+
+    fn add_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+        let mut room = self.side.window;
+        meter.run(round.clone(), |number| {
+            self.add()?;
+            room -= 1;
+            if room == 0 {
+                room = self.side.window;
+                self.side.progress()?;
+            }
+            if (number + 1) % ADDS_PER_FLUSH == 0 {
+                self.flush()
+            } else {
+                Ok(())
+            }
+        })
+    }
+
+    #[inline(always)]
+    fn fetch(&mut self, operation: Operation, old: u64) -> Result<u64> {
+        let words = [1, old, old + 1];
+        match self.slots.size {
+            4 => self
+                .fetch_word(operation, words.map(|word| word as u32))
+                .map(u64::from),
+            _ => self.fetch_word(operation, words),
+        }
+    }
+
+    fn fetch_window(
+        &mut self,
+        operation: Operation,
+        round: &Range<u64>,
+        meter: &mut Meter<'_>,
+    ) -> Result<()> {
+        match self.slots.size {
+            4 => self.fetch_words(operation, round, meter, |word| word as u32),
+            _ => self.fetch_words(operation, round, meter, |word| word),
+        }
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.side.endpoint.flush()
+    }
+}

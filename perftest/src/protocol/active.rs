@@ -1,0 +1,133 @@
+//! Receiving active messages. The handler counts them, copies one out if asked to, and starts to
+//! fetch one whose data is still at the sender.
+
+use super::buffer::Registered;
+use super::messages::{HANDLER, Inbox, header, wrong_length};
+use super::side::{Side, Threading};
+use crate::input::spec::Spec;
+use crate::measure::slots::Slots;
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use ucp::{Message, RegionPart, Request, Result};
+
+/// What the handler leaves for the test's loop: a fetch under way, or what was wrong.
+type Chore<M> = Result<Request<usize, RegionPart, M>>;
+
+/// Only the worker's thread uses this. It is `Sync` because a shared worker asks that of a handler,
+/// and its counts are loaded and stored, never locked.
+pub struct Handler<M: Threading> {
+    /// How many messages it has seen, which is the number of the next.
+    seen: AtomicU64,
+    /// The place of the next message.
+    index: AtomicUsize,
+    has_chores: AtomicBool,
+    chores: Mutex<VecDeque<Chore<M>>>,
+    buffer: Registered,
+    slots: Slots,
+    /// Under `--verify`, what every header must be.
+    header: Option<Vec<u8>>,
+    copies: bool,
+}
+
+impl<M: Threading> Handler<M> {
+    #[inline]
+    pub fn take(&self, message: &mut Message<'_, M>) {
+        self.seen.store(self.seen.load(Relaxed) + 1, Relaxed);
+        if self.copies || message.data().len() != self.slots.size {
+            self.keep(message);
+        }
+    }
+
+    #[inline(never)]
+    fn keep(&self, message: &mut Message<'_, M>) {
+        let (index, size) = (self.index.load(Relaxed) % self.slots.count, self.slots.size);
+        self.index.store(index + 1, Relaxed);
+        let chore = if self
+            .header
+            .as_ref()
+            .is_some_and(|wanted| wanted != message.header())
+        {
+            Err(ucs::error!(
+                Malformed,
+                "verification failed: an active message's header has changed"
+            ))
+        } else if let Some(rendezvous) = message.rendezvous() {
+            Ok(rendezvous.start_recv(self.buffer.parts[index].clone()))
+        } else if message.data().len() != size {
+            Err(wrong_length(message.data().len(), size))
+        } else if let Err(cause) = self.buffer.region.write(index * size, message.data()) {
+            Err(cause)
+        } else {
+            return;
+        };
+        self.chores().push_back(chore);
+        self.has_chores.store(true, Relaxed);
+    }
+
+    fn chores(&self) -> MutexGuard<'_, VecDeque<Chore<M>>> {
+        self.chores.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Waits until `count` messages have come, with their data.
+    #[inline(always)]
+    fn await_count(&self, side: &Side<M>, count: u64) -> Result<()> {
+        loop {
+            side.wait(|| self.seen.load(Relaxed) >= count || self.has_chores.load(Relaxed))?;
+            if !self.has_chores.load(Relaxed) {
+                return Ok(());
+            }
+            let oldest = self.chores().pop_front();
+            match oldest
+                .transpose()?
+                .map(|fetch| fetch.wait().0)
+                .transpose()?
+            {
+                None => self.has_chores.store(false, Relaxed),
+                Some(length) if length == self.slots.size => {}
+                Some(length) => return Err(wrong_length(length, self.slots.size)),
+            }
+        }
+    }
+}
+
+pub struct Handled<M: Threading>(Arc<Handler<M>>);
+
+impl<M: Threading> Handled<M> {
+    pub fn new(side: &Side<M>, spec: &Spec) -> Result<Self> {
+        let slots = Slots::new(spec);
+        let handler = Arc::new(Handler {
+            seen: 0.into(),
+            index: 0.into(),
+            has_chores: false.into(),
+            chores: Mutex::default(),
+            buffer: Registered::new(side.worker.context(), slots)?,
+            slots,
+            header: spec.verify.then(|| header(spec)),
+            copies: spec.verify || spec.copy_out,
+        });
+        M::on_message(&side.worker, HANDLER, handler.clone())?;
+        Ok(Self(handler))
+    }
+}
+
+impl<M: Threading> Inbox<M> for Handled<M> {
+    fn prepare(&mut self) {
+        self.0.index.store(0, Relaxed);
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, side: &Side<M>, _: &Range<u64>, number: u64) -> Result<()> {
+        self.0.await_count(side, number + 1)
+    }
+
+    fn receive_all(&mut self, side: &Side<M>, round: &Range<u64>) -> Result<()> {
+        self.0.await_count(side, round.end)
+    }
+
+    fn contents(&self) -> Vec<u8> {
+        self.0.buffer.region.to_vec()
+    }
+}

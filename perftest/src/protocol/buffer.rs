@@ -1,0 +1,234 @@
+//! A test's messages in memory, in each shape that `ucp` takes: a slice, a region, or a list.
+//!
+//! Offsets count the bytes of the messages, whatever gaps a list leaves between them.
+
+use crate::input::spec::Spec;
+use crate::measure::buffer;
+use crate::measure::slots::Slots;
+use smallvec::SmallVec;
+use std::io::{IoSlice, IoSliceMut};
+use std::ops::Range;
+use ucp::{Context, Destination, Region, RegionPart, Result, Source};
+use ucs::memory::page_size;
+
+pub enum Buffer {
+    /// The messages start at `start`, on a page like those of a region, so that copies compare.
+    Plain {
+        bytes: Vec<u8>,
+        start: usize,
+        size: usize,
+    },
+    Registered(Registered),
+    Listed(Listed),
+}
+
+/// A region, and each message's part of it.
+#[derive(Clone)]
+pub struct Registered {
+    pub region: Region,
+    pub parts: Vec<RegionPart>,
+}
+
+impl Registered {
+    pub fn new(context: &Context, slots: Slots) -> Result<Self> {
+        let region = touched(context, slots.span())?;
+        let part = |index| region.part(index * slots.size..(index + 1) * slots.size);
+        let parts = (0..slots.count).map(part).collect::<Result<_>>()?;
+        Ok(Self { region, parts })
+    }
+}
+
+/// A zeroed region whose pages exist, so that no test pays for the first use of one.
+pub fn touched(context: &Context, len: usize) -> Result<Region> {
+    let region = context.allocate(len)?;
+    (0..len)
+        .step_by(page_size())
+        .try_for_each(|at| region.write(at, &[0]))?;
+    Ok(region)
+}
+
+/// The pieces of all messages, in order.
+pub struct Listed {
+    bytes: Vec<u8>,
+    pieces: Vec<Range<usize>>,
+    per_message: usize,
+    size: usize,
+}
+
+impl Listed {
+    fn new(spec: &Spec, slots: Slots) -> Result<Self> {
+        let mut next = 0;
+        let lengths = spec
+            .pieces
+            .iter()
+            .cycle()
+            .take(slots.count * spec.pieces.len());
+        let place = |&len: &usize| {
+            let start = next;
+            next += len.max(spec.piece_distance);
+            start..start + len
+        };
+        Ok(Self {
+            pieces: lengths.map(place).collect(),
+            bytes: buffer(next)?,
+            per_message: spec.pieces.len(),
+            size: slots.size,
+        })
+    }
+
+    fn write(&mut self, at: usize, mut data: &[u8]) {
+        let size = self.size.max(1);
+        let mut skip = at % size;
+        for piece in &self.pieces[at / size * self.per_message..] {
+            if data.is_empty() {
+                return;
+            }
+            let skipped = skip.min(piece.len());
+            let (head, rest) = data.split_at(data.len().min(piece.len() - skipped));
+            self.bytes[piece.start + skipped..][..head.len()].copy_from_slice(head);
+            (data, skip) = (rest, skip - skipped);
+        }
+    }
+
+    /// The pieces of one message, from its byte `skip` on.
+    fn open(&mut self, index: usize, mut skip: usize) -> SmallVec<[IoSliceMut<'_>; 16]> {
+        let (mut rest, mut passed) = (&mut self.bytes[..], 0);
+        let pieces = self.pieces[index * self.per_message..][..self.per_message].iter();
+        let cut = |piece: &Range<usize>| {
+            let skipped = skip.min(piece.len());
+            let (head, tail) = std::mem::take(&mut rest).split_at_mut(piece.end - passed);
+            let slice = IoSliceMut::new(&mut head[piece.start + skipped - passed..]);
+            (rest, passed, skip) = (tail, piece.end, skip - skipped);
+            slice
+        };
+        pieces.map(cut).collect()
+    }
+}
+
+/// Messages to send, by their place.
+pub enum Sources<'a> {
+    Plain(&'a [u8], usize),
+    Registered(&'a [RegionPart]),
+    Listed(Vec<IoSlice<'a>>, usize),
+}
+
+impl Sources<'_> {
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> Source<'_> {
+        match self {
+            Self::Plain(bytes, size) => bytes[index * size..][..*size].into(),
+            Self::Registered(parts) => (&parts[index]).into(),
+            Self::Listed(pieces, count) => pieces[index * count..][..*count].into(),
+        }
+    }
+}
+
+impl Buffer {
+    /// For the sending side.
+    pub fn outgoing(context: &Context, spec: &Spec) -> Result<Self> {
+        let slots = Slots::new(spec);
+        if spec.lists[0] {
+            return Listed::new(spec, slots).map(Self::Listed);
+        }
+        if spec.registered {
+            return Registered::new(context, slots).map(Self::Registered);
+        }
+        let bytes = buffer(slots.span() + page_size())?;
+        let start = bytes.as_ptr().align_offset(page_size());
+        Ok(Self::Plain {
+            bytes,
+            start,
+            size: slots.size,
+        })
+    }
+
+    /// For the receiving side. A window of operations lands in the same bytes, as in
+    /// `ucx_perftest`, which safe Rust allows only in a region.
+    pub fn incoming(context: &Context, spec: &Spec, listed: bool) -> Result<Self> {
+        match listed {
+            true => Listed::new(spec, Slots::new(spec)).map(Self::Listed),
+            false => Registered::new(context, Slots::new(spec)).map(Self::Registered),
+        }
+    }
+
+    #[inline]
+    pub fn write(&mut self, at: usize, data: &[u8]) -> Result<()> {
+        match self {
+            Self::Plain { bytes, start, .. } => {
+                bytes[*start + at..][..data.len()].copy_from_slice(data)
+            }
+            Self::Registered(registered) => registered.region.write(at, data)?,
+            Self::Listed(listed) => listed.write(at, data),
+        }
+        Ok(())
+    }
+
+    /// A copy of the messages, one after the other.
+    pub fn to_vec(&self) -> Vec<u8> {
+        match self {
+            Self::Plain { bytes, start, .. } => bytes[*start..].into(),
+            Self::Registered(registered) => registered.region.to_vec(),
+            Self::Listed(listed) => {
+                let pieces = listed
+                    .pieces
+                    .iter()
+                    .map(|piece| &listed.bytes[piece.clone()]);
+                pieces.collect::<Vec<_>>().concat()
+            }
+        }
+    }
+
+    /// The messages at `places`, counted from the first of them.
+    #[inline(always)]
+    pub fn sources(&self, places: Range<usize>) -> Sources<'_> {
+        match self {
+            Self::Plain { bytes, start, size } => {
+                Sources::Plain(&bytes[start + places.start * size..], *size)
+            }
+            Self::Registered(registered) => Sources::Registered(&registered.parts[places]),
+            Self::Listed(Listed {
+                bytes,
+                pieces,
+                per_message,
+                ..
+            }) => {
+                let pieces = pieces[places.start * per_message..places.end * per_message].iter();
+                Sources::Listed(
+                    pieces
+                        .map(|piece| IoSlice::new(&bytes[piece.clone()]))
+                        .collect(),
+                    *per_message,
+                )
+            }
+        }
+    }
+
+    /// The places that several operations may write at once, if it has any.
+    pub fn parts(&self) -> Option<&[RegionPart]> {
+        match self {
+            Self::Registered(registered) => Some(&registered.parts),
+            _ => None,
+        }
+    }
+
+    /// Lets `receive` fill the message at `index`, from its byte `skip` on.
+    #[inline(always)]
+    pub fn fill<T>(
+        &mut self,
+        index: usize,
+        skip: usize,
+        receive: impl FnOnce(Destination<'_>) -> Result<T>,
+    ) -> Result<T> {
+        match self {
+            Self::Plain { bytes, start, size } => {
+                receive((&mut bytes[*start + index * *size..][skip..*size]).into())
+            }
+            Self::Registered(registered) if skip == 0 => receive((&registered.parts[index]).into()),
+            Self::Registered(Registered { region, parts }) => {
+                let size = region.len() / parts.len();
+                receive((&region.part(index * size + skip..(index + 1) * size)?).into())
+            }
+            Self::Listed(listed) => receive((&mut listed.open(index, skip)[..]).into()),
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Receiving tagged messages and streams, for which the receiver posts a buffer.
+
+use super::buffer::Buffer;
+use super::messages::{DATA, Inbox, wrong_length};
+use super::side::{Side, Threading};
+use crate::input::catalog::Operation;
+use crate::input::spec::Spec;
+use crate::measure::slots::Slots;
+use std::collections::VecDeque;
+use std::ops::Range;
+use ucp::{Context, Result, TagMatch, Ticket};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Way {
+    Tag,
+    /// `-U`.
+    Claim,
+    Stream,
+    /// `-r recv_data`.
+    StreamAsItComes,
+}
+
+pub struct Posted {
+    buffer: Buffer,
+    way: Way,
+    which: TagMatch,
+    slots: Slots,
+}
+
+impl Posted {
+    pub fn new(context: &Context, spec: &Spec) -> Result<Self> {
+        Ok(Self {
+            buffer: Buffer::incoming(context, spec, spec.lists[1])?,
+            way: match spec.test.operation {
+                Operation::Stream if spec.stream_in_place => Way::StreamAsItComes,
+                Operation::Stream => Way::Stream,
+                _ if spec.probe => Way::Claim,
+                _ => Way::Tag,
+            },
+            which: if spec.wildcard {
+                TagMatch::ANY
+            } else {
+                DATA.into()
+            },
+            slots: Slots::new(spec),
+        })
+    }
+
+    #[inline(always)]
+    fn check_length(&self, found: usize) -> Result<()> {
+        if found == self.slots.size {
+            Ok(())
+        } else {
+            Err(wrong_length(found, self.slots.size))
+        }
+    }
+
+    /// Keeps `window` receives posted until all of `round` has come.
+    #[inline(always)]
+    fn slide<'s, T>(
+        &self,
+        round: &Range<u64>,
+        window: usize,
+        post: impl Fn(usize) -> Result<Ticket<'s, T>>,
+        length: impl Fn(T) -> usize,
+    ) -> Result<()> {
+        let (mut tickets, mut numbers) = (VecDeque::with_capacity(window), round.clone());
+        loop {
+            for number in numbers.by_ref().take(window - tickets.len()) {
+                tickets.push_back(post(self.slots.index(round, number))?);
+            }
+            let Some(oldest) = tickets.pop_front() else {
+                return Ok(());
+            };
+            self.check_length(length(oldest.wait()?))?;
+        }
+    }
+}
+
+impl<M: Threading> Inbox<M> for Posted {
+    #[inline(always)]
+    fn receive(&mut self, side: &Side<M>, round: &Range<u64>, number: u64) -> Result<()> {
+        let (index, which) = (self.slots.index(round, number), self.which);
+        let (worker, endpoint) = (&side.worker, &side.endpoint);
+        let has_bytes = || endpoint.stream_waiting() > 0;
+        // A blocking receive spins before it sleeps, so a sleeper waits for the message first.
+        if side.sleeps {
+            side.wait(|| has_bytes() || worker.probe(which).is_some())?;
+        }
+        let length = match self.way {
+            Way::Tag => {
+                self.buffer
+                    .fill(index, 0, |into| worker.recv(which, into))?
+                    .len
+            }
+            Way::Claim => {
+                self.buffer
+                    .fill(index, 0, |into| worker.claim(which)?.recv(into))?
+                    .len
+            }
+            Way::Stream => self
+                .buffer
+                .fill(index, 0, |into| endpoint.stream_recv_all(into))?,
+            Way::StreamAsItComes => {
+                let mut filled = 0;
+                while filled < self.slots.size {
+                    side.wait(has_bytes)?;
+                    filled += self
+                        .buffer
+                        .fill(index, filled, |into| endpoint.stream_recv(into))?;
+                }
+                filled
+            }
+        };
+        self.check_length(length)
+    }
+
+    fn receive_all(&mut self, side: &Side<M>, round: &Range<u64>) -> Result<()> {
+        match (self.way, self.buffer.parts().filter(|_| !side.sleeps)) {
+            (Way::Tag, Some(parts)) => side.worker.scope(|scope| {
+                let post = |index| scope.recv(self.which, &parts[index]);
+                self.slide(round, side.window, post, |info| info.len)
+            }),
+            (Way::Stream, Some(parts)) => side.worker.scope(|scope| {
+                let post = |index| scope.stream_recv_all(&side.endpoint, &parts[index]);
+                self.slide(round, side.window, post, |length| length)
+            }),
+            _ => round
+                .clone()
+                .try_for_each(|number| self.receive(side, round, number)),
+        }
+    }
+
+    fn contents(&self) -> Vec<u8> {
+        self.buffer.to_vec()
+    }
+}

@@ -1,0 +1,62 @@
+//! The results as one JSON document. Users store it: fields may be added, but none changes its
+//! name or meaning while `format_version` stays.
+
+use super::Outcome;
+use crate::input::catalog::Layer;
+use serde_json::{Value, json};
+use ucs::Error;
+
+const FORMAT_VERSION: u32 = 1;
+
+pub fn document(outcomes: &[Outcome], skipped: &[Error], failure: Option<&Error>) -> Value {
+    json!({
+        "format_version": FORMAT_VERSION,
+        "rucx_version": env!("CARGO_PKG_VERSION"),
+        "results": outcomes.iter().map(result).collect::<Vec<_>>(),
+        "skipped": skipped.iter().map(Error::to_string).collect::<Vec<_>>(),
+        "error": failure.map(Error::to_string),
+    })
+}
+
+fn result(
+    Outcome {
+        job,
+        figures,
+        route,
+    }: &Outcome,
+) -> Value {
+    let spec = &job.spec;
+    let nanoseconds = |seconds: f64| (seconds * 1e12).round() / 1e3;
+    let counters = route.used.iter().map(|usage| {
+        json!({
+            "protocol": usage.protocol,
+            "operations": usage.operations,
+            "bytes": usage.bytes,
+            "fragments": usage.fragments,
+            "queued": usage.queued,
+        })
+    });
+    json!({
+        "test": spec.test.name,
+        "batch": job.names,
+        "layer": match spec.test.layer {
+            Layer::Lane => "uct",
+            Layer::Protocol => "ucp",
+        },
+        "size": spec.size,
+        "iterations": figures.iterations,
+        "window": spec.window,
+        "threads": spec.threads,
+        "verified": spec.verify,
+        "is_latency": spec.measures_latency(),
+        "mean_ns": nanoseconds(figures.overall.seconds),
+        "percentile_rank": spec.rank,
+        "percentile_ns": nanoseconds(figures.percentile),
+        "percentile_samples": figures.samples,
+        "messages_per_second": figures.overall.rate,
+        "bytes_per_second": figures.overall.rate * spec.size as f64,
+        "lane": route.lane,
+        "protocol": route.protocol(spec.size),
+        "counters": counters.collect::<Vec<_>>(),
+    })
+}

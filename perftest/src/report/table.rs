@@ -1,0 +1,259 @@
+//! The table and the CSV, column for column those of `ucx_perftest`, so that its users' scripts
+//! read them. A sweep, which it lacks, has a row per size that also names lane and protocol.
+
+use super::{MEBIBYTE, Outcome, note, print};
+use crate::input::catalog::{Layer, Operation};
+use crate::input::command::{Command, Format, Mode};
+use crate::input::spec::{Form, Spec};
+use crate::measure::meter::Figures;
+use crate::plan::Job;
+use ucs::Result;
+use ucs::settings::format_size;
+
+const GROUPS: [usize; 5] = [14, 14, 30, 21, 23];
+const COLUMNS: [usize; 9] = [14, 14, 10, 9, 9, 10, 10, 11, 11];
+/// The widths of a row's figures, which do not quite follow the rules above them.
+const FIGURES: [usize; 8] = [18, 10, 9, 9, 11, 10, 11, 11];
+const INNER: usize = 106;
+
+fn rule(widths: &[usize]) -> String {
+    let cells: Vec<_> = widths.iter().map(|&width| "-".repeat(width)).collect();
+    format!("+{}+", cells.join("+"))
+}
+
+/// The box that describes a test.
+pub fn banner(spec: &Spec) -> String {
+    let list = |listed| if listed { "iov" } else { "contig" };
+    let (api, layout) = match spec.test.layer {
+        Layer::Lane => (
+            "transport layer",
+            spec.form.map_or("(automatic)", Form::name).into(),
+        ),
+        Layer::Protocol => ("protocol layer", spec.lists.map(list).join(",")),
+    };
+    let mut facts = vec![
+        ("API:", api.into()),
+        ("Test:", spec.test.title.into()),
+        ("Data layout:", layout),
+        ("Send memory:", "host".into()),
+        ("Recv memory:", "host".into()),
+        ("Message size:", spec.size.to_string()),
+        ("Window size:", spec.window.to_string()),
+    ];
+    if spec.test.operation == Operation::ActiveMessage {
+        facts.push(("AM header size:", spec.header.to_string()));
+    }
+    let line = |(name, value)| format!("\n|{:INNER$}|", format!(" {name:13} {value}"));
+    rule(&[INNER]) + &facts.into_iter().map(line).collect::<String>()
+}
+
+/// Prints rows as results come.
+pub struct Table<'a> {
+    command: &'a Command,
+    csv: bool,
+    sweep: bool,
+    /// The last header printed. It is repeated when a test needs another.
+    header: String,
+}
+
+impl<'a> Table<'a> {
+    pub fn new(command: &'a Command) -> Self {
+        Self {
+            command,
+            csv: command.format == Format::Csv,
+            sweep: command.sweep.is_some() || command.is_tour(),
+            header: String::new(),
+        }
+    }
+
+    pub fn begin(&mut self, job: &Job) -> Result<()> {
+        let spec = &job.spec;
+        let alone = !matches!(self.command.mode, Mode::Client(_));
+        let plain = !self.csv && !self.sweep;
+        if plain && alone && job.names.is_empty() {
+            print(banner(spec))?;
+        }
+        let header = match (self.csv, self.sweep) {
+            (true, _) => self.csv_header(spec),
+            (false, true) => sweep_header(job),
+            (false, false) => self.table_header(spec),
+        };
+        if self.header.is_empty() || (!self.csv && header != self.header) {
+            let gap = if self.sweep && !self.header.is_empty() {
+                "\n"
+            } else {
+                ""
+            };
+            print(format_args!("{gap}{header}"))?;
+            self.header = header;
+        }
+        if plain && !job.names.is_empty() && !self.command.final_only {
+            let title = job.title();
+            let rest = rule(&COLUMNS).split_off((title.chars().count() + 1).min(INNER + 1));
+            print(format_args!("+{title}{rest}"))?;
+        }
+        Ok(())
+    }
+
+    pub fn interim(&self, job: &Job, thread: usize, figures: &Figures) -> Result<()> {
+        if self.command.final_only || self.sweep {
+            return Ok(());
+        }
+        print(self.row(job, &format!("[thread {thread}]"), figures))
+    }
+
+    pub fn result(&self, outcome: &Outcome) -> Result<()> {
+        let Outcome {
+            job,
+            figures,
+            route,
+        } = outcome;
+        let (lane, size) = (&route.lane, job.spec.size);
+        let protocol = route.protocol(size);
+        if self.sweep && self.csv {
+            let (title, row) = (quoted(&job.title()), self.cells(job, figures).join(","));
+            return print(format_args!("{title},{size},{row},{lane},{protocol}"));
+        }
+        if self.sweep {
+            let [count, percentile, _, overall, _, bandwidth, _, rate] = self.cells(job, figures);
+            let size = format_size(size);
+            return print(format_args!(
+                "{size:>8} {count:>12} {percentile:>12} {overall:>12} {bandwidth:>12} {rate:>13}  {lane:8} {protocol}"
+            ));
+        }
+        let stage = match self.command.final_only {
+            true => format!("{}{:10}", job.names.join("/"), ""),
+            false => "Final:".into(),
+        };
+        print(self.row(job, &stage, figures))?;
+        let mut way = format!("lane {lane}");
+        for usage in &route.used {
+            way += &format!(
+                "; {}: {} operations, {} fragments, {} queued",
+                usage.protocol, usage.operations, usage.fragments, usage.queued
+            );
+        }
+        if route.used.is_empty() {
+            way += &format!("; {protocol}");
+        }
+        if job.spec.verify {
+            way += "; verified";
+        }
+        // Scripts take the last line of `-f` for the result, as they do each line of a CSV.
+        if self.csv || self.command.final_only {
+            note(way);
+            return Ok(());
+        }
+        print(format_args!("# {way}"))
+    }
+
+    fn csv_header(&self, spec: &Spec) -> String {
+        let figures = format!(
+            "iterations,{:.1}_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr",
+            spec.rank
+        );
+        if self.sweep {
+            return format!("test,size,{figures},lane,protocol");
+        }
+        let files = self
+            .command
+            .batches
+            .iter()
+            .filter_map(|path| path.file_name());
+        files
+            .map(|name| quoted(&name.to_string_lossy()) + ",")
+            .collect::<String>()
+            + &figures
+    }
+
+    fn table_header(&self, spec: &Spec) -> String {
+        let time = match spec.measures_latency() {
+            true => " latency (usec)",
+            false => "overhead (usec)",
+        };
+        let first = if self.command.final_only {
+            " Test"
+        } else {
+            "Stage"
+        };
+        let rank = format!("{:4.1}%ile", spec.rank);
+        let (blank, groups, columns) = ("", rule(&GROUPS), rule(&COLUMNS));
+        format!(
+            "{groups}\n|{blank:14}|{blank:14}|{time:^30}|   bandwidth (MB/s)  |  message rate (msg/s) |\n\
+             {columns}\n|{first:^14}| # iterations |{rank:^10}| average | overall |  average |  overall |  average  |  overall  |\n\
+             {columns}"
+        )
+    }
+
+    fn row(&self, job: &Job, stage: &str, figures: &Figures) -> String {
+        let cells = self.cells(job, figures);
+        if self.csv {
+            let names: String = job.names.iter().map(|name| quoted(name) + ",").collect();
+            return format!("{names}{}", cells.join(","));
+        }
+        let padded = cells
+            .iter()
+            .zip(FIGURES)
+            .map(|(cell, width)| format!("{cell:>width$}"));
+        format!("{stage:10}{}", padded.collect::<Vec<_>>().join(" "))
+    }
+
+    fn cells(&self, job: &Job, figures: &Figures) -> [String; 8] {
+        let time = |seconds: f64| format!("{:.3}", seconds * 1e6);
+        let bandwidth = |rate: f64| format!("{:.2}", rate * job.spec.size as f64 / MEBIBYTE);
+        let count = |count: f64| match self.command.separators && !self.csv {
+            true => grouped(&format!("{count:.0}")),
+            false => format!("{count:.0}"),
+        };
+        let (recent, overall) = (figures.recent, figures.overall);
+        [
+            count(figures.iterations as f64),
+            time(figures.percentile),
+            time(recent.seconds),
+            time(overall.seconds),
+            bandwidth(recent.rate),
+            bandwidth(overall.rate),
+            count(recent.rate),
+            count(overall.rate),
+        ]
+    }
+}
+
+fn sweep_header(job: &Job) -> String {
+    let rank = format!("{:.1}%ile us", job.spec.rank);
+    format!(
+        "{}: {}\n    size   iterations {rank:>12}   overall us         MB/s         msg/s  lane     protocol",
+        job.title(),
+        job.spec.test.title
+    )
+}
+
+fn grouped(digits: &str) -> String {
+    let groups = digits
+        .as_bytes()
+        .rchunks(3)
+        .rev()
+        .map(String::from_utf8_lossy);
+    groups.collect::<Vec<_>>().join(",")
+}
+
+fn quoted(field: &str) -> String {
+    match field.contains([',', '"', '\n']) {
+        true => format!("\"{}\"", field.replace('"', "\"\"")),
+        false => field.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn thousands_are_grouped_and_fields_quoted() {
+        assert_eq!(
+            ["7", "1000", "123456"].map(grouped),
+            ["7", "1,000", "123,456"]
+        );
+        assert_eq!(["a", "a,\"b"].map(quoted), ["a", "\"a,\"\"b\""]);
+    }
+}

@@ -1,0 +1,130 @@
+//! Keeps the main thread free while others measure, so that it can print, and end the process
+//! with the true cause whatever those threads are waiting for.
+
+use crate::measure::meter::Figures;
+use crate::measure::{Alarm, Route};
+use crate::plan::Job;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::{Receiver, Sender};
+use std::time::{Duration, Instant};
+use ucs::{Error, ErrorKind, Result, error};
+
+/// How long a side that lost its peer waits to hear the peer's own account.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+
+/// What the main thread hears.
+pub enum Event {
+    /// The job at this place in the plan starts.
+    Begin(usize, Job),
+    /// A thread's figures so far, and the iterations that it will reach.
+    Interim(usize, Figures, u64),
+    Result(Figures, Route),
+    Skipped(Error),
+    /// This side's work has ended.
+    Ended(Result<()>),
+    /// The other side has left.
+    Left(Result<()>),
+}
+
+/// Where threads post events. Once nobody listens the process is ending, so nothing can fail.
+#[derive(Clone)]
+pub struct Events(Sender<Event>);
+
+impl Events {
+    pub fn new() -> (Self, Receiver<Event>) {
+        let (sender, receiver) = std::sync::mpsc::channel();
+        (Self(sender), receiver)
+    }
+
+    pub fn post(&self, event: Event) {
+        let _ = self.0.send(event);
+    }
+
+    /// A way to post a failure.
+    pub fn alarm(&self) -> Alarm {
+        let events = self.clone();
+        Box::new(move |cause| events.post(Event::Ended(Err(cause))))
+    }
+
+    /// Runs `work` on a new thread, and posts how it ended.
+    pub fn spawn(&self, work: impl FnOnce(&Self) -> Result<()> + Send + 'static) -> Result<()> {
+        let events = self.clone();
+        let run = move || events.post(Event::Ended(guarded(|| work(&events))));
+        std::thread::Builder::new()
+            .spawn(run)
+            .map(drop)
+            .map_err(no_thread)
+    }
+
+    /// Runs `work` on `count` threads, each pinned to its turn of `cpus`. A failure is posted at
+    /// once, since the other threads may wait for the failed one for ever.
+    pub fn each_thread<T: Send>(
+        &self,
+        count: usize,
+        cpus: &[usize],
+        work: impl Fn(usize) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        let post_failure = |cause: &Error| self.post(Event::Ended(Err(cause.clone())));
+        let run = &|index| {
+            let pinned = || crate::cpus::pin(cpus, index).and_then(|()| work(index));
+            guarded(pinned).inspect_err(post_failure)
+        };
+        std::thread::scope(|scope| {
+            let start = |index| std::thread::Builder::new().spawn_scoped(scope, move || run(index));
+            let threads: Result<Vec<_>, _> = (0..count).map(start).collect();
+            let threads = threads.map_err(no_thread).inspect_err(post_failure)?;
+            let join = |thread: std::thread::ScopedJoinHandle<'_, _>| {
+                thread.join().unwrap_or_else(panicked)
+            };
+            threads.into_iter().map(join).collect()
+        })
+    }
+}
+
+fn no_thread(cause: std::io::Error) -> Error {
+    Error::os("start a thread", cause)
+}
+
+fn panicked<T>(_: Box<dyn std::any::Any + Send>) -> Result<T> {
+    Err(error!(Io, "a thread panicked"))
+}
+
+fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(panicked)
+}
+
+/// Hands events to `handle` until one side has ended, or `deadline` has passed. Says whether it
+/// was in time.
+pub fn watch(
+    events: &Receiver<Event>,
+    deadline: Option<Instant>,
+    mut handle: impl FnMut(Event) -> Result<()>,
+) -> Result<bool> {
+    let next = |until: Option<Instant>| match until {
+        Some(until) => events
+            .recv_timeout(until.saturating_duration_since(Instant::now()))
+            .ok(),
+        None => events.recv().ok(),
+    };
+    while let Some(event) = next(deadline) {
+        match event {
+            Event::Ended(Err(cause))
+                if matches!(
+                    cause.kind(),
+                    ErrorKind::PeerFailed | ErrorKind::Unreachable | ErrorKind::StaleKey
+                ) =>
+            {
+                let until = Some(Instant::now() + LAST_WORDS);
+                let mut rest = std::iter::from_fn(|| next(until));
+                let left = rest.find_map(|event| match event {
+                    Event::Left(how) => Some(how),
+                    _ => None,
+                });
+                return left.unwrap_or(Err(cause)).map(|()| true);
+            }
+            Event::Ended(how) | Event::Left(how) => return how.map(|()| true),
+            other => handle(other)?,
+        }
+    }
+    Ok(false)
+}

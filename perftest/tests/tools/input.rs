@@ -1,0 +1,71 @@
+//! Bad input ends the tools with a message that names it.
+
+use crate::tool::perftest;
+
+#[test]
+fn bad_options_are_named() {
+    for (words, cause) in [
+        ("-l", "no test is named"),
+        ("-l -t nope", "ucp_put_bw"),
+        ("-l -t tag_lat -n 0", "-n \"0\""),
+        ("-l -t tag_lat -s lots", "-s \"lots\""),
+        ("-l -t tag_lat -s 900G", "lower -s"),
+        ("-l -t tag_lat -R 101", "0 to 100"),
+        ("-l -t tag_lat -D packed", "contig or iov"),
+        ("-l -t tag_lat -s 9,9 -i 8 -D iov", "-i 8"),
+        ("-l -t tag_lat -m cuda", "no GPU"),
+        ("-l -t ucp_put_lat -s 0", "-s 1 or more"),
+        ("-l -t ucp_fadd --sweep", "no sizes to sweep"),
+        ("-l -t tag_lat --local", "either --local or -l"),
+        ("-l -t tag_lat -v --json", "either -v or --json"),
+        ("--local --sweep 8:64", "reads as the server's host"),
+        ("--local --sweep -s 8", "--sweep=FROM:TO"),
+        (
+            "--local --plot /nonexistent/plot.svg",
+            "/nonexistent/plot.svg",
+        ),
+        ("--local -t tag_lat -c 1000", "no CPU 1000"),
+        ("--frobnicate", "--frobnicate"),
+    ] {
+        perftest(words).fails(&[cause]);
+    }
+}
+
+#[test]
+fn what_a_lane_lacks_is_said() {
+    for (words, cause) in [
+        ("-t am_lat", "name it with -x"),
+        ("-t am_lat -x cuda_ipc", "no such lane"),
+        ("-t am_lat -x self", "-l"),
+        ("-t am_lat -x posix -d eth0", "memory"),
+        ("-t am_lat -x posix -H 12", "-H 12"),
+        ("-t am_lat -x posix -D short -s 9000", "short up to"),
+        ("-t put_bw -x tcp", "only active messages"),
+        ("-t fadd -x tcp", "no atomics"),
+    ] {
+        perftest(&format!("--local {words}")).fails(&[cause]);
+    }
+}
+
+#[test]
+fn a_bad_setting_is_named() {
+    perftest("--local")
+        .env("UCX_ZCOPY_THRESH", "big")
+        .fails(&["UCX_ZCOPY_THRESH"]);
+    perftest("--local")
+        .env("UCX_TLS", "cuda")
+        .fails(&["UCX_TLS=cuda"]);
+    perftest("--local -t tag_lat")
+        .env("UCX_TLS", "self")
+        .fails(&["self"]);
+}
+
+#[test]
+fn help_lists_the_tests() {
+    let (help, _) = perftest("-h").succeeds();
+    assert!(
+        ["tag_sync_bw", "add_mr", "--verify"]
+            .iter()
+            .all(|word| help.contains(word))
+    );
+}
