@@ -26,6 +26,8 @@ mod tcp;
 mod verbs;
 
 pub use caps::{Caps, Features, Limits};
+#[cfg(all(fuzzing, any(feature = "verbs", feature = "verbs-dlopen")))]
+pub use dc::fuzz::fuzz_rdma_messages;
 pub use driver::{Device, Domain, Driver, Registration};
 pub use frame::{Header, Incoming};
 pub use identity::{Host, Identity, Secret, WorkerId};

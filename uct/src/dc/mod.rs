@@ -3,6 +3,8 @@
 //! A worker has one target (DCT) and a bounded pool of initiators (DCIs), however many peers it
 //! has. There is no side channel: links are made and ended by greetings, and watched by probes.
 
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod greeting;
 mod initiator;
 mod masked;

@@ -86,7 +86,7 @@ impl Sessions {
             leaving: HashMap::new(),
             free_indices: Vec::new(),
             interval,
-            next_check: Instant::now(),
+            next_check: Instant::now() + interval,
             patience: (settings.peer_timeout.div_duration_f64(interval) as u32).max(1),
         })
     }

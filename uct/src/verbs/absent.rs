@@ -22,3 +22,19 @@ pub(crate) fn unavailable() -> Error {
     });
     error!(Unsupported, "this build has no RDMA support; {REMEDY}")
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn both_lanes_say_how_to_rebuild() {
+        let probes = crate::probe(&ucs::Settings::default()).into_iter();
+        let reasons = probes.filter(|probe| ["rc_verbs", "dc"].contains(&probe.name));
+        let reasons = reasons.map(|probe| probe.driver.err().unwrap().to_string());
+        assert_eq!(
+            reasons
+                .filter(|why| why.contains("--features verbs"))
+                .count(),
+            2
+        );
+    }
+}

@@ -31,5 +31,7 @@ pub(crate) use progress::end;
 pub(crate) use rail::Rail;
 pub(crate) use transport::{Farewell, Route, Transport};
 pub(crate) use tuning::Tuning;
+#[cfg(any(test, fuzzing))]
+pub(crate) use wire::Prefix;
 pub(crate) use wire::{Card, PortAddress};
 pub(crate) use work::{Verb, Work};

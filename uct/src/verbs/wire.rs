@@ -103,7 +103,7 @@ impl Card {
 
 /// What a message is for. Any message may return credits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Purpose {
+pub(crate) enum Purpose {
     /// A frame. It takes a credit.
     Frame,
     /// The notification of the put before it, in its one header word. It takes a credit.
@@ -116,7 +116,7 @@ pub(super) enum Purpose {
 
 /// The start of a message. On the wire it is little-endian words: one with the purpose, kind, word
 /// count and credits; the sender's signature if the transport has one; then the header's words.
-pub(super) struct Prefix {
+pub(crate) struct Prefix {
     pub purpose: Purpose,
     pub credits: u32,
     pub signature: u64,
