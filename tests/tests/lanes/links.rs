@@ -137,6 +137,8 @@ pub fn a_new_dial_takes_the_old_link_down_first(subject: &Subject) {
 pub fn what_was_sent_before_leaving_arrives_before_the_link_goes_down(subject: &Subject) {
     subject.run(2, |mut side| {
         let (link, count) = (side.link_up(0), subject.scaled(300) as u64);
+        // Otherwise the receiver may see the sender leave while it still polls in the last barrier.
+        side.rank.barrier();
         if side.is_receiver() {
             // Unread data in a socket that is closed must not cost the other direction its own.
             side.say(link, 0);
