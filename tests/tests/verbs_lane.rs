@@ -242,9 +242,27 @@ mod devices {
     #[ignore = "needs RDMA devices"]
     fn a_bad_key_fails_only_its_link() {
         one_link_fails(ErrorKind::StaleKey, |_, station, mut peer| {
-            peer.key.0[0] ^= 0x10_0000;
+            peer.key.rails[0] ^= 0x10_0000;
             station.transfer(true, peer, 0, 4096);
         });
+    }
+
+    #[test]
+    #[ignore = "needs RDMA devices"]
+    fn an_old_key_does_not_open_a_new_registration_of_the_same_memory() {
+        let driver = driver("rc_verbs", &[]).unwrap();
+        let mut all = [(); 2].map(|()| Station::open(&*driver, 4096).unwrap());
+        let card = all[1].card();
+        all[1].register_anew(&*driver).unwrap();
+        let stale = all[0].connect(&card, 0);
+        drive(&mut all, "room", |all| {
+            (all[0].lane.put_short(&stale, [1][..].into(), None) == Sent::Done).then_some(())
+        });
+        let (_, cause) = drive(&mut all, "the refusal", |all| {
+            assert_eq!(all[1].memory().view().take(1).to_vec(), [0]);
+            all[0].heard.downs.pop()
+        });
+        assert_eq!(cause.kind(), ErrorKind::StaleKey);
     }
 
     /// Gives up the privilege that lifts the limit, and sets it.

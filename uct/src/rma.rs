@@ -1,13 +1,39 @@
 //! The arguments of operations that a device performs on a peer's memory.
 
 use crate::Link;
+use ucs::Result;
+use ucs::codec::Reader;
 
 /// The most devices that one link spans.
 pub const MAX_RAILS: usize = 4;
 
-/// Opens a registration to the devices of its domain: one value for each, in the domain's order.
+/// Opens a registration to the devices of its domain.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct MemoryKey(pub [u32; MAX_RAILS]);
+pub struct MemoryKey {
+    /// One value for each device, in the domain's order.
+    pub rails: [u32; MAX_RAILS],
+    /// What a lane adds to an address in the registration, modulo 2⁶⁴, to name it to the devices.
+    /// It keeps an old key from opening new memory on a device that gives out its values again.
+    pub shift: u64,
+}
+
+impl MemoryKey {
+    /// Appends its wire form.
+    pub fn write(&self, out: &mut Vec<u8>) {
+        out.extend(self.rails.map(u32::to_le_bytes).as_flattened());
+        out.extend(self.shift.to_le_bytes());
+    }
+
+    /// Reads its wire form.
+    pub fn read(from: &mut Reader<'_>) -> Result<Self> {
+        let mut rails = [0; MAX_RAILS];
+        for value in &mut rails {
+            *value = from.u32()?;
+        }
+        let shift = from.u64()?;
+        Ok(Self { rails, shift })
+    }
+}
 
 /// A place in a peer's registered memory, and the way there.
 #[derive(Clone, Copy, Debug)]

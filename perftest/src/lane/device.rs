@@ -75,18 +75,15 @@ impl Device {
         let ours = register(&local, Rights::empty())?;
         let open = register(&exposed, Rights::all())?;
         let mut card = (exposed.as_ptr() as u64).to_le_bytes().to_vec();
-        card.extend(open.remote_key().0.map(u32::to_le_bytes).as_flattened());
+        open.remote_key().write(&mut card);
         let card = peer.exchange(card)?;
         let mut reader = Reader::new("memory key", &card);
-        let mut target = Target {
+        let target = Target {
             link: port.link,
             rail: 0,
             address: reader.u64()?,
-            key: MemoryKey::default(),
+            key: MemoryKey::read(&mut reader)?,
         };
-        for key in &mut target.key.0 {
-            *key = reader.u32()?;
-        }
         if spec.test.operation == Operation::Get && form != Form::Zcopy {
             port.inbox.buffer = Some(pages(slots.span())?);
         }

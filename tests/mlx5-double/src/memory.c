@@ -65,7 +65,7 @@ static bool accessible(char *start, size_t length, bool writable)
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t length, uint64_t iova,
                                 unsigned access)
 {
-    static uint32_t first_try;
+    static uint32_t first_try, keys[MAX_MRS];
     ENTER(pd->context, NULL);
     access &= ~(IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB);
     if (access & ~(IBV_ACCESS_LOCAL_WRITE | REMOTE_RIGHTS))
@@ -98,8 +98,11 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t length, u
     region->iova = iova;
     region->length = length;
     region->host = (uintptr_t)start;
-    /* The fabric-wide tag keeps a stale key, or another process's, from matching. */
-    uint32_t lkey = region->lkey = index << 16 | fabric->next_key++ % RKEY_BIT;
+    /* Like Linux's mlx5 driver, it gives out a deregistered region's key again unchanged. The
+     * fabric-wide tag keeps another process's key from matching. */
+    if (!keys[index])
+        keys[index] = index << 16 | fabric->next_key++ % RKEY_BIT;
+    uint32_t lkey = region->lkey = keys[index];
 
     struct ibv_mr *mr = allocate(sizeof *mr);
     *mr = (struct ibv_mr){pd->context, pd, start, length, index, lkey, lkey ^ RKEY_BIT};

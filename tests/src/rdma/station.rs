@@ -105,6 +105,18 @@ impl Station {
         })
     }
 
+    /// Ends the registration of its memory, and makes a new one.
+    pub fn register_anew(&mut self, driver: &dyn Driver) -> Result<()> {
+        let domain = driver.domain().expect("an RDMA lane has a domain");
+        // The old one must be gone before the new one is made, and an empty one stands in.
+        for len in [0, self.memory().len()] {
+            // SAFETY: as in `open`.
+            self.registration =
+                unsafe { domain.register(self.mapping.as_ptr(), len, true, Rights::all()) }?;
+        }
+        Ok(())
+    }
+
     /// Its memory.
     pub fn memory(&self) -> ViewMut<'_> {
         self.mapping.view()
@@ -115,13 +127,7 @@ impl Station {
         let mut card = Vec::new();
         self.identity.write(&mut card);
         card.extend((self.mapping.as_ptr() as u64).to_le_bytes());
-        card.extend(
-            self.registration
-                .remote_key()
-                .0
-                .map(u32::to_le_bytes)
-                .concat(),
-        );
+        self.registration.remote_key().write(&mut card);
         card.extend(self.lane.address());
         card
     }
@@ -130,7 +136,7 @@ impl Station {
     pub fn connect(&mut self, card: &[u8], channel: u32) -> Target {
         let mut card = Reader::new("card", card);
         let (peer, address) = (Identity::read(&mut card).unwrap(), card.u64().unwrap());
-        let key = MemoryKey(std::array::from_fn(|_| card.u32().unwrap()));
+        let key = MemoryKey::read(&mut card).unwrap();
         let link = self.lane.connect(&peer, card.rest(), channel).unwrap();
         Target {
             link,

@@ -23,7 +23,10 @@ fn lock(regions: &Regions) -> MutexGuard<'_, BTreeMap<u32, Region>> {
 /// Keys differ by side and by rail, so that using one for another is noticed.
 fn key(id: u32, remote: bool) -> MemoryKey {
     let first = id << 2 | u32::from(remote) << 1;
-    MemoryKey([first, first | 1, 0, 0])
+    MemoryKey {
+        rails: [first, first | 1, 0, 0],
+        shift: 0,
+    }
 }
 
 #[derive(Debug)]
@@ -46,7 +49,7 @@ impl Memory {
 
     /// Panics unless `local` opens these bytes to the device.
     pub fn check(&self, local: MemoryKey, start: usize, len: usize, write: bool) {
-        let (regions, id) = (lock(&self.regions), local.0[0] >> 2);
+        let (regions, id) = (lock(&self.regions), local.rails[0] >> 2);
         let region = regions.get(&id).filter(|_| local == key(id, false));
         assert!(
             region.is_some_and(|region| region.holds(start, len) && (region.writable || !write)),
@@ -62,7 +65,7 @@ impl Memory {
         needs: Rights,
         touch: impl FnOnce(ViewMut<'_>) -> T,
     ) -> Option<T> {
-        let (regions, id) = (lock(&self.regions), at.key.0[at.rail] >> 2);
+        let (regions, id) = (lock(&self.regions), at.key.rails[at.rail] >> 2);
         let start = at.address as usize;
         let opens = |region: &Region| region.holds(start, len) && region.remote.contains(needs);
         let allowed = at.key == key(id, true) && regions.get(&id).is_some_and(opens);

@@ -28,14 +28,18 @@ impl Window {
         let registration =
             unsafe { domain.register(mapping.as_ptr(), size, true, rights) }.unwrap();
         side.tell(mapping.as_ptr() as u64);
-        for word in registration.remote_key().0 {
+        side.tell(registration.remote_key().shift);
+        for word in registration.remote_key().rails {
             side.tell(word.into());
         }
         let theirs = Target {
             link,
             rail: 0,
             address: side.learn(),
-            key: MemoryKey(std::array::from_fn(|_| side.learn() as u32)),
+            key: MemoryKey {
+                shift: side.learn(),
+                rails: std::array::from_fn(|_| side.learn() as u32),
+            },
         };
         Self {
             registration: Some(registration),

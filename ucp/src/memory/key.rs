@@ -37,16 +37,6 @@ pub(crate) struct Description {
     pub device: Option<MemoryKey>,
 }
 
-pub(crate) fn write_device_key(key: MemoryKey) -> [u8; 16] {
-    std::array::from_fn(|i| key.0[i / 4].to_le_bytes()[i % 4])
-}
-
-pub(crate) fn read_device_key(bytes: [u8; 16]) -> MemoryKey {
-    MemoryKey(std::array::from_fn(|rail| {
-        u32::from_le_bytes(std::array::from_fn(|i| bytes[4 * rail + i]))
-    }))
-}
-
 impl Description {
     pub fn pack(&self) -> Vec<u8> {
         let flag = |set: bool, bit: u8| if set { bit } else { 0 };
@@ -67,7 +57,7 @@ impl Description {
                     .as_flattened(),
             );
         }
-        out.extend(self.device.iter().flat_map(|&key| write_device_key(key)));
+        self.device.inspect(|key| key.write(&mut out));
         codec::seal(SEAL, &out).expect("a key is far below 64 KiB")
     }
 
@@ -94,7 +84,7 @@ impl Description {
             });
         }
         let device = if flags & HAS_DEVICE_KEY != 0 {
-            Some(read_device_key(from.array()?))
+            Some(MemoryKey::read(&mut from)?)
         } else {
             None
         };

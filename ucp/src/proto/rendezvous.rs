@@ -10,12 +10,11 @@ use crate::engine::pending::Flow;
 use crate::engine::request::{Op, Request, Requests};
 use crate::engine::state::State;
 use crate::memory::buffer::{Buffer, Scratch};
-use crate::memory::key::{read_device_key, write_device_key};
 use std::sync::Arc;
 use ucs::memory::Rights;
 use ucs::slab::Handle;
 use ucs::{ErrorKind, Result, View, error};
-use uct::{Header, Incoming, MemoryKey, Registration};
+use uct::{Header, Incoming, MAX_RAILS, MemoryKey, Registration};
 
 /// Stands for data that is still at its sender.
 #[derive(Clone, Copy, Debug)]
@@ -25,7 +24,7 @@ pub struct Envelope {
     pub(crate) len: usize,
     /// Zero, unless the sender's device serves the data there.
     address: u64,
-    key: MemoryKey,
+    rails: [u32; MAX_RAILS],
 }
 
 impl Envelope {
@@ -53,13 +52,14 @@ impl Envelope {
         let (address, key) = served
             .map(|(registration, bytes)| (bytes.as_ptr().addr() as u64, registration.remote_key()))
             .unwrap_or_default();
-        let key = u128::from_le_bytes(write_device_key(key));
+        // With the shift in the address, an envelope still fits a slot.
+        let [a, b, c, d] = key.rails.map(u64::from);
         wire::encode([
             id.to_bits(),
             len as u64,
-            address,
-            key as u64,
-            (key >> 64) as u64,
+            address.wrapping_add(key.shift),
+            a | b << 32,
+            c | d << 32,
         ])
     }
 
@@ -68,13 +68,13 @@ impl Envelope {
         if body.len() != Self::WIRE_LEN || len > wire::LENGTH {
             return Err(wire::violation("a damaged envelope"));
         }
-        let key = read_device_key((u128::from(high) << 64 | u128::from(low)).to_le_bytes());
+        let rails = [low, low >> 32, high, high >> 32].map(|value| value as u32);
         Ok(Self {
             pair,
             token,
             len: len as usize,
             address,
-            key,
+            rails,
         })
     }
 }
@@ -125,7 +125,10 @@ pub(crate) fn receive(state: &mut State, id: Handle, envelope: &Envelope) {
         let remote = Remote {
             region: 0,
             address: envelope.address,
-            route: Route::Device(envelope.key),
+            route: Route::Device(MemoryKey {
+                rails: envelope.rails,
+                shift: 0,
+            }),
         };
         (request.op, request.pair) = (
             Op::Reading {

@@ -42,6 +42,7 @@ impl<R: Route> Engine<R> {
 
     /// What peers need to know of this lane.
     pub fn card(&self) -> Card {
+        let key = self.beacon.registration.remote_key();
         Card {
             ports: self
                 .queues
@@ -50,8 +51,8 @@ impl<R: Route> Engine<R> {
                 .map(|rail| rail.port.address)
                 .collect(),
             window: self.queues.sizes.window(),
-            beacon: self.beacon.get(0).as_ptr() as u64,
-            beacon_key: self.beacon.registration.remote_key(),
+            beacon: (self.beacon.get(0).as_ptr() as u64).wrapping_add(key.shift),
+            beacon_key: key.rails,
         }
     }
 
@@ -99,14 +100,11 @@ impl<R: Route> Engine<R> {
         waiter: Waiter,
     ) {
         let buffer = self.queues.take_buffer();
-        let (bytes, key) = (
-            self.queues.bounces.get(buffer).take(len),
-            self.queues.bounces.key.0[rail],
-        );
+        let bytes = self.queues.bounces.get(buffer).take(len);
         pieces
             .iter()
             .fold(bytes, |rest, &piece| rest.skip(rest.copy_from(piece)));
-        let work = work.with(bytes.view(), key);
+        let work = work.with(bytes.view(), &self.queues.bounces.key, rail);
         // SAFETY: the buffer is registered, and stays taken until the request has completed.
         unsafe { self.post(link, queue, &work, Some(buffer), waiter) }
     }
@@ -235,9 +233,12 @@ impl<R: Route> Engine<R> {
         if !self.queues.has_room(queue, 1, false) {
             return false;
         }
-        let (address, key) = self.peer(link).beacon;
-        let work = Work::new(Verb::Read, address, key.0[rail])
-            .with(self.beacon.get(1).view(), self.beacon.key.0[rail]);
+        let (address, keys) = self.peer(link).beacon;
+        let work = Work::new(Verb::Read, address, keys[rail]).with(
+            self.beacon.get(1).view(),
+            &self.beacon.key,
+            rail,
+        );
         // SAFETY: our beacon is registered, and outlives the queue pairs.
         unsafe { self.post(link, queue, &work, None, waiter) };
         true

@@ -8,13 +8,18 @@ use smallvec::SmallVec;
 use std::cmp::Reverse;
 use std::ffi::CStr;
 use std::sync::Arc;
-use ucs::memory::Rights;
+use std::sync::atomic::{AtomicU64, Ordering};
+use ucs::memory::{Rights, page_size};
 use ucs::settings::glob;
 use ucs::{Error, Result, Settings, error};
+
+const MELLANOX: u32 = 0x02c9;
 
 /// The domain of both RDMA lanes. Rail `n` of every link starts at port `n`.
 pub(crate) struct Fabric {
     pub ports: Vec<Arc<Port>>,
+    /// The first of the devices' addresses that no region has had.
+    unused: AtomicU64,
 }
 
 /// Whether an item of `UCX_NET_DEVICES` names the port, or its whole device.
@@ -109,7 +114,26 @@ impl Fabric {
         });
         ports.truncate((settings.max_rma_rails as usize).clamp(1, crate::MAX_RAILS));
         protect_forks();
-        Ok(Arc::new(Self { ports }))
+        let unused = AtomicU64::new(1 << 60);
+        Ok(Arc::new(Self { ports, unused }))
+    }
+
+    /// The [`MemoryKey::shift`] for a new region.
+    ///
+    /// Linux gives an mlx5 region the very key of the last one that was deregistered, so an old key
+    /// would open new memory at the same address. Each region that peers may access therefore gets
+    /// addresses of its own. Receive buffers must not: libmlx5 copies small messages to them itself,
+    /// as it would small reads if a queue pair had `sq_sig_all`.
+    fn shift(&self, start: usize, len: usize, remote: Rights) -> u64 {
+        let reuses_keys = |port: &Arc<Port>| port.limits.vendor_id == MELLANOX;
+        if remote.is_empty() || !self.ports.iter().any(reuses_keys) {
+            return 0;
+        }
+        // Keeping the alignment lets the device use huge pages.
+        let align = len.clamp(page_size(), 1 << 30).next_power_of_two() as u64;
+        let room = align.wrapping_add(len as u64);
+        let first = self.unused.fetch_add(room, Ordering::Relaxed);
+        first.wrapping_sub(start as u64).wrapping_add(align - 1) & !(align - 1)
     }
 }
 
@@ -154,16 +178,19 @@ impl Domain for Fabric {
             true => (sys::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0, remote),
             false => (0, remote & Rights::READ),
         };
-        let mut all = Regions::default();
+        let (mut all, shift) = (Regions::default(), self.shift(start.addr(), len, remote));
+        (all.local.shift, all.remote.shift) = (shift, shift);
+        let address = (start as u64).wrapping_add(shift);
         // Devices refuse an empty region, and check no key for an empty transfer.
         for (rail, port) in self.ports.iter().enumerate().filter(|_| len > 0) {
             let access = local | port.access(remote);
             let action = format_args!("register {len} bytes with {}", port.name);
             // SAFETY: the caller's promise about the memory; the region is new.
             unsafe {
-                let region = sys::ibv_reg_mr(port.domain(), start.cast(), len, access as _);
+                let region =
+                    sys::ibv_reg_mr_iova(port.domain(), start.cast(), len, address, access as _);
                 let region = Owned::new(region, sys::ibv_dereg_mr, action)?;
-                (all.local.0[rail], all.remote.0[rail]) =
+                (all.local.rails[rail], all.remote.rails[rail]) =
                     ((*region.raw()).lkey, (*region.raw()).rkey);
                 all.regions.push((region, port.clone()));
             }

@@ -389,7 +389,7 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
                         engine.post(
                             to.link,
                             queue,
-                            &work.with(data, key.0[to.rail]),
+                            &work.with(data, &key, to.rail),
                             None,
                             Waiter::Borrower(token),
                         )
@@ -420,7 +420,7 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
                 let room = engine.queues.has_room(queue, 1, false);
                 if room {
                     engine.peer(from.link).tokens[from.rail] += 1;
-                    let work = Work::at(Verb::Read, from).with(into.view(), key.0[from.rail]);
+                    let work = Work::at(Verb::Read, from).with(into.view(), &key, from.rail);
                     // SAFETY: the caller's promise.
                     unsafe { engine.post(from.link, queue, &work, None, Waiter::Borrower(token)) }
                 }

@@ -1,7 +1,7 @@
 //! A lane's links: their credits, their flushes, and which of them need attention.
 
 use super::Card;
-use crate::{Link, MAX_RAILS, MemoryKey, Token};
+use crate::{Link, MAX_RAILS, Token};
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasherDefault, Hasher};
 use ucs::Error;
@@ -21,7 +21,7 @@ pub(crate) struct Peer<R> {
     pub acknowledged: bool,
     /// Why it is about to be reported down.
     pub(super) failure: Option<Error>,
-    pub(super) beacon: (u64, MemoryKey),
+    pub(super) beacon: (u64, [u32; MAX_RAILS]),
     /// How many frames and notifications it may send.
     pub(super) credits: u32,
     /// How many it has received and not yet given credit for.

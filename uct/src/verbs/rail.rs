@@ -174,7 +174,7 @@ impl Rail {
                         pieces.add(at).write(sys::ibv_sge {
                             addr,
                             length: BUFFER as u32,
-                            lkey: buffers.key.0[0],
+                            lkey: buffers.key.rails[0],
                         });
                         ((*request).sg_list, (*request).num_sge) = (pieces.add(at), 1);
                     }

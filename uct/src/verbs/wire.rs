@@ -1,7 +1,7 @@
 //! What the RDMA lanes send besides user data. All of it is read as untrusted.
 
 use super::gid::ip;
-use crate::{Header, MAX_RAILS, MemoryKey};
+use crate::{Header, MAX_RAILS};
 use smallvec::SmallVec;
 use ucs::codec::Reader;
 use ucs::{Result, View, ViewMut, error};
@@ -51,9 +51,10 @@ pub(crate) struct Card {
     pub ports: SmallVec<[PortAddress; MAX_RAILS]>,
     /// How many frames and notifications a link may send before it gets credits back.
     pub window: u16,
-    /// The address of a word that peers read, to learn that all they posted before has taken effect.
+    /// The devices' address of a word that peers read, to learn that all they posted before has
+    /// taken effect.
     pub beacon: u64,
-    pub beacon_key: MemoryKey,
+    pub beacon_key: [u32; MAX_RAILS],
 }
 
 impl Card {
@@ -61,7 +62,7 @@ impl Card {
         out.extend(self.window.to_le_bytes());
         out.extend(self.beacon.to_le_bytes());
         out.push(self.ports.len() as u8);
-        for (port, key) in self.ports.iter().zip(self.beacon_key.0) {
+        for (port, key) in self.ports.iter().zip(self.beacon_key) {
             out.extend(port.gid);
             out.extend(port.lid.to_le_bytes());
             out.extend([
@@ -78,10 +79,10 @@ impl Card {
             window: from.u16()?,
             beacon: from.u64()?,
             ports: SmallVec::new(),
-            beacon_key: MemoryKey::default(),
+            beacon_key: [0; MAX_RAILS],
         };
         let count = usize::from(from.u8()?);
-        for key in card.beacon_key.0.iter_mut().take(count) {
+        for key in card.beacon_key.iter_mut().take(count) {
             let (gid, lid, [flags, mtu, read_depth]) = (from.array()?, from.u16()?, from.array()?);
             card.ports.push(PortAddress {
                 gid,
@@ -228,7 +229,7 @@ mod tests {
             ports: [port; 2].into_iter().collect(),
             window: 64,
             beacon: 1 << 40,
-            beacon_key: MemoryKey([1, 2, 0, 0]),
+            beacon_key: [1, 2, 0, 0],
         };
         let mut bytes = Vec::new();
         card.write(&mut bytes);

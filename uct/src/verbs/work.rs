@@ -1,7 +1,7 @@
 //! A work request, before a transport writes it in its own way.
 
 use super::sys::{self, Plain};
-use crate::{Atomic, Target};
+use crate::{Atomic, MemoryKey, Target};
 use ucs::View;
 
 /// What a work request does.
@@ -46,17 +46,18 @@ impl<'a> Work<'a> {
     /// A request on the peer's memory. The target's rail must exist.
     #[inline(always)]
     pub fn at(verb: Verb<'a>, target: &Target) -> Self {
-        Self::new(verb, target.address, target.key.0[target.rail])
+        let address = target.address.wrapping_add(target.key.shift);
+        Self::new(verb, address, target.key.rails[target.rail])
     }
 
     /// Adds registered memory. An empty piece is left out, since some devices read length 0 as 2 GiB.
     #[inline(always)]
-    pub fn with(mut self, piece: View<'_>, key: u32) -> Self {
+    pub fn with(mut self, piece: View<'_>, key: &MemoryKey, rail: usize) -> Self {
         if !piece.is_empty() {
             self.pieces[self.count] = sys::ibv_sge {
-                addr: piece.as_ptr() as u64,
+                addr: (piece.as_ptr() as u64).wrapping_add(key.shift),
                 length: piece.len() as u32,
-                lkey: key,
+                lkey: key.rails[rail],
             };
             self.count += 1;
         }
@@ -67,7 +68,7 @@ impl<'a> Work<'a> {
     #[inline(always)]
     pub fn with_inline(mut self, piece: View<'a>) -> Self {
         self.inline = true;
-        self.with(piece, 0)
+        self.with(piece, &MemoryKey::default(), 0)
     }
 
     #[inline(always)]
