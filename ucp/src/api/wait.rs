@@ -19,6 +19,16 @@ const YIELD: Duration = Duration::from_micros(200);
 /// A wait inside a callback cannot hand the sleeping over, so it naps.
 const NAP: Duration = Duration::from_micros(200);
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// It makes progress, and may sleep on the descriptor.
+    Leads,
+    /// It parks until the one who leads wakes it.
+    Follows,
+    /// It holds a shared worker's lock throughout, so it makes progress and only naps.
+    Nested,
+}
+
 struct Unpark(std::thread::Thread);
 
 impl Wake for Unpark {
@@ -75,12 +85,20 @@ impl Core {
         mut ready: impl FnMut(&Guard<'_>) -> Option<T>,
     ) -> Result<T> {
         let (mut watch, mut quiet_since, mut turns) = (None, None, 0u32);
+        // Inside a condition, a handler or a destructor the sleeper cannot run until we return: it
+        // is this very thread, or needs the lock that this thread holds.
+        let held = self.raw.is_held();
         loop {
             let guard = self.raw.lock();
             if let Some(value) = ready(&guard) {
                 return Ok(value);
             }
-            let following = watch.is_none() && self.watched.load(Relaxed) && !guard.in_callback();
+            let role = match held {
+                Some(true) => Role::Nested,
+                Some(false) if watch.is_none() && self.watched.load(Relaxed) => Role::Follows,
+                _ => Role::Leads,
+            };
+            let following = role == Role::Follows;
             if !following && guard.progress() > 0 {
                 quiet_since = None;
             }
@@ -89,7 +107,7 @@ impl Core {
                 if let Some(value) = ready(&guard) {
                     return Ok(value);
                 }
-                if self.rest(guard, deadline, following, &mut watch, &mut quiet_since)? {
+                if self.rest(guard, deadline, role, &mut watch, &mut quiet_since)? {
                     turns = TURNS_PER_LOOK - 1;
                 }
             }
@@ -102,7 +120,7 @@ impl Core {
         &'a self,
         guard: Guard<'_>,
         deadline: Option<Instant>,
-        following: bool,
+        role: Role,
         watch: &mut Option<Watch<'a>>,
         quiet_since: &mut Option<Instant>,
     ) -> Result<bool> {
@@ -115,7 +133,7 @@ impl Core {
         if left == Some(Duration::ZERO) {
             return Err(error!(TimedOut, "the deadline has passed"));
         }
-        if following {
+        if role == Role::Follows {
             guard.watch(&thread_waker());
             drop(guard);
             std::thread::park_timeout(left.unwrap_or(Duration::MAX));
@@ -124,7 +142,7 @@ impl Core {
         } else if quiet < YIELD {
             drop(guard);
             std::thread::yield_now();
-        } else if guard.in_callback() {
+        } else if role == Role::Nested || guard.in_callback() {
             std::thread::sleep(NAP);
         } else {
             watch.get_or_insert_with(|| Watch(self));

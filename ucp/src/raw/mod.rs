@@ -121,6 +121,14 @@ impl Worker {
         })
     }
 
+    /// Whether this thread holds the lock, if there is one.
+    #[inline]
+    pub(crate) fn is_held(&self) -> Option<bool> {
+        self.lock
+            .as_ref()
+            .map(|lock| lock.is_owned_by_current_thread())
+    }
+
     /// Its context.
     pub fn context(&self) -> &Context {
         &self.context
