@@ -41,3 +41,65 @@ fn the_condition_of_a_wait_may_wait_itself() {
     wait_inside_a_wait(&context("self").worker().unwrap());
     wait_inside_a_wait(&context("self").shared_worker().unwrap());
 }
+
+/// Two workers of one thread, and endpoints that have carried a message each way.
+struct Two {
+    a: Worker,
+    b: Worker,
+    to_b: ucp::Endpoint,
+    to_a: ucp::Endpoint,
+}
+
+impl Two {
+    fn unspoken(lane: &str) -> Self {
+        let context = context(lane);
+        let (a, b) = (context.worker().unwrap(), context.worker().unwrap());
+        let to_b = a.connect(b.address()).unwrap();
+        let to_a = b.connect(a.address()).unwrap();
+        Self { a, b, to_b, to_a }
+    }
+
+    fn new(lane: &str) -> Self {
+        let two = Self::unspoken(lane);
+        for (endpoint, receiver) in [(&two.to_b, &two.b), (&two.to_a, &two.a)] {
+            let mut send = endpoint.start_send(0, Vec::new());
+            let mut receive = receiver.start_recv(0, Vec::new());
+            turn(&[&two.a, &two.b], || send.is_done() && receive.is_done());
+        }
+        two
+    }
+}
+
+#[track_caller]
+fn turn(workers: &[&Worker], mut done: impl FnMut() -> bool) {
+    let deadline = soon();
+    while !done() {
+        assert!(Instant::now() < deadline, "it never happened");
+        workers.iter().for_each(|worker| _ = worker.progress());
+        std::thread::yield_now();
+    }
+}
+
+#[test]
+fn a_received_synchronous_send_completes_without_its_receiver() {
+    let Two { a, b, to_b, .. } = &Two::new("tcp");
+    let mut sends = [1, 2].map(|tag| to_b.start_send_sync(tag, vec![7]));
+    turn(&[a, b], || b.probe(2).is_some());
+    for tag in [1, 2] {
+        b.recv(tag, &mut [0; 1]).unwrap();
+    }
+    turn(&[a], || sends.iter_mut().all(|send| send.is_done()));
+}
+
+#[test]
+fn a_finished_close_reaches_the_peer_with_no_further_call() {
+    for lane in ["shm", "tcp"] {
+        let Two { a, b, to_b, to_a } = Two::new(lane);
+        let _send = to_b.start_send_sync(1, vec![7]);
+        let (mut close, _receive) = (to_b.start_close(), b.start_recv(1, vec![0]));
+        let mut read = to_a.start_stream_recv(vec![0]);
+        turn(&[&b, &a], || close.is_done());
+        turn(&[&b], || read.is_done());
+        assert_eq!(read.wait().0.unwrap_err().kind(), ErrorKind::PeerFailed);
+    }
+}

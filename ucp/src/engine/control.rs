@@ -84,9 +84,9 @@ pub(crate) fn advance(state: &mut State, lanes: &mut [Box<dyn Lane>], id: Handle
     Flow::Moved
 }
 
-/// Sends a few of the pair's control entries now, ahead of the next progress.
+/// Sends a few of the pair's control entries now, ahead of the next progress, and says whether it had any.
 #[inline]
-pub(crate) fn drain(state: &mut State, lanes: &mut [Box<dyn Lane>], id: Handle) {
+pub(crate) fn drain(state: &mut State, lanes: &mut [Box<dyn Lane>], id: Handle) -> bool {
     let few = state
         .pairs
         .slots
@@ -97,6 +97,7 @@ pub(crate) fn drain(state: &mut State, lanes: &mut [Box<dyn Lane>], id: Handle) 
             break;
         }
     }
+    few > 0
 }
 
 #[inline(always)]

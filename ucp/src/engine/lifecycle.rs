@@ -268,7 +268,11 @@ fn try_close(engine: &mut Engine, id: Handle) -> bool {
 }
 
 /// Finishes the closes that can, and returns how many.
+#[inline]
 pub(crate) fn sweep(engine: &mut Engine) -> usize {
+    if engine.state.closing.is_empty() {
+        return 0;
+    }
     let mut closing = std::mem::take(&mut engine.state.closing);
     let before = closing.len();
     closing.retain(|&id| !try_close(engine, id));

@@ -170,12 +170,15 @@ impl Engine {
 
     #[inline(never)]
     fn work(&mut self) -> usize {
-        let mut count = self.bury() + pending::run(&mut self.state, &mut self.lanes);
-        count += self.push() + self.bury();
-        if !self.state.closing.is_empty() {
-            count += lifecycle::sweep(self);
+        let mut count = self.bury();
+        loop {
+            count += pending::run(&mut self.state, &mut self.lanes) + self.push() + self.bury();
+            // A close that finishes has a goodbye to send before its caller stops making progress.
+            match lifecycle::sweep(self) {
+                0 => return count,
+                closed => count += closed,
+            }
         }
-        count
     }
 
     /// Whether a hook, a waker or a handler is due.
@@ -195,7 +198,11 @@ impl Engine {
     /// Sends now what a call has queued for the peer of `pair`, as far as there is room.
     #[inline]
     pub fn answer(&mut self, pair: Handle) {
-        control::drain(&mut self.state, &mut self.lanes, pair);
+        // The peer waits for it, and our caller may have no reason to make progress again.
+        if control::drain(&mut self.state, &mut self.lanes, pair) {
+            self.push();
+            self.bury();
+        }
         self.rouse();
     }
 
