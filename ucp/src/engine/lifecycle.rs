@@ -201,14 +201,15 @@ fn send_close(state: &mut State, id: Handle) {
 }
 
 /// Closes an endpoint, after all its requests have ended and what it sent has left this host.
-/// `force` ends them now, and waits for nothing but this side's device.
+/// `force` ends them now, and waits for nothing but this side's device. It may follow a close that
+/// is under way, which then ends too.
 pub(crate) fn close(engine: &mut Engine, id: Handle, force: bool) -> Result<Started> {
     let endpoint = engine
         .state
         .endpoints
         .slots
         .get_mut(id)
-        .filter(|endpoint| !endpoint.closing)
+        .filter(|endpoint| force || !endpoint.closing)
         .ok_or_else(closed)?;
     let failed = endpoint.failure.is_some();
     engine.state.requests.reserve()?;
@@ -255,11 +256,16 @@ fn try_close(engine: &mut Engine, id: Handle) -> bool {
             return false;
         }
         let forced = request.outcome.value != 0;
-        request.outcome.error = request
-            .outcome
-            .error
-            .take()
-            .or(endpoint.fault.take().filter(|_| !forced));
+        let lost = endpoint.fault.take();
+        let mut waiting = state.closing.iter().copied().filter(|_| forced);
+        // An access that the force has lost is the concern of the graceful close before it.
+        let closes_it = |request: &Request| matches!(request.op, Op::Close(its) if its == owner);
+        let first = waiting.find(|&other| state.requests.slots.get(other).is_some_and(closes_it));
+        if let Some(told) = state.requests.active(first.unwrap_or(id))
+            && told.outcome.value == 0
+        {
+            told.outcome.error = told.outcome.error.take().or(lost);
+        }
         send_close(state, owner);
         remove(state, owner);
     }
