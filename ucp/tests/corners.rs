@@ -117,3 +117,32 @@ fn a_forced_close_ends_a_graceful_one_that_waits_for_its_peer() {
     assert_eq!(send.wait().0.unwrap_err().kind(), ErrorKind::Canceled);
     assert_eq!(close.wait().unwrap_err().kind(), ErrorKind::Canceled);
 }
+
+#[test]
+fn a_reader_hears_of_a_peer_that_closes_without_a_word() {
+    for (lane, early) in [("shm", true), ("shm", false), ("tcp", true), ("tcp", false)] {
+        let Two { a, b, to_b, to_a } = Two::unspoken(lane);
+        let mut read = to_a.start_stream_recv(vec![0]);
+        if !early {
+            let (_send, mut receive) = (to_a.start_send(1, vec![7]), a.start_recv(1, vec![0]));
+            turn(&[&a, &b], || receive.is_done());
+        }
+        drop(to_b);
+        turn(&[&a, &b], || read.is_done());
+        assert_eq!(read.wait().0.unwrap_err().kind(), ErrorKind::PeerFailed);
+    }
+}
+
+#[test]
+fn waiting_on_an_unused_endpoint_ends_when_its_peer_has_gone() {
+    for (lane, stream) in [("shm", true), ("shm", false), ("tcp", true), ("tcp", false)] {
+        let Two { a, b, to_a, .. } = Two::unspoken(lane);
+        drop(a);
+        b.set_timeout(Some(PATIENCE));
+        let error = match stream {
+            true => to_a.stream_recv(&mut [0; 1]).unwrap_err(),
+            false => to_a.notification().unwrap_err(),
+        };
+        assert_ne!(error.kind(), ErrorKind::TimedOut, "{lane}: {error}");
+    }
+}

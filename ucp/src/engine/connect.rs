@@ -175,9 +175,33 @@ pub(crate) fn connect(engine: &mut Engine, address: &Address, channel: u16) -> R
     Ok(id)
 }
 
-/// The other end of an endpoint that came through a listener has been made.
+/// Tells the peer that this side waits on an endpoint made by address. That opens the link, so the
+/// peer's death shows, and makes the peer say goodbye even if it has never sent anything.
+#[cold]
+pub(crate) fn greet(engine: &mut Engine, id: Handle) {
+    let state = &mut engine.state;
+    let found = state.endpoints.slots.get_mut(id);
+    if let Some(endpoint) = found.filter(|endpoint| endpoint.number & LISTENED == 0)
+        && !std::mem::replace(&mut endpoint.greeted, true)
+    {
+        let hello = Control::frame(wire::HELLO, [endpoint.opposite()]);
+        state.pairs.post(endpoint.pair, hello);
+        // A link that the peer has begun is taken before we dial.
+        engine.pacer.hurry();
+        engine.rouse();
+    }
+}
+
+/// The other end of the endpoint `number` is there, and must hear when this one is gone.
 pub(crate) fn greeted(state: &mut State, pair: Handle, number: u32) {
-    if find(state, pair, number).is_none() && number & SERVER == 0 {
+    if let Some(pair) = state.pairs.slots.get_mut(pair) {
+        pair.spoken = true;
+    }
+    let gone = match find(state, pair, number).and_then(|id| state.endpoints.slots.get(id)) {
+        Some(endpoint) => endpoint.failure.is_some() && !endpoint.close_sent,
+        None => number & SERVER == 0 && !is_claimable(state, pair, number),
+    };
+    if gone {
         state
             .pairs
             .post(pair, Control::frame(wire::CLOSE, [opposite(number).into()]));

@@ -74,6 +74,7 @@ pub(crate) struct Endpoint {
     /// Whether its error handler is yet to run.
     pub announcing: bool,
     pub closing: bool,
+    pub greeted: bool,
     pub close_sent: bool,
     pub peer_closed: bool,
     /// Whether this side made it, rather than a frame's arrival.
@@ -115,6 +116,7 @@ impl Endpoint {
             failure: None,
             announcing: false,
             closing: false,
+            greeted: false,
             close_sent: false,
             peer_closed: false,
             owned: false,

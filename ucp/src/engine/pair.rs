@@ -18,7 +18,7 @@ pub(crate) struct Pair {
     pub lane: usize,
     pub link: Link,
     pub credit: Credit,
-    /// Whether any frame has been sent.
+    /// Whether any frame has been sent, or the peer has said that it waits for one.
     pub spoken: bool,
     pub links: SmallVec<[(usize, Link); 1]>,
     pub peer: WorkerId,

@@ -365,13 +365,13 @@ pub(crate) fn receive(
     unit: usize,
 ) -> Result<Started> {
     let state = &mut engine.state;
-    let pair = state
+    let endpoint = state
         .endpoints
         .slots
         .get(id)
         .filter(|endpoint| !endpoint.closing)
-        .ok_or_else(closed)?
-        .pair;
+        .ok_or_else(closed)?;
+    let (pair, silent) = (endpoint.pair, endpoint.inbox.is_none());
     if buffer.is_empty() {
         return Ok(Started::done(0, 0));
     }
@@ -391,6 +391,9 @@ pub(crate) fn receive(
     }
     advance(state, id);
     engine.answer(pair);
+    if silent {
+        connect::greet(engine, id);
+    }
     Ok(engine.state.requests.started(receive))
 }
 

@@ -51,7 +51,7 @@ pub const PULL: u8 = 21;
 pub const ASK: u8 = 22;
 /// `[credit, verdict]`.
 pub const GRANT: u8 = 23;
-/// `[endpoint]`: its other end has been made through a listener.
+/// `[endpoint]`: its other end has been made through a listener, or waits on it.
 pub const HELLO: u8 = 24;
 /// `[endpoint]`: its other end has been closed.
 pub const CLOSE: u8 = 25;

@@ -2,7 +2,7 @@
 //! the whole operation or nothing, and is small enough to inline.
 
 use super::{Buffer, EndpointId, Envelope, Guard, Key, MessageId, Started, WordAtomic};
-use crate::engine::Engine;
+use crate::engine::{Engine, connect};
 use crate::proto::atomic::Form;
 use crate::proto::send::{Class, Message};
 use crate::proto::{am, atomic, credit, flush, get, put, rendezvous, rma, send, stream, tag, wire};
@@ -179,7 +179,13 @@ impl Guard<'_> {
 
     /// The oldest notification, of all or from the peer and channel of one endpoint.
     pub fn notification(&self, from: Option<EndpointId>) -> Result<Option<Notification>> {
-        self.try_enter(|engine| rma::take_notification(&mut engine.state, from.map(|id| id.0)))
+        self.try_enter(|engine| {
+            let taken = rma::take_notification(&mut engine.state, from.map(|id| id.0));
+            if let (Ok(None), Some(id)) = (&taken, from) {
+                connect::greet(engine, id.0);
+            }
+            taken
+        })
     }
 
     /// A tagged message in one frame. It is pending only if the lane gathered it, and never keeps `data`.
