@@ -146,3 +146,39 @@ fn waiting_on_an_unused_endpoint_ends_when_its_peer_has_gone() {
         assert_ne!(error.kind(), ErrorKind::TimedOut, "{lane}: {error}");
     }
 }
+
+/// Its first call panics with a value that panics again when it is dropped.
+struct Treacherous(usize);
+
+impl ucp::Pack for Treacherous {
+    fn packed_len(&self) -> usize {
+        8
+    }
+
+    fn pack(&mut self, _: usize, out: &mut [u8]) -> ucp::Result<usize> {
+        struct Again;
+        impl Drop for Again {
+            fn drop(&mut self) {
+                panic!("again");
+            }
+        }
+        self.0 += 1;
+        if self.0 == 1 {
+            std::panic::panic_any(Again);
+        }
+        Ok(out.len())
+    }
+}
+
+#[test]
+fn a_panic_that_leaves_the_worker_leaves_no_borrow_behind() {
+    let worker = context("self").worker().unwrap();
+    let endpoint = worker.connect(worker.address()).unwrap();
+    let mut packer = Treacherous(0);
+    let send = || endpoint.send(1, ucp::Source::packed(&mut packer));
+    assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(send)).is_err());
+    let later = endpoint.start_send(2, vec![7]);
+    worker.progress();
+    assert_eq!(packer.0, 1);
+    assert_eq!(later.cancel().0.unwrap_err().kind(), ErrorKind::Closed);
+}

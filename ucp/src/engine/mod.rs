@@ -286,10 +286,15 @@ impl Engine {
         if self.has_work() {
             self.work();
         }
+        self.end(shut_down());
+    }
+
+    /// As [`Engine::shut_down`], and sends nothing more.
+    #[cold]
+    pub fn end(&mut self, cause: Error) {
         self.doors = listen::Doors::default();
         self.lanes.clear();
         self.state.pairs = pair::Pairs::new(0);
-        let cause = shut_down();
         lifecycle::end_all(&mut self.state, &cause, |_| true);
         self.state.closing.clear();
         self.state.events.clear();
@@ -303,5 +308,5 @@ impl Engine {
 
 #[cold]
 fn shut_down() -> Error {
-    error!(Closed, "the worker has been dropped")
+    error!(Closed, "the worker has been dropped, or ended by a panic")
 }

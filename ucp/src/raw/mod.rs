@@ -197,6 +197,18 @@ impl<T: Copy> Drop for Restore<'_, T> {
     }
 }
 
+/// Ends the engine if a panic leaves it: a lane's, or that of a `tracing` subscriber. The call may
+/// have made a request whose buffer its caller, who never learnt of it, is about to free.
+struct Unwinding<'a>(&'a mut Engine);
+
+impl Drop for Unwinding<'_> {
+    #[cold]
+    fn drop(&mut self) {
+        self.0
+            .end(error!(Closed, "a panic inside the worker has ended it"));
+    }
+}
+
 impl Guard<'_> {
     /// Runs `call` on the engine, unless that is borrowed already.
     #[inline(always)]
@@ -207,7 +219,10 @@ impl Guard<'_> {
         self.worker.busy.set(true);
         let _restore = Restore(&self.worker.busy, false);
         // SAFETY: the guard excludes other threads, and `busy` other calls of this one.
-        Some(call(unsafe { &mut *self.worker.engine.get() }))
+        let engine = Unwinding(unsafe { &mut *self.worker.engine.get() });
+        let value = call(engine.0);
+        std::mem::forget(engine);
+        Some(value)
     }
 
     #[inline(always)]
