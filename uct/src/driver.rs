@@ -43,7 +43,11 @@ pub trait Driver: Send + Sync {
 }
 
 /// Registers memory with devices, for all workers of a context.
-pub trait Domain: Send + Sync {
+///
+/// # Safety
+/// The memory is written only as far as `writable` and `remote` allow, and is not touched at all
+/// after an error, or once the registration has been dropped.
+pub unsafe trait Domain: Send + Sync {
     /// Opens `len` bytes at `start` to the devices, and to peers as far as `remote` says. Unless
     /// `writable`, the devices only read it. A low locked-memory limit is an error of kind
     /// `Exhausted` that names `ulimit -l`.

@@ -78,6 +78,8 @@ pub trait Sink {
 /// # Safety
 /// The memory of a zcopy put or get must not be touched after its token has completed, its link
 /// has been reported down or disconnected, or the lane has been dropped. No other call may keep a view.
+/// An [`Incoming`] that it hands out has written every byte that it says it has read, and never
+/// reads its destination.
 pub unsafe trait Lane: Send {
     /// What it can do. It never changes.
     fn caps(&self) -> &Caps;

@@ -75,7 +75,8 @@ impl Memory {
     }
 }
 
-impl Domain for Memory {
+// SAFETY: every access is checked against a live registration, under the lock that its drop takes.
+unsafe impl Domain for Memory {
     unsafe fn register(
         &self,
         start: *mut u8,

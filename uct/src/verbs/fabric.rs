@@ -166,7 +166,8 @@ impl Registration for Regions {
     }
 }
 
-impl Domain for Fabric {
+// SAFETY: the device enforces the access flags, and dropping `Regions` deregisters the memory.
+unsafe impl Domain for Fabric {
     unsafe fn register(
         &self,
         start: *mut u8,
