@@ -24,6 +24,8 @@ pub(crate) fn reach(
     suits: impl Fn(&LanePlan) -> bool,
 ) -> Result<Handle> {
     engine.check_open()?;
+    // The lane would hand out the link of an expelled pair again, only for its burial to end it.
+    engine.bury();
     let found = engine.state.pairs.find(address.worker(), channel);
     let id = found.map_or_else(|| link(engine, address, channel, suits), Ok)?;
     if let Some(pair) = engine.state.pairs.slots.get_mut(id) {
