@@ -182,3 +182,30 @@ fn a_panic_that_leaves_the_worker_leaves_no_borrow_behind() {
     assert_eq!(packer.0, 1);
     assert_eq!(later.cancel().0.unwrap_err().kind(), ErrorKind::Closed);
 }
+
+#[test]
+fn a_packer_of_impossible_length_fails_only_its_own_send() {
+    struct Endless;
+    impl ucp::Pack for Endless {
+        fn packed_len(&self) -> usize {
+            usize::MAX
+        }
+
+        fn pack(&mut self, _: usize, out: &mut [u8]) -> ucp::Result<usize> {
+            Ok(out.len())
+        }
+    }
+    let worker = context("self").worker().unwrap();
+    worker.set_timeout(Some(PATIENCE));
+    let endpoint = worker.connect(worker.address()).unwrap();
+    let eager = ucp::Am::new(1)
+        .header(b"head")
+        .delivery(ucp::Delivery::Eager);
+    for sent in [
+        endpoint.send_am(eager, ucp::Source::packed(&mut Endless)),
+        endpoint.send(1, ucp::Source::packed(&mut Endless)),
+    ] {
+        assert_eq!(sent.unwrap_err().kind(), ErrorKind::InvalidInput);
+    }
+    endpoint.check().unwrap();
+}

@@ -95,6 +95,14 @@ pub(crate) fn begin(
     message: Message,
     buffer: Buffer,
 ) -> Result<Started> {
+    if buffer.len() as u64 > wire::LENGTH {
+        return Err(ucs::error!(
+            InvalidInput,
+            "the message has {} bytes; the most is {}",
+            buffer.len(),
+            wire::LENGTH
+        ));
+    }
     pending::submit(engine, endpoint, Request::new(Op::Send(message), buffer))
 }
 
