@@ -209,3 +209,22 @@ fn a_packer_of_impossible_length_fails_only_its_own_send() {
     }
     endpoint.check().unwrap();
 }
+
+#[test]
+fn a_claimed_message_that_its_worker_never_finished_fails() {
+    let context = Context::builder()
+        .set("TLS", "shm")
+        .set("RNDV_THRESH", "inf");
+    let context = context.build().unwrap();
+    let (a, b) = (context.worker().unwrap(), context.worker().unwrap());
+    let _send = a
+        .connect(b.address())
+        .unwrap()
+        .start_send(1, vec![0; 16 << 20]);
+    turn(&[&a, &b], || b.probe(1).is_some());
+    let claimed = b.try_claim(1).unwrap();
+    drop(b);
+    let mut receive = claimed.start_recv(vec![0; 16 << 20]);
+    assert!(receive.is_done());
+    assert_eq!(receive.wait().0.unwrap_err().kind(), ErrorKind::Closed);
+}

@@ -246,6 +246,11 @@ pub(crate) fn receive_message(
                 .and_then(|pair| pair.assembly.as_mut())
             {
                 assembly.place = Place::Receive(id);
+            } else {
+                engine.state.abort(
+                    id,
+                    error!(Closed, "the worker has ended with the message under way"),
+                );
             }
             (pair, id)
         }
