@@ -220,7 +220,7 @@ impl Engine {
     #[inline(never)]
     fn gathered(&mut self, endpoint: Handle, len: usize) -> Started {
         let mut request = Request::new(Op::Waiting, Buffer::EMPTY);
-        request.outcome.length = len;
+        (request.outcome.length, request.started) = (len, true);
         let state = &mut self.state;
         let id = state.adopt(endpoint, request);
         if let Some(pair) = state
