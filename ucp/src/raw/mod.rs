@@ -255,8 +255,12 @@ impl Guard<'_> {
 
     /// Whether the caller may sleep on the descriptor. If not, it should make progress and ask again.
     pub fn arm(&self) -> bool {
-        self.enter(|engine| engine.arm(self.worker.handlers.in_handler.get()))
-            .unwrap_or(false)
+        let armed = self.enter(|engine| engine.arm(self.worker.handlers.in_handler.get()));
+        if armed == Some(false) {
+            // Arming, or the call that interrupted a sleeper, may have done what watchers wait for.
+            self.wake_watchers();
+        }
+        armed == Some(true)
     }
 
     /// While this is set, any other caller's use of an armed worker wakes the sleeper.
