@@ -228,3 +228,25 @@ fn a_claimed_message_that_its_worker_never_finished_fails() {
     assert!(receive.is_done());
     assert_eq!(receive.wait().0.unwrap_err().kind(), ErrorKind::Closed);
 }
+
+#[test]
+fn a_message_that_crosses_a_close_leaves_no_reply_endpoint() {
+    let Two { a, b, .. } = &Two::new("shm");
+    let listener = b.listen("127.0.0.1:0").unwrap();
+    let (client, mut request) = (a.dial(listener.local_addr()).unwrap(), None);
+    turn(&[a, b], || {
+        request = listener.try_request();
+        request.is_some()
+    });
+    let before = b.census()[1];
+    let server = b.accept(request.unwrap()).unwrap();
+    turn(&[a, b], || client.lane().is_some());
+    let seen = std::rc::Rc::new(std::cell::Cell::new(false));
+    let flag = seen.clone();
+    b.on_message(1, move |_| flag.set(true)).unwrap();
+    server.force_close();
+    client
+        .send_am(ucp::Am::new(1).with_reply(), "late")
+        .unwrap();
+    turn(&[a, b], || seen.get() && b.census()[1] == before);
+}

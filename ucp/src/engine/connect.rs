@@ -132,7 +132,10 @@ pub(crate) fn find(state: &mut State, pair: Handle, number: u32) -> Option<Handl
 /// The pair's endpoint of this number, made if need be.
 pub(crate) fn find_or_make(state: &mut State, pair: Handle, number: u32) -> Handle {
     find(state, pair, number).unwrap_or_else(|| {
-        let id = state.endpoints.slots.insert(Endpoint::new(number));
+        let mut endpoint = Endpoint::new(number);
+        // This side has closed such a one, and the peer answers no goodbye with its own.
+        endpoint.retired = number & LISTENED != 0;
+        let id = state.endpoints.slots.insert(endpoint);
         bind(state, id, pair);
         id
     })
