@@ -166,7 +166,8 @@ pub(crate) fn cancel(state: &mut State, id: Handle) {
     }
 }
 
-/// Cancels a send whose envelope waits at its receiver, unless some of its data has left.
+/// Cancels a send whose envelope waits at its receiver, unless some of its data has left. If a
+/// device serves the data only the receiver knows that, and the send ends on its word.
 pub(crate) fn withdraw(state: &mut State, id: Handle) {
     let Some(request) = state.requests.active(id) else {
         return;
@@ -174,7 +175,11 @@ pub(crate) fn withdraw(state: &mut State, id: Handle) {
     let enveloped = request
         .tally
         .is_some_and(|(_, protocol)| protocol == crate::Protocol::Rendezvous);
-    if matches!(request.op, Op::Offered { .. }) && (request.moved == 0 || !enveloped) {
+    let offered = matches!(request.op, Op::Offered { .. });
+    if offered && request.registration.is_some() {
+        let question = Control::frame(wire::REVOKE, [id.to_bits(), 1]);
+        state.pairs.post(request.pair, question);
+    } else if offered && (request.moved == 0 || !enveloped) {
         give_up(state, id, canceled(), false);
     }
 }

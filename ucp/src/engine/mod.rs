@@ -195,6 +195,18 @@ impl Engine {
         }
     }
 
+    /// Takes what has arrived on the lanes of `pair`, ahead of the next progress.
+    pub fn hear(&mut self, pair: Handle) {
+        let found = self.state.pairs.slots.get(pair);
+        for (lane, _) in found.map(|pair| pair.links.clone()).unwrap_or_default() {
+            let state = &mut self.state;
+            if self.lanes[lane].poll(&mut Receiver { state, lane }) > 0 {
+                self.sleep.interrupt();
+            }
+        }
+        self.bury();
+    }
+
     /// Sends now what a call has queued for the peer of `pair`, as far as there is room.
     #[inline]
     pub fn answer(&mut self, pair: Handle) {

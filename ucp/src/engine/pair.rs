@@ -39,6 +39,8 @@ pub(crate) struct Pair {
     /// The request whose message is under way in fragments, and the peer's such message.
     pub fragmenting: Handle,
     pub assembly: Option<Assembly>,
+    /// By token, the envelopes that the peer's device serves, each with the receive that reads it.
+    pub served: HashMap<u64, Handle>,
 
     pub endpoints: HashMap<u32, Handle>,
     /// The number of the next endpoint that this side makes by address.
@@ -146,6 +148,7 @@ impl Pairs {
                 unwritten: Vec::new(),
                 fragmenting: Handle::NONE,
                 assembly: None,
+                served: HashMap::default(),
                 endpoints: HashMap::default(),
                 next_number: 0,
                 closed_early: Numbers::default(),

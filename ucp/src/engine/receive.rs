@@ -128,7 +128,7 @@ fn other_frame(state: &mut State, pair: Handle, header: &Header, body: View<'_>)
         }
         wire::PULL => rendezvous::pulled(state, pair, [first, second, third]),
         wire::ABORT => assembly::abort(state, pair, &wire::failure(0)),
-        wire::REVOKE => tag::revoke(state, pair, first),
+        wire::REVOKE => rendezvous::revoke(state, pair, first, second != 0),
         wire::ASK => credit::grant(state, pair, Some(first as usize)),
         wire::GRANT => credit::granted(state, pair, first as usize, second),
         wire::HELLO => connect::greeted(state, pair, first as u32),

@@ -126,9 +126,10 @@ impl State {
         request.stage = Stage::Draining;
         match request.op {
             Op::Posted { tag, mask } => self.tags.unpost(tag, mask, id),
-            Op::Offered { stream: false } => self
-                .pairs
-                .post(request.pair, Control::frame(wire::REVOKE, [id.to_bits()])),
+            Op::Offered { stream: false } => self.pairs.post(
+                request.pair,
+                Control::frame(wire::REVOKE, [id.to_bits(), 0]),
+            ),
             Op::StreamReceive { .. } => request.outcome.length = request.moved,
             _ if self
                 .pairs

@@ -166,6 +166,9 @@ fn examine(state: &mut State, arrival: &mut Arrival) -> Result<()> {
     {
         return Err(wire::violation("a damaged active message"));
     }
+    if let Some(envelope) = arrival.envelope() {
+        rendezvous::arrived(state, &envelope);
+    }
     if label & REPLY != 0 {
         arrival.reply = connect::find_or_make(state, arrival.pair, (label >> 32) as u32);
         if let Some(endpoint) = state.endpoints.slots.get_mut(arrival.reply) {
@@ -177,6 +180,7 @@ fn examine(state: &mut State, arrival: &mut Arrival) -> Result<()> {
 
 /// Fetches the data of a rendezvous into `buffer`.
 pub(crate) fn receive(engine: &mut Engine, envelope: &Envelope, buffer: Buffer) -> Result<Started> {
+    rendezvous::catch_up(engine, envelope);
     engine.state.requests.reserve()?;
     let id = engine
         .state

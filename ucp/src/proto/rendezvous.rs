@@ -1,9 +1,13 @@
 //! Rendezvous: an envelope travels, and the data follows when the receiver has a place for it.
 //! The receiver's device reads it where it can; otherwise the sender streams it in frames.
+//!
+//! A sender cannot see a device's read. So it asks before it cancels, and a receiver reads only
+//! what has not been revoked: the bytes may have changed, and a dead key would end the link.
 
 use super::rma::{Remote, Route};
-use super::{atomic, device, stream, wire};
+use super::{atomic, device, stream, tag, wire};
 use crate::Protocol;
+use crate::engine::Engine;
 use crate::engine::control::{Control, Outcome};
 use crate::engine::outlet::{Outlet, Tools};
 use crate::engine::pending::Flow;
@@ -79,11 +83,48 @@ impl Envelope {
     }
 }
 
+/// Notes an envelope that has just arrived.
+pub(crate) fn arrived(state: &mut State, envelope: &Envelope) {
+    if envelope.address != 0
+        && let Some(pair) = state.pairs.slots.get_mut(envelope.pair)
+    {
+        pair.served.insert(envelope.token, Handle::NONE);
+    }
+}
+
+/// Before a device reads an envelope that has waited: takes what has arrived, which may revoke it.
+pub(crate) fn catch_up(engine: &mut Engine, envelope: &Envelope) {
+    if envelope.address != 0 {
+        engine.hear(envelope.pair);
+    }
+}
+
+/// The sender has given its message up or, if it `asks`, would like to.
+pub(crate) fn revoke(state: &mut State, id: Handle, token: u64, asks: bool) {
+    let Some(pair) = state.pairs.slots.get_mut(id) else {
+        return;
+    };
+    if asks && pair.served.get(&token) != Some(&Handle::NONE) {
+        return;
+    }
+    if let Some(reader) = pair.served.remove(&token) {
+        state.abort(reader, wire::failure(wire::code(ErrorKind::Canceled)));
+    }
+    tag::revoke(state, id, token);
+    if asks {
+        state
+            .pairs
+            .post(id, Control::fail(token, ErrorKind::Canceled));
+    }
+}
+
 /// Completes the sender's request: nothing more of it is wanted.
 pub(crate) fn let_go(state: &mut State, pair: Handle, token: u64) {
-    state
-        .pairs
-        .post(pair, Control::frame(wire::PULL, [token, 0, wire::LAST]));
+    if let Some(pair) = state.pairs.list(pair) {
+        pair.served.remove(&token);
+        pair.control
+            .push_back(Control::frame(wire::PULL, [token, 0, wire::LAST]));
+    }
 }
 
 /// Has a request pull the envelope's next `len` bytes, and with `last` let its sender go.
@@ -113,15 +154,22 @@ pub(crate) fn receive(state: &mut State, id: Handle, envelope: &Envelope) {
         return;
     };
     let len = request.expect(envelope.len);
-    let native = state
-        .pairs
-        .slots
-        .get(envelope.pair)
-        .is_some_and(|pair| state.plans[pair.lane].native);
+    // One that has been revoked is pulled, which its sender refuses.
+    let reads = envelope.address != 0
+        && state
+            .pairs
+            .slots
+            .get_mut(envelope.pair)
+            .is_some_and(|pair| {
+                let able = state.plans[pair.lane].native && !request.buffer.has_callbacks();
+                let reads = pair.served.remove(&envelope.token).is_some() && able;
+                pair.served.extend(reads.then_some((envelope.token, id)));
+                reads
+            });
     if len == 0 {
         let_go(state, envelope.pair, envelope.token);
         state.release(id);
-    } else if native && envelope.address != 0 && !request.buffer.has_callbacks() {
+    } else if reads {
         let remote = Remote {
             region: 0,
             address: envelope.address,

@@ -161,6 +161,7 @@ pub(crate) fn arrive_first(
 }
 
 pub(crate) fn arrive_envelope(state: &mut State, tag: u64, envelope: Envelope) {
+    rendezvous::arrived(state, &envelope);
     match state.tags.take_receive(tag) {
         Some(id) => fetch(state, id, tag, &envelope),
         None => drop(keep(state, tag, Unexpected::Envelope(envelope))),
@@ -210,7 +211,8 @@ pub(crate) fn receive_message(
     let (pair, id) = match waiting {
         Unexpected::Envelope(envelope) => {
             let id = state.requests.slots.insert(request);
-            fetch(state, id, tag, &envelope);
+            rendezvous::catch_up(engine, &envelope);
+            fetch(&mut engine.state, id, tag, &envelope);
             (envelope.pair, id)
         }
         Unexpected::Eager {

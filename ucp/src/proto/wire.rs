@@ -55,7 +55,8 @@ pub const GRANT: u8 = 23;
 pub const HELLO: u8 = 24;
 /// `[endpoint]`: its other end has been closed.
 pub const CLOSE: u8 = 25;
-/// `[request]`: its tagged message is withdrawn, unless a receive has matched it.
+/// `[request, asks]`: its message is withdrawn. If it only asks, a receive that has matched goes on,
+/// and otherwise [`FAIL`] answers it.
 pub const REVOKE: u8 = 26;
 
 /// In a length: answer with zcopy frames.

@@ -21,6 +21,7 @@ pub use peers::EndpointInfo;
 
 use crate::engine::request::Waiter;
 use crate::engine::sleep::Descriptors;
+use crate::engine::state::State;
 use crate::engine::{Engine, lifecycle};
 use crate::{Address, Context, Counters, LanePlan};
 use dispatch::Handlers;
@@ -31,6 +32,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::task::Waker;
 use ucs::codec::{self, HEAD_LEN};
+use ucs::slab::Handle;
 use ucs::{Error, Result, error};
 
 /// The length of the worker address that starts with `head`, for callers who were given none.
@@ -350,20 +352,28 @@ impl Guard<'_> {
         });
     }
 
-    /// Cancels a send that waits for its receive, unless the receiver has begun to take it.
+    /// Cancels a send that waits for its receive, unless the receiver has begun to take it. If
+    /// a device serves its data, it ends only when the receiver has answered.
     pub fn withdraw(&self, id: RequestId) {
-        self.enter(|engine| {
-            lifecycle::withdraw(&mut engine.state, id.0);
-            engine.rouse();
-        });
+        self.end_and_tell(id, |state| lifecycle::withdraw(state, id.0));
     }
 
     /// Fails a request without the peer's help, as soon as no device uses its buffer. If part of it
     /// has left, its endpoint fails too: always with `strict`, and otherwise for a stream.
     pub fn give_up(&self, id: RequestId, cause: Error, strict: bool) {
+        self.end_and_tell(id, |state| lifecycle::give_up(state, id.0, cause, strict));
+    }
+
+    /// The peer is told before the caller has the buffer back.
+    fn end_and_tell(&self, id: RequestId, end: impl FnOnce(&mut State)) {
         self.enter(|engine| {
-            lifecycle::give_up(&mut engine.state, id.0, cause, strict);
-            engine.rouse();
+            let pair = engine
+                .state
+                .requests
+                .active(id.0)
+                .map(|request| request.pair);
+            end(&mut engine.state);
+            engine.answer(pair.unwrap_or(Handle::NONE));
         });
     }
 }
