@@ -48,6 +48,8 @@ pub struct Caps {
     pub rendezvous_from: usize,
     /// Typical one-way latency in nanoseconds. The lowest lane that reaches a peer is chosen.
     pub latency_ns: u32,
+    /// Typical bandwidth, for estimates only.
+    pub bytes_per_ns: u32,
     /// If not zero, the lane is preferred to the other RDMA lanes once a worker has this many peers.
     pub preferred_from_peers: usize,
 }

@@ -73,6 +73,14 @@ pub(crate) struct Doors {
 }
 
 impl Doors {
+    /// A client's number. They count up from a start that other peers cannot guess.
+    fn next_number(&mut self) -> Result<u32> {
+        let last = self
+            .last_number
+            .map_or_else(|| ucs::random::id().map(|start| start as u32), Ok)?;
+        Ok(*self.last_number.insert(last.wrapping_add(1)) & !SERVER | LISTENED)
+    }
+
     /// When they need service even if nothing arrives.
     pub fn wake_in(&self) -> Option<Duration> {
         let listeners = self
@@ -125,12 +133,7 @@ pub(crate) fn dial(
     client_id: u64,
 ) -> Result<Handle> {
     engine.check_open()?;
-    // Numbers count up from a start that other peers cannot guess.
-    let last = engine
-        .doors
-        .last_number
-        .map_or_else(|| ucs::random::id().map(|start| start as u32), Ok)?;
-    let number = *engine.doors.last_number.insert(last.wrapping_add(1)) & !SERVER | LISTENED;
+    let number = engine.doors.next_number()?;
     let greeting = [
         &number.to_le_bytes()[..],
         &client_id.to_le_bytes(),
@@ -146,6 +149,19 @@ pub(crate) fn dial(
     engine.doors.dials.insert((dialler, id));
     engine.sleep.interrupt();
     Ok(id)
+}
+
+/// Two endpoints to this worker that pair with each other, as a client's and a server's do.
+pub(crate) fn twins(engine: &mut Engine) -> Result<[Handle; 2]> {
+    let (address, number) = (engine.address.clone(), engine.doors.next_number()?);
+    let pair = connect::reach(engine, &address, 0, |_| true)?;
+    Ok([number, opposite(number)].map(|number| {
+        let mut endpoint = Endpoint::new(number);
+        endpoint.owned = true;
+        let id = engine.state.endpoints.slots.insert(endpoint);
+        connect::bind(&mut engine.state, id, pair);
+        id
+    }))
 }
 
 /// Says hello, which opens the link so that either side's death shows.

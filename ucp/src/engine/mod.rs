@@ -35,6 +35,8 @@ pub(crate) struct Engine {
     /// In the order of `state.plans`. Empty once the worker has been shut down.
     pub lanes: Vec<Box<dyn Lane>>,
     pacer: Pacer,
+    /// Whether an operation that no fast path takes is refused instead of queued.
+    pub hasty: bool,
     pub sleep: Sleep,
     pub doors: listen::Doors,
     pub address: Address,
@@ -103,6 +105,7 @@ impl Engine {
             state,
             lanes,
             pacer: Pacer::default(),
+            hasty: false,
             sleep,
             doors: listen::Doors::default(),
             address,

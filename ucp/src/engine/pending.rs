@@ -26,6 +26,11 @@ pub(crate) enum Flow {
 #[inline(always)]
 pub(crate) fn submit(engine: &mut Engine, endpoint: Handle, request: Request) -> Result<Started> {
     engine.state.endpoints.usable(endpoint)?;
+    if engine.hasty {
+        // `Guard::at_once` reads the refusal from the flag, which spares it an error's allocation.
+        engine.hasty = false;
+        return Ok(Started::done(0, 0));
+    }
     engine.state.requests.reserve()?;
     let id = engine.state.adopt(endpoint, request);
     enqueue(engine, endpoint, id);

@@ -166,6 +166,15 @@ impl Buffer {
         self.len == 0
     }
 
+    /// Its first `most` bytes.
+    #[must_use]
+    pub fn limited(self, most: usize) -> Self {
+        Self {
+            len: self.len.min(most),
+            ..self
+        }
+    }
+
     pub(crate) fn has_callbacks(&self) -> bool {
         matches!(self.shape, Shape::Packed(_) | Shape::Unpacked(_))
     }

@@ -152,6 +152,11 @@ impl Key {
         }
     }
 
+    /// The number of its region, which no other region has.
+    pub fn region(&self) -> u64 {
+        self.description.region
+    }
+
     /// The address of the first byte, in the owner's process.
     #[inline]
     pub fn base(&self) -> u64 {

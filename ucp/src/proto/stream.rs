@@ -8,7 +8,7 @@ use super::wire;
 use crate::engine::control::Control;
 use crate::engine::endpoint::{Endpoint, closed};
 use crate::engine::outlet::{Outlet, Step, Tools};
-use crate::engine::request::{Op, Request, Started};
+use crate::engine::request::{Op, Request, Started, Waiter};
 use crate::engine::state::State;
 use crate::engine::{Engine, connect};
 use crate::memory::buffer::{Arrived, Buffer, append};
@@ -46,6 +46,8 @@ impl Segment {
 pub(crate) struct Inbox {
     segments: VecDeque<Segment>,
     receives: VecDeque<Handle>,
+    /// The receive that pulls from an envelope for [`take`], and the bytes that it fills.
+    pulling: Option<(Handle, Vec<u8>)>,
 }
 
 impl Inbox {
@@ -354,7 +356,57 @@ pub(crate) fn pulled(state: &mut State, receive: Handle) {
     }
     let endpoint = request.endpoint;
     conclude(state, receive, false);
+    if let Some(inbox) = inbox(state, endpoint)
+        && let Some((_, bytes)) = inbox.pulling.take_if(|(id, _)| *id == receive)
+    {
+        let segment = Segment::Bytes { bytes, read: 0 };
+        let footprint = segment.footprint();
+        inbox.segments.push_front(segment);
+        state.budget.held += footprint;
+    }
     advance(state, endpoint);
+}
+
+/// Takes the first segment, unless a receive has its turn. An envelope is pulled from instead, and
+/// what comes is then the first segment.
+pub(crate) fn take(engine: &mut Engine, id: Handle) -> Result<Option<(Vec<u8>, usize)>> {
+    const LARGEST_PULL: usize = 256 << 10;
+    let state = &mut engine.state;
+    let endpoint = state.endpoints.slots.get_mut(id).ok_or_else(closed)?;
+    let mut waits = |&receive: &Handle| state.requests.active(receive).is_some();
+    let Some(queued) = endpoint
+        .inbox
+        .as_mut()
+        .filter(|inbox| !inbox.receives.iter().any(&mut waits))
+    else {
+        return Ok(None);
+    };
+    if let Some(Segment::Envelope(envelope)) = queued.segments.front() {
+        let len = envelope.len.min(LARGEST_PULL);
+        let mut bytes = state.pool.take(len)?;
+        bytes.resize(len, 0);
+        // SAFETY: the inbox keeps the bytes until the receive has ended, as it does before its endpoint goes.
+        let buffer = unsafe { Buffer::flat(bytes.as_mut_ptr(), len) };
+        return match receive(engine, id, buffer, len)? {
+            Started::Done(completion) => completion.into_result().map(|_| Some((bytes, 0))),
+            Started::Pending(receive) => {
+                engine.state.requests.attach(receive.0, Waiter::Nobody);
+                if let Some(inbox) = inbox(&mut engine.state, id) {
+                    inbox.pulling = Some((receive.0, bytes));
+                }
+                Ok(None)
+            }
+        };
+    }
+    let Some(segment) = queued.segments.pop_front() else {
+        return Ok(None);
+    };
+    state.budget.held -= segment.footprint();
+    advance(state, id);
+    Ok(match segment {
+        Segment::Bytes { bytes, read } => Some((bytes, read)),
+        Segment::Envelope(_) => None,
+    })
 }
 
 /// Receives at least one multiple of `unit` bytes. What has arrived can be read after a failure too.

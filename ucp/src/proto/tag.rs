@@ -16,6 +16,18 @@ use ucs::{Result, View, error};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MessageId(pub(crate) Handle);
 
+impl MessageId {
+    /// As a number, which is never all ones.
+    pub fn to_bits(self) -> u64 {
+        self.0.to_bits()
+    }
+
+    /// The id that gave `bits`. Any other number names no message.
+    pub fn from_bits(bits: u64) -> Self {
+        Self(Handle::from_bits(bits))
+    }
+}
+
 /// A message that came before its receive.
 pub(crate) enum Unexpected {
     /// `bytes` grows to `total`. `sync` is the sender's request, if it awaits the receive.

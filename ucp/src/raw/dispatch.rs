@@ -3,7 +3,7 @@
 //! Hooks and wakers run first, also inside other calls to the user. Handlers run in the order of
 //! their events and never inside each other, so a handler that waits does not grow the stack.
 
-use super::{EndpointId, Envelope, Guard, Restore};
+use super::{EndpointId, Envelope, Guard, RequestId, Restore};
 use crate::ConnectionRequest;
 use crate::engine::endpoint::closed;
 use crate::engine::lifecycle;
@@ -42,6 +42,12 @@ impl ActiveMessage {
         } else {
             self.0.split()
         }]
+    }
+
+    /// Whether there is an envelope.
+    #[inline]
+    pub fn is_rendezvous(&self) -> bool {
+        self.0.is_rendezvous()
     }
 
     /// What stands for the data of a rendezvous. It must be received or declined, once.
@@ -341,6 +347,30 @@ impl Guard<'_> {
             .borrow_mut()
             .insert(id.0, handler);
         Ok(())
+    }
+
+    /// [`Guard::cancel`]; if that ends the request, its hook runs now, and no other.
+    pub fn cancel_now(&self, id: RequestId) {
+        let ended = self.enter(|engine| {
+            let before = engine.state.requests.due.len();
+            lifecycle::cancel(&mut engine.state, id.0);
+            let due = &mut engine.state.requests.due;
+            let own = due.len() > before && matches!(due.back(), Some(Due::Hook(..)));
+            let own = own.then(|| due.pop_back());
+            engine.rouse();
+            own.flatten()
+        });
+        if let Some(Some(Due::Hook(hook, completion))) = ended {
+            let in_dispatch = &self.worker.handlers.in_dispatch;
+            let _restore = Restore(in_dispatch, in_dispatch.replace(true));
+            // SAFETY: whoever set the hook vouched for this one call.
+            unsafe { (hook.call)(hook.argument, completion) };
+        }
+    }
+
+    /// An empty vector with room for `len` bytes, from those that [`Guard::recycle`] takes back.
+    pub fn spare_bytes(&self, len: usize) -> Result<Vec<u8>> {
+        self.try_enter(|engine| engine.state.pool.take(len))
     }
 
     /// Takes back the allocation of a message that was kept.

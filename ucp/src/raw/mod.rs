@@ -1,8 +1,9 @@
 //! The worker as rucx's own faces use it: raw buffers, ids and hooks. The safe API and the C ABI
 //! both sit here. It is not part of the stable API.
 //!
-//! No call runs a hook or a handler except [`Guard::progress`], [`Guard::dispatch`] and
-//! [`Guard::shut_down`], and those only while the engine is not borrowed, so they may call anything.
+//! No call runs a hook or a handler except [`Guard::progress`], [`Guard::dispatch`],
+//! [`Guard::cancel_now`] and [`Guard::shut_down`], and those only while the engine is not borrowed,
+//! so they may call anything.
 
 mod dispatch;
 mod operations;

@@ -2,6 +2,8 @@
 //! the whole operation or nothing, and is small enough to inline.
 
 use super::{Buffer, EndpointId, Envelope, Guard, Key, MessageId, Started, WordAtomic};
+use crate::engine::lifecycle;
+use crate::engine::request::{Op, Request};
 use crate::engine::{Engine, connect};
 use crate::proto::atomic::Form;
 use crate::proto::send::{Class, Message};
@@ -14,6 +16,18 @@ impl Guard<'_> {
     #[inline(always)]
     fn begin(&self, call: impl FnOnce(&mut Engine) -> Result<Started>) -> Started {
         self.try_enter(call).into()
+    }
+
+    /// The send or access that `begin` starts, if a fast path takes it whole. Otherwise nothing has
+    /// been started. It is never pending.
+    pub fn at_once(&self, begin: impl FnOnce() -> Started) -> Option<Started> {
+        self.enter(|engine| engine.hasty = true)?;
+        let started = begin();
+        self.enter(|engine| {
+            let started = std::mem::take(&mut engine.hasty).then(|| engine.pushed(started))?;
+            // What a lane has gathered but cannot write yet is a copy, and leaves with the next progress.
+            Some(lifecycle::detach(&mut engine.state, Ok(started)).into())
+        })?
     }
 
     /// Reads a packed key for use on this endpoint. It never waits for the peer.
@@ -282,6 +296,18 @@ impl Guard<'_> {
         self.begin(|engine| am::receive(engine, envelope, into))
     }
 
+    /// Stores bytes that are already here as a receive would, truncation included.
+    pub fn store(&self, bytes: &[u8], into: Buffer) -> Started {
+        self.begin(|engine| {
+            let mut request = Request::new(Op::Receiving, into);
+            request.expect(bytes.len());
+            request
+                .buffer
+                .write(0, bytes.into(), &mut engine.state.scratch)?;
+            Ok(Started::Done(request.outcome))
+        })
+    }
+
     /// Lets the sender of an envelope complete without its data being fetched.
     pub fn am_decline(&self, envelope: &Envelope) {
         self.enter(|engine| {
@@ -299,6 +325,12 @@ impl Guard<'_> {
     /// multiple of `unit` bytes has been read. A `unit` of the buffer's length waits for all.
     pub fn stream_receive(&self, endpoint: EndpointId, into: Buffer, unit: usize) -> Started {
         self.begin(|engine| stream::receive(engine, endpoint.0, into, unit))
+    }
+
+    /// The stream's next bytes without a copy, and the offset at which the unread ones start. Bytes
+    /// that are still at the sender are asked for, and come in a later call.
+    pub fn stream_take(&self, endpoint: EndpointId) -> Result<Option<(Vec<u8>, usize)>> {
+        self.try_enter(|engine| stream::take(engine, endpoint.0))
     }
 
     /// How many unread bytes the stream has. Past the worker's cap some may still be at the sender,

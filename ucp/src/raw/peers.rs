@@ -29,6 +29,12 @@ impl Guard<'_> {
             .map(EndpointId)
     }
 
+    /// Two endpoints to this worker whose streams lead to each other. Closing one fails the other.
+    pub fn connect_twins(&self) -> Result<[EndpointId; 2]> {
+        self.try_enter(listen::twins)
+            .map(|ends| ends.map(EndpointId))
+    }
+
     /// An endpoint to whoever accepts at the first of `targets` that answers. A refusal fails it later.
     pub fn dial(
         &self,

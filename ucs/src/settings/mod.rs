@@ -145,21 +145,27 @@ fn full_name(name: &str) -> String {
 impl Settings {
     /// The defaults, changed by this process's `UCX_*` variables.
     pub fn from_env() -> Result<Self> {
-        Self::from_env_with_prefix("")
+        let mut settings = Self::default();
+        settings.apply_env("").map(|()| settings)
     }
 
-    /// As [`Settings::from_env`]; then `UCX_<prefix>_TLS` overrides `UCX_TLS`, and so on.
-    pub fn from_env_with_prefix(prefix: &str) -> Result<Self> {
-        let mut settings = Self::default();
-        for prefix in ["UCX".into(), format!("UCX_{prefix}")] {
+    /// Applies this process's `UCX_*` variables, and then those that carry `prefix`: `UCX_MPI_TLS`
+    /// and `MPI_UCX_TLS` override `UCX_TLS` if the prefix is `MPI`.
+    pub fn apply_env(&mut self, prefix: &str) -> Result<()> {
+        let forms = [
+            "UCX".into(),
+            format!("UCX_{prefix}"),
+            format!("{prefix}_UCX"),
+        ];
+        for prefix in &forms[..if prefix.is_empty() { 1 } else { 3 }] {
             for name in NAMES {
-                let variable = name.replacen("UCX", &prefix, 1);
+                let variable = name.replacen("UCX", prefix, 1);
                 if let Some(text) = std::env::var_os(&variable) {
-                    settings.set_as(&variable, name, &text.to_string_lossy())?;
+                    self.set_as(&variable, name, &text.to_string_lossy())?;
                 }
             }
         }
-        Ok(settings)
+        Ok(())
     }
 
     /// Whether `name`, with or without `UCX_`, is a setting.

@@ -42,6 +42,7 @@ impl Driver for LoopbackDriver {
                 },
                 rendezvous_from: 64 << 10,
                 latency_ns: 10,
+                bytes_per_ns: 20,
                 ..Caps::default()
             },
             owner: *owner,

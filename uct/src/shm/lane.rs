@@ -72,6 +72,7 @@ impl Shm {
                 pipeline: SPILL_UP_TO,
                 rendezvous_from: (64 << 10) + 1,
                 latency_ns: 80,
+                bytes_per_ns: 20,
                 ..Caps::default()
             },
         })

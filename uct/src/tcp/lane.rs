@@ -49,6 +49,7 @@ impl TcpLane {
                 zcopy_from: 16 << 10,
                 rendezvous_from: 512 << 10,
                 latency_ns: 10_000,
+                bytes_per_ns: 3,
                 ..Caps::default()
             },
             polls: 0,

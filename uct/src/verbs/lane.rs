@@ -88,6 +88,7 @@ impl<T: Transport> VerbsLane<T> {
             },
             zcopy_from: 16 << 10,
             rendezvous_from: 64 << 10,
+            bytes_per_ns: 12,
             ..Caps::default()
         };
         caps.features
