@@ -1,0 +1,363 @@
+//! Active messages.
+
+use crate::abi::ucs_status_t::*;
+use crate::abi::{ucp_am_handler_param_field::*, ucp_am_recv_attr::*, ucp_cb_param_flags::*};
+use crate::abi::{ucp_op_attr::*, ucp_send_am_flags::*, *};
+use crate::argument::{array, given, has, not_null, object, required};
+use crate::boundary::{Result, enter, fast_or, invalid, report, status};
+use crate::endpoint::Endpoint;
+use crate::library::status_number;
+use crate::loans::Loan;
+use crate::operation::{Kind, Options, named, plain_length, sent};
+use crate::worker::Worker;
+use std::ffi::{c_uint, c_void};
+use std::mem::MaybeUninit;
+use std::ptr;
+use ucp::Delivery;
+use ucp::raw::{ActiveMessage, MessageHandler};
+use ucs::View;
+
+/// Calls the caller's handler with a header, the data, its length and the details.
+trait Call:
+    Fn(&[u8], *mut c_void, usize, &ucp_am_recv_param) -> MaybeUninit<ucs_status_t> + 'static
+{
+}
+impl<F: Fn(&[u8], *mut c_void, usize, &ucp_am_recv_param) -> MaybeUninit<ucs_status_t> + 'static>
+    Call for F
+{
+}
+
+fn keeps(status: MaybeUninit<ucs_status_t>) -> bool {
+    status_number(status) == UCS_INPROGRESS as i8
+}
+
+fn handler(worker: &'static Worker, call: impl Call) -> MessageHandler {
+    Box::new(move |message| {
+        let (data, length) = (
+            message.data().as_ptr().cast_mut().cast::<c_void>(),
+            message.data().len(),
+        );
+        if message.is_rendezvous()
+            || message.reply().is_some()
+            || data.addr() & worker.loans.alignment_mask != 0
+        {
+            return handle_in_general(worker, message, &call);
+        }
+        let param = ucp_am_recv_param {
+            recv_attr: UCP_AM_RECV_ATTR_FLAG_DATA as u64,
+            reply_ep: ptr::null_mut(),
+        };
+        if worker
+            .loans
+            .show(data, length, None, || {
+                call(message.header(), data, length, &param)
+            })
+            .is_some_and(keeps)
+        {
+            worker.loans.keep(
+                data,
+                Loan {
+                    bytes: message.take_bytes(),
+                    length,
+                    envelope: None,
+                },
+            );
+        }
+    })
+}
+
+#[inline(never)]
+fn handle_in_general(worker: &Worker, message: &mut ActiveMessage, call: &impl Call) {
+    let (guard, envelope, mask) = (
+        worker.core.lock(),
+        message.envelope(),
+        worker.loans.alignment_mask,
+    );
+    let length = envelope.map_or(message.data().len(), |envelope| envelope.size());
+    let mut data = message.data().as_ptr().cast_mut();
+    let mut aligned = None;
+    if envelope.is_none() && data.addr() & mask != 0 {
+        let Ok(bytes) = guard
+            .spare_bytes(length.saturating_add(mask + 1))
+            .map_err(report)
+        else {
+            return;
+        };
+        let bytes = aligned.insert(bytes);
+        let padding = bytes.as_ptr().addr().wrapping_neg() & mask;
+        bytes.resize(padding, 0);
+        bytes.extend_from_slice(message.data());
+        data = bytes.as_mut_ptr().wrapping_add(padding);
+    }
+    let kind = if envelope.is_some() {
+        UCP_AM_RECV_ATTR_FLAG_RNDV
+    } else {
+        UCP_AM_RECV_ATTR_FLAG_DATA
+    };
+    let mut param = ucp_am_recv_param {
+        recv_attr: kind as u64,
+        reply_ep: ptr::null_mut(),
+    };
+    if let Some(id) = message.reply() {
+        param.recv_attr |= UCP_AM_RECV_ATTR_FIELD_REPLY_EP as u64;
+        param.reply_ep = Endpoint::handle(worker, &guard, id);
+    }
+    let data = data.cast();
+    let result = worker.loans.show(data, length, envelope.as_ref(), || {
+        call(message.header(), data, length, &param)
+    });
+    match (result.map(keeps), &envelope) {
+        (Some(true), _) => {
+            let bytes = aligned.take().unwrap_or_else(|| message.take_bytes());
+            worker.loans.keep(
+                data,
+                Loan {
+                    bytes,
+                    length,
+                    envelope,
+                },
+            );
+        }
+        (Some(false), Some(envelope)) => guard.am_decline(envelope),
+        _ => {}
+    }
+    aligned.into_iter().for_each(|bytes| guard.recycle(bytes));
+}
+
+fn message_id(id: c_uint) -> Result<u16> {
+    u16::try_from(id).map_err(|_| invalid("the id of an active message must be below 65,536"))
+}
+
+/// Sets or removes the handler of an id. Messages that come before their handler wait for it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
+    worker: ucp_worker_h,
+    param: *const ucp_am_handler_param_t,
+) -> ucs_status_t {
+    // SAFETY: the worker outlives its handlers, `param` has the fields that it names, and the
+    // caller's function gets the argument that came with it.
+    status(|| unsafe {
+        not_null!(param);
+        let worker = object(worker)?;
+        let id = message_id(required!(param.id, UCP_AM_HANDLER_PARAM_FIELD_ID))?;
+        let arg = given!(param.arg, UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or_default();
+        let handler = required!(param.cb, UCP_AM_HANDLER_PARAM_FIELD_CB).map(|cb| {
+            handler(
+                worker,
+                move |header: &[u8], data, length, param: &ucp_am_recv_param| {
+                    let start = if header.is_empty() {
+                        ptr::null()
+                    } else {
+                        header.as_ptr()
+                    };
+                    cb(arg, start.cast(), header.len(), data, length, param)
+                },
+            )
+        });
+        worker
+            .core
+            .lock()
+            .set_message_handler(id, handler, true)
+            .map_err(report)
+    })
+}
+
+/// Deprecated: `ucp_worker_set_am_recv_handler`. This handler gets the data of any message whole.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_set_am_handler(
+    worker: ucp_worker_h,
+    id: u16,
+    cb: ucp_am_callback_t,
+    arg: *mut c_void,
+    _flags: u32,
+) -> ucs_status_t {
+    // SAFETY: the worker outlives its handlers, and the caller's function gets its own argument.
+    status(|| unsafe {
+        let worker = object(worker)?;
+        let handler = cb.map(|cb| {
+            handler(
+                worker,
+                move |_: &[u8], data, length, param: &ucp_am_recv_param| {
+                    cb(
+                        arg,
+                        data,
+                        length,
+                        param.reply_ep,
+                        UCP_CB_PARAM_FLAG_DATA as c_uint,
+                    )
+                },
+            )
+        });
+        worker
+            .core
+            .lock()
+            .set_message_handler(id, handler, false)
+            .map_err(report)
+    })
+}
+
+/// # Safety
+/// The endpoint is null or live, the buffer lasts until the send ends, and `options` are as
+/// `Options::run` demands.
+#[inline(always)]
+unsafe fn send(
+    ep: ucp_ep_h,
+    id: u16,
+    header: &[u8],
+    buffer: *const c_void,
+    count: usize,
+    options: &Options,
+) -> Result<ucs_status_ptr_t> {
+    let delivery = match (
+        has!(options.flags, UCP_AM_SEND_FLAG_EAGER),
+        has!(options.flags, UCP_AM_SEND_FLAG_RNDV),
+    ) {
+        (false, false) => Delivery::Auto,
+        (true, false) => Delivery::Eager,
+        (false, true) => Delivery::Rendezvous,
+        (true, true) => {
+            return Err(invalid(
+                "an active message cannot be both eager and rendezvous",
+            ));
+        }
+    };
+    let reply = has!(options.flags, UCP_AM_SEND_FLAG_REPLY);
+    // SAFETY: the caller's promise.
+    unsafe {
+        let endpoint = object(ep)?;
+        options.run(endpoint.worker(), |start| {
+            let data = start.buffer(buffer, count)?;
+            start.send(|| {
+                start
+                    .guard
+                    .am_send(endpoint.id, id, header, data, reply, delivery)
+            })
+        })
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn send_in_general(
+    ep: ucp_ep_h,
+    id: c_uint,
+    header: *const c_void,
+    header_length: usize,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the contract of an operation.
+    enter(|| unsafe {
+        let header = array(header.cast(), header_length)?;
+        send(
+            ep,
+            message_id(id)?,
+            header,
+            buffer,
+            count,
+            &Options::read(param, Kind::Send)?,
+        )
+    })
+}
+
+/// Sends a header and data to the peer's handler of `id`. The header is always copied.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_am_send_nbx(
+    ep: ucp_ep_h,
+    id: c_uint,
+    header: *const c_void,
+    header_length: usize,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    const GENERAL: u32 = UCP_AM_SEND_FLAG_REPLY as u32 | UCP_AM_SEND_FLAG_RNDV as u32;
+    // SAFETY: the contract of an operation.
+    unsafe {
+        let one_frame = || {
+            let data = View::from_raw(buffer.cast(), plain_length(buffer, count, param)?);
+            if header_length > 0
+                || has!(
+                    named!(param.flags, UCP_OP_ATTR_FIELD_FLAGS).unwrap_or(0),
+                    GENERAL
+                )
+            {
+                return None;
+            }
+            let endpoint = ep.as_ref()?;
+            let guard = endpoint.worker().fast_guard()?;
+            Some(sent(
+                endpoint.worker(),
+                guard.try_am_send(endpoint.id, id.try_into().ok()?, data)?,
+                param,
+            ))
+        };
+        fast_or(one_frame, || {
+            send_in_general(ep, id, header, header_length, buffer, count, param)
+        })
+    }
+}
+
+/// Deprecated: `ucp_am_send_nbx` with no header. The data always travels at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_am_send_nb(
+    ep: ucp_ep_h,
+    id: u16,
+    buffer: *const c_void,
+    count: usize,
+    datatype: ucp_datatype_t,
+    cb: ucp_send_callback_t,
+    flags: c_uint,
+) -> ucs_status_ptr_t {
+    let options = Options {
+        datatype,
+        flags: flags | UCP_AM_SEND_FLAG_EAGER as u32,
+        ..Options::bytes(cb)
+    };
+    // SAFETY: the contract of an operation.
+    enter(|| unsafe { send(ep, id, &[], buffer, count, &options) })
+}
+
+/// Receives the data that a handler was given, or the descriptor for it, inside the handler or after
+/// it kept it. That uses `data_desc` up, even if the call fails.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_am_recv_data_nbx(
+    worker: ucp_worker_h,
+    data_desc: *mut c_void,
+    buffer: *mut c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the contract of an operation. The loan's bytes last through the call.
+    enter(|| unsafe {
+        let worker = object(worker)?;
+        let guard = worker.core.lock();
+        let Loan {
+            bytes,
+            length,
+            mut envelope,
+        } = worker.loans.take_back(data_desc)?;
+        let result = Options::read(param, Kind::Length).and_then(|options| {
+            options.run(worker, |start| {
+                let into = start.buffer(buffer, count)?;
+                Ok(match envelope.take() {
+                    Some(envelope) => guard.am_receive(&envelope, into),
+                    None => guard.store(array(data_desc.cast(), length)?, into),
+                })
+            })
+        });
+        envelope.inspect(|unused| guard.am_decline(unused));
+        guard.recycle(bytes);
+        result
+    })
+}
+
+/// Gives back data or a descriptor that a handler kept. The sender of a rendezvous then completes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_am_data_release(worker: ucp_worker_h, data: *mut c_void) {
+    enter(|| {
+        // SAFETY: the worker is live.
+        let worker = unsafe { object(worker) }?;
+        worker.loans.release(&worker.core.lock(), data)
+    })
+}

@@ -1,0 +1,396 @@
+//! `ucp_ep_h`: making, describing and closing an endpoint.
+//!
+//! A handle lasts until it is closed or its worker is destroyed. The core's endpoint may go
+//! earlier; its id then names nothing, and calls fail.
+
+use crate::abi::ucs_status_t::*;
+use crate::abi::{
+    ucp_ep_attr_field::*, ucp_ep_close_flags::*, ucp_ep_close_mode::*, ucp_ep_params_field::*,
+};
+use crate::abi::{
+    ucp_ep_params_flags_field::*, ucp_ep_perf_attr_field::*, ucp_ep_perf_param_field::*, *,
+};
+use crate::argument::{answer, given, has, not_null, object, required};
+use crate::boundary::{Result, enter, invalid, report, status};
+use crate::operation::{Kind, Options, block_on};
+use crate::text::{Name, print};
+use crate::worker::{Worker, read_address};
+use crate::{listener, socket};
+use std::cell::{Cell, RefCell};
+use std::ffi::{c_uint, c_void};
+use std::ptr;
+use ucp::raw::{Completion, EndpointId, EndpointInfo, Guard, Started};
+use ucp::{LanePlan, Memory, Operation};
+
+/// An endpoint as C holds it. The cells are used under the worker's guard.
+pub struct Endpoint {
+    worker: *const Worker,
+    pub(crate) id: EndpointId,
+    pub(crate) user_data: Cell<*mut c_void>,
+    name: RefCell<Name>,
+}
+
+impl Endpoint {
+    #[inline(always)]
+    pub(crate) fn worker<'a>(&self) -> &'a Worker {
+        // SAFETY: the worker owns its endpoints, and is not destroyed during a call on one.
+        unsafe { &*self.worker }
+    }
+
+    /// The handle of the core's endpoint, or null if it has none.
+    #[inline]
+    pub(crate) fn find(guard: &Guard<'_>, id: EndpointId) -> ucp_ep_h {
+        ptr::with_exposed_provenance_mut(guard.user_data(id))
+    }
+
+    /// The handle of the core's endpoint, made if need be.
+    #[inline]
+    pub(crate) fn handle(worker: &Worker, guard: &Guard<'_>, id: EndpointId) -> ucp_ep_h {
+        let mut handle = Self::find(guard, id);
+        if handle.is_null() {
+            handle = worker.endpoints.add(Self {
+                worker,
+                id,
+                user_data: Cell::default(),
+                name: RefCell::default(),
+            });
+            guard.set_user_data(id, handle.expose_provenance());
+        }
+        handle
+    }
+
+    fn info(&self) -> Result<EndpointInfo> {
+        self.worker()
+            .core
+            .lock()
+            .endpoint_info(self.id)
+            .map_err(report)
+    }
+
+    fn plan(&self, info: &EndpointInfo) -> Option<&LanePlan> {
+        self.worker()
+            .core
+            .lanes()
+            .iter()
+            .find(|plan| Some(plan.name()) == info.lane)
+    }
+}
+
+/// Applies the parameters that can change.
+///
+/// # Safety
+/// The endpoint is live, and `params` has the fields that it names.
+unsafe fn adjust(ep: ucp_ep_h, params: *const ucp_ep_params_t) -> Result {
+    // SAFETY: the caller's promise. A close drops the handler before it frees the endpoint.
+    unsafe {
+        let endpoint = object(ep)?;
+        let guard = endpoint.worker().core.lock();
+        if let Some(ucp_err_handler { cb, arg }) =
+            given!(params.err_handler, UCP_EP_PARAM_FIELD_ERR_HANDLER)
+        {
+            let handler = move |error| {
+                cb.inspect(|call| call((*ep).user_data.get(), ep, report(error)));
+            };
+            guard
+                .set_error_handler(endpoint.id, Box::new(handler))
+                .map_err(report)?;
+            endpoint.user_data.set(arg);
+        }
+        given!(params.user_data, UCP_EP_PARAM_FIELD_USER_DATA)
+            .inspect(|&data| endpoint.user_data.set(data));
+        if let name @ Some(_) = given!(params.name, UCP_EP_PARAM_FIELD_NAME) {
+            endpoint.name.replace(Name::new(name));
+        }
+    }
+    Ok(())
+}
+
+/// The next of the endpoints to the worker itself that pair with each other.
+fn next_twin(worker: &Worker, guard: &Guard<'_>) -> ucs::Result<EndpointId> {
+    if let Some(twin) = worker.twin.take() {
+        if guard.endpoint_info(twin)?.failure.is_none() {
+            return Ok(twin);
+        }
+        drop(guard.close(twin, true));
+    }
+    let [first, second] = guard.connect_twins()?;
+    worker.twin.set(Some(second));
+    Ok(first)
+}
+
+/// # Safety
+/// `params` has the fields that it names.
+unsafe fn connect(
+    worker: &Worker,
+    guard: &Guard<'_>,
+    params: *const ucp_ep_params_t,
+) -> Result<EndpointId> {
+    // SAFETY: the caller's promise.
+    let made = unsafe {
+        let flags = given!(params.flags, UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
+        let request = given!(params.conn_request, UCP_EP_PARAM_FIELD_CONN_REQUEST);
+        let address = given!(params.address, UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
+        match (
+            has!(flags, UCP_EP_PARAMS_FLAGS_CLIENT_SERVER),
+            request,
+            address,
+        ) {
+            (true, ..) | (false, None, None) => {
+                let Some(target) = given!(params.sockaddr, UCP_EP_PARAM_FIELD_SOCK_ADDR) else {
+                    return Err(invalid(
+                        "an endpoint needs an address, a sockaddr or a conn_request",
+                    ));
+                };
+                let source = given!(params.local_sockaddr, UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR);
+                let source = source.map(|source| socket::from_c(source)).transpose()?;
+                let client_id = if has!(flags, UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID) {
+                    worker.client_id
+                } else {
+                    0
+                };
+                guard.dial(vec![socket::from_c(target)?], source, client_id)
+            }
+            (false, Some(request), _) => guard.accept(listener::claim(request)?),
+            (false, None, Some(address)) => match read_address(address)? {
+                own if has!(flags, UCP_EP_PARAMS_FLAGS_NO_LOOPBACK)
+                    && own == *worker.core.address() =>
+                {
+                    next_twin(worker, guard)
+                }
+                address => guard.connect(&address, 0),
+            },
+        }
+    };
+    made.map_err(report)
+}
+
+/// Makes an endpoint. It never waits: operations queue until the peer has been reached.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_create(
+    worker: ucp_worker_h,
+    params: *const ucp_ep_params_t,
+    ep_p: *mut ucp_ep_h,
+) -> ucs_status_t {
+    // SAFETY: the worker is live, `params` has the fields that it names, and the caller offers the
+    // place.
+    status(|| unsafe {
+        not_null!(params, ep_p);
+        let worker = object(worker)?;
+        let guard = worker.core.lock();
+        let ep = Endpoint::handle(worker, &guard, connect(worker, &guard, params)?);
+        adjust(ep, params)?;
+        *ep_p = ep;
+        Ok(())
+    })
+}
+
+/// Deprecated. Changes an endpoint's `err_handler`, `user_data` or `name`, at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_modify_nb(
+    ep: ucp_ep_h,
+    params: *const ucp_ep_params_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the endpoint is live, and `params` has the fields that it names.
+    enter(|| unsafe {
+        not_null!(params);
+        let peers = [
+            UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
+            UCP_EP_PARAM_FIELD_SOCK_ADDR,
+            UCP_EP_PARAM_FIELD_CONN_REQUEST,
+        ];
+        if peers
+            .into_iter()
+            .any(|field| has!((*params).field_mask, field))
+        {
+            return Err(invalid("an endpoint's peer cannot be changed"));
+        }
+        adjust(ep, params).map(|()| ptr::null_mut())
+    })
+}
+
+/// # Safety
+/// The endpoint is live, the caller gives it up, and `options` are as `Options::run` demands.
+unsafe fn close(ep: ucp_ep_h, force: bool, options: &Options) -> Result<ucs_status_ptr_t> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (worker, id) = object(ep).map(|endpoint| (endpoint.worker(), endpoint.id))?;
+        options.run(worker, |start| {
+            start.guard.check_usable().map_err(report)?;
+            start.guard.set_user_data(id, 0);
+            worker.endpoints.remove(ep);
+            // The core ends a reply endpoint by itself, some time after its peer has gone.
+            let gone = start.guard.endpoint_info(id).is_err();
+            Ok(if gone {
+                Started::Done(Completion::default())
+            } else {
+                start.guard.close(id, force)
+            })
+        })
+    }
+}
+
+/// Closes an endpoint once what it sent has been delivered, or with `UCP_EP_CLOSE_FLAG_FORCE`
+/// cancels that. The handle is gone whatever the result; its requests and keys stay valid.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_close_nbx(
+    ep: ucp_ep_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the contract of an operation.
+    enter(|| unsafe {
+        let options = Options::read(param, Kind::Send)?;
+        close(ep, has!(options.flags, UCP_EP_CLOSE_FLAG_FORCE), &options)
+    })
+}
+
+/// Deprecated: `ucp_ep_close_nbx`, with a `ucp_ep_close_mode`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_close_nb(ep: ucp_ep_h, mode: c_uint) -> ucs_status_ptr_t {
+    // SAFETY: the contract of an operation.
+    enter(|| unsafe {
+        close(
+            ep,
+            mode == UCP_EP_CLOSE_MODE_FORCE as c_uint,
+            &Options::bytes(None),
+        )
+    })
+}
+
+/// Deprecated: `ucp_ep_close_nbx` with no flag.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_disconnect_nb(ep: ucp_ep_h) -> ucs_status_ptr_t {
+    // SAFETY: the same contract.
+    unsafe { ucp_ep_close_nb(ep, UCP_EP_CLOSE_MODE_FLUSH as c_uint) }
+}
+
+/// Deprecated: `ucp_ep_close_nbx` with no flag, progressing until it has ended.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_destroy(ep: ucp_ep_h) {
+    // SAFETY: the contract of an operation.
+    enter(|| unsafe {
+        block_on(object(ep)?.worker(), |options| close(ep, false, &options)).map(drop)
+    })
+}
+
+/// # Safety
+/// `list` is the caller's, with the entries that it describes.
+unsafe fn list_lanes(worker: &Worker, lane: Option<&str>, list: *mut ucp_transports_t) -> Result {
+    // SAFETY: the caller's promise; no more than one of its entries is written.
+    unsafe {
+        let label = worker
+            .labels
+            .iter()
+            .find(|label| Some(label.lane) == lane && (*list).num_entries > 0);
+        if let Some(label) = label {
+            let entries = (*list).entries;
+            not_null!(entries);
+            let entry = ucp_transport_entry {
+                transport_name: label.transport.as_ptr(),
+                device_name: label.devices.as_ptr(),
+            };
+            entries.cast::<u8>().copy_from(
+                (&raw const entry).cast(),
+                (*list).entry_size.min(size_of_val(&entry)),
+            );
+        }
+        (*list).num_entries = label.is_some().into();
+    }
+    Ok(())
+}
+
+/// Reports facts about an endpoint. Asking for socket addresses that it lacks gives
+/// `UCS_ERR_NOT_CONNECTED`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t {
+    // SAFETY: the endpoint is live, and `attr` has the fields and the array that it names.
+    status(|| unsafe {
+        not_null!(attr);
+        let endpoint = object(ep)?;
+        let _guard = endpoint.worker().core.lock();
+        answer!(
+            attr.name,
+            UCP_EP_ATTR_FIELD_NAME,
+            endpoint.name.borrow().to_field()
+        );
+        answer!(
+            attr.user_data,
+            UCP_EP_ATTR_FIELD_USER_DATA,
+            endpoint.user_data.get()
+        );
+        let sockets = || endpoint.info()?.sockets.ok_or(UCS_ERR_NOT_CONNECTED);
+        answer!(
+            attr.local_sockaddr,
+            UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR,
+            socket::to_c(sockets()?.0)
+        );
+        answer!(
+            attr.remote_sockaddr,
+            UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR,
+            socket::to_c(sockets()?.1)
+        );
+        if has!((*attr).field_mask, UCP_EP_ATTR_FIELD_TRANSPORTS) {
+            list_lanes(
+                endpoint.worker(),
+                endpoint.info()?.lane,
+                &raw mut (*attr).transports,
+            )?;
+        }
+        Ok(())
+    })
+}
+
+/// Estimates the time of a message from typical figures for the lane. It measures nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_evaluate_perf(
+    ep: ucp_ep_h,
+    param: *const ucp_ep_evaluate_perf_param_t,
+    attr: *mut ucp_ep_evaluate_perf_attr_t,
+) -> ucs_status_t {
+    // SAFETY: the endpoint is live, and both structs have the fields that they name.
+    status(|| unsafe {
+        not_null!(param, attr);
+        let endpoint = object(ep)?;
+        let size = required!(param.message_size, UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE);
+        let caps = endpoint
+            .plan(&endpoint.info()?)
+            .ok_or(UCS_ERR_NOT_CONNECTED)?
+            .caps();
+        let nanoseconds =
+            f64::from(caps.latency_ns) + size as f64 / f64::from(caps.bytes_per_ns.max(1));
+        answer!(
+            attr.estimated_time,
+            UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME,
+            nanoseconds / 1e9
+        );
+        Ok(())
+    })
+}
+
+fn describe(endpoint: &Endpoint) -> Result<String> {
+    let _guard = endpoint.worker().core.lock();
+    let info = endpoint.info()?;
+    let mut text = format!("#\n# rucx endpoint {}\n#\n", endpoint.name.borrow());
+    if let Some((peer, plan)) = info.peer.zip(endpoint.plan(&info)) {
+        text += &format!("# to worker {peer} on the lane {}\n", plan.name());
+        for (sizes, protocol) in plan.ranges(Operation::Tag, Memory::User) {
+            text += &format!(
+                "# tagged messages from {} bytes: {protocol}\n",
+                sizes.start()
+            );
+        }
+    }
+    if let Some(why) = info.failure {
+        text += &format!("# failed: {why}\n");
+    }
+    Ok(text + "#\n")
+}
+
+/// Describes an endpoint: its peer, its lane and the protocol for each size of message.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_print_info(ep: ucp_ep_h, stream: *mut libc::FILE) {
+    // SAFETY: the endpoint is live and the stream is open.
+    enter(|| unsafe {
+        print(stream, &describe(object(ep)?)?);
+        Ok(())
+    })
+}

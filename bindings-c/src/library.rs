@@ -1,0 +1,139 @@
+//! Calls that concern no object: the version, the text of a status, and memory events.
+
+use crate::abi::ucs_status_t::*;
+use crate::abi::{ucp_lib_attr_field::*, ucs_thread_mode::*, *};
+use crate::argument::{answer, not_null};
+use crate::boundary::status;
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::mem::MaybeUninit;
+
+/// The API's version, then ours.
+pub(crate) const VERSION: &str = concat!("1.22.0-rucx-", env!("CARGO_PKG_VERSION"), "\0");
+
+/// Reports the version of the API that the library implements.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_get_version(
+    major_version: *mut c_uint,
+    minor_version: *mut c_uint,
+    release_number: *mut c_uint,
+) {
+    for (slot, value) in [
+        (major_version, UCP_API_MAJOR),
+        (minor_version, UCP_API_MINOR),
+        (release_number, 0),
+    ] {
+        if !slot.is_null() {
+            // SAFETY: the caller offers the place.
+            unsafe { slot.write(value) };
+        }
+    }
+}
+
+/// The API's version and rucx's, such as `1.22.0-rucx-0.1.0`.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucp_get_version_string() -> *const c_char {
+    VERSION.as_ptr().cast()
+}
+
+/// Reports facts about the library.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_lib_query(attr: *mut ucp_lib_attr_t) -> ucs_status_t {
+    // SAFETY: `attr` has the fields that it names.
+    status(|| unsafe {
+        not_null!(attr);
+        answer!(
+            attr.max_thread_level,
+            UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL,
+            UCS_THREAD_MODE_MULTI
+        );
+        Ok(())
+    })
+}
+
+const MEANINGS: [(ucs_status_t, &CStr); 28] = [
+    (UCS_OK, c"Success"),
+    (UCS_INPROGRESS, c"In progress"),
+    (UCS_ERR_NO_MESSAGE, c"Nothing has arrived"),
+    (UCS_ERR_NO_RESOURCE, c"No room at the moment"),
+    (UCS_ERR_IO_ERROR, c"The system or a device failed"),
+    (UCS_ERR_NO_MEMORY, c"Out of memory or descriptors"),
+    (UCS_ERR_INVALID_PARAM, c"Invalid parameter"),
+    (UCS_ERR_UNREACHABLE, c"The peer cannot be reached"),
+    (UCS_ERR_INVALID_ADDR, c"Damaged or stale address or key"),
+    (UCS_ERR_NOT_IMPLEMENTED, c"Not implemented"),
+    (
+        UCS_ERR_MESSAGE_TRUNCATED,
+        c"The message is longer than the buffer",
+    ),
+    (UCS_ERR_NO_PROGRESS, c"Nothing advanced"),
+    (UCS_ERR_BUFFER_TOO_SMALL, c"The buffer is too small"),
+    (UCS_ERR_NO_ELEM, c"Not found"),
+    (UCS_ERR_SOME_CONNECTS_FAILED, c"Some connections failed"),
+    (UCS_ERR_NO_DEVICE, c"No usable device"),
+    (UCS_ERR_BUSY, c"Busy or in use"),
+    (UCS_ERR_CANCELED, c"Cancelled"),
+    (UCS_ERR_SHMEM_SEGMENT, c"Shared memory failed"),
+    (UCS_ERR_ALREADY_EXISTS, c"It exists already"),
+    (UCS_ERR_OUT_OF_RANGE, c"Outside the region"),
+    (UCS_ERR_TIMED_OUT, c"Timed out"),
+    (UCS_ERR_EXCEEDS_LIMIT, c"Over a limit"),
+    (UCS_ERR_UNSUPPORTED, c"Not supported"),
+    (UCS_ERR_REJECTED, c"Refused by the peer"),
+    (UCS_ERR_NOT_CONNECTED, c"Not connected"),
+    (
+        UCS_ERR_CONNECTION_RESET,
+        c"The peer died, left or closed the connection",
+    ),
+    (
+        UCS_ERR_ENDPOINT_TIMEOUT,
+        c"The network to the peer went silent",
+    ),
+];
+
+/// The status with this number, unless there is none.
+pub(crate) fn known_status(number: i8) -> Option<ucs_status_t> {
+    MEANINGS
+        .iter()
+        .map(|&(status, _)| status)
+        .find(|&status| status as i8 == number)
+}
+
+pub(crate) fn meaning(number: i8) -> &'static CStr {
+    MEANINGS
+        .iter()
+        .find(|&&(status, _)| status as i8 == number)
+        .map_or(c"Unknown status", |&(_, text)| text)
+}
+
+/// The number that C passed for a status.
+#[inline(always)]
+pub(crate) fn status_number(status: MaybeUninit<ucs_status_t>) -> i8 {
+    // SAFETY: a status is one byte, and every such value comes from C, which set it.
+    unsafe { status.as_ptr().cast::<i8>().read() }
+}
+
+/// What a status means, in a text that lasts for ever.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucs_status_string(status: MaybeUninit<ucs_status_t>) -> *const c_char {
+    meaning(status_number(status)).as_ptr()
+}
+
+/// Does nothing: rucx keeps no cache of registrations that these events would invalidate.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucm_set_external_event(_events: c_int) {}
+
+/// Succeeds: rucx needs no memory events.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucm_test_events(_events: c_int) -> ucs_status_t {
+    UCS_OK
+}
+
+/// Succeeds: rucx needs no memory events from the caller either.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucm_test_external_events(_events: c_int) -> ucs_status_t {
+    UCS_OK
+}
+
+/// Does nothing: no registration outlives its operation or region.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucm_vm_munmap(_address: *mut c_void, _length: usize) {}

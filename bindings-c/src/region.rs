@@ -1,0 +1,271 @@
+//! `ucp_mem_h`: mapping memory, and packing the key to it.
+
+use crate::abi::{ucp_mem_advise_params_field::*, ucp_mem_attr_field::*, ucp_mem_map_flags::*};
+use crate::abi::{ucp_mem_map_params_field::*, ucp_mem_map_prot::*, ucp_memh_pack_flags::*};
+use crate::abi::{ucp_memh_pack_params_field::*, ucs_memory_type::*, *};
+use crate::argument::{answer, given, has, not_null, number, object, required, string};
+use crate::blob;
+use crate::boundary::{Result, enter, invalid, report, status, unsupported};
+use crate::text::print;
+use std::ffi::{c_char, c_uint, c_void};
+use std::mem::MaybeUninit;
+use ucp::RegionOptions;
+use ucs::memory::{Rights, page_size};
+
+/// Memory that peers may access.
+pub struct Region(ucp::Region);
+
+/// Refuses every memory type but host and unknown.
+pub(crate) fn check_host(memory_type: MaybeUninit<ucs_memory_type_t>) -> Result {
+    match number(memory_type) {
+        kind if kind == UCS_MEMORY_TYPE_HOST as u32 || kind == UCS_MEMORY_TYPE_LAST as u32 => {
+            Ok(())
+        }
+        _ => Err(unsupported("memory other than the host's")),
+    }
+}
+
+fn rights(prot: c_uint) -> Rights {
+    match (
+        has!(prot, UCP_MEM_MAP_PROT_REMOTE_READ),
+        has!(prot, UCP_MEM_MAP_PROT_REMOTE_WRITE),
+    ) {
+        (true, true) => Rights::all(),
+        (true, false) => Rights::READ,
+        (false, true) => Rights::WRITE,
+        (false, false) => Rights::empty(),
+    }
+}
+
+/// # Safety
+/// The memory at `address` is the caller's: to lend if it is registered, to lose if it is replaced.
+unsafe fn map(
+    context: &ucp::Context,
+    address: *mut c_void,
+    length: usize,
+    flags: c_uint,
+    options: RegionOptions,
+) -> Result<ucp::Region> {
+    let made = match (
+        has!(flags, UCP_MEM_MAP_ALLOCATE),
+        has!(flags, UCP_MEM_MAP_FIXED),
+    ) {
+        (false, true) => return Err(invalid("UCP_MEM_MAP_FIXED needs UCP_MEM_MAP_ALLOCATE")),
+        (true, true) if address.is_null() || !address.addr().is_multiple_of(page_size()) => {
+            return Err(invalid("UCP_MEM_MAP_FIXED needs a page-aligned address"));
+        }
+        // SAFETY: there is no byte to lend.
+        _ if length == 0 => unsafe { context.register_raw(address.cast(), 0, options) },
+        (true, true) => {
+            // SAFETY: the caller gives these pages up; OpenSHMEM reserves its heap's place first.
+            unsafe { libc::munmap(address, length) };
+            context.allocate_with(length, options.at(address.addr()))
+        }
+        (true, false) => context.allocate_with(length, options),
+        (false, false) if address.is_null() || address.addr().checked_add(length).is_none() => {
+            return Err(invalid(
+                "a region needs a valid address or UCP_MEM_MAP_ALLOCATE",
+            ));
+        }
+        // SAFETY: the caller lends the memory until it unmaps the region.
+        (false, false) => unsafe { context.register_raw(address.cast(), length, options) },
+    };
+    made.map_err(report)
+}
+
+/// Makes a region of the caller's memory, or allocates one. It serves every worker of the context.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_mem_map(
+    context: ucp_context_h,
+    params: *const ucp_mem_map_params_t,
+    memh_p: *mut ucp_mem_h,
+) -> ucs_status_t {
+    // SAFETY: the context is live, `params` has the fields that it names, and they name the
+    // caller's memory.
+    status(|| unsafe {
+        not_null!(params, memh_p);
+        let context = object(context)?;
+        if given!(
+            params.exported_memh_buffer,
+            UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER
+        )
+        .is_some_and(|buffer| !buffer.is_null())
+        {
+            return Err(unsupported("importing another process's region"));
+        }
+        given!(params.memory_type, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE)
+            .map_or(Ok(()), check_host)?;
+        let length = required!(params.length, UCP_MEM_MAP_PARAM_FIELD_LENGTH);
+        let address = given!(params.address, UCP_MEM_MAP_PARAM_FIELD_ADDRESS).unwrap_or_default();
+        let flags = given!(params.flags, UCP_MEM_MAP_PARAM_FIELD_FLAGS).unwrap_or(0);
+        let rights =
+            given!(params.prot, UCP_MEM_MAP_PARAM_FIELD_PROT).map_or(Rights::all(), rights);
+        let region = map(
+            &context.core,
+            address,
+            length,
+            flags,
+            RegionOptions::default().rights(rights),
+        )?;
+        *memh_p = Box::into_raw(Box::new(Region(region)));
+        Ok(())
+    })
+}
+
+/// Ends every peer's access to a region, and frees its memory if the library allocated it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_mem_unmap(context: ucp_context_h, memh: ucp_mem_h) -> ucs_status_t {
+    status(|| {
+        not_null!(context, memh);
+        // SAFETY: it came from `ucp_mem_map`, and the caller gives it up.
+        drop(unsafe { Box::from_raw(memh) });
+        Ok(())
+    })
+}
+
+/// Reports where a region is.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_t) -> ucs_status_t {
+    // SAFETY: the region is live, and `attr` has the fields that it names.
+    status(|| unsafe {
+        not_null!(attr);
+        let region = &object(memh)?.0;
+        answer!(
+            attr.address,
+            UCP_MEM_ATTR_FIELD_ADDRESS,
+            region.as_ptr().cast()
+        );
+        answer!(attr.length, UCP_MEM_ATTR_FIELD_LENGTH, region.len());
+        answer!(
+            attr.mem_type,
+            UCP_MEM_ATTR_FIELD_MEM_TYPE,
+            UCS_MEMORY_TYPE_HOST
+        );
+        Ok(())
+    })
+}
+
+/// Passes advice about a part of a region on to the kernel.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_mem_advise(
+    context: ucp_context_h,
+    memh: ucp_mem_h,
+    params: *mut ucp_mem_advise_params_t,
+) -> ucs_status_t {
+    // SAFETY: the region is live, `params` has the fields that it names, and neither advice
+    // changes a byte.
+    status(|| unsafe {
+        not_null!(context, params);
+        let region = &object(memh)?.0;
+        let address = required!(params.address, UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS);
+        let length = required!(params.length, UCP_MEM_ADVISE_PARAM_FIELD_LENGTH);
+        let advice = number(required!(params.advice, UCP_MEM_ADVISE_PARAM_FIELD_ADVICE));
+        let advice = [libc::MADV_NORMAL, libc::MADV_WILLNEED]
+            .get(advice as usize)
+            .ok_or_else(|| invalid("no such advice"))?;
+        let offset = address.addr().checked_sub(region.as_ptr().addr());
+        if offset
+            .and_then(|offset| offset.checked_add(length))
+            .is_none_or(|end| end > region.len())
+        {
+            return Err(invalid("the advice reaches outside its region"));
+        }
+        let lead = address.addr() % page_size();
+        // It is only a hint, so the kernel may decline it.
+        libc::madvise(address.wrapping_byte_sub(lead), lead + length, *advice);
+        Ok(())
+    })
+}
+
+fn describe_trial(context: &ucp::Context, spec: &str) -> String {
+    let (size, kind) = spec.split_once(',').unwrap_or((spec, "host"));
+    let region = match ucs::settings::parse_size(size) {
+        _ if kind != "host" => Err(format!("rucx does not support {kind} memory")),
+        Ok(size) => context.allocate(size).map_err(|error| error.to_string()),
+        Err(why) => Err(why.to_string()),
+    };
+    match region {
+        Ok(region) => format!(
+            "#\n# rucx region of {} bytes in a shared file, with a key of {} bytes\n#\n",
+            region.len(),
+            region.key().len()
+        ),
+        Err(why) => format!("# cannot allocate {spec}: {why}\n"),
+    }
+}
+
+/// Allocates a region for a moment and describes it. `mem_spec` is a size such as `4m` or `4m,host`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_mem_print_info(
+    mem_spec: *const c_char,
+    context: ucp_context_h,
+    stream: *mut libc::FILE,
+) {
+    // SAFETY: the context is live, the stream is open and the text is a C string.
+    enter(|| unsafe {
+        print(
+            stream,
+            &describe_trial(
+                &object(context)?.core,
+                &string(mem_spec).unwrap_or_default(),
+            ),
+        );
+        Ok(())
+    })
+}
+
+/// Makes the bytes that a peer gives to `ucp_ep_rkey_unpack`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_memh_pack(
+    memh: ucp_mem_h,
+    params: *const ucp_memh_pack_params_t,
+    buffer_p: *mut *mut c_void,
+    buffer_size_p: *mut usize,
+) -> ucs_status_t {
+    // SAFETY: the region is live, `params` has the fields that it names, and the caller offers the
+    // places.
+    status(|| unsafe {
+        not_null!(params, buffer_p, buffer_size_p);
+        if has!(
+            given!(params.flags, UCP_MEMH_PACK_PARAM_FIELD_FLAGS).unwrap_or(0),
+            UCP_MEMH_PACK_FLAG_EXPORT
+        ) {
+            return Err(unsupported("exporting a region to an offload engine"));
+        }
+        (*buffer_p, *buffer_size_p) = blob::lend(&object(memh)?.0.key())?;
+        Ok(())
+    })
+}
+
+/// Frees what `ucp_memh_pack` made.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_memh_buffer_release(
+    buffer: *mut c_void,
+    _params: *const ucp_memh_buffer_release_params_t,
+) {
+    // SAFETY: it was lent, and the caller gives it up.
+    unsafe { blob::take_back(buffer) }
+}
+
+/// Deprecated: `ucp_memh_pack`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_rkey_pack(
+    _context: ucp_context_h,
+    memh: ucp_mem_h,
+    rkey_buffer_p: *mut *mut c_void,
+    size_p: *mut usize,
+) -> ucs_status_t {
+    let params = ucp_memh_pack_params {
+        field_mask: 0,
+        flags: 0,
+    };
+    // SAFETY: the same contract.
+    unsafe { ucp_memh_pack(memh, &params, rkey_buffer_p, size_p) }
+}
+
+/// Deprecated: `ucp_memh_buffer_release`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_rkey_buffer_release(rkey_buffer: *mut c_void) {
+    // SAFETY: it was lent, and the caller gives it up.
+    unsafe { blob::take_back(rkey_buffer) }
+}

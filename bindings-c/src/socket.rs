@@ -1,0 +1,58 @@
+//! Socket addresses, between C's form and Rust's.
+
+use crate::abi::ucs_sock_addr_t;
+use crate::boundary::{Result, invalid};
+use libc::{AF_INET, AF_INET6, sockaddr_in, sockaddr_in6, sockaddr_storage};
+use std::net::{SocketAddr, SocketAddrV6};
+
+/// # Safety
+/// `address.addr` is null or has `address.addrlen` bytes.
+pub(crate) unsafe fn from_c(address: ucs_sock_addr_t) -> Result<SocketAddr> {
+    let holds = |size| !address.addr.is_null() && address.addrlen as usize >= size;
+    // SAFETY: each read follows a check of the length.
+    unsafe {
+        let family =
+            holds(size_of::<sockaddr_in>()).then(|| address.addr.read_unaligned().sa_family.into());
+        match family {
+            Some(AF_INET) => {
+                let v4 = address.addr.cast::<sockaddr_in>().read_unaligned();
+                Ok((v4.sin_addr.s_addr.to_ne_bytes(), u16::from_be(v4.sin_port)).into())
+            }
+            Some(AF_INET6) if holds(size_of::<sockaddr_in6>()) => {
+                let v6 = address.addr.cast::<sockaddr_in6>().read_unaligned();
+                let port = u16::from_be(v6.sin6_port);
+                Ok(SocketAddrV6::new(
+                    v6.sin6_addr.s6_addr.into(),
+                    port,
+                    v6.sin6_flowinfo,
+                    v6.sin6_scope_id,
+                )
+                .into())
+            }
+            _ => Err(invalid(
+                "a socket address must be a whole sockaddr_in or sockaddr_in6",
+            )),
+        }
+    }
+}
+
+pub(crate) fn to_c(address: SocketAddr) -> sockaddr_storage {
+    // SAFETY: zeros are a valid storage, which has the room and alignment of either form.
+    unsafe {
+        let mut storage: sockaddr_storage = std::mem::zeroed();
+        match address {
+            SocketAddr::V4(address) => {
+                let v4 = &mut *(&raw mut storage).cast::<sockaddr_in>();
+                (v4.sin_family, v4.sin_port) = (AF_INET as _, address.port().to_be());
+                v4.sin_addr.s_addr = u32::from_ne_bytes(address.ip().octets());
+            }
+            SocketAddr::V6(address) => {
+                let v6 = &mut *(&raw mut storage).cast::<sockaddr_in6>();
+                (v6.sin6_family, v6.sin6_port) = (AF_INET6 as _, address.port().to_be());
+                (v6.sin6_flowinfo, v6.sin6_scope_id) = (address.flowinfo(), address.scope_id());
+                v6.sin6_addr.s6_addr = address.ip().octets();
+            }
+        }
+        storage
+    }
+}
