@@ -519,6 +519,15 @@ mod on_the_double {
 
     #[test]
     #[ignore = "needs the mlx5 double"]
+    fn the_deepest_send_queue_is_cut_to_what_the_device_holds() {
+        double::alone(|| {
+            let (all, _) = star(&[("RC_TX_QUEUE_LEN", "16384")], 1);
+            assert_eq!(all[0].lane.caps().put.short, 128);
+        });
+    }
+
+    #[test]
+    #[ignore = "needs the mlx5 double"]
     fn a_device_without_atomics_still_puts() {
         double::alone(|| {
             double::set("NO_ATOMICS", 1);

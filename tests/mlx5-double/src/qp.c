@@ -116,6 +116,8 @@ static int open_queues(struct qp *qp, const struct ibv_qp_init_attr_ex *init)
     if (init->srq)
         cap->max_recv_wr = cap->max_recv_sge = 0;
     qp->wqe_size = wqe_size(qp);
+    if (cap->max_send_wr * (qp->wqe_size / 64) > MAX_WR)
+        return reject(EINVAL, "create QP: the send queue has more than %d blocks", MAX_WR);
     qp->pinned =
         (size_t)cap->max_send_wr * qp->wqe_size + (size_t)cap->max_recv_wr * cap->max_recv_sge * 16;
     if (pin(qp->pinned))

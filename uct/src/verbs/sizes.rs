@@ -44,7 +44,9 @@ impl Sizes {
                 .receives
                 .min(limits.max_srq_wr as u32)
                 .min(half_of_queue);
-            sizes.depth = sizes.depth.min(limits.max_qp_wr as u32);
+            // mlx5 states this limit in blocks of 64 bytes, of which a request takes up to 8.
+            let most = limits.max_qp_wr as u32;
+            sizes.depth = sizes.depth.min((most / 8).max(most.min(256)));
             sizes.sends = sizes.sends.min(half_of_queue);
         }
         if let Some(limit) = locked_memory_limit().filter(|_| !may_lock_any_amount()) {
