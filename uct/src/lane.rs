@@ -39,6 +39,8 @@ pub enum Armed {
 }
 
 /// Receives what a lane has to report. It is never called from a call that does not take it.
+///
+/// If it panics, memory stays safe, but reports may be lost: the lane is then fit only to be dropped.
 pub trait Sink {
     /// A peer that knew our secret made this link. It comes before anything else on it, and not
     /// at all for a link that [`Lane::connect`] returned first.
