@@ -166,7 +166,8 @@ pub(crate) fn worker(engine: &mut Engine) -> Result<Started> {
 
 /// Orders the endpoint's later puts, gets and atomics behind its earlier ones.
 pub(crate) fn fence_endpoint(engine: &mut Engine, id: Handle) -> Result<()> {
-    fence(Ordering::AcqRel);
+    // Nothing weaker keeps a get from a mapping behind a put into one.
+    fence(Ordering::SeqCst);
     let endpoint = engine.state.endpoints.usable(id)?;
     let last = endpoint
         .queue
@@ -192,7 +193,7 @@ pub(crate) fn fence_endpoint(engine: &mut Engine, id: Handle) -> Result<()> {
 }
 
 pub(crate) fn fence_worker(engine: &mut Engine) {
-    fence(Ordering::AcqRel);
+    fence(Ordering::SeqCst);
     for index in 0..engine.state.endpoints.touched.len() {
         // An endpoint that has failed or gone has nothing to order.
         if let Some(&id) = engine.state.endpoints.touched.get(index) {
