@@ -153,7 +153,7 @@ pub(crate) struct Request {
     pub endpoint: Handle,
     pub pair: Handle,
     pub holds: u32,
-    /// The holds under which a device uses the buffer.
+    /// The holds under which a device uses the buffer, or that of a rendezvous's sender.
     pub pinned: u32,
     pub stage: Stage,
     /// Its protocol, once chosen.

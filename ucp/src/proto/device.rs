@@ -167,7 +167,8 @@ pub(crate) fn transfer(
         return Ok(Step::NoRoom);
     }
     request.holds += u32::from(pinned.is_some() || !put);
-    request.pinned += u32::from(pinned.is_some());
+    // The sender of a rendezvous is let go, and drops its key, only when no read is under way.
+    request.pinned += u32::from(pinned.is_some() || matches!(request.op, Op::Reading { .. }));
     Ok(if tools.sent(request, size) {
         Step::Issued
     } else {
@@ -180,11 +181,11 @@ pub(crate) fn completed(state: &mut State, token: Token, fetched: View<'_>) {
     let Some(request) = state.requests.slots.get_mut(id) else {
         return;
     };
-    if token.1 == PINNED {
+    if token.1 == PINNED || matches!(request.op, Op::Reading { .. }) {
         request.pinned = request.pinned.saturating_sub(1);
     }
     match (request.stage, token.1) {
-        (Stage::Draining, PINNED) if request.pinned == 0 => state.finish(id),
+        (Stage::Draining, _) if request.pinned == 0 => state.finish(id),
         (Stage::Active, PINNED | FLUSHED) => state.release(id),
         (Stage::Active, FETCHED) => atomic::fetched(state, id, fetched),
         (Stage::Active, offset) => {
