@@ -250,3 +250,26 @@ fn a_message_that_crosses_a_close_leaves_no_reply_endpoint() {
         .unwrap();
     turn(&[a, b], || seen.get() && b.census()[1] == before);
 }
+
+#[test]
+fn a_thread_that_arms_does_not_swallow_the_wakeup_of_a_blocked_one() {
+    let worker = context("self").shared_worker().unwrap();
+    worker.set_timeout(Some(PATIENCE));
+    let (endpoint, deadline) = (worker.connect(worker.address()).unwrap(), soon());
+    for _ in 0..40 {
+        std::thread::scope(|threads| {
+            threads.spawn(|| worker.recv(1, &mut [0; 1]).unwrap());
+            // Long enough for it to fall asleep, as a rule.
+            std::thread::sleep(Duration::from_millis(5));
+            // The condition runs under the lock, which keeps the calls close together.
+            let steal = || {
+                endpoint.send(1, "x").unwrap();
+                worker.progress();
+                worker.arm();
+                true
+            };
+            worker.progress_until(None, steal).unwrap();
+        });
+        assert!(Instant::now() < deadline, "only its time-out woke it");
+    }
+}

@@ -148,6 +148,8 @@ impl Core {
             watch.get_or_insert_with(|| Watch(self));
             self.watched.store(true, Relaxed);
             guard.wake_watchers();
+            // A driver's sleep is taken over; the watch wakes it when it ends.
+            guard.guard_sleep(false);
             // Arming may send, and so complete what we wait for; then it says not to sleep.
             if guard.arm() {
                 guard.guard_sleep(true);
@@ -292,6 +294,9 @@ impl Drop for Driving<'_> {
     fn drop(&mut self) {
         let guard = self.0.raw.lock();
         if self.0.drivers.fetch_sub(1, Relaxed) == 1 {
+            if !self.0.watched.load(Relaxed) {
+                guard.guard_sleep(false);
+            }
             guard.wake_all();
         }
     }

@@ -275,6 +275,15 @@ impl Engine {
     /// Whether the worker may now sleep on its descriptor. With `in_handler`, handlers that are
     /// due cannot run yet, and do not count.
     pub fn arm(&mut self, in_handler: bool) -> bool {
+        // Arming clears the signal, which another sleeper may not have woken for yet.
+        let armed = (self.sleep.armed || !self.sleep.guarded) && self.arm_lanes(in_handler);
+        if !armed && self.sleep.guarded {
+            self.sleep.descriptors.signal.raise();
+        }
+        armed
+    }
+
+    fn arm_lanes(&mut self, in_handler: bool) -> bool {
         self.pacer.hurry();
         self.sleep.armed = false;
         if self.sleep.descriptors.signal.clear() || (self.has_work() && self.work() > 0) {
