@@ -6,7 +6,7 @@
 use super::{EndpointId, Envelope, Guard, RequestId, Restore};
 use crate::ConnectionRequest;
 use crate::engine::endpoint::closed;
-use crate::engine::lifecycle;
+use crate::engine::{connect, lifecycle};
 use crate::engine::request::Due;
 use crate::engine::state::Event;
 use crate::proto::am::{self, Arrival};
@@ -324,6 +324,7 @@ impl Guard<'_> {
     }
 
     /// Sets the endpoint's error handler. If the endpoint has failed already, it runs in the next dispatch.
+    /// A link that is only opened on first use is opened now, so that the peer's death shows.
     pub fn set_error_handler(&self, id: EndpointId, handler: ErrorHandler) -> Result<()> {
         self.try_enter(|engine| {
             engine.check_open()?;
@@ -338,6 +339,7 @@ impl Guard<'_> {
                 engine.state.events.push_back(Event::Failed(id.0));
                 engine.rouse();
             }
+            connect::greet(engine, id.0);
             Ok(())
         })?;
         let _old = self
