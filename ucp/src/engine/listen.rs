@@ -195,7 +195,13 @@ pub(crate) fn accept(engine: &mut Engine, request: ConnectionRequest) -> Result<
         true,
         Some(Box::new((caller.local_addr(), caller.peer_addr()))),
     );
-    caller.accept(engine.address.as_bytes())?;
+    if let Err(cause) = caller.accept(engine.address.as_bytes()) {
+        // Only a link that has been used tells of the client's death, which frees the pair.
+        let goodbye = Control::frame(wire::CLOSE, [opposite(number).into()]);
+        engine.state.pairs.post(pair, goodbye);
+        engine.answer(pair);
+        return Err(cause);
+    }
     let id = engine.state.endpoints.slots.insert(endpoint);
     introduce(engine, id, pair, number);
     Ok(id)
