@@ -131,6 +131,10 @@ impl ContextBuilder {
         } {
             match probe.driver {
                 Ok(driver) => drivers.push(driver),
+                // As for a worker: quietly lacking this lane would fail far from the cause.
+                Err(why) if why.kind() == ucs::ErrorKind::Exhausted && probe.name == "tcp" => {
+                    return Err(why);
+                }
                 Err(why) => {
                     if probe.wanted {
                         causes += &format!("; {}: {why}", probe.name);
