@@ -69,6 +69,7 @@ impl Acceptor {
                 peer: socket.peer_addr().ok()?,
                 socket: Some(socket),
                 greeting,
+                pid: std::process::id(),
             })
         })
     }
@@ -87,6 +88,7 @@ pub struct Caller {
     greeting: Vec<u8>,
     local: SocketAddr,
     peer: SocketAddr,
+    pid: u32,
 }
 
 impl Caller {
@@ -121,8 +123,10 @@ impl Caller {
 
 impl Drop for Caller {
     fn drop(&mut self) {
-        if let Some(socket) = self.socket.take() {
-            dismiss(socket, Kind::Reject, &[]);
+        match self.socket.take() {
+            Some(socket) if self.pid == std::process::id() => dismiss(socket, Kind::Reject, &[]),
+            // A forked child shares the connection, which is its parent's to answer.
+            inherited => std::mem::forget(inherited),
         }
     }
 }
