@@ -436,6 +436,14 @@ pub struct Ticket<'scope, T> {
 }
 
 impl<T> Ticket<'_, T> {
+    /// Whether the operation has ended. It makes no progress.
+    pub fn is_done(&self) -> bool {
+        match self.started {
+            Started::Done(_) => true,
+            Started::Pending(id) => self.ledger.core.raw.lock().has_ended(id),
+        }
+    }
+
     /// Waits for the operation, at most until the scope's deadline.
     #[inline]
     pub fn wait(self) -> Result<T> {

@@ -284,6 +284,11 @@ impl Requests {
         }
     }
 
+    pub fn has_ended(&self, id: Handle) -> bool {
+        let request = self.slots.get(id);
+        request.is_none_or(|request| request.stage == Stage::Finished)
+    }
+
     /// The completion, which frees the slot; or `None` while the request goes on.
     #[inline]
     pub fn take(&mut self, id: Handle) -> Option<Completion> {

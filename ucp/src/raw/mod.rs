@@ -311,6 +311,12 @@ impl Guard<'_> {
         self.enter(|engine| engine.state.requests.take(id.0))?
     }
 
+    /// Whether [`Guard::take`] would give a completion.
+    pub fn has_ended(&self, id: RequestId) -> bool {
+        self.enter(|engine| engine.state.requests.has_ended(id.0))
+            .unwrap_or(false)
+    }
+
     /// Whether the id still names a request.
     pub fn holds(&self, id: RequestId) -> bool {
         self.enter(|engine| engine.state.requests.slots.get(id.0).is_some())
