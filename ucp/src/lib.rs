@@ -33,6 +33,7 @@ mod api;
 mod context;
 mod counters;
 mod engine;
+pub mod job;
 mod memory;
 mod proto;
 #[doc(hidden)]

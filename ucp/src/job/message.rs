@@ -1,0 +1,168 @@
+//! Messages by rank, singly and in batches. Those of one sender and tag keep their order.
+
+use super::Job;
+use super::peers::blame;
+use super::tag::{self, Topic};
+use crate::{Destination, OwnedSource, Request, Result, Scope, Source};
+use ucs::error;
+
+/// The sender and length of a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Received {
+    /// Who sent it.
+    pub rank: usize,
+    /// Its length in bytes.
+    pub len: usize,
+}
+
+impl Job {
+    /// Sends a message to `rank`. On return the buffer is free. A large one waits for its receive,
+    /// so ranks that send to each other at once use [`Job::exchange`].
+    pub fn send<'a>(&self, rank: usize, tag: u32, data: impl Into<Source<'a>>) -> Result<()> {
+        let endpoint = self.peers.endpoint(rank)?;
+        let sent = endpoint.send(Topic::User(tag).by(self.rank()), data);
+        sent.map_err(|cause| blame(rank, cause))
+    }
+
+    /// Begins a [`Job::send`].
+    pub fn start_send<B: OwnedSource>(
+        &self,
+        rank: usize,
+        tag: u32,
+        data: B,
+    ) -> Result<Request<(), B>> {
+        let endpoint = self.peers.endpoint(rank)?;
+        Ok(endpoint.start_send(Topic::User(tag).by(self.rank()), data))
+    }
+
+    /// Receives the oldest message of `rank` with this tag, and returns its length. A longer one
+    /// than the buffer fails with `Truncated`. What a rank sent before it ended is still received.
+    pub fn recv<'a>(
+        &self,
+        rank: usize,
+        tag: u32,
+        into: impl Into<Destination<'a>>,
+    ) -> Result<usize> {
+        let claim = || self.worker().try_claim(Topic::User(tag).by(rank));
+        let message = self.peers.wait_for(rank, self.peers.deadline(), claim)?;
+        let received = message.recv(into).map_err(|cause| blame(rank, cause))?;
+        Ok(received.len)
+    }
+
+    /// Receives the oldest message with this tag from any rank.
+    ///
+    /// If it has to wait, it connects to every rank. With no message there, it fails with
+    /// `PeerFailed` once for each rank that has died, and always when all others are gone.
+    pub fn recv_any<'a>(&self, tag: u32, into: impl Into<Destination<'a>>) -> Result<Received> {
+        let peers = &self.peers;
+        if peers.is_alone() {
+            peers.settle();
+        }
+        let awaited = || "a message from any rank".into();
+        let message = peers.wait(peers.deadline(), awaited, || {
+            if let Some(message) = peers.worker.try_claim(Topic::User(tag).by_anyone()) {
+                return Some(Ok(message));
+            }
+            peers.watch_all();
+            if let Some(rank) = peers.next_death() {
+                return Some(Err(error!(PeerFailed, "rank {rank} has died")));
+            }
+            let alone = || Err(error!(PeerFailed, "no other rank is left to send"));
+            peers.is_alone().then(alone)
+        })?;
+        let rank = tag::sender(message.info().tag);
+        let len = message.recv(into).map_err(|cause| blame(rank, cause))?.len;
+        Ok(Received { rank, len })
+    }
+
+    /// Sends each rank its own message, with all of them in flight at once.
+    pub fn scatter<'a, S: Into<Source<'a>>>(
+        &self,
+        tag: u32,
+        sends: impl IntoIterator<Item = (usize, S)>,
+    ) -> Result<()> {
+        self.exchange(tag, sends, None::<(_, Destination<'a>)>)
+            .map(drop)
+    }
+
+    /// Sends the same message to each of `ranks`.
+    pub fn multicast<'a>(
+        &self,
+        tag: u32,
+        ranks: impl IntoIterator<Item = usize>,
+        data: impl Into<Source<'a>> + Copy,
+    ) -> Result<()> {
+        self.scatter(tag, ranks.into_iter().map(|rank| (rank, data)))
+    }
+
+    /// Receives a message from each rank into its own buffer, and returns their lengths.
+    pub fn gather<'a, D: Into<Destination<'a>>>(
+        &self,
+        tag: u32,
+        receives: impl IntoIterator<Item = (usize, D)>,
+    ) -> Result<Vec<usize>> {
+        self.exchange(tag, None::<(_, Source<'a>)>, receives)
+    }
+
+    /// A [`Job::scatter`] and a [`Job::gather`] at once. At the first failure the rest is given up.
+    pub fn exchange<'s, 'd, S: Into<Source<'s>>, D: Into<Destination<'d>>>(
+        &self,
+        tag: u32,
+        sends: impl IntoIterator<Item = (usize, S)>,
+        receives: impl IntoIterator<Item = (usize, D)>,
+    ) -> Result<Vec<usize>> {
+        let (peers, topic) = (&*self.peers, Topic::User(tag));
+        // A bad rank is found before anything has moved.
+        let sends = sends
+            .into_iter()
+            .map(|(rank, data)| Ok((rank, peers.endpoint(rank)?, data.into())))
+            .collect::<Result<Vec<_>>>()?;
+        let receives = receives
+            .into_iter()
+            .map(|(rank, into)| peers.check_rank(rank).map(|()| (rank, into.into())))
+            .collect::<Result<Vec<_>>>()?;
+        let deadline = peers.deadline();
+        self.scope(deadline, |scope| {
+            let mut tickets = Vec::new();
+            for (rank, into) in receives {
+                peers.watch(rank);
+                let into: Destination<'_> = into;
+                let ticket = scope.recv(topic.by(rank), into);
+                tickets.push((rank, ticket.map_err(|cause| blame(rank, cause))?));
+            }
+            for (rank, endpoint, data) in sends {
+                let data: Source<'_> = data;
+                let sent = scope.send(endpoint, topic.by(peers.rank), data);
+                sent.map_err(|cause| blame(rank, cause))?;
+            }
+            let (mut lengths, mut tickets) = (Vec::new(), tickets.into_iter());
+            while let Some((rank, ticket)) = tickets.next() {
+                let awaited = || format!("rank {rank}");
+                peers.wait(deadline, awaited, || {
+                    if ticket.is_done() {
+                        return Some(Ok(()));
+                    }
+                    let mut later = tickets.as_slice().iter();
+                    let lost = peers.gone(rank).or_else(|| {
+                        later.find_map(|(rank, it)| peers.gone(*rank).filter(|_| !it.is_done()))
+                    });
+                    lost.cloned().map(Err)
+                })?;
+                lengths.push(ticket.wait().map_err(|cause| blame(rank, cause))?.len);
+            }
+            Ok(lengths)
+        })
+    }
+
+    fn scope<'env, R>(
+        &'env self,
+        deadline: Option<std::time::Instant>,
+        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
+    ) -> Result<R> {
+        match deadline {
+            Some(deadline) => self.worker().scope_until(deadline, body),
+            None => self.worker().scope(body),
+        }
+    }
+}

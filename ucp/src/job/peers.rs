@@ -1,0 +1,438 @@
+//! The ranks as this one knows them: an endpoint each, made on first use, and who is gone.
+//!
+//! A new endpoint carries a greeting, because some lanes notice a death only on a link that has
+//! been used. A rank says goodbye to all that it has greeted, so one that has greeted us and ends
+//! without a goodbye has died. That news is passed on over every endpoint, and each rank greets its
+//! two neighbours when it joins, so that somebody is there to notice.
+
+use crate::{Address, Claimed, Endpoint, Error, Request, Result, Worker};
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::rc::{Rc, Weak};
+use std::time::{Duration, Instant};
+use ucs::{codec::Reader, error, event::wait_readable};
+
+/// The active message that carries news of a rank: what, then whose.
+const NEWS: u16 = u16::MAX;
+const GREETS: u8 = 0;
+const LEAVES: u8 = 1;
+const DIED: u8 = 2;
+
+/// How long a rank that leaves waits for what it has sent to get out.
+const LINGER: Duration = Duration::from_secs(10);
+/// Bounds the search for a departed rank's last messages while others keep sending.
+const LAST_LOOKS: usize = 1024;
+/// How many copies of non-blocking puts are held before the next put waits for the oldest.
+const MAX_PUTS: usize = 1024;
+
+struct Peer {
+    address: Address,
+    endpoint: OnceCell<Result<Endpoint>>,
+    /// The application's endpoint, which it may close or give a handler of its own.
+    lent: OnceCell<Endpoint>,
+    greeting: RefCell<Option<Request<(), Vec<u8>>>>,
+    greeted_us: Cell<bool>,
+    left: Cell<bool>,
+    died: Cell<bool>,
+    /// Set only once all that it sent has been taken in.
+    gone: OnceCell<Error>,
+}
+
+impl Peer {
+    fn is_greeted(&self) -> bool {
+        let mut greeting = self.greeting.borrow_mut();
+        greeting.as_mut().is_none_or(Request::is_done)
+    }
+}
+
+pub(super) struct Peers {
+    pub rank: usize,
+    pub worker: Worker,
+    all: Vec<Peer>,
+    this: Weak<Self>,
+    pid: u32,
+    /// The ranks that have an endpoint, this one aside.
+    connected: RefCell<Vec<usize>>,
+    /// The endpoints of flows.
+    channels: RefCell<Vec<Endpoint>>,
+    /// The ranks that have ended, but whose last messages may not have been taken in.
+    departing: RefCell<Vec<(usize, Error)>>,
+    gone: Cell<usize>,
+    deaths: RefCell<Vec<usize>>,
+    deaths_reported: Cell<usize>,
+    watches_all: Cell<bool>,
+    puts: RefCell<VecDeque<(usize, Request<(), Vec<u8>>)>>,
+    /// The first failure among the puts that are no longer listed.
+    lost_put: RefCell<Option<Error>>,
+    has_left: Cell<bool>,
+}
+
+/// Says which rank an error is about.
+#[cold]
+pub(super) fn blame(rank: usize, cause: Error) -> Error {
+    Error::new(cause.kind(), format_args!("rank {rank}: {cause}"))
+}
+
+/// The bytes of a message from `rank`, however many.
+pub(super) fn take(rank: usize, message: Claimed) -> Result<Vec<u8>> {
+    let (len, mut bytes) = (message.info().len, Vec::new());
+    bytes
+        .try_reserve_exact(len)
+        .map_err(|_| error!(Exhausted, "no memory for {len} bytes from rank {rank}"))?;
+    bytes.resize(len, 0);
+    let received = message.recv(&mut bytes);
+    received.map(|_| bytes).map_err(|cause| blame(rank, cause))
+}
+
+fn tell(endpoint: &Endpoint, what: u8, rank: usize) -> Request<(), Vec<u8>> {
+    let news = [&[what][..], &(rank as u32).to_le_bytes()].concat();
+    endpoint.start_send_am(NEWS, news)
+}
+
+impl Peers {
+    /// Returns once this rank and its two neighbours have greeted each other.
+    pub fn join(
+        worker: Worker,
+        rank: usize,
+        addresses: Vec<Address>,
+        deadline: Instant,
+    ) -> Result<Rc<Self>> {
+        let peer = |address| Peer {
+            address,
+            endpoint: OnceCell::new(),
+            lent: OnceCell::new(),
+            greeting: RefCell::default(),
+            greeted_us: false.into(),
+            left: false.into(),
+            died: false.into(),
+            gone: OnceCell::new(),
+        };
+        let peers = Rc::new_cyclic(|this| Self {
+            rank,
+            worker,
+            all: addresses.into_iter().map(peer).collect(),
+            this: this.clone(),
+            pid: std::process::id(),
+            connected: RefCell::default(),
+            channels: RefCell::default(),
+            departing: RefCell::default(),
+            gone: 0.into(),
+            deaths: RefCell::default(),
+            deaths_reported: 0.into(),
+            watches_all: false.into(),
+            puts: RefCell::default(),
+            lost_put: RefCell::default(),
+            has_left: false.into(),
+        });
+        let (this, size) = (peers.this.clone(), peers.size());
+        peers.worker.on_message(NEWS, move |message| {
+            if let Some(Err(cause)) = this.upgrade().map(|peers| peers.hear(message.data())) {
+                tracing::warn!("ignoring news of a rank: {cause}");
+            }
+        })?;
+        let neighbours = [(rank + 1) % size, (rank + size - 1) % size];
+        neighbours.iter().for_each(|&other| peers.watch(other));
+        for other in neighbours.into_iter().filter(|&other| other != rank) {
+            let peer = &peers.all[other];
+            peers.wait_for(other, Some(deadline), || {
+                (peer.greeted_us.get() && peer.is_greeted()).then_some(())
+            })?;
+        }
+        Ok(peers)
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.all.len()
+    }
+
+    /// When a call that starts now must end.
+    pub fn deadline(&self) -> Option<Instant> {
+        Instant::now().checked_add(self.worker.timeout()?)
+    }
+
+    #[inline]
+    pub fn check_rank(&self, rank: usize) -> Result<()> {
+        let size = self.size();
+        if rank >= size {
+            return Err(error!(
+                InvalidInput,
+                "there is no rank {rank} in a job of {size}"
+            ));
+        }
+        Ok(())
+    }
+
+    /// The job's own endpoint to `rank`.
+    #[inline]
+    pub fn endpoint(&self, rank: usize) -> Result<&Endpoint> {
+        self.check_rank(rank)?;
+        let endpoint = match self.all[rank].endpoint.get() {
+            Some(endpoint) => endpoint,
+            None => self.connect(rank)?,
+        };
+        endpoint
+            .as_ref()
+            .map_err(|cause| blame(rank, cause.clone()))
+    }
+
+    #[cold]
+    fn connect(&self, rank: usize) -> Result<&Result<Endpoint>> {
+        if self.has_left.get() {
+            return Err(error!(Closed, "this rank has left the job"));
+        }
+        let peer = &self.all[rank];
+        let made = peer
+            .endpoint
+            .get_or_init(|| self.worker.connect(&peer.address));
+        match made {
+            Ok(_) if rank == self.rank => {}
+            Ok(endpoint) => {
+                self.connected.borrow_mut().push(rank);
+                let this = self.this.clone();
+                endpoint.on_failure(move |cause| {
+                    if let Some(peers) = this.upgrade() {
+                        peers.departing.borrow_mut().push((rank, cause));
+                    }
+                })?;
+                let greeting = tell(endpoint, GREETS, self.rank);
+                peer.greeting.replace(Some(greeting));
+                let deaths = self.deaths.borrow().clone();
+                for dead in deaths {
+                    drop(tell(endpoint, DIED, dead));
+                }
+            }
+            Err(cause) => self.departing.borrow_mut().push((rank, cause.clone())),
+        }
+        Ok(made)
+    }
+
+    /// The application's endpoint to `rank`. It is always made second, so that both sides pair alike.
+    pub fn lend(&self, rank: usize) -> Result<&Endpoint> {
+        self.endpoint(rank)?;
+        let peer = &self.all[rank];
+        if let Some(lent) = peer.lent.get() {
+            return Ok(lent);
+        }
+        let made = self.worker.connect(&peer.address);
+        let made = made.map_err(|cause| blame(rank, cause))?;
+        Ok(peer.lent.get_or_init(|| made))
+    }
+
+    /// A new endpoint to `rank` on one of the worker's channels.
+    pub fn connect_channel(&self, rank: usize, channel: u16) -> Result<Endpoint> {
+        self.endpoint(rank)?;
+        let made = self
+            .worker
+            .connect_channel(&self.all[rank].address, channel);
+        let made = made.map_err(|cause| blame(rank, cause))?;
+        self.channels.borrow_mut().push(made.clone());
+        Ok(made)
+    }
+
+    /// Makes sure that the end of `rank` will be noticed.
+    #[inline]
+    pub fn watch(&self, rank: usize) {
+        // A rank that cannot be reached is listed as departing.
+        drop(self.endpoint(rank));
+    }
+
+    pub fn watch_all(&self) {
+        if !self.watches_all.replace(true) {
+            (0..self.size()).for_each(|rank| self.watch(rank));
+        }
+    }
+
+    /// Why nothing more will come from a watched rank, if so.
+    #[inline]
+    pub fn gone(&self, rank: usize) -> Option<&Error> {
+        self.all[rank].gone.get()
+    }
+
+    pub fn is_alone(&self) -> bool {
+        self.gone.get() + 1 >= self.size()
+    }
+
+    /// A rank that has died, each one once.
+    pub fn next_death(&self) -> Option<usize> {
+        let reported = self.deaths_reported.get();
+        let rank = *self.deaths.borrow().get(reported)?;
+        self.deaths_reported.set(reported + 1);
+        Some(rank)
+    }
+
+    fn hear(&self, news: &[u8]) -> Result<()> {
+        let mut news = Reader::new("news", news);
+        let (what, rank) = (news.u8()?, news.u32()? as usize);
+        self.check_rank(rank)?;
+        match what {
+            _ if rank == self.rank => {}
+            GREETS => {
+                self.all[rank].greeted_us.set(true);
+                self.watch(rank);
+            }
+            LEAVES => {
+                self.all[rank].left.set(true);
+                let cause = error!(PeerFailed, "it has left the job");
+                self.departing.borrow_mut().push((rank, cause));
+            }
+            DIED => self.note_death(rank),
+            _ => return Err(error!(Malformed, "its kind is {what}")),
+        }
+        Ok(())
+    }
+
+    fn note_death(&self, rank: usize) {
+        let peer = &self.all[rank];
+        if peer.left.get() || peer.died.replace(true) {
+            return;
+        }
+        self.deaths.borrow_mut().push(rank);
+        let connected = self.connected.borrow().clone();
+        for endpoint in connected.iter().flat_map(|&other| self.endpoint(other)) {
+            drop(tell(endpoint, DIED, rank));
+        }
+    }
+
+    /// Takes in all that has reached this host, on links that are not yet accepted too.
+    pub fn settle(&self) {
+        let worker = &self.worker;
+        (0..LAST_LOOKS).find(|_| {
+            worker.progress() == 0
+                && worker.arm()
+                && !wait_readable(worker.as_fd(), Some(Duration::ZERO))
+        });
+    }
+
+    /// Our dial to a rank can fail while what it sent over its own dial is still unread.
+    #[cold]
+    fn see_off(&self) {
+        let departing = self.departing.take();
+        self.settle();
+        for (rank, cause) in departing {
+            let peer = &self.all[rank];
+            let cause = if peer.left.get() {
+                error!(PeerFailed, "rank {rank} has left the job")
+            } else {
+                Error::new(cause.kind(), format_args!("rank {rank} is gone: {cause}"))
+            };
+            if peer.gone.set(cause).is_ok() && rank != self.rank {
+                self.gone.set(self.gone.get() + 1);
+            }
+            if peer.greeted_us.get() {
+                self.note_death(rank);
+            }
+        }
+    }
+
+    /// Makes progress until `ready` gives a result. It is asked again whenever a rank has gone.
+    pub fn wait<T>(
+        &self,
+        deadline: Option<Instant>,
+        awaited: impl Fn() -> String,
+        mut ready: impl FnMut() -> Option<Result<T>>,
+    ) -> Result<T> {
+        if self.has_left.get() {
+            return Err(error!(Closed, "this rank has left the job"));
+        }
+        loop {
+            let mut result = None;
+            let waited = self.worker.progress_until(deadline, || {
+                result = ready();
+                result.is_some() || !self.departing.borrow().is_empty()
+            });
+            if let Err(cause) = waited {
+                let message = format!("waiting for {}: {cause}", awaited());
+                return Err(Error::new(cause.kind(), message));
+            }
+            match result {
+                Some(result) => return result,
+                None => self.see_off(),
+            }
+        }
+    }
+
+    /// Waits for something that only `rank` can bring about.
+    pub fn wait_for<T>(
+        &self,
+        rank: usize,
+        deadline: Option<Instant>,
+        mut ready: impl FnMut() -> Option<T>,
+    ) -> Result<T> {
+        self.check_rank(rank)?;
+        self.watch(rank);
+        let outcome = || {
+            ready()
+                .map(Ok)
+                .or_else(|| self.gone(rank).cloned().map(Err))
+        };
+        self.wait(deadline, || format!("rank {rank}"), outcome)
+    }
+
+    /// Keeps a put to `rank` until it has ended, for [`Peers::wait_all`] to report.
+    pub fn keep_put(&self, rank: usize, mut put: Request<(), Vec<u8>>) -> Result<()> {
+        if put.is_done() {
+            return put.wait().0.map_err(|cause| blame(rank, cause));
+        }
+        self.puts.borrow_mut().push_back((rank, put));
+        self.end_puts(MAX_PUTS);
+        Ok(())
+    }
+
+    /// Lets go of the oldest puts that have ended, and waits until at most `kept` are left.
+    fn end_puts(&self, kept: usize) {
+        let next = || {
+            let mut puts = self.puts.borrow_mut();
+            let due = puts.len() > kept || puts.front_mut()?.1.is_done();
+            due.then(|| puts.pop_front())?
+        };
+        while let Some((rank, put)) = next() {
+            if let Err(cause) = put.wait().0 {
+                self.lost_put.borrow_mut().get_or_insert(blame(rank, cause));
+                // Each of the others would take a whole time-out more.
+                self.puts.borrow_mut().retain(|put| put.0 != rank);
+            }
+        }
+    }
+
+    pub fn wait_all(&self) -> Result<()> {
+        self.end_puts(0);
+        let flushed = self.worker.flush();
+        self.lost_put.take().map_or(flushed, Err)
+    }
+
+    /// Says goodbye, and waits for what has been sent to leave this host.
+    pub fn leave(&self) {
+        if self.has_left.replace(true) || self.pid != std::process::id() {
+            return;
+        }
+        let mut open = self.channels.take();
+        for rank in self.connected.take() {
+            let (peer, Ok(endpoint)) = (&self.all[rank], self.endpoint(rank)) else {
+                continue;
+            };
+            // A rank that never answered the dial has nothing to lose, and may be busy for long.
+            if peer.greeted_us.get() || peer.is_greeted() {
+                drop(tell(endpoint, LEAVES, self.rank));
+                open.extend(peer.lent.get().into_iter().chain([endpoint]).cloned());
+            }
+        }
+        let deadline = Instant::now() + LINGER;
+        let closes: Vec<_> = open.into_iter().map(Endpoint::start_close).collect();
+        for close in closes {
+            if let Ok(Err(cause)) = close.wait_until(deadline) {
+                tracing::debug!("leaving the job: {cause}");
+            }
+        }
+    }
+}
+
+impl Drop for Peers {
+    fn drop(&mut self) {
+        // To the others, a rank that panics has died.
+        if !std::thread::panicking() {
+            self.leave();
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Recognises a launcher by the variables that it sets.
+
+use super::{Meeting, Way, check_place, pmi::Server};
+use crate::Result;
+use std::str::FromStr;
+use ucs::error;
+
+/// The variables that hold a rank and a size, the innermost launcher first.
+const PLACES: [(&str, &str); 4] = [
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+];
+
+type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+/// A variable of this process, without the spaces around it. An empty one is not set.
+pub(super) fn variable(name: &str) -> Option<String> {
+    let text = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
+    Some(text).filter(|text| !text.is_empty())
+}
+
+fn required(lookup: Lookup<'_>, name: &str, beside: &str) -> Result<String> {
+    lookup(name).ok_or_else(|| error!(InvalidInput, "{beside} is set, so {name} must be set too"))
+}
+
+fn number<T: FromStr>(lookup: Lookup<'_>, name: &str, beside: &str, what: &str) -> Result<T> {
+    let text = required(lookup, name, beside)?;
+    let number = text.parse();
+    number.map_err(|_| error!(InvalidInput, "{name}={text:?}: expected {what}"))
+}
+
+pub(super) fn detect(lookup: Lookup<'_>) -> Result<Option<Way>> {
+    let has = |name| lookup(name).is_some();
+    let count = |name, beside| number::<usize>(lookup, name, beside, "a whole number");
+    // The PMI variables around torchrun belong to the launcher that started torchrun itself.
+    if !has("TORCHELASTIC_RUN_ID") {
+        if has("PMI_FD") {
+            return Ok(Some(Way::Pmi(Server::Inherited {
+                fd: number(lookup, "PMI_FD", "PMI_FD", "a descriptor")?,
+                rank: count("PMI_RANK", "PMI_FD")?,
+                size: count("PMI_SIZE", "PMI_FD")?,
+            })));
+        }
+        if let Some(address) = lookup("PMI_PORT") {
+            let id = count("PMI_ID", "PMI_PORT")?;
+            return Ok(Some(Way::Pmi(Server::Listening { address, id })));
+        }
+    }
+    // A batch script has Slurm's variables too, though it is the only process.
+    let counts = |size| size != "SLURM_NTASKS" || has("MASTER_ADDR");
+    let mut places = PLACES.into_iter();
+    let Some(names) = places.find(|&(rank, size)| has(rank) && has(size) && counts(size)) else {
+        // Half of the pair is a mistake only where a job is clearly meant.
+        for (one, other) in [("RANK", "WORLD_SIZE"), ("WORLD_SIZE", "RANK")] {
+            if has(one) && has("MASTER_ADDR") {
+                required(lookup, other, one)?;
+            }
+        }
+        return Ok(None);
+    };
+    let (rank, size) = (count(names.0, names.1)?, count(names.1, names.0)?);
+    check_place(rank, size)
+        .map_err(|cause| error!(InvalidInput, "{} and {}: {cause}", names.0, names.1))?;
+    if size == 1 {
+        return Ok(Some(Way::Spawn(1)));
+    }
+    let host = required(lookup, "MASTER_ADDR", names.0)?;
+    let port: std::num::NonZeroU16 =
+        number(lookup, "MASTER_PORT", names.0, "a port from 1 to 65535")?;
+    let mut meeting = Meeting::new(&host, port.get(), rank, size);
+    // The launcher's own store may hold the port, and torchrun says when it does.
+    let spare = port.get().checked_add(1).unwrap_or(u16::MAX - 1);
+    if lookup("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|it| it.eq_ignore_ascii_case("true")) {
+        meeting.ports.clear();
+    }
+    meeting.ports.push(spare);
+    Ok(Some(Way::Meet(meeting)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn found(variables: &str) -> String {
+        let lookup = |name: &str| {
+            let mut pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
+            pairs.find(|pair| pair.0 == name).map(|pair| pair.1.into())
+        };
+        match detect(&lookup) {
+            Ok(Some(Way::Meet(it))) => {
+                format!("{} of {} at {} {:?}", it.rank, it.size, it.host, it.ports)
+            }
+            Ok(other) => format!("{other:?}"),
+            Err(cause) => cause.to_string(),
+        }
+    }
+
+    #[test]
+    fn the_innermost_launcher_wins() {
+        let pmi = "PMI_FD=5 PMI_RANK=0 PMI_SIZE=2";
+        let torchrun = "TORCHELASTIC_RUN_ID=x TORCHELASTIC_USE_AGENT_STORE=True";
+        let slurm = "SLURM_PROCID=3 SLURM_NTASKS=4";
+        for (variables, expected) in [
+            ("RANK=1 WORLD_SIZE=2", "1 of 2 at ::1 [70, 71]"),
+            (slurm, "3 of 4 at ::1 [70, 71]"),
+            (
+                &format!("{slurm} SLURM_STEP_NUM_TASKS=5"),
+                "3 of 5 at ::1 [70, 71]",
+            ),
+            (
+                &format!("{slurm} OMPI_COMM_WORLD_RANK=6 OMPI_COMM_WORLD_SIZE=7"),
+                "6 of 7 at ::1 [70, 71]",
+            ),
+            (
+                &format!("{pmi} {torchrun} RANK=1 WORLD_SIZE=8"),
+                "1 of 8 at ::1 [71]",
+            ),
+            (
+                &format!("{pmi} {slurm}"),
+                "Some(Pmi(Inherited { fd: 5, rank: 0, size: 2 }))",
+            ),
+        ] {
+            assert_eq!(
+                found(&format!("{variables} MASTER_ADDR=[::1] MASTER_PORT=70")),
+                expected
+            );
+        }
+    }
+
+    #[test]
+    fn a_batch_script_and_a_stray_variable_are_no_launcher() {
+        for variables in ["", "SLURM_PROCID=0 SLURM_NTASKS=4", "RANK=captain"] {
+            assert_eq!(found(variables), "None");
+        }
+    }
+
+    #[test]
+    fn a_bad_or_missing_variable_is_named() {
+        for (variables, expected) in [
+            ("RANK=0 WORLD_SIZE=2", "MASTER_ADDR must be set"),
+            ("RANK=0 MASTER_ADDR=a", "WORLD_SIZE must be set"),
+            (
+                "RANK=-1 WORLD_SIZE=2",
+                "RANK=\"-1\": expected a whole number",
+            ),
+            ("RANK=2 WORLD_SIZE=2", "no rank 2 in a job of 2"),
+            ("RANK=0 WORLD_SIZE=0", "not 0"),
+            (
+                "RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=0",
+                "MASTER_PORT=\"0\"",
+            ),
+            ("PMI_FD=5 PMI_RANK=0", "PMI_SIZE must be set"),
+        ] {
+            assert!(found(variables).contains(expected), "{}", found(variables));
+        }
+    }
+}

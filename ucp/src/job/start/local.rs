@@ -1,0 +1,104 @@
+//! A job of local processes: rank 0 starts this program again for each of the others.
+
+use super::frame::Secret;
+use super::{Meeting, check_place, launcher::variable, root::Root, time_left};
+use crate::{Address, Error, Result};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use ucs::error;
+
+/// Tells a started process its rank, the size, the port of rank 0 and the secret.
+const PARENT: &str = "RUCX_JOB_PARENT";
+const HOST: &str = "127.0.0.1";
+const NAP: Duration = Duration::from_millis(10);
+
+/// The meeting and secret of the job that started this process, if one did.
+pub(super) fn parent() -> Result<Option<(Meeting, String)>> {
+    let parse = |text: String| {
+        let [rank, size, port, secret] = text.split(' ').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let (rank, size) = (rank.parse().ok()?, size.parse().ok()?);
+        Some((
+            Meeting::new(HOST, port.parse().ok()?, rank, size),
+            secret.into(),
+        ))
+    };
+    let damaged = || error!(InvalidInput, "{PARENT} is rucx's own variable; unset it");
+    let parent = variable(PARENT).map(|text| parse(text).ok_or_else(damaged));
+    parent.transpose()
+}
+
+/// The processes that this one has started, from rank 1 up.
+#[derive(Default)]
+pub(in crate::job) struct Children(Vec<Child>);
+
+impl Children {
+    /// Starts them, and returns every rank's address. If that fails, none is left running.
+    pub(super) fn start(
+        &mut self,
+        size: usize,
+        own: &Address,
+        deadline: Instant,
+    ) -> Result<Vec<Address>> {
+        check_place(0, size)?;
+        if size == 1 {
+            return Ok(vec![own.clone()]);
+        }
+        let secret = format!("{:x}", u128::from_ne_bytes(ucs::random::bytes()?));
+        let root = Root::open(&Meeting::new(HOST, 0, 0, size), Secret::new(&secret))?;
+        let program =
+            std::env::current_exe().map_err(|cause| Error::os("find this program", cause))?;
+        let mut command = Command::new(program);
+        command
+            .args(std::env::args_os().skip(1))
+            .stdin(Stdio::null());
+        let started = (1..size).try_for_each(|rank| {
+            command.env(PARENT, format!("{rank} {size} {} {secret}", root.port()));
+            let child = command.spawn();
+            let child =
+                child.map_err(|cause| Error::os(format_args!("start rank {rank}"), cause))?;
+            self.0.push(child);
+            Ok(())
+        });
+        started
+            .and_then(|()| root.admit(own, deadline, Some(&mut || self.check_running())))
+            .inspect_err(|_| self.kill())
+    }
+
+    fn check_running(&mut self) -> Result<()> {
+        for (rank, child) in (1..).zip(&mut self.0) {
+            if let Ok(Some(status)) = child.try_wait() {
+                return Err(error!(
+                    PeerFailed,
+                    "rank {rank} ended before it had joined ({status})"
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn kill(&mut self) {
+        for mut child in self.0.drain(..) {
+            // Both fail only for a process that is gone already.
+            let _ = child.kill().and_then(|()| child.wait());
+        }
+    }
+
+    /// Waits for all to exit, and fails unless each did so with success.
+    pub fn wait(&mut self, deadline: Option<Instant>) -> Result<()> {
+        let mut result = Ok(());
+        for (rank, child) in (1..).zip(&mut self.0) {
+            while let (Some(deadline), Ok(None)) = (deadline, child.try_wait()) {
+                let late = || error!(TimedOut, "rank {rank} has finished, but not exited");
+                std::thread::sleep(time_left(deadline).ok_or_else(late)?.min(NAP));
+            }
+            result = result.and(match child.wait() {
+                Ok(status) if status.success() => Ok(()),
+                Ok(status) => Err(error!(PeerFailed, "rank {rank} failed ({status})")),
+                Err(cause) => Err(Error::os(format_args!("wait for rank {rank}"), cause)),
+            });
+        }
+        result
+    }
+}

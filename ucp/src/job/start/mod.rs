@@ -1,0 +1,304 @@
+//! Joining a job: finds this process's rank, and every rank's address.
+
+mod frame;
+mod guest;
+mod launcher;
+mod local;
+mod network;
+mod pmi;
+mod root;
+
+#[cfg(fuzzing)]
+pub use frame::fuzz_startup;
+pub(super) use local::Children;
+#[cfg(fuzzing)]
+pub use network::fuzz_network_file;
+pub use network::{Host, NetworkFile};
+#[cfg(fuzzing)]
+pub use pmi::fuzz_pmi;
+
+use super::{Job, peers::Peers, tag::MAX_SIZE};
+use crate::{Context, Result, Settings};
+use frame::Secret;
+use launcher::variable;
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+use ucs::error;
+
+const SECRET: &str = "RUCX_JOB_SECRET";
+const TIMEOUT: &str = "RUCX_JOB_TIMEOUT";
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 86_400);
+/// The least time for greeting the neighbours, when the last rank came just before the deadline.
+const GREETING: Duration = Duration::from_secs(10);
+
+/// Where rank 0 awaits the others, and who this process is among them.
+#[derive(Clone, Debug)]
+struct Meeting {
+    host: String,
+    /// The port that the job was given, by which it is told from its neighbours.
+    port: u16,
+    /// The ports on which rank 0 may listen, in the order that it tries them.
+    ports: Vec<u16>,
+    rank: usize,
+    size: usize,
+}
+
+impl Meeting {
+    fn new(host: &str, port: u16, rank: usize, size: usize) -> Self {
+        Self {
+            host: host.trim().trim_matches(['[', ']']).into(),
+            port,
+            ports: vec![port],
+            rank,
+            size,
+        }
+    }
+
+    /// The address of rank 0, if its name means this host on every host.
+    fn loopback(&self) -> Option<IpAddr> {
+        if self.host.eq_ignore_ascii_case("localhost") {
+            return Some(Ipv4Addr::LOCALHOST.into());
+        }
+        self.host.parse().ok().filter(IpAddr::is_loopback)
+    }
+}
+
+fn check_place(rank: usize, size: usize) -> Result<()> {
+    if !(1..=MAX_SIZE).contains(&size) {
+        return Err(error!(
+            InvalidInput,
+            "a job has from 1 to {MAX_SIZE} ranks, not {size}"
+        ));
+    }
+    if rank >= size {
+        return Err(error!(
+            InvalidInput,
+            "there is no rank {rank} in a job of {size}; ranks count from 0"
+        ));
+    }
+    Ok(())
+}
+
+/// How this process finds the others.
+#[derive(Clone, Debug)]
+enum Way {
+    Pmi(pmi::Server),
+    Meet(Meeting),
+    /// It starts this many ranks, less itself.
+    Spawn(usize),
+}
+
+#[derive(Clone, Debug, Default)]
+enum Origin {
+    #[default]
+    Launcher,
+    LauncherOrLocal(usize),
+    Local(usize),
+    File(PathBuf, usize),
+    Given(Meeting),
+}
+
+/// Chooses how to join a [`Job`]. By default that is the job of the process's launcher:
+///
+/// - PMI-1, as MPICH's `mpiexec` and Slurm provide it;
+/// - `RANK` and `WORLD_SIZE`, or Open MPI's or Slurm's variables, with `MASTER_ADDR` and `MASTER_PORT`.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct JobBuilder {
+    origin: Origin,
+    context: Option<Context>,
+    secret: Option<String>,
+    timeout: Option<Duration>,
+    warns: bool,
+}
+
+impl JobBuilder {
+    pub(super) fn from_args(local: usize) -> Result<Self> {
+        let arguments: Vec<_> = std::env::args_os().skip(1).collect();
+        let builder = Self {
+            warns: true,
+            ..Self::default()
+        };
+        let usage = || error!(InvalidInput, "expected no arguments, or NETWORK.json RANK");
+        match &arguments[..] {
+            [] => Ok(builder.or_local(local)),
+            [path, rank] => {
+                let rank = rank.to_str().and_then(|rank| rank.trim().parse().ok());
+                Ok(builder.network_file(path, rank.ok_or_else(usage)?))
+            }
+            _ => Err(usage()),
+        }
+    }
+
+    fn from(self, origin: Origin) -> Self {
+        Self { origin, ..self }
+    }
+
+    /// Joins as `rank` the job that a [`NetworkFile`] describes.
+    pub fn network_file(self, path: impl Into<PathBuf>, rank: usize) -> Self {
+        self.from(Origin::File(path.into(), rank))
+    }
+
+    /// Joins as `rank` of `size` the job whose rank 0 listens on `port` of `host`.
+    pub fn meet_at(self, host: &str, port: u16, rank: usize, size: usize) -> Self {
+        self.from(Origin::Given(Meeting::new(host, port, rank, size)))
+    }
+
+    /// Makes this process rank 0 of `size` on this host. The others are this program, started again
+    /// with the same arguments; in them this call joins instead.
+    pub fn local(self, size: usize) -> Self {
+        self.from(Origin::Local(size))
+    }
+
+    /// As [`JobBuilder::local`], unless a launcher started this process.
+    pub fn or_local(self, size: usize) -> Self {
+        self.from(Origin::LauncherOrLocal(size))
+    }
+
+    /// Uses this context instead of a new one. A network file's `ibdev` then has no effect.
+    pub fn context(mut self, context: Context) -> Self {
+        self.context = Some(context);
+        self
+    }
+
+    /// Admits only ranks that have the same secret, instead of that of `RUCX_JOB_SECRET`. It is
+    /// never sent. PMI needs none.
+    pub fn secret(mut self, secret: impl Into<String>) -> Self {
+        self.secret = Some(secret.into());
+        self
+    }
+
+    /// How long to wait for the other ranks, instead of the seconds of `RUCX_JOB_TIMEOUT`, or 120.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Waits, asleep, until all ranks have come. A time-out names those that have not.
+    pub fn join(self) -> Result<Job> {
+        let timeout = self.timeout.map_or_else(timeout_from_env, Ok)?;
+        let deadline = Instant::now() + timeout.min(LONGEST_TIMEOUT);
+        let mut secret = self.secret.clone().or_else(|| variable(SECRET));
+        let (way, device) = match local::parent()? {
+            Some((meeting, theirs))
+                if !matches!(self.origin, Origin::File(..) | Origin::Given(_)) =>
+            {
+                secret = Some(theirs);
+                (Way::Meet(meeting), None)
+            }
+            _ => self.way()?,
+        };
+        let worker = self.make_context(device)?.worker()?;
+        let (own, mut children) = (worker.address(), Children::default());
+        let (rank, addresses) = match way {
+            Way::Pmi(server) => pmi::exchange(&server, own, deadline)?,
+            Way::Spawn(size) => (0, children.start(size, own, deadline)?),
+            Way::Meet(meeting) => {
+                check_place(meeting.rank, meeting.size)?;
+                let secret = Secret::new(&secret.unwrap_or_default());
+                let addresses = match meeting.rank {
+                    _ if meeting.size == 1 => vec![own.clone()],
+                    _ if meeting.port == 0 => {
+                        return Err(error!(InvalidInput, "rank 0 needs a port other than 0"));
+                    }
+                    0 => root::Root::open(&meeting, secret)?.admit(own, deadline, None)?,
+                    _ => guest::join(&meeting, secret, own, deadline)?,
+                };
+                (meeting.rank, addresses)
+            }
+        };
+        let deadline = deadline.max(Instant::now() + GREETING);
+        let peers = Peers::join(worker, rank, addresses, deadline);
+        Ok(Job::new(peers.inspect_err(|_| children.kill())?, children))
+    }
+
+    /// The way in, and the RDMA device that it names.
+    fn way(&self) -> Result<(Way, Option<String>)> {
+        let way = match &self.origin {
+            Origin::Launcher => launcher::detect(&variable)?.ok_or_else(|| {
+                error!(
+                    InvalidInput,
+                    "no launcher started this process; use mpiexec, srun or torchrun, or set RANK, \
+                     WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
+                )
+            })?,
+            &Origin::LauncherOrLocal(size) => {
+                launcher::detect(&variable)?.unwrap_or(Way::Spawn(size))
+            }
+            &Origin::Local(size) => Way::Spawn(size),
+            Origin::Given(meeting) => Way::Meet(meeting.clone()),
+            &Origin::File(ref path, rank) => {
+                let file = NetworkFile::read(path)?;
+                let hosts = file.hosts();
+                check_place(rank, hosts.len())
+                    .map_err(|cause| error!(InvalidInput, "{}: {cause}", path.display()))?;
+                let meeting = Meeting::new(&hosts[0].hostname, hosts[0].port, rank, hosts.len());
+                return Ok((Way::Meet(meeting), hosts[rank].ibdev.clone()));
+            }
+        };
+        Ok((way, None))
+    }
+
+    /// A context whose RDMA lanes use `device`, if it is there and the settings choose none.
+    fn make_context(&self, device: Option<String>) -> Result<Context> {
+        if let Some(context) = &self.context {
+            return Ok(context.clone());
+        }
+        let mut settings = Settings::from_env()?;
+        if self.warns && settings.log_level.is_none() {
+            settings.set("LOG_LEVEL", "warn")?;
+        }
+        let builder = || Context::builder().settings(settings.clone());
+        let plain = builder().build()?;
+        let Some(device) = device.filter(|_| settings.net_devices.items().is_empty()) else {
+            return Ok(plain);
+        };
+        let devices = |context: &Context, lanes: &[&str]| -> Vec<String> {
+            let all = context.lanes().into_iter();
+            let chosen = all.filter(|lane| lanes.contains(&lane.name));
+            chosen
+                .flat_map(|lane| lane.devices)
+                .map(|it| it.name)
+                .collect()
+        };
+        // The same setting chooses the interfaces of TCP, which must stay as they are.
+        let wanted = [vec![device.clone()], devices(&plain, &["tcp"])].concat();
+        match builder().set("NET_DEVICES", wanted.join(",")).build() {
+            Ok(context) if !devices(&context, &["rc_verbs", "dc"]).is_empty() => Ok(context),
+            _ => {
+                tracing::warn!(
+                    "the network file's ibdev {device} is absent or unusable; going on without it"
+                );
+                Ok(plain)
+            }
+        }
+    }
+}
+
+fn timeout_from_env() -> Result<Duration> {
+    let Some(text) = variable(TIMEOUT) else {
+        return Ok(DEFAULT_TIMEOUT);
+    };
+    let seconds = text.trim_end_matches('s').trim().parse().ok();
+    seconds
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .ok_or_else(|| {
+            error!(
+                InvalidInput,
+                "{TIMEOUT}={text:?}: expected a number of seconds"
+            )
+        })
+}
+
+/// The time until `deadline`, unless it has passed.
+fn time_left(deadline: Instant) -> Option<Duration> {
+    Some(deadline.saturating_duration_since(Instant::now())).filter(|left| !left.is_zero())
+}
+
+impl std::fmt::Debug for JobBuilder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("JobBuilder").field(&self.origin).finish()
+    }
+}

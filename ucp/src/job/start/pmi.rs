@@ -1,0 +1,238 @@
+//! A client of PMI-1, whose requests and replies are lines of `name=value` words. Each rank puts
+//! its address in the launcher's store, and after a barrier gets those of the others.
+
+use super::{check_place, guest::resolve, time_left};
+use crate::{Address, Error, Result};
+use socket2::Socket;
+use std::io::{self, Read};
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::{AsFd, FromRawFd, RawFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+use ucs::{error, event::wait_readable};
+
+const MAX_LINE: usize = 8 << 10;
+/// The longest value that is stored. With its key it fits the 1024-byte lines of every launcher.
+const MAX_VALUE: usize = 512;
+const MAX_ADDRESS: usize = 64 << 10;
+/// Ends the last piece of an address.
+const END: char = '.';
+/// The least time for getting the addresses, once all ranks have come.
+const GETTING: Duration = Duration::from_secs(60);
+
+/// Where the launcher is.
+#[derive(Clone, Debug)]
+pub(super) enum Server {
+    Inherited { fd: RawFd, rank: usize, size: usize },
+    Listening { address: String, id: usize },
+}
+
+struct Reply(String);
+
+impl Reply {
+    /// Checks that `line` is the reply `command`, and reports success.
+    fn parse(line: &[u8], command: &str) -> Result<Self> {
+        let reply = Self(String::from_utf8_lossy(line).trim().into());
+        if reply.field("cmd").ok() != Some(command) {
+            return Err(error!(
+                Malformed,
+                "PMI sent {:?} instead of {command}", reply.0
+            ));
+        }
+        if reply.field("rc").is_ok_and(|code| code != "0") {
+            return Err(error!(Io, "PMI reports a failure: {:?}", reply.0));
+        }
+        Ok(reply)
+    }
+
+    fn field(&self, name: &str) -> Result<&str> {
+        let mut words = self.0.split_ascii_whitespace();
+        let value = words.find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
+        value.ok_or_else(|| error!(Malformed, "PMI sent {:?}, which lacks {name}", self.0))
+    }
+
+    fn number(&self, name: &str) -> Result<usize> {
+        let number = self.field(name)?.parse();
+        number.map_err(|_| {
+            error!(
+                Malformed,
+                "PMI sent {:?}, whose {name} is no number", self.0
+            )
+        })
+    }
+}
+
+fn from_hex(text: &str) -> Result<Address> {
+    let byte = |pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok();
+    let bytes: Option<Vec<_>> = text.as_bytes().chunks(2).map(byte).collect();
+    Address::from_bytes(&bytes.ok_or_else(|| error!(Malformed, "PMI holds a damaged address"))?)
+}
+
+struct Client {
+    socket: Socket,
+    unread: Vec<u8>,
+    deadline: Instant,
+}
+
+impl Client {
+    fn read(&mut self, command: &str) -> Result<Reply> {
+        loop {
+            if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
+                return Reply::parse(self.unread.drain(..=end).as_slice(), command);
+            }
+            if self.unread.len() > MAX_LINE {
+                return Err(error!(
+                    Malformed,
+                    "PMI sent a line of over {MAX_LINE} bytes"
+                ));
+            }
+            let left = time_left(self.deadline).ok_or_else(|| match command {
+                "barrier_out" => error!(
+                    TimedOut,
+                    "start-up timed out: some ranks have not joined, and PMI does not say which"
+                ),
+                _ => error!(TimedOut, "start-up timed out: PMI has not sent {command}"),
+            })?;
+            if wait_readable(self.socket.as_fd(), Some(left)) {
+                let mut piece = [0; 1024];
+                match self.socket.read(&mut piece) {
+                    Ok(0) => return Err(error!(PeerFailed, "the launcher has closed PMI")),
+                    Ok(len) => self.unread.extend(&piece[..len]),
+                    Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                    Err(cause) => return Err(Error::os("read from PMI", cause)),
+                }
+            }
+        }
+    }
+
+    fn ask(&mut self, request: &str, reply: &str) -> Result<Reply> {
+        let line = format!("cmd={request}\n");
+        let mut rest = line.as_bytes();
+        while !rest.is_empty() {
+            match self.socket.send_with_flags(rest, libc::MSG_NOSIGNAL) {
+                Ok(sent) => rest = &rest[sent..],
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                Err(cause) => return Err(Error::os("write to PMI", cause)),
+            }
+        }
+        self.read(reply)
+    }
+
+    fn get(&mut self, store: &str, rank: usize) -> Result<Address> {
+        let (mut text, mut piece) = (String::new(), 0);
+        while text.len() < 2 * MAX_ADDRESS && piece < MAX_ADDRESS && !text.ends_with(END) {
+            let request = format!("get kvsname={store} key=rucx-{rank}-{piece}");
+            text += self.ask(&request, "get_result")?.field("value")?;
+            piece += 1;
+        }
+        from_hex(text.trim_end_matches(END))
+    }
+}
+
+fn connect(server: &Server, deadline: Instant) -> Result<(Client, usize, usize)> {
+    let client = |socket| Client {
+        socket,
+        unread: Vec::new(),
+        deadline,
+    };
+    match server {
+        &Server::Inherited { fd, rank, size } => {
+            // SAFETY: the call takes no pointer. The launcher's own descriptor stays as it is.
+            let copy = unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 0) };
+            if copy < 0 {
+                return Err(Error::last_os(format_args!("use PMI_FD={fd}")));
+            }
+            // SAFETY: the copy is new, and so ours.
+            Ok((client(unsafe { Socket::from_raw_fd(copy) }), rank, size))
+        }
+        Server::Listening { address, id } => {
+            let parts = address.rsplit_once(':');
+            let parts = parts.and_then(|(host, port)| Some((host, port.parse().ok()?)));
+            let (host, port) = parts
+                .ok_or_else(|| error!(InvalidInput, "PMI_PORT={address:?}: expected HOST:PORT"))?;
+            let mut stream = Err(io::ErrorKind::TimedOut.into());
+            for (ip, left) in resolve(host)?
+                .into_iter()
+                .zip(std::iter::from_fn(|| time_left(deadline)))
+            {
+                stream = stream
+                    .or_else(|_| TcpStream::connect_timeout(&SocketAddr::new(ip, port), left));
+            }
+            let stream =
+                stream.map_err(|cause| Error::os(format_args!("reach PMI at {address}"), cause))?;
+            let mut client = client(stream.into());
+            client.ask(&format!("initack pmiid={id}"), "initack")?;
+            let size = client.read("set")?.number("size")?;
+            let rank = client.read("set")?.number("rank")?;
+            client.read("set")?.field("debug")?;
+            Ok((client, rank, size))
+        }
+    }
+}
+
+/// This process's rank, and every rank's address.
+pub(super) fn exchange(
+    server: &Server,
+    own: &Address,
+    deadline: Instant,
+) -> Result<(usize, Vec<Address>)> {
+    static USED: AtomicBool = AtomicBool::new(false);
+    if USED.swap(true, Relaxed) {
+        return Err(error!(
+            Unsupported,
+            "a process can join through PMI only once"
+        ));
+    }
+    let (mut pmi, rank, size) = connect(server, deadline)?;
+    check_place(rank, size)?;
+    pmi.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
+    // The launcher's limit counts a terminating zero.
+    let limit = pmi.ask("get_maxes", "maxes")?.number("vallen_max")?;
+    let limit = limit.saturating_sub(1).clamp(1, MAX_VALUE);
+    let store = pmi.ask("get_my_kvsname", "my_kvsname")?;
+    let store = store.field("kvsname")?;
+
+    let digits = own.as_bytes().iter().map(|byte| format!("{byte:02x}"));
+    let text: String = digits.chain([END.into()]).collect();
+    for (piece, value) in text.as_bytes().chunks(limit).enumerate() {
+        let value = String::from_utf8_lossy(value);
+        let request = format!("put kvsname={store} key=rucx-{rank}-{piece} value={value}");
+        pmi.ask(&request, "put_result")?;
+    }
+    pmi.ask("barrier_in", "barrier_out")?;
+    pmi.deadline = deadline.max(Instant::now() + GETTING);
+    let addresses = (0..size).map(|rank| pmi.get(store, rank));
+    let addresses = addresses.collect::<Result<_>>()?;
+    pmi.ask("finalize", "finalize_ack")?;
+    Ok((rank, addresses))
+}
+
+/// Reads each line of `bytes` as a reply of PMI, with every field that is ever looked at.
+#[cfg(fuzzing)]
+pub fn fuzz_pmi(bytes: &[u8]) {
+    for line in bytes.split(|&byte| byte == b'\n') {
+        for command in ["get_result", "maxes", "set"] {
+            if let Ok(reply) = Reply::parse(line, command) {
+                drop(["vallen_max", "size", "rank"].map(|name| reply.number(name)));
+                drop(reply.field("value").and_then(from_hex));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reply_must_be_the_expected_one_and_a_success() {
+        let parse = |line: &str| Reply::parse(line.as_bytes(), "get_result");
+        let reply = parse("cmd=get_result  rc=0 values=no value=a=b\r\n").unwrap();
+        assert_eq!(reply.field("value").unwrap(), "a=b");
+        assert!(reply.field("size").is_err() && reply.number("value").is_err());
+        for line in ["", "cmd=abort", "cmd=get_result rc=-1 msg=key_not_found"] {
+            let cause = parse(line).err().unwrap().to_string();
+            assert!(cause.contains(&format!("{line:?}")), "{cause}");
+        }
+    }
+}

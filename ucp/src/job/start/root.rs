@@ -1,0 +1,332 @@
+//! Rank 0's side of start-up: takes one connection from each other rank, and hands all addresses
+//! to all. A stranger or a wrong rank is turned away without harm to the job.
+
+use super::frame::{Frame, Inbox, Secret, Token};
+use super::{Meeting, time_left};
+use crate::{Address, Error, ErrorKind, Result};
+use socket2::{Domain, Socket, Type};
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+use ucs::error;
+use ucs::event::{EventSet, Interest, wait_readable};
+
+const LISTENER: u64 = 0;
+/// How many connections may wait unproven before the oldest is dropped. A rank dials again.
+const MAX_UNPROVEN: usize = 128;
+/// How often started processes are looked after.
+const LOOK: Duration = Duration::from_millis(100);
+/// How long a rank may refuse to read the addresses.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(20);
+
+enum Stage {
+    Challenged(Token),
+    Welcomed,
+    Joined(usize),
+}
+
+struct Caller {
+    stream: TcpStream,
+    inbox: Inbox,
+    stage: Stage,
+}
+
+pub(super) struct Root {
+    listener: TcpListener,
+    port: u16,
+    secret: Secret,
+    events: EventSet,
+    callers: BTreeMap<u64, Caller>,
+    unproven: BTreeSet<u64>,
+    last_id: u64,
+    /// By rank, without rank 0.
+    joined: BTreeMap<usize, Address>,
+    size: usize,
+    /// Why the last caller was turned away, which may explain why a rank is missing.
+    refusal: Option<Error>,
+    given_up: bool,
+}
+
+fn listen(ip: IpAddr, port: u16) -> io::Result<TcpListener> {
+    let address = SocketAddr::new(ip, port);
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if ip == Ipv6Addr::UNSPECIFIED {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(i32::MAX)?;
+    Ok(socket.into())
+}
+
+/// Ranks as people write them: `rank 3`, or `ranks 1, 4-7`.
+fn name_ranks(ranks: &[usize]) -> String {
+    const MAX_RUNS: usize = 100;
+    let runs = ranks.chunk_by(|rank, next| rank + 1 == *next);
+    let mut runs: Vec<_> = runs
+        .map(|run| match run {
+            [first, .., last] => format!("{first}-{last}"),
+            _ => run[0].to_string(),
+        })
+        .collect();
+    if runs.len() > MAX_RUNS {
+        runs.truncate(MAX_RUNS);
+        runs.push(format!("... ({} in all)", ranks.len()));
+    }
+    let plural = if ranks.len() == 1 { "" } else { "s" };
+    format!("rank{plural} {}", runs.join(", "))
+}
+
+impl Root {
+    /// Listens on the first of the meeting's ports that is free.
+    pub fn open(meeting: &Meeting, secret: Secret) -> Result<Self> {
+        let on = |port| match meeting.loopback() {
+            Some(ip) => listen(ip, port),
+            None => listen(Ipv6Addr::UNSPECIFIED.into(), port)
+                .or_else(|_| listen(Ipv4Addr::UNSPECIFIED.into(), port)),
+        };
+        let mut opened = Err(io::ErrorKind::InvalidInput.into());
+        for &port in &meeting.ports {
+            opened = opened.or_else(|_| on(port));
+        }
+        let failed = |cause| {
+            let ports: Vec<_> = meeting.ports.iter().map(u16::to_string).collect();
+            Error::os(
+                format_args!("await the other ranks on port {}", ports.join(" or ")),
+                cause,
+            )
+        };
+        let (listener, events) = (opened.map_err(failed)?, EventSet::new()?);
+        events.add(listener.as_fd(), Interest::Read, LISTENER)?;
+        Ok(Self {
+            port: match meeting.port {
+                0 => listener.local_addr().map_err(failed)?.port(),
+                given => given,
+            },
+            listener,
+            secret,
+            events,
+            callers: BTreeMap::new(),
+            unproven: BTreeSet::new(),
+            last_id: LISTENER,
+            joined: BTreeMap::new(),
+            size: meeting.size,
+            refusal: None,
+            given_up: false,
+        })
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// Every rank's address. `look` is called now and then, and can end the wait.
+    pub fn admit(
+        mut self,
+        own: &Address,
+        deadline: Instant,
+        look: Option<&mut dyn FnMut() -> Result<()>>,
+    ) -> Result<Vec<Address>> {
+        if let Err(cause) = self.wait(deadline, look) {
+            for caller in self.callers.values() {
+                // One that misses this finds the connection closed.
+                drop(Frame::Refuse(cause.clone()).send(&caller.stream));
+            }
+            return Err(cause);
+        }
+        // Closed first, so that no rank's next job finds this one listening.
+        drop(self.listener);
+        let addresses: Vec<_> = [own.clone()]
+            .into_iter()
+            .chain(self.joined.into_values())
+            .collect();
+        let mut table = Vec::new();
+        for address in &addresses {
+            table.extend(Frame::Member(address.clone()).encode()?);
+        }
+        for Caller {
+            mut stream, stage, ..
+        } in self.callers.into_values()
+        {
+            if let Stage::Joined(rank) = stage {
+                stream
+                    .set_nonblocking(false)
+                    .and_then(|()| stream.set_write_timeout(Some(WRITE_TIMEOUT)))
+                    .and_then(|()| stream.write_all(&table))
+                    .map_err(|cause| {
+                        Error::os(format_args!("send the addresses to rank {rank}"), cause)
+                    })?;
+            }
+        }
+        Ok(addresses)
+    }
+
+    fn wait(
+        &mut self,
+        deadline: Instant,
+        mut look: Option<&mut dyn FnMut() -> Result<()>>,
+    ) -> Result<()> {
+        while self.joined.len() + 1 < self.size {
+            let left = time_left(deadline).filter(|_| !self.given_up);
+            let mut left = left.ok_or_else(|| self.time_out())?;
+            if let Some(look) = &mut look {
+                look()?;
+                left = left.min(LOOK);
+            }
+            wait_readable(self.events.as_fd(), Some(left));
+            for id in self.events.ready() {
+                match id {
+                    LISTENER => self.accept()?,
+                    _ => self.serve(id),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn time_out(&self) -> Error {
+        let missing = (1..self.size).filter(|rank| !self.joined.contains_key(rank));
+        let missing = name_ranks(&missing.collect::<Vec<_>>());
+        let hint = self.refusal.as_ref();
+        let hint = hint.map_or(String::new(), |why| {
+            format!("; a caller was turned away: {why}")
+        });
+        error!(
+            TimedOut,
+            "start-up timed out without {missing} of {}{hint}", self.size
+        )
+    }
+
+    fn accept(&mut self) -> Result<()> {
+        let stream = match self.listener.accept() {
+            Ok((stream, _)) => stream,
+            Err(cause) => {
+                // Any other failure is that of one connection.
+                let cause = Error::os("accept a rank", cause);
+                return if cause.kind() == ErrorKind::Exhausted {
+                    Err(cause)
+                } else {
+                    Ok(())
+                };
+            }
+        };
+        let (port, nonce) = (self.port, ucs::random::bytes()?);
+        if stream.set_nonblocking(true).is_err()
+            || (Frame::Banner { port, nonce }).send(&stream).is_err()
+        {
+            return Ok(());
+        }
+        self.last_id += 1;
+        self.events
+            .add(stream.as_fd(), Interest::Read, self.last_id)?;
+        let (inbox, stage) = (Inbox::default(), Stage::Challenged(nonce));
+        self.callers.insert(
+            self.last_id,
+            Caller {
+                stream,
+                inbox,
+                stage,
+            },
+        );
+        self.unproven.insert(self.last_id);
+        if self.unproven.len() > MAX_UNPROVEN
+            && let Some(oldest) = self
+                .unproven
+                .pop_first()
+                .and_then(|id| self.callers.remove(&id))
+        {
+            self.events.remove(oldest.stream.as_fd());
+        }
+        Ok(())
+    }
+
+    fn serve(&mut self, id: u64) {
+        let Some(mut caller) = self.callers.remove(&id) else {
+            return;
+        };
+        let result = self.listen_to(&mut caller);
+        if result.is_err() || !matches!(caller.stage, Stage::Challenged(_)) {
+            self.unproven.remove(&id);
+        }
+        let Err(cause) = result else {
+            self.callers.insert(id, caller);
+            return;
+        };
+        self.events.remove(caller.stream.as_fd());
+        if let Stage::Joined(rank) = caller.stage {
+            // It is missing again, and may be started anew.
+            self.joined.remove(&rank);
+        }
+        if matches!(
+            cause.kind(),
+            ErrorKind::PermissionDenied | ErrorKind::InvalidInput
+        ) {
+            tracing::warn!("a caller was turned away from the job: {cause}");
+            drop(Frame::Refuse(cause.clone()).send(&caller.stream));
+            self.refusal = Some(cause);
+        }
+    }
+
+    fn listen_to(&mut self, caller: &mut Caller) -> Result<()> {
+        caller.inbox.fill(&caller.stream)?;
+        while let Some(frame) = caller.inbox.take()? {
+            match (&caller.stage, frame) {
+                (&Stage::Challenged(ours), Frame::Knock { nonce, proof }) => {
+                    if proof != self.secret.proof(false, ours, nonce) {
+                        return Err(error!(
+                            PermissionDenied,
+                            "its secret is not that of rank 0; give all ranks the same RUCX_JOB_SECRET"
+                        ));
+                    }
+                    let proof = self.secret.proof(true, ours, nonce);
+                    Frame::Welcome { proof }.send(&caller.stream)?;
+                    caller.stage = Stage::Welcomed;
+                }
+                (
+                    Stage::Welcomed,
+                    Frame::Join {
+                        rank,
+                        size,
+                        address,
+                    },
+                ) => {
+                    self.check_seat(rank as usize, size as usize)?;
+                    self.joined.insert(rank as usize, address);
+                    caller.stage = Stage::Joined(rank as usize);
+                }
+                (Stage::Joined(_), Frame::GiveUp) => self.given_up = true,
+                _ => return Err(error!(Malformed, "a start-up frame came out of turn")),
+            }
+        }
+        Ok(())
+    }
+
+    fn check_seat(&self, rank: usize, size: usize) -> Result<()> {
+        if size != self.size || rank >= size {
+            return Err(error!(
+                InvalidInput,
+                "rank {rank} expects a job of {size} ranks, but rank 0 one of {}", self.size
+            ));
+        }
+        if rank == 0 || self.joined.contains_key(&rank) {
+            return Err(error!(InvalidInput, "two processes claim rank {rank}"));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::name_ranks;
+
+    #[test]
+    fn missing_ranks_are_named_in_runs_of_bounded_length() {
+        assert_eq!(name_ranks(&[3]), "rank 3");
+        assert_eq!(name_ranks(&[1, 4, 5, 6, 9]), "ranks 1, 4-6, 9");
+        let many = name_ranks(&(0..100_000).step_by(2).collect::<Vec<_>>());
+        assert!(many.ends_with("198, ... (50000 in all)"), "{many}");
+    }
+}
