@@ -1,7 +1,7 @@
 //! What is particular to `dc`, on the mlx5 double.
 #![cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 
-use rucx_tests::rdma::{Station, double, drive, driver, fact, refusal};
+use rucx_tests::rdma::{Station, by_bits, double, drive, driver, fact, refusal};
 use rucx_tests::{PATIENCE, Ranks, Rng, wait_until};
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -329,45 +329,6 @@ fn a_forked_child_that_drops_a_lane_leaves_its_parents_queues_alone() {
         assert_eq!(status, 0);
         all[0].complete(|lane, token| lane.get_bcopy(&to, 8, token));
     });
-}
-
-/// What a masked atomic leaves, worked out one bit at a time.
-fn by_bits(atomic: &Atomic, old: Wide) -> Wide {
-    let bit = |value: &Wide, at: usize| value[at / 64] >> (at % 64) & 1;
-    let (mut new, bits, mut carry) = (old, 0..8 * atomic.width(), 0);
-    for at in bits.clone() {
-        let value = match atomic {
-            Atomic::MaskedAdd {
-                addend, boundaries, ..
-            } => {
-                let sum = bit(&old, at) + bit(addend, at) + carry;
-                carry = sum >> 1 & !bit(boundaries, at);
-                sum & 1
-            }
-            Atomic::MaskedCompareSwap {
-                compare,
-                compare_mask,
-                swap,
-                swap_mask,
-                ..
-            } => {
-                let equal = bits
-                    .clone()
-                    .all(|at| bit(compare_mask, at) == 0 || bit(compare, at) == bit(&old, at));
-                bit(
-                    if equal && bit(swap_mask, at) == 1 {
-                        swap
-                    } else {
-                        &old
-                    },
-                    at,
-                )
-            }
-            other => panic!("{other:?} is not masked"),
-        };
-        new[at / 64] = new[at / 64] & !(1 << (at % 64)) | value << (at % 64);
-    }
-    new
 }
 
 /// Checks that exactly these widths are offered, and that each follows the model through the device.

@@ -2,10 +2,8 @@
 //! `soft_roce` the machine of `tests/rdma-vm`, and `on_the_double` the mlx5 double.
 #![cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 
-use rucx_tests::rdma::{Station, double, drive, driver, fact, refusal};
-use rucx_tests::{Rank, Ranks, assert_pattern, pattern};
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
+use rucx_tests::rdma::{Station, double, drive, driver, fact, limit_locked_memory, refusal};
+use rucx_tests::{CountingAllocator, Rank, Ranks, assert_pattern, pattern};
 use ucs::ErrorKind;
 use uct::{Atomic, Sent, Target};
 
@@ -265,20 +263,6 @@ mod devices {
         assert_eq!(cause.kind(), ErrorKind::StaleKey);
     }
 
-    /// Gives up the privilege that lifts the limit, and sets it.
-    fn limit_locked_memory(bytes: u64) {
-        let (version_3, none) = ([0x2008_0522u32, 0], [0u32; 6]);
-        let limit = libc::rlimit {
-            rlim_cur: bytes,
-            rlim_max: bytes,
-        };
-        // SAFETY: the arguments have the layouts that the calls read.
-        unsafe {
-            assert_eq!(libc::syscall(libc::SYS_capset, &version_3, &none), 0);
-            assert_eq!(libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit), 0);
-        }
-    }
-
     #[test]
     #[ignore = "needs RDMA devices"]
     fn with_64_kib_of_locked_memory_the_lane_works_and_more_is_refused_by_name() {
@@ -370,28 +354,8 @@ mod soft_roce {
     }
 }
 
-thread_local! {
-    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-// SAFETY: it passes every call on.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(block, layout) }
-    }
-}
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 mod on_the_double {
     use super::*;
@@ -419,9 +383,9 @@ mod on_the_double {
         let (before, mut allocations) = (read(), 0);
         for number in 0..PUTS {
             let _ = station.insist(|lane| {
-                let start = ALLOCATIONS.get();
+                let start = rucx_tests::allocations();
                 let sent = lane.put_short(&peer, number.to_ne_bytes()[..].into(), None);
-                allocations += ALLOCATIONS.get() - start;
+                allocations += rucx_tests::allocations() - start;
                 sent
             });
         }

@@ -32,7 +32,7 @@ pub fn a_peer_killed_while_the_lane_is_full_fails_only_its_link(subject: &Subjec
         links.iter().for_each(|_| _ = side.next_frame());
         side.barrier();
         side.rank.barrier();
-        let count = subject.scaled(1000) as u64;
+        let count = subject.layout.scaled(1000) as u64;
         match me {
             1 => side.rank.await_death(),
             2 => side.expect_fillers(links[0], count),

@@ -58,7 +58,7 @@ pub fn short_frames_arrive_with_every_header_and_length(subject: &Subject) {
         let mut frames = Vec::new();
         for count in [0, 1, 2, 3, 4, 5, 255] {
             if let Some(limit) = short_limit(side, count) {
-                let small = 0..limit.min(subject.scaled(130));
+                let small = 0..limit.min(subject.layout.scaled(130));
                 let lengths = small.chain(limit.saturating_sub(1)..=limit);
                 frames.extend(lengths.map(|len| (Form::Short, count, len)));
             }
@@ -140,7 +140,7 @@ pub fn frames_of_all_forms_keep_their_order_in_both_directions(subject: &Subject
         let limits = side.lane.caps().send;
         let frames = |sender: usize| {
             let mut dice = Rng::with_seed(sender as u64);
-            (0..subject.scaled(5000) as u64).map(move |seed| {
+            (0..subject.layout.scaled(5000) as u64).map(move |seed| {
                 let (form, count, len) = match dice.u8(..20) {
                     0 if limits.zcopy > 0 => {
                         (Form::Zcopy, 3, dice.usize(1..=limits.zcopy.min(100_000)))

@@ -64,7 +64,7 @@ pub fn channels_are_separate_links(subject: &Subject) {
 
 pub fn simultaneous_connects_make_one_link(subject: &Subject) {
     subject.run(2, |mut side| {
-        for channel in 0..subject.scaled(60) as u32 {
+        for channel in 0..subject.layout.scaled(60) as u32 {
             side.rank.barrier();
             // Either both dial before either looks, or one side gets a head start of some turns.
             let lead = if side.rank.id() == channel as usize % 2 {
@@ -92,7 +92,7 @@ pub fn simultaneous_connects_make_one_link(subject: &Subject) {
 
 pub fn a_disconnect_is_silent_here_and_reported_there(subject: &Subject) {
     subject.run(2, |mut side| {
-        for round in 0..subject.scaled(40) {
+        for round in 0..subject.layout.scaled(40) {
             let link = side.link_up(0);
             assert!(link.0 < 8, "indices are not reused");
             if side.rank.id() == round % 2 {
@@ -114,7 +114,7 @@ pub fn a_disconnect_is_silent_here_and_reported_there(subject: &Subject) {
 pub fn a_new_dial_takes_the_old_link_down_first(subject: &Subject) {
     subject.run(2, |mut side| {
         let mut link = side.link_up(0);
-        for round in 0..subject.scaled(40) as u64 {
+        for round in 0..subject.layout.scaled(40) as u64 {
             // The other side looks only once the new dial has begun.
             if side.rank.id() as u64 == round / 2 % 2 {
                 side.rank.barrier();
@@ -136,7 +136,7 @@ pub fn a_new_dial_takes_the_old_link_down_first(subject: &Subject) {
 
 pub fn what_was_sent_before_leaving_arrives_before_the_link_goes_down(subject: &Subject) {
     subject.run(2, |mut side| {
-        let (link, count) = (side.link_up(0), subject.scaled(300) as u64);
+        let (link, count) = (side.link_up(0), subject.layout.scaled(300) as u64);
         // Otherwise the receiver may see the sender leave while it still polls in the last barrier.
         side.rank.barrier();
         if side.is_receiver() {
@@ -155,7 +155,7 @@ pub fn what_was_sent_before_leaving_arrives_before_the_link_goes_down(subject: &
 pub fn several_peers_are_told_apart(subject: &Subject) {
     subject.run(3, |mut side| {
         let links: Vec<_> = (0..3).map(|rank| side.connect(rank, 0)).collect();
-        let (me, count) = (side.rank.id() as u64, subject.scaled(300) as u64);
+        let (me, count) = (side.rank.id() as u64, subject.layout.scaled(300) as u64);
         for number in 0..count {
             for &link in &links {
                 side.send(link, Form::Bcopy, &Header::new(0, [me, number]), &[]);

@@ -12,12 +12,12 @@ mod sleep;
 mod strangers;
 mod tcp_limits;
 
-use rucx_tests::Tiny;
-use side::{Layout, Subject, builtin};
+use rucx_tests::{Layout, Tiny, cases};
+use side::{Subject, builtin};
 use std::sync::Arc;
 
 /// Makes a `#[test]` of each case in a group.
-macro_rules! cases {
+macro_rules! group {
     ($marks:tt frames) => { cases!($marks frames:
         the_capabilities_are_those_that_are_tested
         short_frames_arrive_with_every_header_and_length
@@ -73,14 +73,6 @@ macro_rules! cases {
         a_disconnect_releases_the_callers_memory);
     };
     ($marks:tt masked) => { cases!($marks rma: masked_atomics_match_the_model); };
-    ($marks:tt $file:ident: $($case:ident)+) => { $(cases!(@one $marks $file $case);)+ };
-    (@one [$(#[$mark:meta])*] $file:ident $case:ident) => {
-        #[test]
-        $(#[$mark])*
-        fn $case() {
-            crate::$file::$case(&SUBJECT)
-        }
-    };
 }
 
 /// Makes a module that runs groups of cases on one lane, each list with its attributes.
@@ -94,7 +86,7 @@ macro_rules! lane {
                 driver: $driver,
                 groups: &[$($(stringify!($group)),+),+],
             };
-            $($(cases!($marks $group);)+)+
+            $($(group!($marks $group);)+)+
         }
     };
 }

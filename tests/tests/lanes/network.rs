@@ -1,7 +1,7 @@
 //! The `tcp` lane and listeners between hosts that the test makes: odd addresses, filters and cuts.
 
-use crate::side::{Form, Layout, Side, Subject, builtin};
-use rucx_tests::{Network, Rank, pattern, wait_for};
+use crate::side::{Form, Side, Subject, builtin};
+use rucx_tests::{Layout, Network, Rank, pattern, wait_for};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 use ucs::{ErrorKind, Settings};

@@ -1,25 +1,13 @@
 //! One rank's lane, driven as the contract says that a worker drives it.
 
 use crate::log::{Frame, Log};
-use rucx_tests::{PATIENCE, Patience, Rank, Ranks, assert_same, pattern};
+use rucx_tests::{Layout, PATIENCE, Patience, Rank, assert_same, pattern};
 use std::sync::Arc;
 use std::time::Duration;
 use ucs::codec::Reader;
 use ucs::event::wait_readable;
 use ucs::{Error, Settings};
 use uct::{Armed, Driver, Header, Identity, Lane, Link, Sent};
-
-/// Where a lane's workers run.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Layout {
-    /// One worker plays both parts.
-    Alone,
-    Threads,
-    Processes,
-    /// Processes on RDMA devices, which may be emulated and slow.
-    #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
-    Devices,
-}
 
 /// The lane under test.
 pub struct Subject {
@@ -42,26 +30,11 @@ pub fn builtin(name: &str) -> Arc<dyn Driver> {
 }
 
 impl Subject {
-    /// A count or a size, cut down for a slow lane.
-    pub fn scaled(&self, full: usize) -> usize {
-        match self.layout {
-            Layout::Alone | Layout::Threads | Layout::Processes => full,
-            #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
-            Layout::Devices => full.div_ceil(10),
-        }
-    }
-
-    pub fn ranks(&self, count: usize) -> Ranks {
-        match self.layout {
-            Layout::Alone => Ranks::new(1),
-            Layout::Threads => Ranks::new(count).in_one_process(),
-            _ => Ranks::new(count),
-        }
-    }
-
     /// Runs `body` on workers that know each other's addresses and have no link yet.
     pub fn run(&self, count: usize, body: impl Fn(Side<'_>) + Sync) {
-        self.ranks(count).run(|rank| body(Side::open(self, rank)));
+        self.layout
+            .ranks(count)
+            .run(|rank| body(Side::open(self, rank)));
     }
 
     /// Runs `body` on two workers with a link that has carried a frame. Both stay until both are done.

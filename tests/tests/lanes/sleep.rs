@@ -85,7 +85,7 @@ pub fn a_sleeper_sees_a_link_come_and_go(subject: &Subject) {
 
 pub fn no_wakeup_is_lost_in_sleeping_round_trips(subject: &Subject) {
     subject.linked(|side, link| {
-        for number in 0..subject.scaled(4000) as u64 {
+        for number in 0..subject.layout.scaled(4000) as u64 {
             if side.rank.id() as u64 == number % 2 {
                 side.say(link, number);
             } else {

@@ -1,13 +1,13 @@
 //! Dials that must lead nowhere. Those that could reach a socket of someone else's run in a
 //! network namespace of their own.
 
-use crate::side::{Form, Layout, Side, Subject};
-use rucx_tests::Namespace;
+use crate::side::{Form, Side, Subject};
+use rucx_tests::{Layout, Namespace};
 use uct::{Header, Identity, Link, WorkerId};
 
 fn isolated(subject: &Subject, body: impl Fn(Side<'_>) + Sync) {
     let namespace = (subject.layout == Layout::Processes).then(Namespace::create);
-    let mut ranks = subject.ranks(2);
+    let mut ranks = subject.layout.ranks(2);
     if let Some(namespace) = &namespace {
         ranks = ranks.wrap(0, namespace.wrapper());
         ranks = ranks.wrap(1, namespace.wrapper());
