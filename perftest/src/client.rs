@@ -26,7 +26,7 @@ const TOUR_LIMIT: Duration = Duration::from_secs(14);
 pub fn run(command: &Command) -> Result<()> {
     let launched = Instant::now();
     let Plan { jobs, skipped } = Plan::new(command)?;
-    let mut report = Report::new(command, jobs.len())?;
+    let mut report = Report::new(command, &jobs)?;
     let threads = jobs.iter().map(|job| job.spec.threads).max().unwrap_or(1);
     let (mut cpus, mut child) = (command.cpus.clone().unwrap_or_default(), None);
     let socket = match &command.mode {

@@ -83,10 +83,14 @@ impl Direct {
         round: &Range<u64>,
         meter: &mut Meter<'_>,
     ) -> Result<()> {
-        meter.run(round.clone(), |number| {
-            self.copy(from, to, self.slots.offset(round, number));
-            Ok(())
-        })
+        meter.run(
+            round.clone(),
+            #[inline(always)]
+            |number| {
+                self.copy(from, to, self.slots.offset(round, number));
+                Ok(())
+            },
+        )
     }
 }
 

@@ -137,9 +137,14 @@ fn frame_limits(spec: &Spec, caps: &Caps) -> Result<(Limits, usize)> {
             "-H {header}: a lane's header is 0, 8, 16, 24 or 32 bytes, and part of -s {size}"
         ));
     }
+    if size == header && spec.form == Some(Form::Zcopy) && caps.send.zcopy > 0 {
+        return Err(error!(
+            Unsupported,
+            "a zcopy frame needs bytes after its header; raise -s {size} or lower -H"
+        ));
+    }
     let limits = Limits {
         short: caps.send.short.saturating_sub(header.saturating_sub(8)),
-        zcopy: if size > header { caps.send.zcopy } else { 0 },
         ..caps.send
     };
     Ok((limits, size - header))

@@ -1,4 +1,4 @@
-//! Times iterations at almost no cost to them: the clock is read about once in ten microseconds.
+//! Times iterations at almost no cost to them: the clock is read once in a batch of many.
 //!
 //! Averages come from the whole time. A latency percentile comes from single iterations, timed at
 //! irregular distances, less the cost of reading the clock. In a burst no iteration has a time of
@@ -10,7 +10,9 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 use ucs::Result;
 
-const BATCH: Duration = Duration::from_micros(10);
+/// A batch lasts as long as this many readings of the clock, which are slow on some machines.
+const READINGS_PER_BATCH: u32 = 1000;
+const SHORTEST_BATCH: Duration = Duration::from_micros(20);
 const INTERVAL: Duration = Duration::from_secs(1);
 /// How many samples should lie beyond the percentile.
 const TAIL: f64 = 128.0;
@@ -61,7 +63,10 @@ pub struct Meter<'a> {
     rank: f64,
     /// Whether single iterations are timed.
     singles: bool,
+    /// In a burst a batch is whole windows: part of one would time only the posting.
+    step: u64,
     longest_batch: u64,
+    batch: Duration,
     clock_cost: Duration,
     /// Picoseconds per iteration.
     histogram: Histogram<u64>,
@@ -83,16 +88,19 @@ impl<'a> Meter<'a> {
         let tail = spec.rank.min(100.0 - spec.rank) / 100.0;
         let mut readings = [(); 31].map(|()| Instant::now().elapsed());
         readings.sort();
+        let clock_cost = readings[readings.len() / 2];
         Self {
             total,
             trips: trips.into(),
             rank: spec.rank,
             singles,
+            step: spec.window as u64,
             longest_batch: match singles {
                 true => (total as f64 * tail / TAIL) as u64,
                 false => u64::MAX,
             },
-            clock_cost: readings[readings.len() / 2],
+            batch: SHORTEST_BATCH.max(clock_cost * READINGS_PER_BATCH),
+            clock_cost,
             // Up to an hour, allocated now so that recording never does.
             histogram: Histogram::new_with_max(1 << 52, 3).expect("the bounds are valid"),
             samples: 0,
@@ -122,7 +130,7 @@ impl<'a> Meter<'a> {
         round: Range<u64>,
         mut iteration: impl FnMut(u64) -> Result<()>,
     ) -> Result<()> {
-        let (mut next, mut batch) = (round.start, 1);
+        let (mut next, mut batch) = (round.start, self.step);
         self.batch_start = Instant::now();
         while next < round.end {
             let count = batch.min(round.end - next);
@@ -153,11 +161,10 @@ impl<'a> Meter<'a> {
             (self.report)(figures);
             self.reported = (self.done, elapsed);
         }
-        let fitting =
-            BATCH.as_nanos() as f64 * self.done as f64 / (elapsed.as_nanos() as u64 + 1) as f64;
+        let fitting = self.batch.div_duration_f64(elapsed) * self.done as f64;
         let fitting = (fitting as u64).min(self.longest_batch);
         let next = match (self.singles, count) {
-            (false, _) => fitting.max(1),
+            (false, _) => fitting.max(1).next_multiple_of(self.step),
             // A fixed distance could keep meeting, or missing, something periodic in a lane.
             (true, 1) => {
                 fitting + (self.samples.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 61).min(fitting)

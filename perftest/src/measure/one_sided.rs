@@ -146,12 +146,14 @@ impl<A: Access + 'static> OneSided<A> {
         meter: &mut Meter<'_>,
     ) -> Result<()> {
         let (access, mask) = (&mut self.access, self.mask);
-        meter.run(round.clone(), |number| {
-            match access.fetch(operation, number)? {
+        meter.run(
+            round.clone(),
+            #[inline(always)]
+            |number| match access.fetch(operation, number)? {
                 old if old == number & mask => Ok(()),
                 old => Err(wrong_word("an atomic fetched", old, number & mask)),
-            }
-        })
+            },
+        )
     }
 
     fn is_written_to(&self) -> bool {

@@ -111,17 +111,22 @@ impl Leader<'_> {
 
     /// Warms up with ever longer runs, and returns how many iterations fill `budget`.
     fn calibrate(&mut self, budget: Duration) -> Result<u64> {
-        let mut time = |count| {
+        let mut time = |count| -> Result<_> {
             let started = Instant::now();
-            self.run(count, &mut |_| {}).map(|_| started.elapsed())
+            let figures = self.run(count, &mut |_| {})?;
+            let measured = Duration::from_secs_f64(figures.overall.seconds * count as f64);
+            Ok((started.elapsed(), measured))
         };
         // The first iteration connects and touches pages, so it says little unless it is very slow.
-        if time(1)? > budget * 5 {
+        if time(1)?.0 > budget * 5 {
             return Ok(1);
         }
-        let mut count = 1;
+        let (mut count, mut fixed) = (1, Duration::MAX);
         loop {
-            let share = time(count)?.div_duration_f64(budget);
+            // Announcing a round costs the same at any count, and checking its bytes does not.
+            let (whole, measured) = time(count)?;
+            fixed = fixed.min(whole.saturating_sub(measured));
+            let share = (whole - fixed).div_duration_f64(budget);
             if share > 0.125 {
                 return Ok((count as f64 / share).ceil() as u64);
             }

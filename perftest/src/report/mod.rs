@@ -51,8 +51,8 @@ pub struct Report<'a> {
 }
 
 impl<'a> Report<'a> {
-    /// A report on `jobs` tests. A plot that cannot be written is an error now, not after them.
-    pub fn new(command: &'a Command, jobs: usize) -> Result<Self> {
+    /// A report on `jobs`. A plot that cannot be written is an error now, not after them.
+    pub fn new(command: &'a Command, jobs: &[Job]) -> Result<Self> {
         if let Some(path) = &command.plot {
             let existed = path.symlink_metadata().is_ok();
             let opened = File::options().append(true).create(true).open(path);
@@ -63,8 +63,8 @@ impl<'a> Report<'a> {
         }
         Ok(Self {
             command,
-            table: (command.format != Format::Json).then(|| Table::new(command)),
-            progress: Progress::new(jobs),
+            table: (command.format != Format::Json).then(|| Table::new(command, jobs)),
+            progress: Progress::new(jobs.len()),
             running: None,
             outcomes: Vec::new(),
             skipped: Vec::new(),

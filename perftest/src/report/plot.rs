@@ -7,7 +7,6 @@ use ucs::settings::format_size;
 const PANEL: (f64, f64) = (520.0, 340.0);
 /// The area within the axes: left, top, right and bottom.
 const FRAME: [f64; 4] = [64.0, 58.0, 500.0, 290.0];
-const BANDS: [&str; 4] = ["#e3eefa", "#fcefdc", "#e4f4e4", "#f1e6f5"];
 const CURVE: &str = "#1f5fa8";
 
 /// The whole picture, one sweep below the other.
@@ -148,11 +147,13 @@ fn bands(ranges: &[(String, usize)], across: &Axis) -> String {
         .chain([right])
         .collect();
     let (mut svg, mut labels_end) = (String::new(), f64::MIN);
-    for (((name, _), edges), colour) in ranges
-        .iter()
-        .zip(edges.windows(2))
-        .zip(BANDS.iter().cycle())
-    {
+    for ((name, _), edges) in ranges.iter().zip(edges.windows(2)) {
+        let colour = match name.as_str() {
+            "short" => "#e3eefa",
+            "bcopy" => "#fcefdc",
+            "zcopy" => "#e4f4e4",
+            _ => "#f1e6f5",
+        };
         let (x, width, height) = (edges[0], edges[1] - edges[0], bottom - top);
         if width > 0.0 {
             svg += &format!(

@@ -52,16 +52,19 @@ pub struct Table<'a> {
     command: &'a Command,
     csv: bool,
     sweep: bool,
+    /// Whether every test measures a latency.
+    latency: bool,
     /// The last header printed. It is repeated when a test needs another.
     header: String,
 }
 
 impl<'a> Table<'a> {
-    pub fn new(command: &'a Command) -> Self {
+    pub fn new(command: &'a Command, jobs: &[Job]) -> Self {
         Self {
             command,
             csv: command.format == Format::Csv,
             sweep: command.sweep.is_some() || command.is_tour(),
+            latency: jobs.iter().all(|job| job.spec.measures_latency()),
             header: String::new(),
         }
     }
@@ -167,7 +170,7 @@ impl<'a> Table<'a> {
     }
 
     fn table_header(&self, spec: &Spec) -> String {
-        let time = match spec.measures_latency() {
+        let time = match self.latency {
             true => " latency (usec)",
             false => "overhead (usec)",
         };

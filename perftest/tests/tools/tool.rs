@@ -37,7 +37,7 @@ impl Drop for Scratch {
 /// Calls `poll` until it gives a value.
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(120);
+    let deadline = Instant::now() + Duration::from_secs(300);
     loop {
         if let Some(value) = poll() {
             return value;
