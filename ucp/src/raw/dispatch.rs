@@ -6,9 +6,9 @@
 use super::{EndpointId, Envelope, Guard, RequestId, Restore};
 use crate::ConnectionRequest;
 use crate::engine::endpoint::closed;
-use crate::engine::{connect, lifecycle};
 use crate::engine::request::Due;
 use crate::engine::state::Event;
+use crate::engine::{connect, lifecycle};
 use crate::proto::am::{self, Arrival};
 use crate::proto::credit::OVERHEAD;
 use foldhash::HashMap;
