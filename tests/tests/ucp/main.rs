@@ -94,6 +94,7 @@ macro_rules! group {
     ($marks:tt rdma) => {
         cases!($marks rdma:
             a_buffer_inside_a_region_takes_zcopy_unregistered
+            a_send_that_was_given_up_is_never_read
             a_large_transfer_is_striped_and_a_fence_covers_both_rails
             with_little_locked_memory_transfers_are_copied);
     };

@@ -1,6 +1,6 @@
 //! What is particular to lanes with devices: registration, rails, small queues and many peers.
 
-use crate::peer::{Peer, Subject, assert_fails};
+use crate::peer::{Peer, Subject, assert_fails, drive};
 use crate::rma::check_fences;
 use crate::sizes::send_each;
 use rucx_tests::{Tiny, assert_pattern, pattern};
@@ -194,4 +194,35 @@ mod devices {
                 rank.barrier_with(|| workers.iter().map(ucp::Worker::progress).sum());
             });
     }
+}
+
+pub fn a_send_that_was_given_up_is_never_read(subject: &Subject) {
+    subject.in_step(|sender, receiver| {
+        let (len, both) = (subject.large(), [sender, receiver]);
+        let endpoint = sender.connect(receiver.address()).unwrap();
+        let region = sender.context().allocate(len).unwrap();
+        // The key of a region outlives the send, and that of a plain buffer does not.
+        let (part, plain) = (region.part(..).unwrap(), vec![0; len]);
+        for source in [ucp::Source::from(&part), ucp::Source::from(&plain)] {
+            let claimed = std::cell::OnceCell::new();
+            let left = sender.scope(|scope| {
+                scope.send(&endpoint, 1, source)?;
+                drive(&both, "the envelope", || receiver.probe(1).is_some());
+                claimed.set(receiver.try_claim(1).unwrap()).unwrap();
+                Err::<(), _>(ucp::Error::new(ErrorKind::Io, "left early"))
+            });
+            assert_fails(left, ErrorKind::Io);
+            let (mut behind, mut seen) = (
+                endpoint.start_send(2, vec![0]),
+                receiver.start_recv(2, vec![0]),
+            );
+            drive(&both, "the message behind it", || {
+                behind.is_done() && seen.is_done()
+            });
+            let mut receive = claimed.into_inner().unwrap().start_recv(vec![0; len]);
+            drive(&both, "the receive", || receive.is_done());
+            assert_fails(receive.wait().0, ErrorKind::Canceled);
+            endpoint.check().unwrap();
+        }
+    });
 }
