@@ -165,7 +165,10 @@ impl<M: Mode> RemoteRegion<M> {
     pub fn put<'a>(&self, offset: usize, data: impl Into<Source<'a>>) -> Result<()> {
         let data = data.into().raw();
         self.endpoint
-            .run(|guard| self.begin_put(guard, offset, data, None))
+            .run(
+                #[inline(always)]
+                |guard| self.begin_put(guard, offset, data, None),
+            )
             .map(drop)
     }
 
@@ -188,7 +191,10 @@ impl<M: Mode> RemoteRegion<M> {
     pub fn get<'a>(&self, offset: usize, into: impl Into<Destination<'a>>) -> Result<()> {
         let into = into.into().raw();
         self.endpoint
-            .run(|guard| self.begin_get(guard, offset, into))
+            .run(
+                #[inline(always)]
+                |guard| self.begin_get(guard, offset, into),
+            )
             .map(drop)
     }
 
@@ -229,15 +235,18 @@ impl<M: Mode> RemoteRegion<M> {
     pub fn apply<W: Word>(&self, offset: usize, op: AtomicOp, operand: W) -> Result<()> {
         let atomic = word_atomic(Some(op), operand, operand);
         self.endpoint
-            .run(|guard| {
-                guard.atomic(
-                    self.endpoint.id,
-                    atomic,
-                    &self.key,
-                    self.address(offset),
-                    None,
-                )
-            })
+            .run(
+                #[inline(always)]
+                |guard| {
+                    guard.atomic(
+                        self.endpoint.id,
+                        atomic,
+                        &self.key,
+                        self.address(offset),
+                        None,
+                    )
+                },
+            )
             .map(drop)
     }
 
@@ -254,7 +263,10 @@ impl<M: Mode> RemoteRegion<M> {
     #[inline(always)]
     pub fn fetch<W: Word>(&self, offset: usize, op: AtomicOp, operand: W) -> Result<W> {
         self.endpoint
-            .run(|guard| self.begin_fetch(guard, offset, word_atomic(Some(op), operand, operand)))
+            .run(
+                #[inline(always)]
+                |guard| self.begin_fetch(guard, offset, word_atomic(Some(op), operand, operand)),
+            )
             .map(|done| old_word(&done))
     }
 
@@ -262,7 +274,10 @@ impl<M: Mode> RemoteRegion<M> {
     #[inline(always)]
     pub fn compare_swap<W: Word>(&self, offset: usize, expected: W, new: W) -> Result<W> {
         self.endpoint
-            .run(|guard| self.begin_fetch(guard, offset, word_atomic(None, new, expected)))
+            .run(
+                #[inline(always)]
+                |guard| self.begin_fetch(guard, offset, word_atomic(None, new, expected)),
+            )
             .map(|done| old_word(&done))
     }
 

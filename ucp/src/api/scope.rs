@@ -244,9 +244,11 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         data: impl Into<Source<'scope>>,
     ) -> Result<()> {
         let data = data.into().raw();
-        self.plain(&remote.endpoint, |guard| {
-            remote.begin_put(guard, offset, data, None)
-        })
+        self.plain(
+            &remote.endpoint,
+            #[inline(always)]
+            |guard| remote.begin_put(guard, offset, data, None),
+        )
     }
 
     /// Begins a [`RemoteRegion::put_notify`].
@@ -272,9 +274,11 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         into: impl Into<Destination<'scope>>,
     ) -> Result<()> {
         let into = into.into().raw();
-        self.plain(&remote.endpoint, |guard| {
-            remote.begin_get(guard, offset, into)
-        })
+        self.plain(
+            &remote.endpoint,
+            #[inline(always)]
+            |guard| remote.begin_get(guard, offset, into),
+        )
     }
 
     /// Begins a [`RemoteRegion::fetch`].

@@ -63,12 +63,14 @@ impl Guard<'_> {
     /// A put into a mapping.
     #[inline(always)]
     pub fn try_put(&self, endpoint: EndpointId, data: View<'_>, key: &Key, address: u64) -> bool {
-        self.enter(|engine| put::direct(&mut engine.state, endpoint.0, data, key, address))
-            == Some(true)
+        self.enter(
+            #[inline(always)]
+            |engine| put::direct(&mut engine.state, endpoint.0, data, key, address),
+        ) == Some(true)
     }
 
     /// Writes at `address` of the key's region; then the target is told `notify`.
-    #[inline]
+    #[inline(always)]
     pub fn put(
         &self,
         endpoint: EndpointId,
@@ -78,9 +80,8 @@ impl Guard<'_> {
         notify: Option<u32>,
     ) -> Started {
         if notify.is_none()
-            && data
-                .as_flat()
-                .is_some_and(|flat| self.try_put(endpoint, flat.view(), key, address))
+            && let Some(flat) = data.as_flat()
+            && self.try_put(endpoint, flat.view(), key, address)
         {
             return Started::done(data.len(), 0);
         }
@@ -96,16 +97,17 @@ impl Guard<'_> {
         key: &Key,
         address: u64,
     ) -> bool {
-        self.enter(|engine| get::direct(&mut engine.state, endpoint.0, into, key, address))
-            == Some(true)
+        self.enter(
+            #[inline(always)]
+            |engine| get::direct(&mut engine.state, endpoint.0, into, key, address),
+        ) == Some(true)
     }
 
     /// Reads from `address` of the key's region.
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, endpoint: EndpointId, into: Buffer, key: &Key, address: u64) -> Started {
-        if into
-            .as_flat()
-            .is_some_and(|flat| self.try_get(endpoint, flat, key, address))
+        if let Some(flat) = into.as_flat()
+            && self.try_get(endpoint, flat, key, address)
         {
             return Started::done(into.len(), 0);
         }
@@ -121,12 +123,15 @@ impl Guard<'_> {
         key: &Key,
         address: u64,
     ) -> Option<u64> {
-        self.enter(|engine| atomic::direct(&mut engine.state, endpoint.0, atomic, key, address))?
+        self.enter(
+            #[inline(always)]
+            |engine| atomic::direct(&mut engine.state, endpoint.0, atomic, key, address),
+        )?
     }
 
     /// An atomic. With `reply`, which may be empty, the old value is stored there and is the
     /// completion's value. Without, it is never pending: it may be done while still queued.
-    #[inline]
+    #[inline(always)]
     pub fn atomic(
         &self,
         endpoint: EndpointId,
