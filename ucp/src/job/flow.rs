@@ -244,7 +244,12 @@ impl Inflow<'_> {
     /// Waits for the next chunk; `None` is the end of the flow. A time-out loses nothing.
     pub fn next_chunk(&mut self) -> Result<Option<Chunk>> {
         let (peers, rank) = (&self.job.peers, self.channel.rank);
-        peers.wait_for(rank, peers.deadline(), || self.is_ready().then_some(()))?;
+        let awaited = || format!("a chunk from rank {rank}");
+        // A death counts only once the channel reports it, behind the chunks that were sent.
+        peers.wait(peers.deadline(), awaited, || {
+            let ready = self.is_ready().then_some(Ok(()));
+            ready.or_else(|| peers.left(rank).cloned().map(Err))
+        })?;
         let len = match self.arrived.take() {
             Some(Ok(Some(len))) if len <= self.room.len() => len,
             Some(Ok(None)) | None => {

@@ -250,6 +250,11 @@ impl Peers {
         self.all[rank].gone.get()
     }
 
+    /// As [`Peers::gone`], for a rank that has said goodbye.
+    pub fn left(&self, rank: usize) -> Option<&Error> {
+        self.gone(rank).filter(|_| self.all[rank].left.get())
+    }
+
     pub fn is_alone(&self) -> bool {
         self.gone.get() + 1 >= self.size()
     }
@@ -407,7 +412,10 @@ impl Peers {
         if self.has_left.replace(true) || self.pid != std::process::id() {
             return;
         }
-        let mut open = self.channels.take();
+        let deadline = Instant::now() + LINGER;
+        // The goodbye travels on another link than the flows, and must not overtake them.
+        close_all(self.channels.take(), deadline);
+        let mut open = Vec::new();
         for rank in self.connected.take() {
             let (peer, Ok(endpoint)) = (&self.all[rank], self.endpoint(rank)) else {
                 continue;
@@ -418,12 +426,15 @@ impl Peers {
                 open.extend(peer.lent.get().into_iter().chain([endpoint]).cloned());
             }
         }
-        let deadline = Instant::now() + LINGER;
-        let closes: Vec<_> = open.into_iter().map(Endpoint::start_close).collect();
-        for close in closes {
-            if let Ok(Err(cause)) = close.wait_until(deadline) {
-                tracing::debug!("leaving the job: {cause}");
-            }
+        close_all(open, deadline);
+    }
+}
+
+fn close_all(endpoints: Vec<Endpoint>, deadline: Instant) {
+    let closes: Vec<_> = endpoints.into_iter().map(Endpoint::start_close).collect();
+    for close in closes {
+        if let Ok(Err(cause)) = close.wait_until(deadline) {
+            tracing::debug!("leaving the job: {cause}");
         }
     }
 }

@@ -190,10 +190,11 @@ impl Root {
     fn time_out(&self) -> Error {
         let missing = (1..self.size).filter(|rank| !self.joined.contains_key(rank));
         let missing = name_ranks(&missing.collect::<Vec<_>>());
-        let hint = self.refusal.as_ref();
-        let hint = hint.map_or(String::new(), |why| {
-            format!("; a caller was turned away: {why}")
-        });
+        let hint = match (&self.refusal, self.listener.local_addr()) {
+            (Some(why), _) => format!("; a caller was turned away: {why}"),
+            (_, Ok(own)) if own.ip().is_loopback() => format!("; rank 0 listens on {own} only"),
+            _ => String::new(),
+        };
         error!(
             TimedOut,
             "start-up timed out without {missing} of {}{hint}", self.size

@@ -1,0 +1,189 @@
+//! The examples, under each way of starting a job. They check their own results.
+
+use crate::Ports;
+use rucx_tests::{Namespace, Network, PATIENCE};
+use std::net::TcpListener;
+use std::process::{Command, Output, Stdio};
+
+const GATHER: &str = env!("CARGO_BIN_EXE_job-gather");
+const GATHERED: &str = "[1, 1, 1, 1, 2, 2, 2, 2]\n";
+/// Each program, and how what it prints ends.
+const EXAMPLES: [(&str, &str); 3] = [
+    (GATHER, GATHERED),
+    (env!("CARGO_BIN_EXE_job-histogram"), " updates per second\n"),
+    (env!("CARGO_BIN_EXE_job-ring-allreduce"), " MB/s\n"),
+];
+
+/// A command that is ended, with all that it has started, if it takes too long.
+fn command(wrapper: &[String], words: &[&str]) -> Command {
+    let mut command = Command::new("timeout");
+    command.args(["-sKILL", &(2 * PATIENCE).as_secs().to_string()]);
+    command.args(wrapper).args(words).stdin(Stdio::null());
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+fn run(commands: impl IntoIterator<Item = Command>) -> Vec<Output> {
+    let start = |mut command: Command| command.spawn().unwrap();
+    let children: Vec<_> = commands.into_iter().map(start).collect();
+    let outputs = children.into_iter().map(|child| child.wait_with_output());
+    outputs.collect::<Result<_, _>>().unwrap()
+}
+
+/// Checks that all succeed and print one line between them, and returns what they logged.
+#[track_caller]
+fn expect(commands: impl IntoIterator<Item = Command>, ending: &str) -> String {
+    let outputs = run(commands);
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    let printed: String = outputs.iter().map(|it| text(&it.stdout)).collect();
+    let right = printed.ends_with(ending) && printed.lines().count() == 1;
+    let succeeded = outputs.iter().all(|it| it.status.success());
+    assert!(right && succeeded, "{outputs:#?}");
+    outputs.iter().map(|it| text(&it.stderr)).collect()
+}
+
+/// Runs each example from a file of three hosts, rank 0 last, and returns what each logged.
+#[track_caller]
+fn from_a_file(
+    host: impl Fn(usize) -> (String, u16, String),
+    wrapper: impl Fn(usize) -> Vec<String>,
+) -> [String; 3] {
+    let hosts = [2, 0, 1].map(|rank| {
+        let (hostname, port, ibdev) = host(rank);
+        serde_json::json!({"hostname": hostname, "port": port, "ibdev": ibdev, "rankid": rank})
+    });
+    let name = format!("rucx-network-{:x}.json", ucs::random::id().unwrap());
+    let path = std::env::temp_dir().join(name);
+    std::fs::write(&path, serde_json::json!({"hosts": hosts}).to_string()).unwrap();
+    let logs = EXAMPLES.map(|(program, ending)| {
+        let path = path.to_str().unwrap();
+        let start = |rank: usize| command(&wrapper(rank), &[program, path, &rank.to_string()]);
+        expect([2, 1, 0].map(start), ending)
+    });
+    std::fs::remove_file(path).unwrap();
+    logs
+}
+
+fn with_variables(program: &str, names: [&str; 2], ports: &Ports) -> [Command; 3] {
+    [2, 1, 0].map(|rank| {
+        let mut command = command(&[], &[program]);
+        command.env(names[0], rank.to_string()).env(names[1], "3");
+        command.env("MASTER_ADDR", "127.0.0.1");
+        command.env("MASTER_PORT", ports.first.to_string());
+        command
+    })
+}
+
+#[test]
+fn with_no_launcher_they_start_three_local_ranks() {
+    for (program, ending) in EXAMPLES {
+        assert_eq!(expect([command(&[], &[program])], ending), "");
+    }
+}
+
+#[test]
+fn they_run_from_a_file_whose_device_is_absent() {
+    let ports = Ports::reserve();
+    let host = |rank| ("localhost".into(), ports.first - rank as u16, "no_0".into());
+    for log in from_a_file(host, |_| Vec::new()) {
+        assert_eq!(log.matches("ibdev no_0 is absent").count(), 3, "{log}");
+    }
+}
+
+#[test]
+fn they_run_from_each_launcher_s_variables() {
+    let names = [
+        ["RANK", "WORLD_SIZE"],
+        ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+        ["SLURM_PROCID", "SLURM_NTASKS"],
+    ];
+    for ((program, ending), names) in EXAMPLES.into_iter().zip(names) {
+        expect(with_variables(program, names, &Ports::reserve()), ending);
+    }
+}
+
+#[test]
+fn the_launcher_s_own_store_may_hold_the_port() {
+    let ports = Ports::reserve();
+    let store = TcpListener::bind(("127.0.0.1", ports.first)).unwrap();
+    store.set_nonblocking(true).unwrap();
+    for announced in [true, false] {
+        let mut commands = with_variables(GATHER, ["RANK", "WORLD_SIZE"], &ports);
+        for command in &mut commands {
+            command.env("TORCHELASTIC_USE_AGENT_STORE", announced.to_string());
+        }
+        expect(commands, GATHERED);
+        assert_eq!(store.accept().is_ok(), !announced);
+    }
+}
+
+#[test]
+fn bad_arguments_and_variables_are_named() {
+    for (words, expected) in [
+        (&[GATHER, "network.json"][..], "NETWORK.json RANK"),
+        (&["env", "RUCX_JOB_TIMEOUT=soon", GATHER], "seconds"),
+        (
+            &["env", "PMI_FD=99", "PMI_RANK=0", "PMI_SIZE=1", GATHER],
+            "PMI_FD=99",
+        ),
+    ] {
+        let output = run([command(&[], words)]).remove(0);
+        let named = String::from_utf8_lossy(&output.stderr).contains(expected);
+        assert!(named && output.status.code() == Some(1), "{output:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs root and mpiexec.hydra"]
+fn they_run_under_hydra() {
+    // Hydra listens on every interface, and dials its own host's name.
+    let namespace = Namespace::create();
+    let hydra = |options: &[&str], program| {
+        let local = [
+            "mpiexec.hydra",
+            "-hosts",
+            "127.0.0.1",
+            "-localhost",
+            "127.0.0.1",
+        ];
+        let words = [&local, options, &["-n", "3", program]].concat();
+        [command(&namespace.wrapper(), &words)]
+    };
+    for (program, ending) in EXAMPLES {
+        expect(hydra(&[], program), ending);
+    }
+    expect(hydra(&["-pmi-port"], GATHER), GATHERED);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn they_run_across_three_network_namespaces() {
+    let network = Network::create(3);
+    let host = |rank| (Network::address(rank).to_string(), 7000, String::new());
+    let settings = ["env", "UCX_LOG_LEVEL=info"].map(String::from);
+    let wrapper = |rank: usize| [network.hosts[rank].wrapper(), settings.clone()].concat();
+    for log in from_a_file(host, wrapper) {
+        assert!(log.contains("uses the lane tcp"), "{log}");
+    }
+}
+
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
+mod rc_verbs {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs an RDMA device"]
+    fn they_run_on_the_device_that_the_file_names() {
+        let driver = rucx_tests::rdma::driver("rc_verbs", &[("MAX_RMA_RAILS", "4")]);
+        let (devices, ports) = (driver.unwrap().devices(), Ports::reserve());
+        let host = |rank: usize| {
+            let (device, _) = devices[rank % devices.len()].name.split_once(':').unwrap();
+            ("localhost".into(), ports.first - rank as u16, device.into())
+        };
+        let settings = ["env", "UCX_TLS=rc_verbs", "UCX_LOG_LEVEL=info"];
+        for log in from_a_file(host, |_| settings.map(String::from).into()) {
+            let right = log.contains("uses the lane rc_verbs") && !log.contains("ibdev");
+            assert!(right, "{log}");
+        }
+    }
+}
