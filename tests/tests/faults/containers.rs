@@ -47,7 +47,7 @@ fn work_together(side: &Side<'_>, lane: &str, notices: &[&str]) {
     }
     for notice in [NO_SHM, NO_PROC] {
         let times = output().matches(notice).count();
-        assert_eq!(times, notices.contains(&notice).into(), "{notice}");
+        assert_eq!(times, usize::from(notices.contains(&notice)), "{notice}");
     }
 }
 
