@@ -122,8 +122,9 @@ TEST(a_message_or_a_signal_wakes_an_armed_worker)
     OK(ucp_worker_get_efd(b.worker, &event.fd));
     DONE(ucp_tag_send_nbx(a.ep, out, SMALL, 1, PLAIN));
     DONE(ucp_tag_recv_nbx(b.worker, in, SMALL, 1, EXACT, PLAIN));
+    progress();
     UNTIL(armed(b.worker) && !poll(&event, 1, 0));
-    DONE(ucp_tag_send_nbx(a.ep, out, SMALL, 1, PLAIN));
+    CHECK(!ucp_tag_send_nbx(a.ep, out, SMALL, 1, PLAIN));
     CHECK(poll(&event, 1, 60000) == 1);
     OK(ucp_worker_signal(a.worker));
     OK(ucp_worker_wait(a.worker));

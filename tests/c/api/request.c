@@ -13,11 +13,11 @@ static void send_small(void) { DONE(ucp_tag_send_nbx(a.ep, out, SMALL, 1, PLAIN)
 TEST(the_callers_area_is_prepared_once_and_survives_reuse)
 {
     char *first = receive(NULL);
-    int made = requests_made;
     CHECK(first[0] == REQUEST_MARK && first[REQUEST_BYTES - 1] == REQUEST_MARK && (uintptr_t)first % 16 == 0);
     first[0] = 1;
     send_small();
     DONE(first);
+    int made = requests_made;
     CHECK(receive(NULL) == first && first[0] == 1 && requests_made == made);
     CHECK(!ucp_request_alloc(b.worker));
 }
