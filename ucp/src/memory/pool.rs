@@ -3,11 +3,12 @@
 use ucs::{Result, error};
 
 const SMALLEST: usize = 64;
-const CLASSES: usize = 13;
+/// Enough for all that a lane sends eagerly by default.
+const CLASSES: usize = 14;
 /// What each class may keep while it is idle.
 const SPARE_BYTES: usize = 1 << 20;
 
-/// Spare vectors whose capacities are the powers of two from 64 B to 256 KiB.
+/// Spare vectors whose capacities are the powers of two from 64 B to 512 KiB.
 #[derive(Default)]
 pub(crate) struct Pool([Vec<Vec<u8>>; CLASSES]);
 
