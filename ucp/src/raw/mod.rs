@@ -241,7 +241,10 @@ impl Guard<'_> {
     /// One turn of the engine, and then what it made due. Returns how much happened.
     #[inline(always)]
     pub fn progress(&self) -> usize {
-        match self.enter(|engine| (engine.progress(), engine.has_calls())) {
+        match self.enter(
+            #[inline(always)]
+            |engine| (engine.progress(), engine.has_calls()),
+        ) {
             None | Some((0, false)) => 0,
             Some((count, false)) => {
                 self.wake_watchers();
@@ -327,8 +330,11 @@ impl Guard<'_> {
     #[inline(always)]
     fn attach(&self, id: RequestId, waiter: Waiter) -> bool {
         // The old waiter may be a waker, and is dropped outside the engine.
-        self.enter(|engine| engine.state.requests.attach(id.0, waiter))
-            .is_some()
+        self.enter(
+            #[inline(always)]
+            |engine| engine.state.requests.attach(id.0, waiter),
+        )
+        .is_some()
     }
 
     /// Hands the completion to `hook` in a later dispatch, and says whether it will.

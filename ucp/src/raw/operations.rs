@@ -214,9 +214,10 @@ impl Guard<'_> {
             Header::new(wire::TAG, [tag]),
             data.len().wrapping_add(credit::OVERHEAD),
         );
-        self.enter(|engine| {
-            send::immediate(engine, endpoint.0, Operation::Tag, &header, data, cost)
-        })?
+        self.enter(
+            #[inline(always)]
+            |engine| send::immediate(engine, endpoint.0, Operation::Tag, &header, data, cost),
+        )?
     }
 
     /// Sends a tagged message. With `sync` it completes only once a receive has matched it.
@@ -245,7 +246,10 @@ impl Guard<'_> {
     /// Receives the oldest message whose tag equals `tag` under `mask`.
     #[inline(always)]
     pub fn tag_receive(&self, tag: u64, mask: u64, into: Buffer) -> Started {
-        self.begin(|engine| tag::receive(engine, into, tag, mask))
+        self.begin(
+            #[inline(always)]
+            |engine| tag::receive(engine, into, tag, mask),
+        )
     }
 
     /// The oldest waiting message that fits, with its tag and length. With `claim` only
@@ -270,7 +274,10 @@ impl Guard<'_> {
     /// An active message in one frame, with no header and no reply endpoint. As [`Guard::try_tag_send`].
     #[inline(always)]
     pub fn try_am_send(&self, endpoint: EndpointId, id: u16, data: View<'_>) -> Option<Started> {
-        self.enter(|engine| am::immediate(engine, endpoint.0, id, data))?
+        self.enter(
+            #[inline(always)]
+            |engine| am::immediate(engine, endpoint.0, id, data),
+        )?
     }
 
     /// Sends an active message. The header is copied.
