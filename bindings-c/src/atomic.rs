@@ -96,10 +96,10 @@ impl Atomic {
                 compare: 0,
             }),
             None if self.reply.is_null() => None,
-            // SAFETY: the caller's promise.
             None => Some(WordAtomic {
                 op: None,
                 wide,
+                // SAFETY: the caller's promise.
                 operand: unsafe { load(self.reply, wide) },
                 compare: value,
             }),

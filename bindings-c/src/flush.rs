@@ -86,12 +86,9 @@ pub unsafe extern "C" fn ucp_worker_flush(worker: ucp_worker_h) -> ucs_status_t 
 /// On each endpoint, later puts, gets and atomics take effect after the earlier ones. It never waits.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_fence(worker: ucp_worker_h) -> ucs_status_t {
-    // SAFETY: the worker is live.
     status(|| {
-        unsafe { object(worker) }?
-            .core
-            .lock()
-            .fence_all()
-            .map_err(report)
+        // SAFETY: the worker is live.
+        let worker = unsafe { object(worker) }?;
+        worker.core.lock().fence_all().map_err(report)
     })
 }

@@ -35,6 +35,7 @@ pub(crate) struct Loans {
 
 impl Loans {
     pub(crate) fn new(alignment: usize) -> Result<Self> {
+        let alignment = alignment.max(1);
         if !alignment.is_power_of_two() {
             return Err(invalid("am_alignment must be a power of two"));
         }
@@ -77,10 +78,10 @@ impl Loans {
         }) = self.shown.get().filter(|shown| shown.data.as_ptr() == data)
         {
             self.shown.set(None);
-            // SAFETY: `show` borrows the envelope for as long as it is in the cell.
             return Ok(Loan {
                 bytes: Vec::new(),
                 length,
+                // SAFETY: `show` borrows the envelope for as long as it is in the cell.
                 envelope: unsafe { envelope.as_ref() }.copied(),
             });
         }

@@ -4,12 +4,12 @@
 use crate::abi::ucs_status_t::{self as Status, *};
 use crate::abi::{ucp_op_attr::*, *};
 use crate::argument::{has, not_null};
-use crate::boundary::{Result, Returned, invalid, report};
+use crate::boundary::{Result, Returned, enter, invalid, report};
 use crate::datatype::{self, BYTES, Direction};
 use crate::region::check_host;
 use crate::request::{Callback, Holder, PREFIX, Request};
 use crate::worker::Worker;
-use std::ffi::c_void;
+use std::ffi::{c_uint, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 use ucp::raw::{Buffer, Guard, Started};
@@ -144,17 +144,15 @@ pub(crate) unsafe fn settle(
     // SAFETY: the caller's promise.
     unsafe {
         match started {
-            Started::Pending(id) => {
-                worker
-                    .pool
-                    .take(worker)
-                    .map_or_else(Returned::failure, |request| {
-                        let (callback, user_data) = callback(param, kind);
-                        request.begin(callback, user_data);
-                        request.follow(guard, id);
-                        request.handle()
-                    })
-            }
+            Started::Pending(id) => match worker.pool.take(worker) {
+                Ok(request) => {
+                    let (callback, user_data) = callback(param, kind);
+                    request.begin(callback, user_data);
+                    request.follow(guard, id);
+                    request.handle()
+                }
+                Err(status) => Returned::failure(status),
+            },
             Started::Done(completion) => {
                 let info = ucp_tag_recv_info {
                     sender_tag: completion.value,
@@ -360,14 +358,11 @@ pub(crate) fn block_on(
         request,
         ..Options::bytes(None)
     })?);
-    // The core points into this frame, so a panic must not leave it.
-    extern "C" fn turn(worker: &Worker) {
-        if worker.core.lock().progress() == 0 {
+    while status == UCS_INPROGRESS {
+        // The core points into this frame, so a panic must not leave it.
+        if enter(|| Ok(worker.core.lock().progress() as c_uint)) == 0 {
             std::thread::yield_now();
         }
-    }
-    while status == UCS_INPROGRESS {
-        turn(worker);
         // SAFETY: the operation made a request in `room`.
         status = unsafe { &*Request::place(request) }.status();
     }

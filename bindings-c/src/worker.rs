@@ -343,14 +343,10 @@ pub unsafe extern "C" fn ucp_worker_get_efd(worker: ucp_worker_h, fd: *mut c_int
 /// and arm again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
-    // SAFETY: the worker is live.
     status(|| {
-        unsafe { object(worker) }?
-            .core
-            .lock()
-            .arm()
-            .then_some(())
-            .ok_or(UCS_ERR_BUSY)
+        // SAFETY: the worker is live.
+        let worker = unsafe { object(worker) }?;
+        worker.core.lock().arm().then_some(()).ok_or(UCS_ERR_BUSY)
     })
 }
 

@@ -133,7 +133,7 @@ pub struct ucp_request_param {
     pub memory_type: MaybeUninit<ucs_memory_type_t>,
     /// Where a receive that is done at once says what it got.
     pub recv_info: ucp_request_param_recv_info,
-    /// The region that holds the buffer, which spares RDMA lanes a copy or a registration.
+    /// The region that holds the buffer. Ignored: RDMA lanes find it by the address.
     pub memh: ucp_mem_h,
     /// `ucp_dt_make_sgl()`, for a put with a list of targets.
     pub remote_datatype: ucp_datatype_t,

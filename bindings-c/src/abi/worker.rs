@@ -84,7 +84,7 @@ pub struct ucp_worker_params {
     pub flags: u64,
     /// A name for queries and listings.
     pub name: *const c_char,
-    /// A power of two that divides the address of the data that active-message handlers get.
+    /// A power of two, or 0, that divides the address of the data that active-message handlers get.
     pub am_alignment: usize,
     /// A number that listeners see, if the endpoint is told to send it.
     pub client_id: u64,

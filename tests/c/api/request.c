@@ -103,12 +103,22 @@ TEST(a_request_outlives_a_forced_close_of_its_endpoint)
     CHECK(seen.calls == 1);
 }
 
+TEST(a_freed_get_that_fails_shows_in_the_next_flush)
+{
+    window_t w = open_window(out, SMALL);
+    OK(ucp_mem_unmap(context, w.memh));
+    ucp_request_free(ucp_get_nbx(a.ep, in, SMALL, w.at, w.key, PLAIN));
+    ENDS(ucp_worker_flush_nbx(a.worker, PLAIN), UCS_ERR_INVALID_ADDR);
+    ucp_rkey_destroy(w.key);
+}
+
 TEST(a_worker_may_be_destroyed_with_requests_outstanding)
 {
-    receive(on_tag);
+    void *held = receive(on_tag);
     CHECK(UCS_PTR_IS_PTR(ucp_tag_send_sync_nbx(b.ep, out, LARGE, 1, PARAM(UCP_OP_ATTR_FIELD_CALLBACK, .cb.send = on_send))));
     ucp_request_free(receive(on_tag));
     ucp_worker_destroy(b.worker);
     b.worker = NULL;
     CHECK(!seen.calls);
+    ENDS(held, UCS_ERR_CANCELED);
 }

@@ -163,7 +163,7 @@ static void clean_request(void *request)
     requests_cleaned += ((char *)request)[REQUEST_BYTES - 1] == REQUEST_MARK;
 }
 
-static void run(void (*test)(void))
+static void set_up(const ucp_config_t *config)
 {
     ucp_params_t params = {
         .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_REQUEST_SIZE | UCP_PARAM_FIELD_REQUEST_INIT |
@@ -173,16 +173,29 @@ static void run(void (*test)(void))
         .request_size = REQUEST_BYTES, .request_init = init_request, .request_cleanup = clean_request, .name = "rig"};
     memset(in, 0, sizeof in);
     seen = (struct seen){0};
-    OK(ucp_init(&params, NULL, &context));
+    OK(ucp_init(&params, config, &context));
     OK(ucp_worker_create(context, &(ucp_worker_params_t){0}, &a.worker));
     OK(ucp_worker_create(context, &(ucp_worker_params_t){0}, &b.worker));
     connect_sides();
-    test();
+}
+
+static void tear_down(void)
+{
     /* The endpoints go with their workers. */
     if (a.worker) ucp_worker_destroy(a.worker);
     if (b.worker) ucp_worker_destroy(b.worker);
     ucp_cleanup(context);
     CHECK(requests_cleaned == requests_made);
+}
+
+void remake_with(const char *name, const char *value)
+{
+    ucp_config_t *config;
+    tear_down();
+    OK(ucp_config_read(NULL, NULL, &config));
+    OK(ucp_config_modify(config, name, value));
+    set_up(config);
+    ucp_config_release(config);
 }
 
 int main(int argc, char **argv)
@@ -191,7 +204,9 @@ int main(int argc, char **argv)
     for (size_t i = 0; i < sizeof out; i++) out[i] = 1 + (i + i / 251) % 127;
     for (int i = 0; i < enrolled; i++) {
         if (argc > 1 && !strstr(tests[i].name, argv[1])) continue;
-        run(tests[i].run);
+        set_up(NULL);
+        tests[i].run();
+        tear_down();
         passed++;
     }
     printf("%d C tests passed\n", passed);

@@ -59,6 +59,9 @@ ucp_ep_h connect_with(ucp_worker_h from, ucp_worker_h to, ucp_ep_params_t params
 /* Closes side a's endpoint, replaces its worker by one with these parameters, and connects anew. */
 void remake_a(ucp_worker_params_t params);
 
+/* Replaces the whole rig by one with this setting. */
+void remake_with(const char *name, const char *value);
+
 /* A region of side b, with side a's key to it. */
 typedef struct {
     ucp_mem_h memh;

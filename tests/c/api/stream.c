@@ -56,6 +56,26 @@ TEST(the_library_lends_what_has_arrived)
     DONE(send);
 }
 
+TEST(lending_and_receiving_keep_the_order_past_the_cap)
+{
+    void *sends[4];
+    remake_with("MAX_UNEXPECTED", "64K");
+    for (int i = 0; i < 4; i++) sends[i] = ucp_stream_send_nbx(a.ep, out, LARGE, PLAIN);
+    for (size_t total = 0, length; total < 4 * LARGE; total += length) {
+        char *data;
+        for (int i = 0; i < 100; i++) progress();
+        UNTIL((data = ucp_stream_recv_data_nb(b.ep, &length)));
+        CHECK(UCS_PTR_IS_PTR(data));
+        for (size_t i = 0; i < length; i++) CHECK(data[i] == out[(total + i) % LARGE]);
+        ucp_stream_data_release(b.ep, data);
+        if ((total += length) == 4 * LARGE) break;
+        DONE(ucp_stream_recv_nbx(b.ep, in, 1, &length, PLAIN));
+        CHECK(in[0] == out[total % LARGE]);
+        length = 1;
+    }
+    for (int i = 0; i < 4; i++) DONE(sends[i]);
+}
+
 TEST(a_loopback_endpoint_reads_its_own_stream_unless_told_not_to)
 {
     ucp_ep_params_t apart = {.field_mask = UCP_EP_PARAM_FIELD_FLAGS, .flags = UCP_EP_PARAMS_FLAGS_NO_LOOPBACK};

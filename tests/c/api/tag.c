@@ -86,6 +86,20 @@ TEST(forcing_immediate_completion_starts_nothing_that_would_wait)
     CHECK(arrived(SMALL));
 }
 
+TEST(forcing_immediate_completion_works_for_every_kind_of_operation)
+{
+    ucp_request_param_t *now_or_never = PARAM(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
+    window_t w = open_window(in, LARGE);
+    size_t length;
+    ENDS(ucp_get_nbx(a.ep, in, 8, w.at, w.key, now_or_never), UCS_ERR_NO_RESOURCE);
+    ENDS(ucp_stream_recv_nbx(b.ep, in, 8, &length, now_or_never), UCS_ERR_NO_RESOURCE);
+    UNTIL(!ucp_put_nbx(a.ep, out, 8, w.at, w.key, now_or_never));
+    UNTIL(!ucp_stream_send_nbx(a.ep, out + 8, 8, now_or_never));
+    UNTIL(!ucp_stream_recv_nbx(b.ep, in + 8, 8, &length, now_or_never));
+    CHECK(arrived(16));
+    close_window(w);
+}
+
 TEST(vectors_carry_the_same_bytes_however_they_are_cut)
 {
     ucp_dt_iov_t from[] = {{out, 1}, {NULL, 0}, {out + 1, LARGE - 1}}, to[] = {{in, 9999}, {in + 9999, LARGE - 9999}};

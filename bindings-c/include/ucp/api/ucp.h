@@ -865,7 +865,7 @@ struct ucp_request_param {
     ucs_memory_type_t memory_type;
     // Where a receive that is done at once says what it got.
     union ucp_request_param_recv_info recv_info;
-    // The region that holds the buffer, which spares RDMA lanes a copy or a registration.
+    // The region that holds the buffer. Ignored: RDMA lanes find it by the address.
     ucp_mem_h memh;
     // `ucp_dt_make_sgl()`, for a put with a list of targets.
     ucp_datatype_t remote_datatype;
@@ -1356,7 +1356,7 @@ struct ucp_worker_params {
     uint64_t flags;
     // A name for queries and listings.
     const char *name;
-    // A power of two that divides the address of the data that active-message handlers get.
+    // A power of two, or 0, that divides the address of the data that active-message handlers get.
     size_t am_alignment;
     // A number that listeners see, if the endpoint is told to send it.
     uint64_t client_id;
