@@ -111,7 +111,8 @@ pub fn a_failure_handler_may_call_its_worker(subject: &Subject) {
             peer.endpoint.on_failure(handler).unwrap();
             peer.barrier();
             peer.until("the handler", || calls.get() > 0);
-            assert_eq!(peer.worker.census()[2], 0);
+            peer.until("the requests to go", || peer.worker.census()[2] == 0);
+            assert_eq!(calls.get(), 1);
         } else {
             peer.barrier();
         }

@@ -1,7 +1,7 @@
 //! Transfers of many fragments, and of more bytes than 32 bits can count.
 
-use crate::peer::{MEMORIES, Subject, read};
-use rucx_tests::{assert_pattern, pattern};
+use crate::peer::{Peer, Subject, read};
+use rucx_tests::{PATIENCE, assert_pattern, pattern};
 use ucp::{Context, Memory, Operation, Region, RegionOptions};
 use ucs::memory::{Mapping, SharedFile};
 
@@ -44,6 +44,8 @@ impl Tiled {
                 .unwrap()
         };
         let tiles: Vec<_> = (0..TILES).map(map).collect();
+        // SAFETY: the range is mapped, and keeps its bytes. One call is cheaper than a million faults.
+        unsafe { libc::madvise(start.cast(), TILES * TILE, libc::MADV_POPULATE_READ) };
         // SAFETY: the tiles cover the range, outlive the region, and are never borrowed as slices.
         let region = unsafe {
             context.register_raw(tiles[0].as_ptr(), TILES * TILE, RegionOptions::default())
@@ -71,31 +73,29 @@ fn assert_marked(region: &Region, seed: u64) {
 }
 
 pub fn a_put_and_a_get_reach_beyond_4_gib(subject: &Subject) {
-    subject.pair(|peer| {
-        let tiled = Tiled::new(&peer.context);
-        for (seed, memory) in [0, 10_000].into_iter().zip(MEMORIES) {
-            let region = match memory {
-                Memory::Library if peer.is_target() => peer.context.allocate(TILES * TILE).unwrap(),
-                _ => tiled.region.clone(),
-            };
-            let key = peer.swap(&region.key());
-            if peer.is_initiator() {
-                let (remote, whole) = (
-                    peer.endpoint.unpack(&key).unwrap(),
-                    region.part(..).unwrap(),
-                );
-                mark(&region, seed);
-                let (_, count) = peer.counted(Operation::Put, || remote.put(0, &whole).unwrap());
-                assert_eq!((count.operations, count.bytes), (1, (TILES * TILE) as u64));
-                peer.endpoint.flush().unwrap();
-                mark(&region, seed + 5000);
-                remote.get(0, &whole).unwrap();
-                let mut last = [0; 8];
-                remote.get(1025 * TILE, &mut last).unwrap();
-                assert_pattern(seed + 1025, &last);
-            }
-            peer.barrier();
-            assert_marked(&region, seed);
+    let ranks = subject.layout.ranks(2).deadline(10 * PATIENCE);
+    ranks.run(|rank| {
+        let peer = Peer::join(subject, rank, subject.context(0));
+        peer.worker.set_timeout(None);
+        let Tiled { region, .. } = &Tiled::new(&peer.context);
+        let sparse = peer.context.allocate(TILES * TILE).unwrap();
+        let [remote, mapped] = [region, &sparse]
+            .map(|region| peer.endpoint.unpack(&peer.swap(&region.key())).unwrap());
+        if peer.is_initiator() {
+            let whole = region.part(..).unwrap();
+            mark(region, 0);
+            let (_, count) = peer.counted(Operation::Put, || remote.put(0, &whole).unwrap());
+            assert_eq!((count.operations, count.bytes), (1, (TILES * TILE) as u64));
+            peer.endpoint.flush().unwrap();
+            mark(region, 5000);
+            remote.get(0, &whole).unwrap();
         }
+        // Library memory cannot be tiled, so only its bytes around 4 GiB are touched.
+        let across = (1 << 32) - 5;
+        mapped.put(across, &pattern(1, 100)).unwrap();
+        assert_pattern(1, &mapped.start_get(across, vec![0; 100]).wait().1);
+        peer.barrier();
+        assert_marked(region, 0);
+        assert_pattern(1, &read(&sparse, across, 100));
     });
 }

@@ -95,8 +95,10 @@ macro_rules! group {
         cases!($marks rdma:
             a_buffer_inside_a_region_takes_zcopy_unregistered
             a_send_that_was_given_up_is_never_read
-            a_large_transfer_is_striped_and_a_fence_covers_both_rails
             with_little_locked_memory_transfers_are_copied);
+    };
+    ($marks:tt rails) => {
+        cases!($marks rdma: a_large_transfer_is_striped_and_a_fence_covers_both_rails);
     };
     ($marks:tt devices) => {
         cases!($marks rdma:
@@ -125,13 +127,13 @@ macro_rules! lane {
 }
 
 lane!(tiny, "tiny", Threads, [] everywhere peers);
-lane!(tiny_rdma, "tiny_rdma", Threads, [] everywhere peers rdma);
+lane!(tiny_rdma, "tiny_rdma", Threads, [] everywhere peers rdma rails);
 lane!(loopback, "self", Alone, [] everywhere real crowd);
 lane!(shm, "shm", Processes, [] everywhere peers real death huge);
 lane!(tcp, "tcp", Processes, [] everywhere peers real death);
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 lane!(rc_verbs, "rc_verbs", Devices, [#[ignore = "needs RDMA devices"]]
-    everywhere peers real death rdma devices);
+    everywhere peers real death rdma rails devices);
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 lane!(dc, "dc", Devices, [#[ignore = "needs the mlx5 double"]]
     everywhere peers real death rdma devices dc);

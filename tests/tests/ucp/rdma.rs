@@ -97,7 +97,7 @@ pub use devices::*;
 mod devices {
     use super::*;
     use crate::peer::{drive, worker};
-    use rucx_tests::rdma::double;
+    use rucx_tests::rdma::{double, driver};
 
     fn exercise(peer: &Peer<'_>) {
         for (seed, &mode) in (0..).zip(peer.subject.atomic_modes()) {
@@ -109,12 +109,8 @@ mod devices {
 
     pub fn peers_on_different_devices_reach_each_other(subject: &Subject) {
         subject.layout.ranks(2).run(|rank| {
-            let lane = subject
-                .with("MAX_RMA_RAILS", 2)
-                .context(0)
-                .lanes()
-                .remove(0);
-            let subject = subject.with("NET_DEVICES", &lane.devices[rank.id()].name);
+            let both = driver("rc_verbs", &[("MAX_RMA_RAILS", "2")]).unwrap();
+            let subject = subject.with("NET_DEVICES", &both.devices()[rank.id()].name);
             exercise(&Peer::join(&subject, rank, subject.context(0)));
         });
     }
