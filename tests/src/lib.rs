@@ -6,6 +6,8 @@ mod network;
 mod pattern;
 mod ranks;
 pub mod rdma;
+#[cfg(doctest)]
+mod rules;
 mod suite;
 mod tiny;
 mod wait;

@@ -81,6 +81,7 @@ macro_rules! group {
             completed_sends_arrive_after_their_worker_is_dropped);
         cases!($marks sleep:
             no_wakeup_is_lost_in_sleeping_round_trips
+            tokio_drives_tasks_that_sleep_between_messages
             a_sender_blocked_on_a_full_lane_is_woken
             an_idle_worker_sleeps_until_it_is_signalled);
         cases!($marks listeners: clients_are_accepted_and_rejected);

@@ -112,3 +112,38 @@ pub fn an_idle_worker_sleeps_until_it_is_signalled(subject: &Subject) {
         });
     });
 }
+
+pub fn tokio_drives_tasks_that_sleep_between_messages(subject: &Subject) {
+    subject.pair(|peer| {
+        let converse = |tag: u64| {
+            let (worker, endpoint, id) = (peer.worker.clone(), peer.endpoint.clone(), peer.id());
+            let (sizes, rounds) = (subject.sizes(), subject.layout.scaled(200) as u64);
+            async move {
+                for number in 0..rounds {
+                    let len = sizes[if number % 100 < 10 {
+                        number as usize % 5
+                    } else {
+                        1
+                    }];
+                    if number % 2 == id {
+                        endpoint
+                            .start_send(tag, pattern(number, len))
+                            .await
+                            .0
+                            .unwrap();
+                    } else {
+                        assert_pattern(number, &worker.start_recv(tag, vec![0; len]).await.1);
+                    }
+                }
+            }
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_io()
+            .build();
+        let tasks = tokio::task::LocalSet::new();
+        tasks.spawn_local(peer.worker.drive());
+        for task in [0, 1, 2].map(|tag| tasks.spawn_local(converse(tag))) {
+            tasks.block_on(runtime.as_ref().unwrap(), task).unwrap();
+        }
+    });
+}
