@@ -5,8 +5,12 @@ use crate::side::{Lane, Side, worker};
 use rucx_tests::{assert_pattern, pattern};
 use ucp::{Am, Context, Delivery};
 
-fn signals_and_threads() -> [String; 4] {
-    ["SigCgt", "SigIgn", "SigBlk", "Threads"].map(status)
+fn signals_and_threads() -> ([String; 3], usize) {
+    let tasks = std::fs::read_dir("/proc/self/task").unwrap();
+    let names = tasks.map(|task| std::fs::read(task.unwrap().path().join("comm")).unwrap());
+    // The double's own thread stands in for a NIC.
+    let threads = names.filter(|name| name != b"mlx5-double\n").count();
+    (["SigCgt", "SigIgn", "SigBlk"].map(status), threads)
 }
 
 pub fn signals_output_and_descriptors_are_left_as_found(lane: Lane) {

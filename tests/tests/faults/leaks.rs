@@ -2,12 +2,17 @@
 
 use crate::heap::HEAP;
 use crate::process::{descriptors, size};
-use crate::side::{Lane, Side, worker};
+use crate::side::{Lane, Side, run, worker};
 use std::sync::atomic::Ordering::Relaxed;
 use ucp::{Am, Endpoint, ErrorKind};
 
 /// Enough rounds to fill what is kept on purpose, such as the last 64 reply endpoints.
 const WARM_UP: usize = 70;
+
+/// `dc` would add initiators whenever its links happen to be busy together.
+fn ranks(lane: Lane) -> rucx_tests::Ranks {
+    lane.ranks(2).env_all("UCX_DC_MLX5_NUM_DCI", "1")
+}
 
 /// Runs rounds until pools and tables are warm, and then many more that must add nothing.
 fn assert_steady(lane: Lane, side: &Side<'_>, mut round: impl FnMut(usize)) {
@@ -46,7 +51,7 @@ fn end(endpoint: Endpoint, round: usize) {
 }
 
 pub fn plain_endpoints_leak_nothing(lane: Lane) {
-    lane.run(|side| {
+    run(ranks(lane), |side| {
         assert_steady(lane, side, |round| {
             if side.is_first() {
                 let endpoint = side.connect(1);
@@ -60,7 +65,7 @@ pub fn plain_endpoints_leak_nothing(lane: Lane) {
 }
 
 pub fn endpoints_with_replies_leak_nothing(lane: Lane) {
-    lane.run(|side| {
+    run(ranks(lane), |side| {
         let answer = |message: &mut ucp::Message<'_>| {
             message.reply_endpoint().unwrap().send(1, "pong").unwrap()
         };
@@ -93,7 +98,7 @@ fn converse(side: &Side<'_>, endpoint: Endpoint, round: usize) {
 }
 
 pub fn endpoints_with_streams_leak_nothing(lane: Lane) {
-    lane.run(|side| {
+    run(ranks(lane), |side| {
         assert_steady(lane, side, |round| {
             converse(side, side.connect(side.other()), round)
         });
@@ -101,7 +106,7 @@ pub fn endpoints_with_streams_leak_nothing(lane: Lane) {
 }
 
 pub fn endpoints_through_a_listener_leak_nothing(lane: Lane) {
-    lane.run(|side| {
+    run(ranks(lane), |side| {
         let (listener, address) = (side.listen(), side.listener_address());
         assert_steady(lane, side, |round| {
             let endpoint = if side.is_first() {
@@ -115,7 +120,7 @@ pub fn endpoints_through_a_listener_leak_nothing(lane: Lane) {
 }
 
 pub fn peers_that_come_and_go_leak_nothing(lane: Lane) {
-    lane.run(|side| {
+    run(ranks(lane), |side| {
         side.worker
             .on_message(1, |message| drop(message.reply_endpoint()))
             .unwrap();
