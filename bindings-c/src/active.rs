@@ -8,7 +8,7 @@ use crate::boundary::{Result, enter, fast_or, invalid, report, status};
 use crate::endpoint::Endpoint;
 use crate::library::status_number;
 use crate::loans::Loan;
-use crate::operation::{Kind, Options, named, plain_length, sent};
+use crate::operation::{Kind, Options, is_small, named, plain_length, sent, sent_short};
 use crate::worker::Worker;
 use std::ffi::{c_uint, c_void};
 use std::mem::MaybeUninit;
@@ -260,9 +260,11 @@ unsafe extern "C" fn send_in_general(
     })
 }
 
-/// Sends a header and data to the peer's handler of `id`. The header is always copied.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_am_send_nbx(
+/// The flags that no fast path takes.
+const GENERAL: u32 = UCP_AM_SEND_FLAG_REPLY as u32 | UCP_AM_SEND_FLAG_RNDV as u32;
+
+#[inline(never)]
+unsafe extern "C" fn send_plainly(
     ep: ucp_ep_h,
     id: c_uint,
     header: *const c_void,
@@ -271,7 +273,6 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    const GENERAL: u32 = UCP_AM_SEND_FLAG_REPLY as u32 | UCP_AM_SEND_FLAG_RNDV as u32;
     // SAFETY: the contract of an operation.
     unsafe {
         let one_frame = || {
@@ -295,6 +296,43 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
         fast_or(one_frame, || {
             send_in_general(ep, id, header, header_length, buffer, count, param)
         })
+    }
+}
+
+/// Sends a header and data to the peer's handler of `id`. The header is always copied.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_am_send_nbx(
+    ep: ucp_ep_h,
+    id: c_uint,
+    header: *const c_void,
+    header_length: usize,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the contract of an operation.
+    unsafe {
+        fast_or(
+            #[inline(always)]
+            || {
+                let endpoint = ep
+                    .as_ref()
+                    .filter(|_| header_length == 0 && is_small(buffer, count, 64, param))?;
+                let id = id.try_into().ok().filter(|_| {
+                    !has!(
+                        named!(param.flags, UCP_OP_ATTR_FIELD_FLAGS).unwrap_or(0),
+                        GENERAL
+                    )
+                })?;
+                let short = endpoint.worker().fast_guard()?.short_am_send(
+                    endpoint.id,
+                    id,
+                    View::from_raw(buffer.cast(), count),
+                );
+                sent_short(endpoint, short, param)
+            },
+            || send_plainly(ep, id, header, header_length, buffer, count, param),
+        )
     }
 }
 

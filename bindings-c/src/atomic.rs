@@ -4,7 +4,7 @@ use crate::abi::{ucp_op_attr::*, *};
 use crate::argument::{not_null, number, object};
 use crate::boundary::{Result, enter, fast_or, invalid};
 use crate::datatype::element_size;
-use crate::operation::{Kind, Options, block_on, named, plain_length, status_of};
+use crate::operation::{GENERAL, Kind, Options, block_on, named, plain_length, status_of};
 use std::ffi::{c_uint, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
@@ -173,11 +173,53 @@ unsafe extern "C" fn in_general(
     })
 }
 
-/// Applies an atomic to an aligned word of a peer's region. `buffer` is one element of
-/// `ucp_dt_make_contig(4)` or `(8)`, and is free when the call returns. With a `reply_buffer`, the old
-/// word is stored there. Without one it is done at once, and a flush says when it has taken effect.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_atomic_op_nbx(
+/// The commonest atomic, a 64-bit fetch-and-add on a mapping, with nothing else to decode.
+///
+/// # Safety
+/// The contract of an operation.
+#[inline(always)]
+unsafe fn fetch_add(
+    ep: ucp_ep_h,
+    code: c_uint,
+    operand: *const c_void,
+    count: usize,
+    address: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> Option<ucs_status_ptr_t> {
+    const FIELDS: u32 = UCP_OP_ATTR_FIELD_DATATYPE as u32 | UCP_OP_ATTR_FIELD_REPLY_BUFFER as u32;
+    const WORD: ucp_datatype_t = 8 << 3;
+    // SAFETY: the caller's promise.
+    unsafe {
+        if code != ucp_atomic_op_t::UCP_ATOMIC_OP_ADD as c_uint
+            || count != 1
+            || operand.is_null()
+            || param.is_null()
+            || (*param).op_attr_mask & (GENERAL | FIELDS) != FIELDS
+            || (*param).datatype != WORD
+        {
+            return None;
+        }
+        let reply = ptr::NonNull::new((*param).reply_buffer.cast::<u64>())?;
+        let (endpoint, key) = (ep.as_ref()?, &rkey.as_ref()?.0);
+        let add = WordAtomic {
+            op: Some(Add),
+            wide: true,
+            operand: load(operand, true),
+            compare: 0,
+        };
+        reply.write_unaligned(endpoint.worker().core.unshared()?.try_atomic(
+            endpoint.id,
+            add,
+            key,
+            address,
+        )?);
+        Some(ptr::null_mut())
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn plainly(
     ep: ucp_ep_h,
     opcode: MaybeUninit<ucp_atomic_op_t>,
     buffer: *const c_void,
@@ -199,6 +241,29 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
         fast_or(direct, || {
             in_general(ep, number(opcode), buffer, count, remote_addr, rkey, param)
         })
+    }
+}
+
+/// Applies an atomic to an aligned word of a peer's region. `buffer` is one element of
+/// `ucp_dt_make_contig(4)` or `(8)`, and is free when the call returns. With a `reply_buffer`, the old
+/// word is stored there. Without one it is done at once, and a flush says when it has taken effect.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_atomic_op_nbx(
+    ep: ucp_ep_h,
+    opcode: MaybeUninit<ucp_atomic_op_t>,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the contract of an operation.
+    unsafe {
+        fast_or(
+            #[inline(always)]
+            || fetch_add(ep, number(opcode), buffer, count, remote_addr, rkey, param),
+            || plainly(ep, opcode, buffer, count, remote_addr, rkey, param),
+        )
     }
 }
 

@@ -6,13 +6,14 @@ use crate::abi::{ucp_op_attr::*, *};
 use crate::argument::{has, not_null};
 use crate::boundary::{Result, Returned, enter, invalid, report};
 use crate::datatype::{self, BYTES, Direction};
+use crate::endpoint::Endpoint;
 use crate::region::check_host;
 use crate::request::{Callback, Holder, PREFIX, Request};
 use crate::worker::Worker;
 use std::ffi::{c_uint, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
-use ucp::raw::{Buffer, Guard, Started};
+use ucp::raw::{Buffer, Guard, Hook, RequestId, Short, Started};
 
 /// A field of a non-null `ucp_request_param_t`, if its mask has `$flag`.
 macro_rules! named {
@@ -75,6 +76,12 @@ pub(crate) unsafe fn callback(
     }
 }
 
+/// What no fast path does.
+pub(crate) const GENERAL: u32 = UCP_OP_ATTR_FIELD_REQUEST as u32
+    | UCP_OP_ATTR_FIELD_MEMORY_TYPE as u32
+    | UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32
+    | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32;
+
 /// The bytes of a buffer, if it is one range and `param` asks for nothing that a fast path lacks.
 ///
 /// # Safety
@@ -85,10 +92,6 @@ pub(crate) unsafe fn plain_length(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> Option<usize> {
-    const GENERAL: u32 = UCP_OP_ATTR_FIELD_REQUEST as u32
-        | UCP_OP_ATTR_FIELD_MEMORY_TYPE as u32
-        | UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32
-        | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32;
     if buffer.is_null() || param.is_null() {
         return None;
     }
@@ -100,6 +103,77 @@ pub(crate) unsafe fn plain_length(
             _ => None,
         }
     }
+}
+
+/// Whether a buffer is at most `most` plain bytes, and `param` asks for nothing that a fast path lacks.
+///
+/// # Safety
+/// As [`plain_length`].
+#[inline(always)]
+pub(crate) unsafe fn is_small(
+    buffer: *const c_void,
+    count: usize,
+    most: usize,
+    param: *const ucp_request_param_t,
+) -> bool {
+    // SAFETY: the caller's promise.
+    count <= most
+        && !buffer.is_null()
+        && !param.is_null()
+        && unsafe { (*param).op_attr_mask } & (GENERAL | UCP_OP_ATTR_FIELD_DATATYPE as u32) == 0
+}
+
+/// What the C call returns for a short send, unless that was declined.
+///
+/// # Safety
+/// The endpoint's worker is not shared, and `param` has the fields that it names.
+#[inline(always)]
+pub(crate) unsafe fn sent_short(
+    endpoint: &Endpoint,
+    short: Short,
+    param: *const ucp_request_param_t,
+) -> Option<ucs_status_ptr_t> {
+    #[inline(never)]
+    unsafe fn gathered(endpoint: &Endpoint, param: *const ucp_request_param_t) -> ucs_status_ptr_t {
+        let (worker, guard) = (endpoint.worker(), endpoint.worker().core.lock());
+        // SAFETY: the caller's promise.
+        unsafe {
+            settle(
+                worker,
+                &guard,
+                guard.gathered(endpoint.id),
+                param,
+                Kind::Send,
+            )
+        }
+    }
+    match short {
+        Short::Sent => Some(ptr::null_mut()),
+        // SAFETY: the caller's promise.
+        Short::Gathered => Some(unsafe { gathered(endpoint, param) }),
+        Short::Declined => None,
+    }
+}
+
+/// Hands out the worker's next spare request, if `begin` starts an operation that ends through its hook.
+///
+/// # Safety
+/// The caller holds the worker's guard, and `param` has the fields that it names.
+#[inline(always)]
+pub(crate) unsafe fn hooked(
+    worker: &Worker,
+    param: *const ucp_request_param_t,
+    kind: Kind,
+    begin: impl FnOnce(Hook) -> Option<RequestId>,
+) -> Option<ucs_status_ptr_t> {
+    let request = worker.pool.next_spare()?;
+    // SAFETY: the caller's promise.
+    let (callback, user_data) = unsafe { callback(param, kind) };
+    request.begin(callback, user_data);
+    let id = begin(request.hook(true))?;
+    request.await_only(id);
+    worker.pool.lend(request);
+    Some(request.handle())
 }
 
 /// What a fast path returns for a send that it began. The worker has a spare request.
@@ -148,7 +222,7 @@ pub(crate) unsafe fn settle(
                 Ok(request) => {
                     let (callback, user_data) = callback(param, kind);
                     request.begin(callback, user_data);
-                    request.follow(guard, id);
+                    request.follow(guard, id, true);
                     request.handle()
                 }
                 Err(status) => Returned::failure(status),
@@ -229,9 +303,14 @@ impl Starting<'_> {
     /// Adds an operation of the core to what the request stands for.
     #[inline(always)]
     pub(crate) fn add(&self, started: Started) {
+        self.add_part(started, false);
+    }
+
+    #[inline(always)]
+    fn add_part(&self, started: Started, last: bool) {
         match started {
             Started::Done(completion) => self.request.record(completion),
-            Started::Pending(id) => self.request.follow(self.guard, id),
+            Started::Pending(id) => self.request.follow(self.guard, id, last),
         }
     }
 }
@@ -318,7 +397,7 @@ impl Options {
             request.handle(),
         );
         let began = start(&starting)
-            .map(|started| starting.add(started))
+            .map(|started| starting.add_part(started, true))
             .map_err(|status| request.fail(status))
             .is_ok();
         if request.is_waiting() {

@@ -14,8 +14,8 @@ use crate::worker::Worker;
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicI8, Ordering};
-use ucp::raw::{Completion, Guard, Hook, RequestId};
+use std::sync::atomic::Ordering;
+use ucp::raw::{Completion, Guard, Hook, Mailbox, RequestId};
 
 /// The bytes that a request of the caller's needs in front of it, at any alignment.
 pub(crate) const PREFIX: usize = size_of::<Request>() + align_of::<Request>();
@@ -76,10 +76,10 @@ impl Callback {
     }
 }
 
-/// All but `status` is used under the worker's guard, or after the request has ended.
+/// All but the status is used under the worker's guard, or after the request has ended.
 #[repr(align(16))]
 pub(crate) struct Request {
-    status: AtomicI8,
+    mailbox: Mailbox,
     pub(crate) holder: Cell<Holder>,
     /// The first error of its parts.
     failure: Cell<Status>,
@@ -87,7 +87,7 @@ pub(crate) struct Request {
     parts: Cell<usize>,
     /// The core's name for its operation, if it has just one.
     id: Cell<Option<RequestId>>,
-    info: Cell<ucp_tag_recv_info>,
+
     callback: Cell<Callback>,
     user_data: Cell<*mut c_void>,
     handle: Cell<*mut c_void>,
@@ -101,12 +101,12 @@ impl Request {
     #[inline(always)]
     pub(crate) fn new(handle: *mut c_void, worker: &Worker, holder: Holder) -> Self {
         Self {
-            status: AtomicI8::new(UCS_OK as i8),
+            mailbox: Mailbox::default(),
             holder: holder.into(),
             failure: UCS_OK.into(),
             parts: 0.into(),
             id: None.into(),
-            info: Cell::default(),
+
             callback: Callback::None.into(),
             user_data: ptr::null_mut::<c_void>().into(),
             handle: handle.into(),
@@ -142,27 +142,51 @@ impl Request {
     #[inline(always)]
     pub(crate) fn status(&self) -> Status {
         // SAFETY: only statuses are stored. Acquire: pairs with the store in `end`.
-        unsafe { std::mem::transmute(self.status.load(Ordering::Acquire)) }
+        unsafe { std::mem::transmute(self.mailbox.status.load(Ordering::Acquire)) }
     }
 
     #[inline(always)]
     pub(crate) fn info(&self) -> ucp_tag_recv_info {
-        self.info.get()
+        ucp_tag_recv_info {
+            sender_tag: self.mailbox.value.get(),
+            length: self.mailbox.length.get(),
+        }
     }
 
     /// Readies it for an operation.
     #[inline(always)]
     pub(crate) fn begin(&self, callback: Callback, user_data: *mut c_void) {
-        self.status.store(UCS_INPROGRESS as i8, Ordering::Relaxed);
+        self.mailbox
+            .status
+            .store(UCS_INPROGRESS as i8, Ordering::Relaxed);
         self.failure.set(UCS_OK);
+        self.parts.set(0);
         self.callback.set(callback);
         self.user_data.set(user_data);
     }
 
-    /// Makes it wait for an operation of the core, besides any others.
+    /// Makes it wait for an operation of the core, besides any others. None follows the `last`.
     #[inline(always)]
-    pub(crate) fn follow(&self, guard: &Guard<'_>, id: RequestId) {
-        unsafe fn hook(request: *mut (), completion: Completion) {
+    pub(crate) fn follow(&self, guard: &Guard<'_>, id: RequestId, last: bool) {
+        let hook =
+            self.hook(last && !self.is_waiting() && !self.has_failed() && !self.cursor.is_open());
+        self.id.set((!self.is_waiting()).then_some(id));
+        self.parts.set(self.parts.get() + 1);
+        // SAFETY: as in the hook. The worker runs every hook before its pool goes.
+        unsafe { guard.on_completion(id, hook) };
+    }
+
+    #[inline(always)]
+    pub(crate) fn await_only(&self, id: RequestId) {
+        self.id.set(Some(id));
+        self.parts.set(1);
+    }
+
+    /// What ends one of its parts. If that is `alone` and has no callback, its success is only a
+    /// store of the status, which the core can make itself.
+    #[inline(always)]
+    pub(crate) fn hook(&self, alone: bool) -> Hook {
+        unsafe fn call(request: *mut (), completion: Completion) {
             // SAFETY: a request lasts until it has ended, and hooks run under the guard.
             let request = unsafe { &*request.cast::<Request>() };
             request.record(completion);
@@ -171,18 +195,13 @@ impl Request {
                 request.end();
             }
         }
-        self.id.set((!self.is_waiting()).then_some(id));
-        self.parts.set(self.parts.get() + 1);
-        // SAFETY: as in the hook. The worker runs every hook before its pool goes.
-        unsafe {
-            guard.on_completion(
-                id,
-                Hook {
-                    call: hook,
-                    argument: ptr::from_ref(self).cast_mut().cast(),
-                },
-            )
-        };
+        const { assert!(UCS_OK as i8 == 0) };
+        let quiet = alone && matches!(self.callback.get(), Callback::None);
+        Hook {
+            call,
+            argument: ptr::from_ref(self).cast_mut().cast(),
+            mailbox: if quiet { &self.mailbox } else { ptr::null() },
+        }
     }
 
     #[inline(always)]
@@ -193,10 +212,8 @@ impl Request {
     /// Notes how an operation of the core ended.
     #[inline(always)]
     pub(crate) fn record(&self, completion: Completion) {
-        self.info.set(ucp_tag_recv_info {
-            sender_tag: completion.value,
-            length: completion.length,
-        });
+        self.mailbox.value.set(completion.value);
+        self.mailbox.length.set(completion.length);
         if let Some(error) = completion.error {
             self.fail(self.cursor.refusal().unwrap_or_else(|| report(error)));
         }
@@ -218,7 +235,8 @@ impl Request {
     fn end(&self) {
         self.cursor.finish();
         if matches!(self.callback.get(), Callback::None) && self.holder.get() != Holder::Operation {
-            self.status
+            self.mailbox
+                .status
                 .store(self.failure.get() as i8, Ordering::Release);
         } else {
             self.end_with_callback();
@@ -233,7 +251,7 @@ impl Request {
         let (callback, user_data, holder) =
             (self.callback.get(), self.user_data.get(), self.holder.get());
         let (handle, status, info) = (self.handle(), self.failure.get(), self.info());
-        self.status.store(status as i8, Ordering::Release);
+        self.mailbox.status.store(status as i8, Ordering::Release);
         if !worker.is_ending() {
             // SAFETY: the caller gave the function for this.
             unsafe { callback.call(handle, status, info, user_data) };
@@ -251,7 +269,7 @@ impl Request {
         if self.holder.get() == Holder::Borrower {
             worker.pool.give(self);
         } else {
-            self.status.store(status as i8, Ordering::Release);
+            self.mailbox.status.store(status as i8, Ordering::Release);
         }
         status
     }
@@ -270,7 +288,7 @@ impl Request {
             return worker.pool.give(self);
         }
         self.holder.set(Holder::Operation);
-        if keep_callback {
+        if keep_callback && !matches!(self.callback.get(), Callback::None) {
             return;
         }
         self.callback.set(Callback::None);

@@ -7,11 +7,14 @@ use crate::abi::{
 use crate::argument::{array, given, not_null, object, required};
 use crate::boundary::{Result, enter, fast_or, invalid, report};
 use crate::datatype::{self, BYTES, Cursor, Direction};
-use crate::operation::{Kind, Options, block_on, named, plain_length};
+use crate::operation::{Kind, Options, block_on, hooked, is_small, named, plain_length, sent};
 use std::ffi::c_void;
 use std::ptr;
 use ucp::raw::{Buffer, Completion, Guard, Started};
 use ucs::{View, ViewMut};
+
+/// The most bytes that are copied without a call.
+const WORDS: usize = 32;
 
 /// One put or get, as C names it.
 #[derive(Clone, Copy)]
@@ -67,10 +70,9 @@ impl Access {
     /// For this and the other methods: the handles are null or live, the buffer lasts until the
     /// access ends, and any parameters are as the C API demands.
     #[inline(always)]
-    unsafe fn direct(self, param: *const ucp_request_param_t) -> Option<ucs_status_ptr_t> {
+    unsafe fn direct(self, length: usize) -> Option<ucs_status_ptr_t> {
         // SAFETY: the caller's promise.
         unsafe {
-            let length = plain_length(self.buffer, self.count, param)?;
             let (endpoint, key) = (self.ep.as_ref()?, &self.rkey.as_ref()?.0);
             let guard = endpoint.worker().core.unshared()?;
             let done = match self.is_put {
@@ -88,6 +90,45 @@ impl Access {
                 ),
             };
             done.then(ptr::null_mut)
+        }
+    }
+
+    /// Any fast path, if one applies.
+    #[inline(always)]
+    unsafe fn plain(self, param: *const ucp_request_param_t) -> Option<ucs_status_ptr_t> {
+        // SAFETY: the caller's promise. The worker runs every hook before its pool goes.
+        unsafe {
+            let length = plain_length(self.buffer, self.count, param)?;
+            let (endpoint, key) = (self.ep.as_ref()?, &self.rkey.as_ref()?.0);
+            if key.is_direct() {
+                return self.direct(length);
+            }
+            let (worker, start) = (endpoint.worker(), self.buffer.cast());
+            let guard = worker.fast_guard()?;
+            if self.is_put {
+                let started = guard.try_short_put(
+                    endpoint.id,
+                    View::from_raw(start, length),
+                    key,
+                    self.address,
+                )?;
+                return Some(sent(worker, started, param));
+            }
+            hooked(
+                worker,
+                param,
+                Kind::Send,
+                #[inline(always)]
+                |hook| {
+                    guard.try_framed_get(
+                        endpoint.id,
+                        Buffer::flat(start, length),
+                        key,
+                        self.address,
+                        hook,
+                    )
+                },
+            )
         }
     }
 
@@ -270,10 +311,8 @@ unsafe extern "C" fn get_in_general(
     })
 }
 
-/// Writes to `remote_addr` of a peer's region. When it ends the buffer is free; only a flush says
-/// that the bytes have landed. The datatype is contiguous, a vector or a list.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_put_nbx(
+#[inline(never)]
+unsafe extern "C" fn put_plainly(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -285,8 +324,53 @@ pub unsafe extern "C" fn ucp_put_nbx(
     // SAFETY: the contract of an operation.
     unsafe {
         fast_or(
-            || access.direct(param),
+            #[inline(always)]
+            || access.plain(param),
             || put_in_general(ep, buffer, count, remote_addr, rkey, param),
+        )
+    }
+}
+
+/// Writes to `remote_addr` of a peer's region. When it ends the buffer is free; only a flush says
+/// that the bytes have landed. The datatype is contiguous, a vector or a list.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_put_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the contract of an operation.
+    unsafe {
+        fast_or(
+            #[inline(always)]
+            || {
+                is_small(buffer, count, WORDS, param).then_some(())?;
+                Access::put(ep, buffer, count, remote_addr, rkey).direct(count)
+            },
+            || put_plainly(ep, buffer, count, remote_addr, rkey, param),
+        )
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn get_plainly(
+    ep: ucp_ep_h,
+    buffer: *mut c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let access = Access::get(ep, buffer, count, remote_addr, rkey);
+    // SAFETY: the contract of an operation.
+    unsafe {
+        fast_or(
+            #[inline(always)]
+            || access.plain(param),
+            || get_in_general(ep, buffer, count, remote_addr, rkey, param),
         )
     }
 }
@@ -301,12 +385,15 @@ pub unsafe extern "C" fn ucp_get_nbx(
     rkey: ucp_rkey_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    let access = Access::get(ep, buffer, count, remote_addr, rkey);
     // SAFETY: the contract of an operation.
     unsafe {
         fast_or(
-            || access.direct(param),
-            || get_in_general(ep, buffer, count, remote_addr, rkey, param),
+            #[inline(always)]
+            || {
+                is_small(buffer, count, WORDS, param).then_some(())?;
+                Access::get(ep, buffer, count, remote_addr, rkey).direct(count)
+            },
+            || get_plainly(ep, buffer, count, remote_addr, rkey, param),
         )
     }
 }

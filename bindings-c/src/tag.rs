@@ -4,7 +4,9 @@ use crate::abi::ucs_status_t::*;
 use crate::abi::*;
 use crate::argument::{not_null, object};
 use crate::boundary::{Result, enter, fast_or};
-use crate::operation::{Kind, Options, plain_length, sent, settle, status_of};
+use crate::operation::{
+    Kind, Options, hooked, is_small, plain_length, sent, sent_short, settle, status_of,
+};
 use crate::request::Callback;
 use std::ffi::{c_int, c_void};
 use std::ptr;
@@ -109,10 +111,8 @@ unsafe extern "C" fn send_in_general(
     })
 }
 
-/// Sends a tagged message. Those of one endpoint match in the order that they were sent. A large
-/// one ends only once it has been received.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_tag_send_nbx(
+#[inline(never)]
+unsafe extern "C" fn send_plainly(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -132,6 +132,34 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
             ))
         };
         fast_or(one_frame, || send_in_general(ep, buffer, count, tag, param))
+    }
+}
+
+/// Sends a tagged message. Those of one endpoint match in the order that they were sent. A large
+/// one ends only once it has been received.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_nbx(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the contract of an operation.
+    unsafe {
+        fast_or(
+            #[inline(always)]
+            || {
+                let endpoint = ep.as_ref().filter(|_| is_small(buffer, count, 64, param))?;
+                let short = endpoint.worker().fast_guard()?.short_tag_send(
+                    endpoint.id,
+                    tag,
+                    View::from_raw(buffer.cast(), count),
+                );
+                sent_short(endpoint, short, param)
+            },
+            || send_plainly(ep, buffer, count, tag, param),
+        )
     }
 }
 
@@ -179,10 +207,8 @@ unsafe extern "C" fn receive_in_general(
     })
 }
 
-/// Receives the oldest message, from any peer, whose tag equals `tag` in the bits of `tag_mask`. One
-/// that is longer than the buffer gives `UCS_ERR_MESSAGE_TRUNCATED`.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_tag_recv_nbx(
+#[inline(never)]
+unsafe extern "C" fn receive_plainly(
     worker: ucp_worker_h,
     buffer: *mut c_void,
     count: usize,
@@ -207,6 +233,38 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
         fast_or(plain, || {
             receive_in_general(worker, buffer, count, tag, tag_mask, param)
         })
+    }
+}
+
+/// Receives the oldest message, from any peer, whose tag equals `tag` in the bits of `tag_mask`. One
+/// that is longer than the buffer gives `UCS_ERR_MESSAGE_TRUNCATED`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_recv_nbx(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    tag_mask: ucp_tag_t,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the contract of an operation.
+    unsafe {
+        fast_or(
+            #[inline(always)]
+            || {
+                let into = Buffer::flat(buffer.cast(), plain_length(buffer, count, param)?);
+                let worker = worker.as_ref()?;
+                let guard = worker.core.unshared()?;
+                hooked(
+                    worker,
+                    param,
+                    Kind::Tag,
+                    #[inline(always)]
+                    |hook| guard.try_tag_receive(tag, tag_mask, into, hook),
+                )
+            },
+            || receive_plainly(worker, buffer, count, tag, tag_mask, param),
+        )
     }
 }
 

@@ -318,7 +318,10 @@ pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
         return 0;
     };
     match worker.core.unshared() {
-        Some(guard) => enter(|| Ok(guard.progress() as c_uint)),
+        Some(guard) => enter(
+            #[inline(always)]
+            || Ok(guard.progress() as c_uint),
+        ),
         None => progress_shared(worker),
     }
 }

@@ -32,6 +32,8 @@ impl Handle {
 #[derive(Debug)]
 struct Slot<T> {
     handle: Handle,
+    /// While it is free: the next free slot.
+    next: u32,
     value: Option<T>,
 }
 
@@ -39,14 +41,19 @@ struct Slot<T> {
 #[derive(Debug)]
 pub struct Slab<T> {
     slots: Vec<Slot<T>>,
-    free: Vec<u32>,
+    /// The first free slot, or `NO_SLOT`.
+    free: u32,
+    len: usize,
 }
+
+const NO_SLOT: u32 = u32::MAX;
 
 impl<T> Default for Slab<T> {
     fn default() -> Self {
         Self {
             slots: Vec::new(),
-            free: Vec::new(),
+            free: NO_SLOT,
+            len: 0,
         }
     }
 }
@@ -55,32 +62,47 @@ impl<T> Slab<T> {
     /// Stores `value`.
     #[inline(always)]
     pub fn insert(&mut self, value: T) -> Handle {
-        let index = self.free.pop().unwrap_or_else(|| self.grow());
-        let slot = &mut self.slots[index as usize];
+        if !self.has_spare() {
+            self.grow();
+        }
+        let slot = &mut self.slots[self.free as usize];
+        (self.free, self.len) = (slot.next, self.len + 1);
         // A free slot holds `None`; forgetting it spares the check that a drop would make.
         std::mem::forget(slot.value.replace(value));
         slot.handle
     }
 
+    /// Whether the next insertion reuses a slot.
+    #[inline(always)]
+    pub fn has_spare(&self) -> bool {
+        (self.free as usize) < self.slots.len()
+    }
+
+    /// The handle that the next insertion will give, if it reuses a slot.
+    #[inline(always)]
+    pub fn next_spare(&self) -> Option<Handle> {
+        self.slots.get(self.free as usize).map(|slot| slot.handle)
+    }
+
     #[cold]
-    fn grow(&mut self) -> u32 {
-        let index = self.slots.len() as u32;
+    fn grow(&mut self) {
+        self.free = self.slots.len() as u32;
         self.slots.push(Slot {
-            handle: Handle(1 << 32 | u64::from(index)),
+            handle: Handle(1 << 32 | u64::from(self.free)),
+            next: NO_SLOT,
             value: None,
         });
-        index
     }
 
     /// Makes sure that the next insertion needs no memory, and says whether it could.
     #[inline]
     pub fn try_reserve(&mut self) -> bool {
-        !self.free.is_empty()
+        self.has_spare()
             || (self.slots.len() < u32::MAX as usize && self.slots.try_reserve(1).is_ok())
     }
 
     /// The value, if it is still there.
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, handle: Handle) -> Option<&T> {
         self.slots
             .get(handle.index())
@@ -90,7 +112,7 @@ impl<T> Slab<T> {
     }
 
     /// The value, if it is still there.
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, handle: Handle) -> Option<&mut T> {
         self.slots
             .get_mut(handle.index())
@@ -108,27 +130,20 @@ impl<T> Slab<T> {
             .filter(|slot| slot.handle == handle)?;
         let value = slot.value.take()?;
         slot.handle.0 = handle.0.wrapping_add(1 << 32);
-        self.free.push(handle.index() as u32);
+        (slot.next, self.free) = (self.free, handle.index() as u32);
+        self.len -= 1;
         Some(value)
     }
 
-    /// Drops the value in place, if it is still there.
+    /// Frees the slot of a value that owns nothing, without the cost of dropping it.
     #[inline(always)]
-    pub fn discard(&mut self, handle: Handle) {
-        if let Some(slot) = self
-            .slots
-            .get_mut(handle.index())
-            .filter(|slot| slot.handle == handle && slot.value.is_some())
-        {
-            slot.handle.0 = handle.0.wrapping_add(1 << 32);
-            self.free.push(handle.index() as u32);
-            slot.value = None;
-        }
+    pub fn forget(&mut self, handle: Handle) {
+        std::mem::forget(self.remove(handle));
     }
 
     /// How many values it holds.
     pub fn len(&self) -> usize {
-        self.slots.len() - self.free.len()
+        self.len
     }
 
     /// Whether it holds no value.

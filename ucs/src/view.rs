@@ -69,7 +69,7 @@ impl<'a> View<'a> {
     }
 
     /// Adds a copy to the end of `out`.
-    #[inline]
+    #[inline(always)]
     pub fn append_to(self, out: &mut Vec<u8>) {
         out.reserve(self.len);
         // SAFETY: the spare capacity holds `len` bytes, which the copy initialises.

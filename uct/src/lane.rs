@@ -104,6 +104,12 @@ pub unsafe trait Lane: Send {
     /// Sends a frame whose body fits `send.short`, less 8 bytes for each header word after the first.
     fn send_short(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent;
 
+    /// [`Lane::send_short`] with a header of one word. Most small messages come this way, with all
+    /// arguments in registers, so a fast lane may want to do better than this default.
+    fn send_word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> Sent {
+        self.send_short(link, &Header::new(kind, [word]), body)
+    }
+
     /// Sends a frame whose body fits `send.bcopy`.
     fn send_bcopy(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent;
 

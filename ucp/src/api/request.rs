@@ -214,6 +214,7 @@ fn abandon<B: 'static>(core: &Core, id: RequestId, buffer: B, cancel: bool) {
                 id,
                 Hook {
                     call: free::<B>,
+                    mailbox: std::ptr::null(),
                     argument: Box::into_raw(Box::new(buffer)).cast(),
                 },
             )

@@ -1,12 +1,16 @@
 //! The control queue of a pair: answers and control frames, in the order that they arose.
 
-use super::outlet::{self, Step};
+use super::outlet::{self, Outlet, Step, Tools};
 use super::pending::Flow;
+use super::request::Requests;
 use super::state::State;
 use crate::proto::{device, get, rendezvous, wire};
 use ucs::slab::Handle;
 use ucs::{Error, Result, View};
 use uct::{Header, Lane, Sent, Wide};
+
+/// The most entries that end in one step.
+const RUN: usize = 16;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Control {
@@ -51,22 +55,34 @@ pub(crate) enum Outcome {
 
 /// Takes one step of the pair's first control entry.
 pub(crate) fn advance(state: &mut State, lanes: &mut [Box<dyn Lane>], id: Handle) -> Flow {
-    let Some(&entry) = state
-        .pairs
-        .slots
-        .get(id)
-        .and_then(|pair| pair.control.front())
-    else {
+    let Some((mut out, mut tools, requests, _)) = outlet::open(state, lanes, id) else {
         return Flow::Idle;
     };
-    let outcome = step(state, lanes, id, entry);
+    let mut run = 0;
+    let outcome = loop {
+        let Some(&entry) = out.pair.control.front() else {
+            return Flow::Idle;
+        };
+        match step(&mut out, &mut tools, requests, entry) {
+            // With no endpoint waiting for its turn, small entries go one after another.
+            Ok(Outcome::Done)
+                if run < RUN && out.pair.control.len() > 1 && out.pair.waiting.is_empty() =>
+            {
+                out.pair.control.pop_front()
+            }
+            outcome => break outcome,
+        };
+        run += 1;
+    };
     let Some(pair) = state.pairs.slots.get_mut(id) else {
         return Flow::Idle;
     };
     match outcome {
         Ok(Outcome::Stays(entry, flow)) => {
             pair.control[0] = entry;
-            return flow;
+            if run == 0 {
+                return flow;
+            }
         }
         Ok(Outcome::Done) => drop(pair.control.pop_front()),
         Ok(Outcome::Releases(request)) => {
@@ -102,14 +118,11 @@ pub(crate) fn drain(state: &mut State, lanes: &mut [Box<dyn Lane>], id: Handle) 
 
 #[inline(always)]
 fn step(
-    state: &mut State,
-    lanes: &mut [Box<dyn Lane>],
-    id: Handle,
+    out: &mut Outlet<'_>,
+    tools: &mut Tools<'_>,
+    requests: &mut Requests,
     entry: Control,
 ) -> Result<Outcome> {
-    let Some((mut out, mut tools, requests, _)) = outlet::open(state, lanes, id) else {
-        return Ok(Outcome::Done);
-    };
     let sent = match entry {
         Control::Frame(header) => out.control(&header, View::EMPTY)?,
         Control::Value { to, old, width } => {
@@ -119,13 +132,13 @@ fn step(
                 View::from(old.as_flattened()).take(width),
             )?
         }
-        Control::Reply(reply) => return get::reply(&mut out, &mut tools, reply),
-        Control::Serve(serve) => return rendezvous::serve(&mut out, &mut tools, requests, serve),
+        Control::Reply(reply) => return get::reply(out, tools, reply),
+        Control::Serve(serve) => return rendezvous::serve(out, tools, requests, serve),
         Control::Read(id) => {
             let Some(request) = requests.active(id) else {
                 return Ok(Outcome::Done);
             };
-            return Ok(match device::transfer(&mut out, &mut tools, id, request) {
+            return Ok(match device::transfer(out, tools, id, request) {
                 Ok(Step::More) => Outcome::Stays(entry, Flow::Moved),
                 Ok(Step::NoRoom) => Outcome::Stays(entry, Flow::NoRoom),
                 Ok(_) => Outcome::Releases(id),

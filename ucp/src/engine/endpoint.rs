@@ -34,7 +34,8 @@ pub(crate) struct Gate {
     pub direct: bool,
     /// Puts in one short frame.
     pub put_below: usize,
-    /// Messages in one frame.
+    /// Messages in one short frame, and in any one frame.
+    pub short_below: usize,
     pub send_below: usize,
 }
 
@@ -137,6 +138,7 @@ impl Endpoint {
         self.open_gate = Gate {
             direct: true,
             put_below: plan.framed_put.short_below,
+            short_below: plan.message.short_below.min(plan.single_frame_below()),
             send_below: plan.single_frame_below(),
         };
         self.refresh();

@@ -134,7 +134,7 @@ impl Outlet<'_> {
     }
 
     /// Sends `body`, or by zcopy its start, and returns how much; `None` if there was no room.
-    #[inline]
+    #[inline(always)]
     pub fn data(
         &mut self,
         protocol: Protocol,

@@ -229,7 +229,7 @@ impl Pairs {
     }
 
     /// Queues a reply or control frame, unless the pair is gone.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, id: Handle, control: Control) {
         if let Some(pair) = self.list(id) {
             pair.control.push_back(control);

@@ -33,19 +33,15 @@ impl Sink for Receiver<'_> {
     }
 
     fn frame(&mut self, link: Link, header: &Header, body: View<'_>) {
+        // Each common kind has a function of its own, and so saves only the registers that it needs.
         let (state, pair) = self.heard(link);
-        let result = match header.kind {
-            _ if pair == Handle::NONE => Ok(()),
-            wire::TAG => tag::arrive(state, pair, header.words[0], body, None),
-            wire::AM => am::arrive(state, pair, header.words[0], body),
-            wire::PUT => {
-                put::arrive(state, pair, header, body);
-                Ok(())
-            }
-            _ => other_frame(state, pair, header, body),
-        };
-        if let Err(cause) = result {
-            state.pairs.expel(pair, cause);
+        match header.kind {
+            wire::TAG => quickly::<{ wire::TAG }>(state, pair, header, body),
+            wire::AM => quickly::<{ wire::AM }>(state, pair, header, body),
+            wire::PUT => quickly::<{ wire::PUT }>(state, pair, header, body),
+            wire::DATA => quickly::<{ wire::DATA }>(state, pair, header, body),
+            wire::GET => quickly::<{ wire::GET }>(state, pair, header, body),
+            _ => any_frame(state, pair, header, body),
         }
     }
 
@@ -105,11 +101,47 @@ impl Receiver<'_> {
     }
 }
 
+/// Bodies up to this size are copied without a call.
+const SMALL: usize = 32;
+
+/// Takes a frame by the fast path of its kind, if that applies.
 #[inline(never)]
+fn quickly<const KIND: u8>(state: &mut State, pair: Handle, header: &Header, body: View<'_>) {
+    let (word, small) = (header.words[0], body.len() <= SMALL);
+    let taken = match KIND {
+        wire::TAG => small && tag::arrive_expected(state, pair, word, body),
+        _ if pair == Handle::NONE => true,
+        wire::AM => small && am::arrive_plain(state, pair, word, body),
+        wire::DATA => get::answered(state, pair, word, body),
+        wire::PUT => {
+            put::arrive(state, pair, header, body);
+            true
+        }
+        _ => {
+            get::arrive(state, pair, header);
+            true
+        }
+    };
+    if !taken {
+        any_frame(state, pair, header, body);
+    }
+}
+
+#[inline(never)]
+fn any_frame(state: &mut State, pair: Handle, header: &Header, body: View<'_>) {
+    if pair != Handle::NONE
+        && let Err(cause) = other_frame(state, pair, header, body)
+    {
+        state.pairs.expel(pair, cause);
+    }
+}
+
+#[inline(always)]
 fn other_frame(state: &mut State, pair: Handle, header: &Header, body: View<'_>) -> Result<()> {
     let [first, second, third, fourth] = header.words;
     match header.kind {
-        wire::GET => get::arrive(state, pair, header),
+        wire::TAG => return tag::arrive(state, pair, first, body, None),
+        wire::AM => return am::arrive(state, pair, first, body),
         wire::ATOMIC => return atomic::arrive(state, pair, [first, second, third, fourth], body),
         wire::NOTIFY => return put::notified(state, pair, first, second as u32),
         wire::FLUSH => state.pairs.post(pair, Control::frame(wire::ACK, [first])),

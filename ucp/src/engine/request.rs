@@ -6,8 +6,10 @@
 use crate::memory::buffer::Buffer;
 use crate::proto::{am::Arrival, atomic::AnyAtomic, flush::Flush, rma::Remote, send::Message};
 use crate::{Operation, Protocol};
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI8, Ordering};
 use std::task::Waker;
 use ucs::slab::{Handle, Slab};
 use ucs::{Error, Result, error};
@@ -68,9 +70,12 @@ impl From<Error> for Started {
 }
 
 impl From<Result<Started>> for Started {
-    #[inline]
+    #[inline(always)]
     fn from(result: Result<Started>) -> Self {
-        result.unwrap_or_else(Self::from)
+        match result {
+            Ok(started) => started,
+            Err(error) => error.into(),
+        }
     }
 }
 
@@ -81,6 +86,19 @@ pub struct Hook {
     pub call: unsafe fn(*mut (), Completion),
     /// Its first argument.
     pub argument: *mut (),
+    /// If not null, a success is written there as it happens, and the function is not called.
+    pub mailbox: *const Mailbox,
+}
+
+/// Where a caller that polls finds a request's success, with no hook to run in between.
+#[derive(Debug, Default)]
+pub struct Mailbox {
+    /// Becomes zero last, with release ordering. After that the mailbox is not touched.
+    pub status: AtomicI8,
+    /// As in a [`Completion`].
+    pub length: Cell<usize>,
+    /// As in a [`Completion`].
+    pub value: Cell<u64>,
 }
 
 /// Who hears of a request's end.
@@ -173,6 +191,11 @@ impl Request {
     /// A request with one hold, on no endpoint.
     #[inline(always)]
     pub fn new(op: Op, buffer: Buffer) -> Self {
+        Self::awaited_by(op, buffer, Waiter::Poll)
+    }
+
+    #[inline(always)]
+    pub fn awaited_by(op: Op, buffer: Buffer, waiter: Waiter) -> Self {
         Self {
             op,
             buffer,
@@ -194,7 +217,7 @@ impl Request {
                 length: buffer.len(),
                 value: 0,
             },
-            waiter: Waiter::Poll,
+            waiter,
         }
     }
 
@@ -244,7 +267,7 @@ impl Requests {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn active(&mut self, id: Handle) -> Option<&mut Request> {
         self.slots
             .get_mut(id)
@@ -260,9 +283,55 @@ impl Requests {
             .map(|request| (id, request))
     }
 
-    /// Marks a request finished and tells its waiter.
+    /// Finishes an active request that owns nothing and has gone well, if that takes no more than a
+    /// few stores. It runs `last` first, and says whether it did.
+    #[inline(always)]
+    pub fn succeed(
+        &mut self,
+        id: Handle,
+        (length, value): (usize, u64),
+        last: impl FnOnce(&Request) -> bool,
+    ) -> bool {
+        let Some(request) = self.slots.get_mut(id) else {
+            return false;
+        };
+        let mailbox = match &request.waiter {
+            Waiter::Hook(hook) if !hook.mailbox.is_null() => hook.mailbox,
+            Waiter::Poll => std::ptr::null(),
+            _ => return false,
+        };
+        if !last(request) {
+            return false;
+        }
+        if mailbox.is_null() {
+            (request.outcome.length, request.outcome.value) = (length, value);
+            request.stage = Stage::Finished;
+            return true;
+        }
+        self.slots.forget(id);
+        // SAFETY: whoever set the hook keeps its mailbox until the status has been stored.
+        let status = unsafe {
+            (*mailbox).length.set(length);
+            (*mailbox).value.set(value);
+            &(*mailbox).status
+        };
+        status.store(0, Ordering::Release);
+        true
+    }
+
+    /// Marks a request finished and tells its waiter. By now it owns nothing but its outcome.
     #[inline]
     pub fn deliver(&mut self, id: Handle) {
+        let outcome = self.slots.get(id).map(|request| &request.outcome);
+        if let Some(&Completion {
+            error: None,
+            length,
+            value,
+        }) = outcome
+            && self.succeed(id, (length, value), |_| true)
+        {
+            return;
+        }
         let Some(request) = self.slots.get_mut(id) else {
             return;
         };
@@ -273,14 +342,14 @@ impl Requests {
             Waiter::Hook(hook) => {
                 self.due
                     .push_back(Due::Hook(hook, std::mem::take(&mut request.outcome)));
-                self.slots.discard(id);
+                self.slots.forget(id);
             }
             Waiter::Message(arrival) => {
                 self.due
                     .push_back(Due::Fetched(arrival, request.outcome.error.take()));
-                self.slots.discard(id);
+                self.slots.forget(id);
             }
-            Waiter::Nobody => self.slots.discard(id),
+            Waiter::Nobody => drop(self.slots.remove(id)),
         }
     }
 
@@ -290,7 +359,7 @@ impl Requests {
     }
 
     /// The completion, which frees the slot; or `None` while the request goes on.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, id: Handle) -> Option<Completion> {
         let Some(request) = self.slots.get_mut(id) else {
             return Some(Completion {
@@ -300,7 +369,7 @@ impl Requests {
         };
         let outcome =
             (request.stage == Stage::Finished).then(|| std::mem::take(&mut request.outcome))?;
-        self.slots.discard(id);
+        self.slots.forget(id);
         Some(outcome)
     }
 
@@ -312,7 +381,7 @@ impl Requests {
     }
 
     /// Changes who hears of its end, at once if that has come, and returns who it was.
-    #[inline]
+    #[inline(always)]
     pub fn attach(&mut self, id: Handle, waiter: Waiter) -> Waiter {
         let Some(request) = self.slots.get_mut(id) else {
             return waiter;

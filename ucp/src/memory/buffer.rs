@@ -189,6 +189,13 @@ impl Buffer {
         }
     }
 
+    /// Stores `from` at its start if it is one range with room for that, and says whether it is.
+    #[inline(always)]
+    pub(crate) fn store_whole(&self, from: View<'_>) -> bool {
+        let to = self.as_flat().filter(|to| to.len() >= from.len());
+        to.map(|to| to.take(from.len()).copy_from(from)).is_some()
+    }
+
     /// The unbroken memory from `offset` on; nothing at the end, or behind callbacks.
     pub(crate) fn run<'a>(&mut self, offset: usize) -> ViewMut<'a> {
         let (span, skip) = match &mut self.shape {

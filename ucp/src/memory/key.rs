@@ -181,7 +181,9 @@ impl Key {
             .then(|| self.start.load(Ordering::Relaxed).wrapping_add(offset))
     }
 
-    pub(crate) fn is_direct(&self) -> bool {
+    /// Whether its region is mapped in this process.
+    #[inline(always)]
+    pub fn is_direct(&self) -> bool {
         self.direct.load(Ordering::Acquire) != 0
     }
 
@@ -221,6 +223,12 @@ impl Key {
             let live = (*self.head.load(Ordering::Relaxed)).load(Ordering::Relaxed) != 0;
             live.then(|| ViewMut::from_raw(self.start.load(Ordering::Relaxed).add(offset), len))
         }
+    }
+
+    /// Whether [`Key::check`] would pass.
+    #[inline(always)]
+    pub(crate) fn allows(&self, address: u64, len: usize, right: Rights) -> bool {
+        within(self.base(), self.size(), address, len).is_some() && self.rights().contains(right)
     }
 
     /// Checks an access against the key.

@@ -27,8 +27,24 @@ impl Pool {
         }
     }
 
-    #[inline]
+    /// A spare vector of the smallest size, if there is one.
+    #[inline(always)]
+    pub fn take_small(&mut self) -> Option<Vec<u8>> {
+        self.0[0].pop()
+    }
+
+    #[inline(always)]
     pub fn give(&mut self, mut bytes: Vec<u8>) {
+        let small = &mut self.0[0];
+        if bytes.capacity() == SMALLEST && small.len() != small.capacity() {
+            bytes.clear();
+            return small.push(bytes);
+        }
+        self.give_any(bytes);
+    }
+
+    #[inline(never)]
+    fn give_any(&mut self, mut bytes: Vec<u8>) {
         let class = class(bytes.capacity());
         if let Some(spares) = self.0.get_mut(class)
             && bytes.capacity() == SMALLEST << class

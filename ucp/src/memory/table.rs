@@ -83,6 +83,16 @@ impl RegionTable {
         }
     }
 
+    #[cold]
+    fn look_up(&self, id: u64, into: &mut Option<Arc<Facts>>) {
+        *into = self
+            .index
+            .read()
+            .by_id
+            .get(&id)
+            .map(|entry| entry.facts.clone());
+    }
+
     pub fn contains(&self, id: u64) -> bool {
         self.index.read().by_id.contains_key(&id)
     }
@@ -166,7 +176,7 @@ impl Access {
     const CACHED: usize = 64;
 
     /// Checks a peer's claim to `len` bytes at `address` of the region `id`.
-    #[inline]
+    #[inline(always)]
     pub fn enter(
         &mut self,
         table: &RegionTable,
@@ -177,12 +187,7 @@ impl Access {
     ) -> Result<Entered<'_>, ErrorKind> {
         let cached = &mut self.cache[id as usize % Self::CACHED];
         if cached.as_ref().is_none_or(|facts| facts.id != id) {
-            *cached = table
-                .index
-                .read()
-                .by_id
-                .get(&id)
-                .map(|entry| entry.facts.clone());
+            table.look_up(id, cached);
         }
         let facts = cached.as_deref().ok_or(ErrorKind::StaleKey)?;
         let offset = within(facts.start.addr() as u64, facts.len, address, len)

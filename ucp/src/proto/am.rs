@@ -10,7 +10,6 @@ use crate::engine::{Engine, connect, lifecycle};
 use crate::memory::buffer::Buffer;
 use ucs::slab::Handle;
 use ucs::{Error, Result, View, error};
-use uct::Header;
 
 /// The longest header of an active message.
 pub const MAX_AM_HEADER: usize = (1 << 14) - 1;
@@ -71,7 +70,7 @@ pub(crate) fn immediate(
         engine,
         endpoint,
         Operation::ActiveMessage,
-        &Header::new(wire::AM, [id.into()]),
+        (wire::AM, id.into()),
         data,
         0,
     )
@@ -116,7 +115,7 @@ pub(crate) fn begin(
             engine,
             endpoint,
             Operation::ActiveMessage,
-            &Header::new(wire::AM, [word]),
+            (wire::AM, word),
             (&*joined).into(),
             0,
         ) {
@@ -135,6 +134,25 @@ pub(crate) fn begin(
         },
         data,
     )
+}
+
+/// The fast path of [`arrive`], for a small message with no header or flag. It says whether it applied.
+#[inline(always)]
+pub(crate) fn arrive_plain(state: &mut State, pair: Handle, label: u64, body: View<'_>) -> bool {
+    if label > u16::MAX.into() || state.events.len() == state.events.capacity() {
+        return false;
+    }
+    let Some(mut bytes) = state.pool.take_small() else {
+        return false;
+    };
+    body.append_to(&mut bytes);
+    state.events.push_back(Event::Message(Arrival {
+        label,
+        pair,
+        reply: Handle::NONE,
+        bytes,
+    }));
+    true
 }
 
 #[inline(always)]

@@ -51,6 +51,19 @@ impl Default for Credit {
     }
 }
 
+impl Credit {
+    /// Whether the peer may spend `cost` without a grant becoming due.
+    #[inline(always)]
+    pub fn has_plenty(&self, cost: usize) -> bool {
+        self.allowed >= self.refill_below + cost
+    }
+
+    #[inline(always)]
+    pub fn spend_plenty(&mut self, cost: usize) {
+        self.allowed -= cost;
+    }
+}
+
 /// A worker's cap, and what counts against it.
 pub(crate) struct Budget {
     cap: usize,

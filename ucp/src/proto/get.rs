@@ -4,9 +4,9 @@ use super::rma::{self, Route};
 use super::{device, wire};
 use crate::engine::control::{Control, Outcome};
 use crate::engine::endpoint::Endpoint;
-use crate::engine::outlet::{Outlet, Step, Tools};
+use crate::engine::outlet::{self, Outlet, Step, Tools};
 use crate::engine::pending::{self, Flow};
-use crate::engine::request::{Op, Request, Started};
+use crate::engine::request::{Op, Request, RequestId, Stage, Started, Waiter};
 use crate::engine::{Engine, state::State};
 use crate::memory::{buffer::Buffer, key::Key};
 use crate::{Operation, Protocol};
@@ -14,7 +14,7 @@ use std::sync::atomic::{Ordering, fence};
 use ucs::memory::Rights;
 use ucs::slab::Handle;
 use ucs::{Result, View, ViewMut};
-use uct::Header;
+use uct::{Header, Sent};
 
 /// The fast path out of a mapping: a bounds check and a copy. It says whether it applied.
 #[inline(always)]
@@ -52,6 +52,86 @@ pub(crate) fn direct(
     true
 }
 
+/// The fast path in frames: asks at once, for an answer that is not zcopy.
+#[inline(always)]
+pub(crate) fn ask(
+    engine: &mut Engine,
+    owner: Handle,
+    into: Buffer,
+    key: &Key,
+    address: u64,
+    waiter: impl FnOnce() -> Waiter,
+) -> Option<Handle> {
+    let endpoint = engine.state.endpoints.slots.get(owner)?;
+    let (open, pair, len) = (endpoint.gate.put_below > 8, endpoint.pair, into.len());
+    let (mut out, tools, requests, endpoints) =
+        outlet::open(&mut engine.state, &mut engine.lanes, pair)?;
+    let framed = !(key.mapped.is_some() && out.plan.maps_memory())
+        && !(key.description.device.is_some() && out.plan.native);
+    let plain =
+        (1..out.plan.message.zcopy_from).contains(&len) && key.allows(address, len, Rights::READ);
+    let id = requests
+        .slots
+        .next_spare()
+        .filter(|_| open && framed && plain && !engine.hasty)?;
+    let header = Header::new(
+        wire::GET,
+        [key.description.region, address, len as u64, id.to_bits()],
+    );
+    if !matches!(
+        out.copy(true, &header, View::EMPTY),
+        Sent::Done | Sent::Later
+    ) {
+        return None;
+    }
+    let mut request = Request::awaited_by(Op::Receiving, into, waiter());
+    (request.endpoint, request.pair) = (owner, pair);
+    (request.started, request.issued, request.awaited) = (true, true, true);
+    request.tally = Some((Operation::Get, Protocol::Bcopy));
+    requests.slots.insert(request);
+    tools
+        .counters
+        .issued(Operation::Get, Protocol::Bcopy, len, false);
+    let endpoint = endpoints.slots.get_mut(owner)?;
+    (endpoint.live, endpoint.awaited) = (endpoint.live + 1, endpoint.awaited + 1);
+    if !endpoint.touched {
+        endpoints.touch(owner);
+    }
+    engine.rouse();
+    Some(id)
+}
+
+/// The fast path for the answer to a get that is all in one frame. It says whether it applied.
+#[inline(always)]
+pub(crate) fn answered(state: &mut State, pair: Handle, token: u64, body: View<'_>) -> bool {
+    let State {
+        requests,
+        endpoints,
+        counters,
+        ..
+    } = state;
+    requests.succeed(Handle::from_bits(token), (body.len(), 0), |request| {
+        let is_get = request.tally == Some((Operation::Get, Protocol::Bcopy))
+            && matches!(request.op, Op::Receiving);
+        let whole =
+            (request.pair, request.holds, request.moved, request.until) == (pair, 1, 0, body.len());
+        let endpoint = endpoints
+            .slots
+            .get_mut(request.endpoint)
+            .filter(|endpoint| endpoint.owned);
+        let Some(endpoint) = endpoint.filter(|_| is_get && whole && request.stage == Stage::Active)
+        else {
+            return false;
+        };
+        let stored = request.buffer.store_whole(body);
+        if stored {
+            (endpoint.live, endpoint.awaited) = (endpoint.live - 1, endpoint.awaited - 1);
+            counters.fragment(Operation::Get, Protocol::Bcopy);
+        }
+        stored
+    })
+}
+
 #[inline(never)]
 pub(crate) fn begin(
     engine: &mut Engine,
@@ -61,6 +141,9 @@ pub(crate) fn begin(
     address: u64,
 ) -> Result<Started> {
     rma::check_buffer(&buffer)?;
+    if let Some(id) = ask(engine, endpoint, buffer, key, address, || Waiter::Poll) {
+        return Ok(Started::Pending(RequestId(id)));
+    }
     let remote = rma::locate(engine, endpoint, key, Operation::Get, address, buffer.len())?;
     pending::submit(engine, endpoint, Request::new(Op::Get { remote }, buffer))
 }
@@ -122,7 +205,7 @@ pub(crate) struct Reply {
     zcopy: bool,
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn arrive(state: &mut State, pair: Handle, header: &Header) {
     let [region, address, length, to] = header.words;
     let total = (length & wire::LENGTH) as usize;
@@ -140,7 +223,7 @@ pub(crate) fn arrive(state: &mut State, pair: Handle, header: &Header) {
 }
 
 /// Sends the answer's next fragment. The region is looked up for each, since it may be unmapped between two.
-#[inline]
+#[inline(always)]
 pub(crate) fn reply(
     out: &mut Outlet<'_>,
     tools: &mut Tools<'_>,

@@ -169,12 +169,28 @@ impl<M> Matcher<M> {
     /// Removes and returns the oldest receive that takes `tag`.
     #[inline(always)]
     pub fn take_receive(&mut self, tag: u64) -> Option<Handle> {
-        match self.recent.front() {
-            Some(first) if (first.tag ^ tag) & first.mask == 0 && self.index.masks.is_empty() => {
-                self.recent.pop_front().map(|first| first.id)
-            }
-            _ => self.search_receives(tag),
-        }
+        self.next_receive(tag)
+            .inspect(|_| self.pop_receive())
+            .or_else(|| self.search_receives(tag))
+    }
+
+    /// The oldest receive of all, if it takes `tag`.
+    #[inline(always)]
+    pub fn next_receive(&self, tag: u64) -> Option<Handle> {
+        let first = self.recent.front()?;
+        ((first.tag ^ tag) & first.mask == 0 && self.index.masks.is_empty()).then_some(first.id)
+    }
+
+    /// Removes what [`Matcher::next_receive`] found.
+    #[inline(always)]
+    pub fn pop_receive(&mut self) {
+        self.recent.pop_front();
+    }
+
+    /// Whether a new receive has no message to look through, and room in the queue.
+    #[inline(always)]
+    pub fn posts_quickly(&self) -> bool {
+        self.arrivals.first == Handle::NONE && self.recent.len() != self.recent.capacity()
     }
 
     #[inline(never)]

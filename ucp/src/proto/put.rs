@@ -52,7 +52,7 @@ pub(crate) fn direct(
 
 /// The fast path for one short frame or work request.
 #[inline(always)]
-fn short(
+pub(crate) fn short(
     engine: &mut Engine,
     id: Handle,
     data: View<'_>,
@@ -65,7 +65,7 @@ fn short(
     let endpoint = endpoints.slots.get_mut(id)?;
     if data.is_empty()
         || (key.mapped.is_some() && out.plan.maps_memory())
-        || key.check(address, data.len(), Rights::WRITE).is_err()
+        || !key.allows(address, data.len(), Rights::WRITE)
     {
         return None;
     }

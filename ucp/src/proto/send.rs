@@ -55,37 +55,69 @@ pub(crate) fn immediate(
     engine: &mut Engine,
     id: Handle,
     operation: Operation,
-    header: &Header,
+    (kind, word): (u8, u64),
     body: View<'_>,
     cost: usize,
 ) -> Option<Started> {
-    let pair = engine
-        .state
+    let &Endpoint { gate, pair, .. } = engine.state.endpoints.slots.get(id)?;
+    let sent = if body.len() < gate.short_below {
+        short(engine, id, operation, (kind, word), body, cost)
+    } else if body.len() < gate.send_below {
+        let (mut out, tools, ..) = outlet::open(&mut engine.state, &mut engine.lanes, pair)?;
+        let left = out.pair.credit.left.checked_sub(cost)?;
+        let sent = out.copy(false, &Header::new(kind, [word]), body);
+        if matches!(sent, Sent::Done | Sent::Later) {
+            out.pair.credit.left = left;
+            tools
+                .counters
+                .immediate(operation, Protocol::Bcopy, body.len());
+        }
+        sent
+    } else {
+        Sent::NoRoom
+    };
+    matches!(sent, Sent::Done | Sent::Later).then(|| engine.left_as(sent, id, body.len()))
+}
+
+/// The fastest path: a short frame. After [`Sent::Later`] the caller calls [`Engine::left_as`].
+#[inline(always)]
+pub(crate) fn short(
+    engine: &mut Engine,
+    id: Handle,
+    operation: Operation,
+    (kind, word): (u8, u64),
+    body: View<'_>,
+    cost: usize,
+) -> Sent {
+    let Engine { state, lanes, .. } = engine;
+    let endpoint = state
         .endpoints
         .slots
         .get(id)
-        .filter(|endpoint| body.len() < endpoint.gate.send_below)?
-        .pair;
-    let (mut out, tools, ..) = outlet::open(&mut engine.state, &mut engine.lanes, pair)?;
-    let (left, short) = (
-        out.pair.credit.left.checked_sub(cost)?,
-        body.len() < out.plan.message.short_below,
-    );
-    let sent = out.copy(short, header, body);
-    if matches!(sent, Sent::NoRoom | Sent::Invalid) {
-        return None;
+        .filter(|endpoint| body.len() < endpoint.gate.short_below);
+    let Some(pair) = endpoint.and_then(|endpoint| state.pairs.slots.get_mut(endpoint.pair)) else {
+        return Sent::NoRoom;
+    };
+    let Some(lane) = lanes
+        .get_mut(pair.lane)
+        .filter(|_| pair.credit.left >= cost)
+    else {
+        return Sent::NoRoom;
+    };
+    let sent = lane.send_word(pair.link, kind, word, body);
+    pair.spoken = true;
+    match sent {
+        Sent::Done => {}
+        Sent::Later => {
+            state.pairs.gathering += usize::from(!std::mem::replace(&mut pair.gathered, true))
+        }
+        Sent::NoRoom | Sent::Invalid => return sent,
     }
-    out.pair.credit.left = left;
-    tools.counters.immediate(
-        operation,
-        if short {
-            Protocol::Short
-        } else {
-            Protocol::Bcopy
-        },
-        body.len(),
-    );
-    Some(engine.left_as(sent, id, body.len()))
+    pair.credit.left -= cost;
+    state
+        .counters
+        .immediate(operation, Protocol::Short, body.len());
+    sent
 }
 
 #[inline(never)]

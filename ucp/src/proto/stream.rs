@@ -70,14 +70,14 @@ pub(crate) fn send(engine: &mut Engine, id: Handle, buffer: Buffer) -> Result<St
     if endpoint.peer_closed {
         return Err(closed_by_peer());
     }
-    let header = Header::new(wire::STREAM, [endpoint.opposite()]);
+    let header = (wire::STREAM, endpoint.opposite());
     let flat = buffer.as_flat().filter(|data| !data.is_empty());
     match flat.and_then(|data| {
         send::immediate(
             engine,
             id,
             Operation::Stream,
-            &header,
+            header,
             data.view(),
             data.len().saturating_add(OVERHEAD),
         )

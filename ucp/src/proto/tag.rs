@@ -6,7 +6,7 @@ use super::rendezvous::{self, Envelope};
 use super::wire;
 use crate::engine::Engine;
 use crate::engine::control::Control;
-use crate::engine::request::{Op, Request, Started};
+use crate::engine::request::{Op, Request, Started, Waiter};
 use crate::engine::state::State;
 use crate::memory::buffer::Buffer;
 use ucs::slab::Handle;
@@ -88,6 +88,49 @@ pub(crate) fn revoke(state: &mut State, from: Handle, token: u64) {
         Unexpected::Envelope(envelope) => (envelope.pair, envelope.token) == (from, token),
     });
     withdraw(state, named.unwrap_or(Handle::NONE));
+}
+
+/// The fast path of [`arrive`]: the oldest receive takes the message whole, and no credit is due.
+/// It says whether it applied.
+#[inline(always)]
+pub(crate) fn arrive_expected(state: &mut State, pair: Handle, tag: u64, body: View<'_>) -> bool {
+    let cost = body.len() + OVERHEAD;
+    let credit = state.pairs.slots.get_mut(pair).map(|pair| &mut pair.credit);
+    let (Some(credit), Some(id)) = (
+        credit.filter(|credit| credit.has_plenty(cost)),
+        state.tags.next_receive(tag),
+    ) else {
+        return false;
+    };
+    let fill = |request: &Request| request.buffer.store_whole(body);
+    if !state.requests.succeed(id, (body.len(), tag), fill) {
+        return false;
+    }
+    credit.spend_plenty(cost);
+    state.tags.pop_receive();
+    true
+}
+
+/// The fast path of [`receive`]: no message waits, and nothing needs to grow.
+#[inline(always)]
+pub(crate) fn post(
+    engine: &mut Engine,
+    buffer: Buffer,
+    tag: u64,
+    mask: u64,
+    waiter: impl FnOnce() -> Waiter,
+) -> Option<Handle> {
+    let state = &mut engine.state;
+    if engine.lanes.is_empty() || !state.tags.posts_quickly() || !state.requests.slots.has_spare() {
+        return None;
+    }
+    let id = state.requests.slots.insert(Request::awaited_by(
+        Op::Posted { tag, mask },
+        buffer,
+        waiter(),
+    ));
+    state.tags.post(tag, mask, id);
+    Some(id)
 }
 
 /// A message that is all in one frame.
@@ -187,7 +230,7 @@ fn fetch(state: &mut State, id: Handle, tag: u64, envelope: &Envelope) {
     rendezvous::receive(state, id, envelope);
 }
 
-#[inline(always)]
+#[inline(never)]
 pub(crate) fn receive(engine: &mut Engine, buffer: Buffer, tag: u64, mask: u64) -> Result<Started> {
     if let Some(message) = engine.state.tags.find(tag, mask) {
         return receive_message(engine, message, buffer);

@@ -13,6 +13,7 @@ use crate::proto::am::{self, Arrival};
 use crate::proto::credit::OVERHEAD;
 use foldhash::HashMap;
 use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 use std::task::Waker;
 use ucs::slab::Handle;
 use ucs::{Error, Result};
@@ -69,19 +70,16 @@ impl ActiveMessage {
     }
 }
 
-#[derive(Default)]
+/// Shared with the call that runs it, so that a handler may replace itself.
 struct MessageSlot {
-    /// Out of the slot while it runs.
-    handler: Option<MessageHandler>,
+    handler: RefCell<MessageHandler>,
     takes_envelopes: bool,
-    /// Whether the slot was set while its handler ran.
-    replaced: bool,
 }
 
 /// The user's closures. No borrow of a table lasts through a call or a drop of one.
 #[derive(Default)]
 pub(super) struct Handlers {
-    messages: RefCell<Vec<MessageSlot>>,
+    messages: RefCell<Vec<Option<Rc<MessageSlot>>>>,
     pub errors: RefCell<HashMap<Handle, ErrorHandler>>,
     pub connections: RefCell<HashMap<Handle, Option<ConnectionHandler>>>,
     /// Messages that came before their handler, and what they weigh.
@@ -108,32 +106,17 @@ fn weight(arrival: &Arrival) -> usize {
     OVERHEAD + arrival.bytes.capacity()
 }
 
-/// Puts a handler back and frees its message, when the call returns or unwinds.
-struct Lent<'a> {
-    guard: &'a Guard<'a>,
-    handler: Option<MessageHandler>,
-    message: ActiveMessage,
-}
+/// Frees a message when its handler returns or unwinds.
+struct Lent<'a>(&'a Guard<'a>, ActiveMessage);
 
 impl Drop for Lent<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        let mut slots = self.guard.worker.handlers.messages.borrow_mut();
-        if let Some(slot) = slots
-            .get_mut(usize::from(self.message.0.id()))
-            .filter(|slot| !slot.replaced)
-        {
-            std::mem::swap(&mut slot.handler, &mut self.handler);
-        }
-        drop(slots);
-        self.guard
-            .enter(|engine| am::retire(&mut engine.state, &mut self.message.0));
+        self.0.enter(
+            #[inline(always)]
+            |engine| am::retire(&mut engine.state, &mut self.1.0),
+        );
     }
-}
-
-enum Call {
-    Due(Due),
-    Event(Event),
 }
 
 impl Guard<'_> {
@@ -143,77 +126,83 @@ impl Guard<'_> {
     pub fn dispatch(&self) -> usize {
         let handlers = &self.worker.handlers;
         let _restore = Restore(&handlers.in_dispatch, handlers.in_dispatch.replace(true));
-        let due = self.enter(|engine| {
-            (
-                engine.state.requests.due.len(),
-                engine.state.events.len(),
-                engine.state.removed.len(),
-            )
-        });
-        let (hooks, events, removed) = due.unwrap_or_default();
-        let most = hooks + if handlers.in_handler.get() { 0 } else { events };
         let mut count = 0;
-        while count < most {
-            let next = self.enter(|engine| match engine.state.requests.due.pop_front() {
-                Some(due) => Some(Call::Due(due)),
-                None if handlers.in_handler.get() => None,
-                None => engine.state.events.pop_front().map(Call::Event),
-            });
-            match next.flatten() {
-                // SAFETY: whoever set the hook vouched for this one call.
-                Some(Call::Due(Due::Hook(hook, completion))) => unsafe {
-                    (hook.call)(hook.argument, completion)
-                },
-                Some(Call::Due(Due::Wake(waker))) => waker.wake(),
-                Some(Call::Due(Due::Fetched(arrival, error))) => {
-                    self.enter(|engine| am::fetched(&mut engine.state, *arrival, error));
-                }
-                Some(Call::Event(event)) => self.handle(event),
-                None => break,
-            }
-            count += 1;
+        if self.visit(|engine| engine.state.requests.due.len() | engine.state.removed.len() != 0)
+            == Some(true)
+        {
+            count = self.run_hooks();
         }
-        if removed > 0 {
-            self.forget_removed();
+        if !handlers.in_handler.replace(true) {
+            let _restore = Restore(&handlers.in_handler, false);
+            for _ in 0..self.visit(|engine| engine.state.events.len()).unwrap_or(0) {
+                match self
+                    .visit(
+                        #[inline(always)]
+                        |engine| engine.state.events.pop_front(),
+                    )
+                    .flatten()
+                {
+                    Some(Event::Message(arrival)) => self.handle_message(arrival),
+                    Some(Event::Failed(endpoint)) => self.handle_failure(endpoint),
+                    Some(Event::Connection(listener)) => self.handle_connection(listener),
+                    None => break,
+                }
+                count += 1;
+            }
         }
         self.wake_watchers();
         count
     }
 
-    #[inline(always)]
-    fn handle(&self, event: Event) {
-        let handlers = &self.worker.handlers;
-        let _restore = Restore(&handlers.in_handler, handlers.in_handler.replace(true));
-        match event {
-            Event::Message(arrival) => self.handle_message(arrival),
-            Event::Failed(endpoint) => self.handle_failure(endpoint),
-            Event::Connection(listener) => self.handle_connection(listener),
+    #[inline(never)]
+    fn run_hooks(&self) -> usize {
+        let (due, removed) = self
+            .visit(|engine| (engine.state.requests.due.len(), engine.state.removed.len()))
+            .unwrap_or_default();
+        for _ in 0..due {
+            match self
+                .visit(
+                    #[inline(always)]
+                    |engine| engine.state.requests.due.pop_front(),
+                )
+                .flatten()
+            {
+                // SAFETY: whoever set the hook vouched for this one call.
+                Some(Due::Hook(hook, completion)) => unsafe {
+                    (hook.call)(hook.argument, completion)
+                },
+                Some(Due::Wake(waker)) => waker.wake(),
+                Some(Due::Fetched(arrival, error)) => {
+                    self.enter(|engine| am::fetched(&mut engine.state, *arrival, error));
+                }
+                None => break,
+            }
         }
+        if removed > 0 {
+            self.forget_removed();
+        }
+        due
     }
 
     #[inline(always)]
     fn handle_message(&self, arrival: Arrival) {
-        let mut slots = self.worker.handlers.messages.borrow_mut();
-        let Some(slot) = slots
-            .get_mut(usize::from(arrival.id()))
-            .filter(|slot| slot.handler.is_some())
-        else {
+        let slot = self
+            .worker
+            .handlers
+            .messages
+            .borrow()
+            .get(usize::from(arrival.id()))
+            .cloned();
+        let Some(Some(slot)) = slot else {
             return self.park(arrival);
         };
         if arrival.is_rendezvous() && !slot.takes_envelopes {
             self.enter(|engine| am::fetch(engine, arrival));
             return;
         }
-        slot.replaced = false;
-        let mut lent = Lent {
-            guard: self,
-            handler: slot.handler.take(),
-            message: ActiveMessage(arrival),
-        };
-        drop(slots);
-        if let Some(handler) = &mut lent.handler {
-            handler(&mut lent.message);
-        }
+        let mut lent = Lent(self, ActiveMessage(arrival));
+        // Handlers never run inside each other, so this is the only borrow.
+        slot.handler.borrow_mut()(&mut lent.1);
     }
 
     #[cold]
@@ -244,6 +233,8 @@ impl Guard<'_> {
 
     #[inline(never)]
     fn handle_failure(&self, id: Handle) {
+        // An earlier handler may have ended requests of this endpoint, and those come first.
+        self.run_hooks();
         let failure = self.enter(|engine| {
             let endpoint = engine.state.endpoints.slots.get_mut(id)?;
             endpoint.announcing = false;
@@ -309,14 +300,15 @@ impl Guard<'_> {
         })?;
         let mut slots = handlers.messages.borrow_mut();
         let len = slots.len().max(index + 1);
-        slots.resize_with(len, MessageSlot::default);
+        slots.resize(len, None);
         let old = std::mem::replace(
             &mut slots[index],
-            MessageSlot {
-                handler,
-                takes_envelopes,
-                replaced: true,
-            },
+            handler.map(|handler| {
+                Rc::new(MessageSlot {
+                    handler: handler.into(),
+                    takes_envelopes,
+                })
+            }),
         );
         drop(slots);
         drop(old);

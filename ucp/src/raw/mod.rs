@@ -11,13 +11,14 @@ mod peers;
 
 pub use crate::engine::endpoint::EndpointId;
 pub use crate::engine::listen::ListenerId;
-pub use crate::engine::request::{Completion, Hook, RequestId, Started};
+pub use crate::engine::request::{Completion, Hook, Mailbox, RequestId, Started};
 pub use crate::memory::atomic::WordAtomic;
 pub use crate::memory::buffer::{Buffer, Span};
 pub use crate::memory::key::Key;
 pub use crate::proto::rendezvous::Envelope;
 pub use crate::proto::tag::MessageId;
 pub use dispatch::{ActiveMessage, ConnectionHandler, ErrorHandler, MessageHandler};
+pub use operations::Short;
 pub use peers::EndpointInfo;
 
 use crate::engine::request::Waiter;
@@ -228,9 +229,22 @@ impl Guard<'_> {
         Some(value)
     }
 
+    /// [`Guard::enter`] for a call that reaches no lane, callback or allocator, and cannot panic.
+    #[inline(always)]
+    fn visit<T>(&self, call: impl FnOnce(&mut Engine) -> T) -> Option<T> {
+        // SAFETY: as in `enter`. Nothing that `call` does can come back here, so the flag may stay down.
+        (!self.worker.busy.get()).then(
+            #[inline(always)]
+            || call(unsafe { &mut *self.worker.engine.get() }),
+        )
+    }
+
     #[inline(always)]
     fn try_enter<T>(&self, call: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
-        self.enter(call).unwrap_or_else(|| Err(busy()))
+        match self.enter(call) {
+            Some(result) => result,
+            None => Err(busy()),
+        }
     }
 
     /// Fails if the worker is shut down, or if this is a pack or unpack callback.
@@ -311,7 +325,10 @@ impl Guard<'_> {
     /// The request's completion if it has ended, after which the id names nothing.
     #[inline]
     pub fn take(&self, id: RequestId) -> Option<Completion> {
-        self.enter(|engine| engine.state.requests.take(id.0))?
+        self.enter(
+            #[inline(always)]
+            |engine| engine.state.requests.take(id.0),
+        )?
     }
 
     /// Whether [`Guard::take`] would give a completion.

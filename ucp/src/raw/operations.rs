@@ -1,16 +1,30 @@
 //! The calls that begin operations. Each `try_` call is the fast path of the one beside it: it does
 //! the whole operation or nothing, and is small enough to inline.
 
-use super::{Buffer, EndpointId, Envelope, Guard, Key, MessageId, Started, WordAtomic};
+use super::{
+    Buffer, EndpointId, Envelope, Guard, Hook, Key, MessageId, RequestId, Started, WordAtomic,
+};
 use crate::engine::lifecycle;
-use crate::engine::request::{Op, Request};
+use crate::engine::request::{Op, Request, Waiter};
 use crate::engine::{Engine, connect};
 use crate::proto::atomic::Form;
 use crate::proto::send::{Class, Message};
 use crate::proto::{am, atomic, credit, flush, get, put, rendezvous, rma, send, stream, tag, wire};
 use crate::{Choice, Delivery, Notification, Operation};
 use ucs::{Result, View, ViewMut};
-use uct::Header;
+use uct::Sent;
+
+/// What became of a short send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Short {
+    /// It is done.
+    Sent,
+    /// The lane has a copy, but has not written it: see [`Guard::gathered`].
+    Gathered,
+    /// Nothing has happened.
+    Declined,
+}
 
 impl Guard<'_> {
     #[inline(always)]
@@ -63,10 +77,25 @@ impl Guard<'_> {
     /// A put into a mapping.
     #[inline(always)]
     pub fn try_put(&self, endpoint: EndpointId, data: View<'_>, key: &Key, address: u64) -> bool {
-        self.enter(
+        self.visit(
             #[inline(always)]
             |engine| put::direct(&mut engine.state, endpoint.0, data, key, address),
         ) == Some(true)
+    }
+
+    /// A put in one short frame or work request.
+    #[inline(always)]
+    pub fn try_short_put(
+        &self,
+        endpoint: EndpointId,
+        data: View<'_>,
+        key: &Key,
+        address: u64,
+    ) -> Option<Started> {
+        self.enter(
+            #[inline(always)]
+            |engine| put::short(engine, endpoint.0, data, key, address),
+        )?
     }
 
     /// Writes at `address` of the key's region; then the target is told `notify`.
@@ -97,10 +126,34 @@ impl Guard<'_> {
         key: &Key,
         address: u64,
     ) -> bool {
-        self.enter(
+        self.visit(
             #[inline(always)]
             |engine| get::direct(&mut engine.state, endpoint.0, into, key, address),
         ) == Some(true)
+    }
+
+    /// [`Guard::get`] and [`Guard::on_completion`] in one, for one range that is asked for at once.
+    ///
+    /// # Safety
+    /// As [`Guard::on_completion`].
+    #[inline(always)]
+    pub unsafe fn try_framed_get(
+        &self,
+        endpoint: EndpointId,
+        into: Buffer,
+        key: &Key,
+        address: u64,
+        hook: Hook,
+    ) -> Option<RequestId> {
+        self.enter(
+            #[inline(always)]
+            |engine| {
+                get::ask(engine, endpoint.0, into, key, address, || {
+                    Waiter::Hook(hook)
+                })
+            },
+        )?
+        .map(RequestId)
     }
 
     /// Reads from `address` of the key's region.
@@ -123,7 +176,7 @@ impl Guard<'_> {
         key: &Key,
         address: u64,
     ) -> Option<u64> {
-        self.enter(
+        self.visit(
             #[inline(always)]
             |engine| atomic::direct(&mut engine.state, endpoint.0, atomic, key, address),
         )?
@@ -210,14 +263,87 @@ impl Guard<'_> {
     /// A tagged message in one frame. It is pending only if the lane gathered it, and never keeps `data`.
     #[inline(always)]
     pub fn try_tag_send(&self, endpoint: EndpointId, tag: u64, data: View<'_>) -> Option<Started> {
-        let (header, cost) = (
-            Header::new(wire::TAG, [tag]),
-            data.len().wrapping_add(credit::OVERHEAD),
-        );
+        let cost = data.len().wrapping_add(credit::OVERHEAD);
         self.enter(
             #[inline(always)]
-            |engine| send::immediate(engine, endpoint.0, Operation::Tag, &header, data, cost),
+            |engine| {
+                send::immediate(
+                    engine,
+                    endpoint.0,
+                    Operation::Tag,
+                    (wire::TAG, tag),
+                    data,
+                    cost,
+                )
+            },
         )?
+    }
+
+    /// [`Guard::try_tag_send`] for a short frame, in the fewest instructions.
+    #[inline(always)]
+    pub fn short_tag_send(&self, endpoint: EndpointId, tag: u64, data: View<'_>) -> Short {
+        self.short(
+            endpoint,
+            Operation::Tag,
+            (wire::TAG, tag),
+            data,
+            data.len().wrapping_add(credit::OVERHEAD),
+        )
+    }
+
+    /// The same for [`Guard::try_am_send`].
+    #[inline(always)]
+    pub fn short_am_send(&self, endpoint: EndpointId, id: u16, data: View<'_>) -> Short {
+        self.short(
+            endpoint,
+            Operation::ActiveMessage,
+            (wire::AM, id.into()),
+            data,
+            0,
+        )
+    }
+
+    #[inline(always)]
+    fn short(
+        &self,
+        endpoint: EndpointId,
+        operation: Operation,
+        header: (u8, u64),
+        data: View<'_>,
+        cost: usize,
+    ) -> Short {
+        match self.enter(
+            #[inline(always)]
+            |engine| send::short(engine, endpoint.0, operation, header, data, cost),
+        ) {
+            Some(Sent::Done) => Short::Sent,
+            Some(Sent::Later) => Short::Gathered,
+            _ => Short::Declined,
+        }
+    }
+
+    /// The request of a send that was [`Short::Gathered`], which this must follow at once.
+    pub fn gathered(&self, endpoint: EndpointId) -> Started {
+        self.begin(|engine| Ok(engine.left_as(Sent::Later, endpoint.0, 0)))
+    }
+
+    /// [`Guard::tag_receive`] and [`Guard::on_completion`] in one, if no message waits.
+    ///
+    /// # Safety
+    /// As [`Guard::on_completion`].
+    #[inline(always)]
+    pub unsafe fn try_tag_receive(
+        &self,
+        tag: u64,
+        mask: u64,
+        into: Buffer,
+        hook: Hook,
+    ) -> Option<RequestId> {
+        self.visit(
+            #[inline(always)]
+            |engine| tag::post(engine, into, tag, mask, || Waiter::Hook(hook)),
+        )?
+        .map(RequestId)
     }
 
     /// Sends a tagged message. With `sync` it completes only once a receive has matched it.
@@ -246,10 +372,13 @@ impl Guard<'_> {
     /// Receives the oldest message whose tag equals `tag` under `mask`.
     #[inline(always)]
     pub fn tag_receive(&self, tag: u64, mask: u64, into: Buffer) -> Started {
-        self.begin(
+        match self.visit(
             #[inline(always)]
-            |engine| tag::receive(engine, into, tag, mask),
-        )
+            |engine| tag::post(engine, into, tag, mask, || Waiter::Poll),
+        ) {
+            Some(Some(id)) => Started::Pending(RequestId(id)),
+            _ => self.begin(|engine| tag::receive(engine, into, tag, mask)),
+        }
     }
 
     /// The oldest waiting message that fits, with its tag and length. With `claim` only

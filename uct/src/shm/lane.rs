@@ -129,6 +129,11 @@ impl Shm {
         self.send_in_slot(link, header, body)
     }
 
+    #[inline(never)]
+    fn send_word_slowly(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> Sent {
+        self.send_in_slot(link, &Header::new(kind, [word]), body)
+    }
+
     /// Delivers frames of one ring, as many as it takes to give its sender credit.
     #[inline(always)]
     pub fn drain(&mut self, link: u32, sink: &mut dyn Sink) -> usize {
@@ -190,6 +195,22 @@ impl Shm {
         reported
     }
 
+    #[inline(never)]
+    fn deliver_only(&mut self, link: u32, sink: &mut dyn Sink) -> usize {
+        self.streaming = false;
+        self.drain(link, sink)
+    }
+
+    #[inline(never)]
+    fn poll_several(&mut self, sink: &mut dyn Sink) -> usize {
+        let ready = self
+            .polled
+            .links
+            .iter()
+            .position(|&link| self.links.has_frame(link));
+        ready.map_or(0, |position| self.deliver(position, sink))
+    }
+
     #[cold]
     fn poll_everything(&mut self, sink: &mut dyn Sink) -> usize {
         self.polled.answer_bell(&mut self.links);
@@ -233,6 +254,22 @@ unsafe impl Lane for Shm {
         self.send_wide(link, header, body)
     }
 
+    fn send_word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> Sent {
+        let ring = self.links.get(link.0).and_then(|found| found.tx.as_mut());
+        let Some(ring) = ring.filter(|ring| body.len() <= 32 && ring.has_slot()) else {
+            return self.send_word_slowly(link, kind, word, body);
+        };
+        ring.write_word(kind, word, body);
+        if std::mem::replace(&mut self.streaming, true) {
+            ring.prefetch();
+        }
+        if ring.must_announce() {
+            self.announce(link.0)
+        } else {
+            Sent::Done
+        }
+    }
+
     fn send_bcopy(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent {
         if body.len() > CHUNK {
             return Sent::Invalid;
@@ -248,11 +285,11 @@ unsafe impl Lane for Shm {
         if self.polled.bell.has_rung() || !self.ending.is_empty() {
             return self.poll_everything(sink);
         }
-        let ready = self.polled.links.iter().position(|&link| {
-            let ring = self.links.get(link).and_then(|found| found.rx.as_ref());
-            ring.is_some_and(|ring| ring.is_ready())
-        });
-        ready.map_or(0, |position| self.deliver(position, sink))
+        match self.polled.links[..] {
+            [link] if self.links.has_frame(link) => self.deliver_only(link, sink),
+            [] | [_] => 0,
+            _ => self.poll_several(sink),
+        }
     }
 
     fn service(&mut self, sink: &mut dyn Sink, readable: bool) -> usize {

@@ -149,6 +149,12 @@ impl Links {
         self.slots.get_mut(link as usize)?.as_mut()
     }
 
+    /// Whether a frame waits in the link's ring.
+    #[inline(always)]
+    pub fn has_frame(&mut self, link: u32) -> bool {
+        matches!(self.get(link), Some(Connection { rx: Some(ring), .. }) if ring.is_ready())
+    }
+
     pub fn find(&self, key: Key) -> Option<u32> {
         self.by_key.get(&key).copied()
     }

@@ -187,6 +187,15 @@ impl Sender {
         self.publish(header, body.len(), 0);
     }
 
+    /// [`Sender::write_inline`] for a header of one word and a body of at most 32 bytes.
+    #[inline(always)]
+    pub fn write_word(&mut self, kind: u8, word: u64, body: View<'_>) {
+        let slot = slot_at(self.sent);
+        self.area.word(slot + 8).store(word, Relaxed);
+        self.area.write(slot + 16, 32).copy_from(body);
+        self.publish(&Header::new(kind, [word]), body.len(), 0);
+    }
+
     /// Sends a body through the spill area, and says whether that was known to have room.
     pub fn write_spilled(&mut self, header: &Header, body: View<'_>) -> bool {
         let left = SPILL - self.spill_used as usize % SPILL;
