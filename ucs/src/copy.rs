@@ -126,9 +126,9 @@ unsafe fn long(from: *const u8, to: *mut u8, len: usize) {
 
 /// # Safety
 /// As [`bytes`].
-pub(crate) unsafe fn bulk(from: *const u8, to: *mut u8, len: usize) {
+pub(crate) unsafe fn past_cache(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= x86::STREAM_FROM && x86::suits(from, to, len) {
+    if len >= x86::LOOP_FROM && x86::suits(from, to, len) {
         // SAFETY: `suits` found AVX2 and no overlap.
         return unsafe { x86::copy::<true>(from, to, len) };
     }
@@ -142,8 +142,7 @@ mod x86 {
 
     /// From here libc may use `rep movsb`, which is erratic on lines that another CPU wrote.
     pub const LOOP_FROM: usize = 2 << 10;
-    /// From here source and destination together outgrow a typical last-level cache.
-    pub const STREAM_FROM: usize = 8 << 20;
+
     const STEP: usize = 128;
     const PREFETCH: usize = 1024;
 

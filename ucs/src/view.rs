@@ -168,12 +168,23 @@ impl<'a> ViewMut<'a> {
         len
     }
 
-    /// [`ViewMut::copy_from`] for a transfer that may exceed the cache: a huge one bypasses it.
-    pub fn stream_from(self, from: View<'_>) -> usize {
+    /// [`ViewMut::copy_from`] that leaves the bytes in memory rather than in this CPU's cache.
+    pub fn copy_past_cache(self, from: View<'_>) -> usize {
         let len = self.len().min(from.len);
         // SAFETY: both views are valid for `len` bytes.
-        unsafe { copy::bulk(from.start, self.as_ptr(), len) };
+        unsafe { copy::past_cache(from.start, self.as_ptr(), len) };
         len
+    }
+
+    /// [`ViewMut::copy_from`] for a transfer that may exceed the cache: a huge one bypasses it.
+    pub fn stream_from(self, from: View<'_>) -> usize {
+        /// From here source and destination together outgrow a typical last-level cache.
+        const HUGE: usize = 8 << 20;
+        if self.len().min(from.len) >= HUGE {
+            self.copy_past_cache(from)
+        } else {
+            self.copy_from(from)
+        }
     }
 }
 

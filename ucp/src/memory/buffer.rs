@@ -193,7 +193,9 @@ impl Buffer {
     #[inline(always)]
     pub(crate) fn store_whole(&self, from: View<'_>) -> bool {
         let to = self.as_flat().filter(|to| to.len() >= from.len());
-        to.map(|to| to.take(from.len()).copy_from(from)).is_some()
+        let Some(to) = to else { return false };
+        to.take(from.len()).copy_from(from);
+        true
     }
 
     /// The unbroken memory from `offset` on; nothing at the end, or behind callbacks.

@@ -36,18 +36,4 @@ impl<const SIZE: usize> Area<SIZE> {
     pub fn read(&self, offset: usize, len: usize) -> View<'_> {
         self.write(offset, len).view()
     }
-
-    /// Starts taking the cache line at `offset` away from other CPUs.
-    #[inline(always)]
-    pub fn prefetch_for_write(&self, offset: usize) {
-        let line = self.0.as_ptr().wrapping_add(offset);
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch changes nothing and cannot fault. The intrinsic would fetch for
-        // reading, unless the whole build asked for this instruction.
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-        }
-        #[cfg(not(target_arch = "x86_64"))]
-        let _ = line;
-    }
 }

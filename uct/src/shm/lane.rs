@@ -116,7 +116,7 @@ impl Shm {
         };
         ring.write_inline(header, body);
         if std::mem::replace(&mut self.streaming, true) {
-            ring.prefetch();
+            ring.claim_ahead();
         }
         if ring.must_announce() {
             return self.announce(link.0);
@@ -261,7 +261,7 @@ unsafe impl Lane for Shm {
         };
         ring.write_word(kind, word, body);
         if std::mem::replace(&mut self.streaming, true) {
-            ring.prefetch();
+            ring.claim_ahead();
         }
         if ring.must_announce() {
             self.announce(link.0)

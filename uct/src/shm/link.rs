@@ -1,6 +1,7 @@
 //! What a worker knows about each of its links, and the table of them.
 
 use super::bell::{BellArea, Button};
+use super::distance::Distance;
 use super::message::{End, Hello, Message};
 use super::pool::{Loans, PoolArea};
 use super::ring::{Receiver, Sender};
@@ -79,6 +80,7 @@ pub struct Connection {
     pub button: Option<Button>,
     pub peer_pool: Option<PoolArea>,
     pub loans: Loans,
+    pub distance: Distance,
     pub has_our_pool: bool,
     pub wants: Wants,
     pub attention: Attention,
@@ -100,6 +102,7 @@ impl Connection {
             button: None,
             peer_pool: None,
             loans: Loans::new(),
+            distance: Distance::default(),
             has_our_pool: false,
             wants: Wants::default(),
             attention: Attention::default(),

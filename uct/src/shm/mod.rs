@@ -12,6 +12,7 @@
 mod area;
 mod bell;
 mod control;
+mod distance;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod lane;

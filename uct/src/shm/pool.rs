@@ -3,6 +3,7 @@
 //! A chunk is lent to one link until its frame is consumed or the peer has let go of the link.
 
 use super::area::Area;
+use super::distance::Distance;
 use super::ring::Sender;
 use static_assertions::const_assert;
 use std::collections::VecDeque;
@@ -47,12 +48,10 @@ impl Pool {
     }
 
     /// Copies `body` into a free chunk, which is lent to `link`.
-    pub fn lend(&mut self, link: u32, body: View<'_>) -> Option<u8> {
+    pub fn lend(&mut self, link: u32, distance: &mut Distance, body: View<'_>) -> Option<u8> {
         let chunk = self.free.pop()?;
         self.borrowers[usize::from(chunk)] = link;
-        self.area
-            .write(usize::from(chunk) * CHUNK, CHUNK)
-            .copy_from(body);
+        distance.copy(self.area.write(usize::from(chunk) * CHUNK, CHUNK), body);
         Some(chunk)
     }
 

@@ -28,8 +28,8 @@ pub const SPILL: usize = if cfg!(all(test, loom)) {
 };
 /// The largest body beside a header of one word.
 pub const SHORT: usize = LINE - 16;
-/// Nearer slots would be taken from a receiver that is about to poll them.
-const PREFETCH_AHEAD: u32 = 3;
+/// How many slots a stream takes from the receiver's cache at once.
+const CLAIM: u32 = 16;
 
 // Each word has a pair of lines to itself, since CPUs fetch lines in pairs.
 /// Written by the sender, once: [`SIGNATURE`].
@@ -115,6 +115,8 @@ pub struct Sender {
     sent: u32,
     /// The value of `sent` at which no slot is known to be free.
     limit: u32,
+    /// The value of `sent` at which the slots that were claimed run out.
+    claimed: u32,
     consumed: u32,
     spill_used: u32,
     spill_consumed: u32,
@@ -129,6 +131,7 @@ impl Sender {
             area,
             sent: 0,
             limit: SLOTS,
+            claimed: 0,
             consumed: 0,
             spill_used: 0,
             spill_consumed: 0,
@@ -248,11 +251,26 @@ impl Sender {
         self.sent = sequence;
     }
 
-    /// Prepares a later slot. This speeds up a stream, but would slow down a ping-pong.
+    /// Takes the coming slots from the receiver's cache, many at a time. This speeds up a stream, but
+    /// would slow down a ping-pong.
     #[inline(always)]
-    pub fn prefetch(&self) {
-        self.area
-            .prefetch_for_write(slot_at(self.sent.wrapping_add(PREFETCH_AHEAD - 1)));
+    pub fn claim_ahead(&mut self) {
+        if self.claimed.wrapping_sub(self.sent).wrapping_sub(1) >= CLAIM {
+            self.claim();
+        }
+    }
+
+    /// Stores that follow each other wait for their lines together, while those of whole frames lie
+    /// too far apart for that. `prefetchw` is no help: AMD CPUs ignore it for a line that they share.
+    #[inline(always)]
+    fn claim(&mut self) {
+        let count = self.limit.wrapping_sub(self.sent).min(CLAIM);
+        for ahead in 1..count {
+            self.area
+                .word(slot_at(self.sent.wrapping_add(ahead)) + LINE - 8)
+                .store(0, Relaxed);
+        }
+        self.claimed = self.sent.wrapping_add(count);
     }
 
     /// Whether the receiver has to be told of the frame just written.
@@ -452,7 +470,11 @@ mod tests {
             let (header, body) = (Header::new(round, []), [round; 1500]);
             tx.write_inline(&header, body[..8].into());
             assert!(tx.write_spilled(&header, body[..].into()));
-            loans.push_back((tx.sent(), pool.lend(0, body[..].into()).unwrap()));
+            loans.push_back((
+                tx.sent(),
+                pool.lend(0, &mut Default::default(), body[..].into())
+                    .unwrap(),
+            ));
             tx.write_pooled(&header, body.len(), loans[0].1);
             for (len, held) in [(8, 1), (body.len(), 1), (body.len(), 0)] {
                 rx.check().unwrap();

@@ -91,7 +91,7 @@ impl Shm {
             return Ok(self.block(link, |wants| wants.ring = Some(seen)));
         }
         if std::mem::replace(&mut self.streaming, true) {
-            ring.prefetch();
+            ring.claim_ahead();
         }
         Ok(if ring.must_announce() {
             self.announce(link)
@@ -152,6 +152,7 @@ impl Shm {
             Some(Connection {
                 tx: Some(ring),
                 loans,
+                distance,
                 has_our_pool: true,
                 ..
             }),
@@ -165,7 +166,7 @@ impl Shm {
             pool.collect(loans, ring);
         }
         Ok(if loans.len() < SHARE {
-            pool.lend(link, body)
+            pool.lend(link, distance, body)
         } else {
             None
         })

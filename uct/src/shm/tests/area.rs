@@ -53,6 +53,4 @@ impl<const SIZE: usize> Area<SIZE> {
     pub fn read(&self, offset: usize, len: usize) -> View<'_> {
         self.touch(offset, len, |line| line.with(|_| ())).view()
     }
-
-    pub fn prefetch_for_write(&self, _offset: usize) {}
 }
