@@ -74,6 +74,7 @@ pub(crate) fn advance(state: &mut State, lanes: &mut [Box<dyn Lane>], id: Handle
         };
         run += 1;
     };
+    tools.access.leave();
     let Some(pair) = state.pairs.slots.get_mut(id) else {
         return Flow::Idle;
     };
@@ -133,7 +134,11 @@ fn step(
             )?
         }
         Control::Reply(reply) => return get::reply(out, tools, reply),
-        Control::Serve(serve) => return rendezvous::serve(out, tools, requests, serve),
+        Control::Serve(serve) => {
+            // It may reach a pack callback.
+            tools.access.leave();
+            return rendezvous::serve(out, tools, requests, serve);
+        }
         Control::Read(id) => {
             let Some(request) = requests.active(id) else {
                 return Ok(Outcome::Done);

@@ -47,6 +47,7 @@ impl Sink for Receiver<'_> {
 
     fn piece(&mut self, link: Link, header: &Header, body: &mut dyn Incoming) {
         let (state, pair) = self.heard(link);
+        state.access.leave();
         if pair == Handle::NONE {
             body.discard();
         } else if let Err(cause) = bulk(state, pair, header, body) {
@@ -93,6 +94,13 @@ impl Sink for Receiver<'_> {
     }
 }
 
+impl Drop for Receiver<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.state.access.leave();
+    }
+}
+
 impl Receiver<'_> {
     #[inline(always)]
     fn heard(&mut self, link: Link) -> (&mut State, Handle) {
@@ -129,6 +137,8 @@ fn quickly<const KIND: u8>(state: &mut State, pair: Handle, header: &Header, bod
 
 #[inline(never)]
 fn any_frame(state: &mut State, pair: Handle, header: &Header, body: View<'_>) {
+    // It may reach an unpack callback.
+    state.access.leave();
     if pair != Handle::NONE
         && let Err(cause) = other_frame(state, pair, header, body)
     {

@@ -164,6 +164,15 @@ pub(crate) struct Entered<'a> {
     presence: &'a Presence,
 }
 
+impl Entered<'_> {
+    /// Stays in the region, so that the next access to it needs no fence. [`Access::leave`] must
+    /// follow before anything that can block or call the user.
+    #[inline(always)]
+    pub fn linger(self) {
+        std::mem::forget(self);
+    }
+}
+
 impl Drop for Entered<'_> {
     #[inline]
     fn drop(&mut self) {
@@ -174,6 +183,12 @@ impl Drop for Entered<'_> {
 
 impl Access {
     const CACHED: usize = 64;
+
+    /// Ends a [lingering](Entered::linger).
+    #[inline(always)]
+    pub fn leave(&self) {
+        self.presence.0.store(0, Ordering::Release);
+    }
 
     /// Checks a peer's claim to `len` bytes at `address` of the region `id`.
     #[inline(always)]
@@ -195,7 +210,9 @@ impl Access {
         if !facts.rights.contains(right) {
             return Err(ErrorKind::PermissionDenied);
         }
-        self.presence.0.store(id, Ordering::SeqCst);
+        if self.presence.0.load(Ordering::Relaxed) != id {
+            self.presence.0.store(id, Ordering::SeqCst);
+        }
         if !facts.live.load(Ordering::SeqCst) {
             self.presence.0.store(0, Ordering::Release);
             return Err(ErrorKind::StaleKey);

@@ -248,6 +248,7 @@ pub(crate) fn reply(
     else {
         return Ok(Outcome::Stays(Control::Reply(reply), Flow::NoRoom));
     };
+    entered.linger();
     (reply.address, reply.left) = (reply.address + sent as u64, reply.left - sent);
     Ok(if reply.left == 0 {
         Outcome::Done

@@ -219,7 +219,10 @@ pub(crate) fn arrive(state: &mut State, pair: Handle, header: &Header, body: Vie
         body.len(),
         Rights::WRITE,
     );
-    if let Err(kind) = entered.map(|entered| entered.bytes.copy_from(body)) {
+    if let Err(kind) = entered.map(|entered| {
+        entered.bytes.copy_from(body);
+        entered.linger();
+    }) {
         refuse(state, pair, number, kind);
     }
 }
