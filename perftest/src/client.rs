@@ -114,7 +114,7 @@ impl Runner {
                     )));
                     break;
                 }
-                events.post(Event::Begin(place + index, job.clone()));
+                events.post(Event::Begin(place + index, job.clone().into()));
                 let (figures, route) = self.run_one(job, events)?;
                 events.post(Event::Result(figures, route));
                 previous = started.elapsed();

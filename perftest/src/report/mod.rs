@@ -45,7 +45,7 @@ pub struct Report<'a> {
     command: &'a Command,
     table: Option<Table<'a>>,
     progress: Progress,
-    running: Option<Job>,
+    running: Option<Box<Job>>,
     outcomes: Vec<Outcome>,
     skipped: Vec<Error>,
 }
@@ -88,7 +88,7 @@ impl<'a> Report<'a> {
             }
             (Event::Result(figures, route), Some(job)) => {
                 let outcome = Outcome {
-                    job,
+                    job: *job,
                     figures,
                     route,
                 };
