@@ -144,7 +144,16 @@ impl Stage<'_> {
             .entry(channel.into())
             .or_default()
             .push_back(report);
-        self.worker.progress();
+        self.turn();
+    }
+
+    /// Makes progress, and says whether nothing is left to do.
+    fn turn(&self) -> bool {
+        // A lane with no link is otherwise looked at by the clock, and no script would repeat.
+        if self.puppet.wire().up.is_empty() {
+            self.worker.arm();
+        }
+        self.worker.progress() == 0
     }
 
     fn connect(&mut self, channel: u8) {
@@ -224,7 +233,7 @@ impl Stage<'_> {
             27 => self.puppet.wire().gathers = detail < 128,
             28 if detail < 64 => self.report(detail & 1, Report::Down),
             29 if detail < 16 => self.region = None,
-            _ => _ = self.worker.progress(),
+            _ => _ = self.turn(),
         }
     }
 
@@ -250,7 +259,7 @@ impl Stage<'_> {
     }
 
     fn settle(&self) {
-        let quiet = (0..100_000).any(|_| self.worker.progress() == 0);
+        let quiet = (0..100_000).any(|_| self.turn());
         assert!(quiet, "the worker never comes to rest");
     }
 
