@@ -97,6 +97,7 @@ pub fn what_a_rank_sent_before_it_left_still_counts(lane: &str) {
         assert_eq!(job.broadcast(0, &0).unwrap(), 7);
         assert_eq!(job.recv(0, 1, &mut [0; 3]).unwrap(), 3);
         assert_fails(job.recv(0, 1, &mut [0]), PeerFailed, "rank 0 has left");
+        assert_fails(job.send(0, 1, "x"), PeerFailed, "rank 0 has left");
         assert_lost(job.barrier(), 0);
     });
 }

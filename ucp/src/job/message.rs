@@ -20,7 +20,7 @@ impl Job {
     /// Sends a message to `rank`. On return the buffer is free. A large one waits for its receive,
     /// so ranks that send to each other at once use [`Job::exchange`].
     pub fn send<'a>(&self, rank: usize, tag: u32, data: impl Into<Source<'a>>) -> Result<()> {
-        let endpoint = self.peers.endpoint(rank)?;
+        let endpoint = self.peers.recipient(rank)?;
         let sent = endpoint.send(Topic::User(tag).by(self.rank()), data);
         sent.map_err(|cause| blame(rank, cause))
     }
@@ -32,7 +32,7 @@ impl Job {
         tag: u32,
         data: B,
     ) -> Result<Request<(), B>> {
-        let endpoint = self.peers.endpoint(rank)?;
+        let endpoint = self.peers.recipient(rank)?;
         Ok(endpoint.start_send(Topic::User(tag).by(self.rank()), data))
     }
 
@@ -116,7 +116,7 @@ impl Job {
         // A bad rank is found before anything has moved.
         let sends = sends
             .into_iter()
-            .map(|(rank, data)| Ok((rank, peers.endpoint(rank)?, data.into())))
+            .map(|(rank, data)| Ok((rank, peers.recipient(rank)?, data.into())))
             .collect::<Result<Vec<_>>>()?;
         let receives = receives
             .into_iter()

@@ -26,12 +26,15 @@ const LAST_LOOKS: usize = 1024;
 /// How many copies of non-blocking puts are held before the next put waits for the oldest.
 const MAX_PUTS: usize = 1024;
 
+/// A send or put that owns its bytes.
+pub(super) type Sending = Request<(), Vec<u8>>;
+
 struct Peer {
     address: Address,
     endpoint: OnceCell<Result<Endpoint>>,
     /// The application's endpoint, which it may close or give a handler of its own.
     lent: OnceCell<Endpoint>,
-    greeting: RefCell<Option<Request<(), Vec<u8>>>>,
+    greeting: RefCell<Option<Sending>>,
     greeted_us: Cell<bool>,
     left: Cell<bool>,
     died: Cell<bool>,
@@ -62,7 +65,7 @@ pub(super) struct Peers {
     deaths: RefCell<Vec<usize>>,
     deaths_reported: Cell<usize>,
     watches_all: Cell<bool>,
-    puts: RefCell<VecDeque<(usize, Request<(), Vec<u8>>)>>,
+    puts: RefCell<VecDeque<(usize, Sending)>>,
     /// The first failure among the puts that are no longer listed.
     lost_put: RefCell<Option<Error>>,
     has_left: Cell<bool>,
@@ -85,7 +88,7 @@ pub(super) fn take(rank: usize, message: Claimed) -> Result<Vec<u8>> {
     received.map(|_| bytes).map_err(|cause| blame(rank, cause))
 }
 
-fn tell(endpoint: &Endpoint, what: u8, rank: usize) -> Request<(), Vec<u8>> {
+fn tell(endpoint: &Endpoint, what: u8, rank: usize) -> Sending {
     let news = [&[what][..], &(rank as u32).to_le_bytes()].concat();
     endpoint.start_send_am(NEWS, news)
 }
@@ -175,6 +178,14 @@ impl Peers {
         endpoint
             .as_ref()
             .map_err(|cause| blame(rank, cause.clone()))
+    }
+
+    /// As [`Peers::endpoint`], unless `rank` is known to be gone: its worker may outlast it, and
+    /// would take messages that nobody receives.
+    #[inline]
+    pub fn recipient(&self, rank: usize) -> Result<&Endpoint> {
+        let endpoint = self.endpoint(rank)?;
+        self.gone(rank).cloned().map_or(Ok(endpoint), Err)
     }
 
     #[cold]
@@ -376,7 +387,7 @@ impl Peers {
     }
 
     /// Keeps a put to `rank` until it has ended, for [`Peers::wait_all`] to report.
-    pub fn keep_put(&self, rank: usize, mut put: Request<(), Vec<u8>>) -> Result<()> {
+    pub fn keep_put(&self, rank: usize, mut put: Sending) -> Result<()> {
         if put.is_done() {
             return put.wait().0.map_err(|cause| blame(rank, cause));
         }

@@ -4,9 +4,9 @@
 //! two before it. A member whose collective fails tells these partners why, behind its last step,
 //! so a failure reaches everyone who would wait in vain and nobody who has all that it needs.
 
-use super::peers::{self, Peers};
+use super::peers::{self, Peers, Sending};
 use super::tag::Topic;
-use crate::{Error, ErrorKind, Request, Result};
+use crate::{Error, ErrorKind, Result};
 use serde::{Serialize, de::DeserializeOwned};
 use siphasher::sip::SipHasher13;
 use std::cell::OnceCell;
@@ -243,7 +243,7 @@ struct Call<'a> {
     team: &'a Team,
     collective: Collective,
     deadline: Option<Instant>,
-    sends: Vec<(usize, Request<(), Vec<u8>>)>,
+    sends: Vec<(usize, Sending)>,
     /// Whether its failure is another member's.
     told: bool,
 }
