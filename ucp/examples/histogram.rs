@@ -6,9 +6,11 @@
 use std::time::{Duration, Instant};
 use ucp::{AtomicOp, job::Job};
 
-const CELLS_PER_RANK: usize = 1 << 12;
-/// How many updates a rank begins before it waits for them.
-const BATCH: usize = 1 << 12;
+const CELLS_PER_RANK: usize = 1 << 10;
+/// How many updates a rank begins before it waits for them. Batches grow, so that a slow lane ends
+/// in time.
+const FIRST_BATCH: usize = 64;
+const LARGEST_BATCH: usize = 1 << 12;
 const RUN: Duration = Duration::from_millis(200);
 
 /// The rank and index of each cell that `rank` updates. Any rank can replay them.
@@ -25,11 +27,12 @@ fn main() -> ucp::Result<()> {
     job.barrier()?;
     let start = Instant::now();
     while count == 0 || start.elapsed() < RUN {
-        for (rank, index) in mine.by_ref().take(BATCH) {
+        let batch = count.clamp(FIRST_BATCH, LARGEST_BATCH);
+        for (rank, index) in mine.by_ref().take(batch) {
             table.apply(rank, index, AtomicOp::Add, 1)?;
         }
         job.wait_all()?;
-        count += BATCH;
+        count += batch;
     }
     let counts = job.all_gather(&count)?;
     let seconds = start.elapsed().as_secs_f64();

@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use ucp::{Region, job::Job};
 
 const CHANNELS: u16 = 2;
-/// In bytes.
-const SEGMENT: usize = 256 << 10;
-const CHUNK: usize = 64 << 10;
+/// In bytes. An unoptimised build adds too slowly to measure anything, and takes small ones.
+const CHUNK: usize = if cfg!(debug_assertions) { 2 } else { 64 } << 10;
+const SEGMENT: usize = 4 * CHUNK;
 const RUN: Duration = Duration::from_millis(200);
 
 /// Adds the words at `from` in `scratch` to those at `to` in `data`.
