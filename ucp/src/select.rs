@@ -1,6 +1,7 @@
 //! Chooses a protocol by size. The thresholds are worked out once per lane, from its capabilities
 //! and the settings.
 
+use crate::memory::buffer::MOST_STAGED;
 use std::fmt;
 use std::ops::RangeInclusive;
 use ucs::Settings;
@@ -237,7 +238,7 @@ impl LanePlan {
     /// Messages below this size go at once, in one frame that is not zcopy.
     pub(crate) fn single_frame_below(&self) -> usize {
         let frame = self.frame_size(Protocol::Bcopy, 0);
-        (frame + 1)
+        (frame.min(MOST_STAGED) + 1)
             .min(self.rendezvous_from)
             .min(self.message.zcopy_from)
     }

@@ -58,6 +58,9 @@ pub struct Buffer {
     len: usize,
 }
 
+/// The most that is gathered or packed at once. What a zcopy frame leaves of it is staged again.
+pub(crate) const MOST_STAGED: usize = 128 << 10;
+
 /// Where lists are gathered and callbacks pack. It remembers what it holds, so that a fragment that
 /// found no room is not packed again on every turn.
 #[derive(Default)]
@@ -249,10 +252,10 @@ impl Buffer {
     ) -> Result<View<'a>> {
         let len = most.min(self.len.saturating_sub(offset));
         let run = self.run(offset).view();
-        if run.len() >= len {
+        if run.len() >= len.min(MOST_STAGED) {
             Ok(run.take(len))
         } else {
-            self.stage(offset, len, owner, scratch)
+            self.stage(offset, len.min(MOST_STAGED), owner, scratch)
         }
     }
 

@@ -5,7 +5,7 @@ use super::rma::{Remote, Route};
 use crate::engine::outlet::{Outlet, Step, Tools, taken};
 use crate::engine::request::{Op, Request, Stage};
 use crate::engine::state::State;
-use crate::memory::buffer::Buffer;
+use crate::memory::buffer::{Buffer, MOST_STAGED};
 use crate::{Context, LanePlan, Operation, Protocol};
 use std::sync::Arc;
 use ucs::memory::Rights;
@@ -120,7 +120,7 @@ pub(crate) fn transfer(
     let size = match protocol {
         Protocol::Short => len.max(1),
         Protocol::Zcopy => limits.zcopy.min(len.div_ceil(rails)),
-        _ => limits.bcopy,
+        _ => limits.bcopy.min(MOST_STAGED),
     };
     let target = Target {
         link: out.pair.link,
