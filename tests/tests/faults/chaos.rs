@@ -5,7 +5,7 @@
 //! choice but not the timing.
 
 use crate::heap::HEAP;
-use crate::process::{Child, descriptors};
+use crate::process::{Child, descriptors, variable};
 use crate::side::{Lane, failures, worker};
 use rucx_tests::{PATIENCE, Rng, assert_pattern, pattern, wait_until};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -219,10 +219,6 @@ fn live(board: &Board, seat: usize, life: u64, mut random: Rng) {
     let growth = HEAP.in_use.load(SeqCst).saturating_sub(heap);
     eprintln!("the first seat's heap grew by {} KiB", growth >> 10);
     assert!(growth < 8 << 20, "that is more than its pools keep");
-}
-
-fn variable(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |text| text.parse().expect("a number"))
 }
 
 pub fn random_kills_bring_no_hang_leak_or_wrong_byte(lane: Lane) {

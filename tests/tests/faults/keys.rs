@@ -6,6 +6,9 @@ use ucp::{AtomicOp, ErrorKind, Region, RegionOptions, RemoteRegion, Result};
 
 const LEN: usize = 256 << 10;
 
+/// Unmaps a region, and makes another at its address.
+type Reuse<'a> = &'a dyn Fn(Region) -> Result<Region>;
+
 /// Every kind of access at an offset, each followed to its end.
 const ACCESSES: [fn(&RemoteRegion, usize) -> Result<()>; 5] = [
     |remote, at| remote.put(at, &[1; 8]),
@@ -55,7 +58,7 @@ pub fn a_stale_key_never_touches_the_next_owner_of_its_address(lane: Lane) {
             }
         } else {
             let context = &side.context;
-            let reuses: [(Region, &dyn Fn(Region) -> Result<Region>); 2] = [
+            let reuses: [(Region, Reuse<'_>); 2] = [
                 (context.register(vec![0; LEN]).unwrap(), &|old| {
                     context.register(old.into_vec().unwrap())
                 }),

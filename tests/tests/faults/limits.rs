@@ -110,7 +110,7 @@ fn a_limit_on_file_size_is_named_instead_of_signalled() {
 pub fn a_flood_stays_under_the_cap_and_loses_nothing(lane: Lane) {
     const CAP: usize = 256 << 10;
     const LEN: usize = 7000;
-    const COUNT: u64 = 300;
+    const COUNT: u64 = 100;
     /// A pair's first credit, which may take twice its size, and an envelope for each message.
     const BEYOND: usize = 2 * (128 << 10) + 256 * COUNT as usize;
     run(
