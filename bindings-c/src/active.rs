@@ -33,25 +33,21 @@ fn keeps(status: MaybeUninit<ucs_status_t>) -> bool {
 
 fn handler(worker: &'static Worker, call: impl Call) -> MessageHandler {
     Box::new(move |message| {
-        let (data, length) = (
-            message.data().as_ptr().cast_mut().cast::<c_void>(),
-            message.data().len(),
-        );
-        if message.is_rendezvous()
-            || message.reply().is_some()
-            || data.addr() & worker.loans.alignment_mask != 0
-        {
+        let plain = message
+            .plain()
+            .filter(|data| data.as_ptr().addr() & worker.loans.alignment_mask == 0);
+        let Some((data, length)) =
+            plain.map(|data| (data.as_ptr().cast_mut().cast::<c_void>(), data.len()))
+        else {
             return handle_in_general(worker, message, &call);
-        }
+        };
         let param = ucp_am_recv_param {
             recv_attr: UCP_AM_RECV_ATTR_FLAG_DATA as u64,
             reply_ep: ptr::null_mut(),
         };
         if worker
             .loans
-            .show(data, length, None, || {
-                call(message.header(), data, length, &param)
-            })
+            .show(data, length, None, || call(&[], data, length, &param))
             .is_some_and(keeps)
         {
             worker.loans.keep(

@@ -117,10 +117,10 @@ pub(crate) unsafe fn is_small(
     param: *const ucp_request_param_t,
 ) -> bool {
     // SAFETY: the caller's promise.
-    count <= most
+    let mask = (!param.is_null()).then(|| unsafe { (*param).op_attr_mask });
+    mask.is_some_and(|mask| mask & (GENERAL | UCP_OP_ATTR_FIELD_DATATYPE as u32) == 0)
+        && count <= most
         && !buffer.is_null()
-        && !param.is_null()
-        && unsafe { (*param).op_attr_mask } & (GENERAL | UCP_OP_ATTR_FIELD_DATATYPE as u32) == 0
 }
 
 /// What the C call returns for a short send, unless that was declined.
@@ -171,7 +171,7 @@ pub(crate) unsafe fn hooked(
     let (callback, user_data) = unsafe { callback(param, kind) };
     request.begin(callback, user_data);
     let id = begin(request.hook(true))?;
-    request.await_only(id);
+    request.await_only(Some(id));
     worker.pool.lend(request);
     Some(request.handle())
 }

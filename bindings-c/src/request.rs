@@ -6,7 +6,7 @@
 use crate::abi::ucs_status_t::{self as Status, *};
 use crate::abi::{ucp_request_attr_field::*, ucs_memory_type::*, *};
 use crate::argument::{answer, given, not_null, required};
-use crate::boundary::{Result, enter, report, status};
+use crate::boundary::{Result, enter, invalid, report, status};
 use crate::datatype::Cursor;
 use crate::library::meaning;
 use crate::text::copy_terminated;
@@ -85,8 +85,6 @@ pub(crate) struct Request {
     failure: Cell<Status>,
     /// How many operations of the core it waits for.
     parts: Cell<usize>,
-    /// The core's name for its operation, if it has just one.
-    id: Cell<Option<RequestId>>,
 
     callback: Cell<Callback>,
     user_data: Cell<*mut c_void>,
@@ -105,7 +103,6 @@ impl Request {
             holder: holder.into(),
             failure: UCS_OK.into(),
             parts: 0.into(),
-            id: None.into(),
 
             callback: Callback::None.into(),
             user_data: ptr::null_mut::<c_void>().into(),
@@ -170,15 +167,15 @@ impl Request {
     pub(crate) fn follow(&self, guard: &Guard<'_>, id: RequestId, last: bool) {
         let hook =
             self.hook(last && !self.is_waiting() && !self.has_failed() && !self.cursor.is_open());
-        self.id.set((!self.is_waiting()).then_some(id));
+        self.mailbox.id.set((!self.is_waiting()).then_some(id));
         self.parts.set(self.parts.get() + 1);
         // SAFETY: as in the hook. The worker runs every hook before its pool goes.
         unsafe { guard.on_completion(id, hook) };
     }
 
     #[inline(always)]
-    pub(crate) fn await_only(&self, id: RequestId) {
-        self.id.set(Some(id));
+    pub(crate) fn await_only(&self, id: Option<RequestId>) {
+        self.mailbox.id.set(id);
         self.parts.set(1);
     }
 
@@ -293,8 +290,9 @@ impl Request {
         }
         self.callback.set(Callback::None);
         // If the core knows that nobody listens, a failed access shows in the next flush.
+        guard.firm_up();
         let plain = !self.cursor.is_open() && guard.check_usable().is_ok();
-        if let Some(id) = self.id.get().filter(|&id| plain && guard.holds(id)) {
+        if let Some(id) = self.mailbox.id.get().filter(|&id| plain && guard.holds(id)) {
             guard.discard(id);
             self.parts.set(0);
             worker.pool.give(self);
@@ -305,8 +303,17 @@ impl Request {
 /// `UCS_INPROGRESS`, or how the request ended.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_check_status(request: *mut c_void) -> ucs_status_t {
+    #[cold]
+    #[inline(never)]
+    extern "C" fn null() -> Status {
+        enter(|| Err(invalid("the argument `request` is null")))
+    }
     // SAFETY: the request is live.
-    enter(|| Ok(unsafe { Request::of(request) }?.status()))
+    if request.is_null() {
+        null()
+    } else {
+        unsafe { &*Request::place(request) }.status()
+    }
 }
 
 /// Deprecated: `ucp_request_check_status`.
@@ -403,7 +410,9 @@ pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut 
             return Ok(());
         };
         let guard = worker.core.lock();
+        guard.firm_up();
         if let Some(id) = request
+            .mailbox
             .id
             .get()
             .filter(|_| request.status() == UCS_INPROGRESS)
@@ -418,19 +427,22 @@ pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut 
 /// Gives a request back. If it has not ended, its operation goes on but its callback will not run.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
-    enter(|| {
-        // SAFETY: the request is live.
-        let request = (!request.is_null()).then(|| unsafe { &*Request::place(request) });
-        if let Some((request, worker)) =
-            request.and_then(|request| Some((request, request.lender()?)))
-        {
-            match worker.core.unshared() {
-                Some(_guard) if request.status() != UCS_INPROGRESS => worker.pool.give(request),
-                _ => request.let_go(worker, false),
-            }
+    #[inline(never)]
+    extern "C" fn let_go(request: &Request, worker: &Worker) {
+        enter(|| {
+            request.let_go(worker, false);
+            Ok(())
+        })
+    }
+    // SAFETY: the request is live.
+    let request = (!request.is_null()).then(|| unsafe { &*Request::place(request) });
+    if let Some((request, worker)) = request.and_then(|request| Some((request, request.lender()?)))
+    {
+        match worker.core.unshared() {
+            Some(_guard) if request.status() != UCS_INPROGRESS => worker.pool.give(request),
+            _ => let_go(request, worker),
         }
-        Ok(())
-    })
+    }
 }
 
 /// Deprecated: as `ucp_request_free`, but the callback still runs.

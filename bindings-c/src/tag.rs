@@ -1,8 +1,8 @@
 //! Tagged messages.
 
 use crate::abi::ucs_status_t::*;
-use crate::abi::*;
-use crate::argument::{not_null, object};
+use crate::abi::{ucp_op_attr::UCP_OP_ATTR_FIELD_CALLBACK, *};
+use crate::argument::{has, not_null, object};
 use crate::boundary::{Result, enter, fast_or};
 use crate::operation::{
     Kind, Options, hooked, is_small, plain_length, sent, sent_short, settle, status_of,
@@ -11,7 +11,7 @@ use crate::request::Callback;
 use std::ffi::{c_int, c_void};
 use std::ptr;
 use ucp::raw::{Buffer, MessageId};
-use ucs::View;
+use ucs::{View, ViewMut};
 
 /// # Safety
 /// For this and the two below: the handles are null or live, the buffer lasts until the operation
@@ -222,13 +222,22 @@ unsafe extern "C" fn receive_plainly(
             let into = Buffer::flat(buffer.cast(), plain_length(buffer, count, param)?);
             let worker = worker.as_ref()?;
             let guard = worker.fast_guard()?;
-            Some(settle(
+            hooked(
                 worker,
-                &guard,
-                guard.tag_receive(tag, tag_mask, into),
                 param,
                 Kind::Tag,
-            ))
+                #[inline(always)]
+                |hook| guard.try_tag_receive(tag, tag_mask, into, hook),
+            )
+            .or_else(|| {
+                Some(settle(
+                    worker,
+                    &guard,
+                    guard.tag_receive(tag, tag_mask, into),
+                    param,
+                    Kind::Tag,
+                ))
+            })
         };
         fast_or(plain, || {
             receive_in_general(worker, buffer, count, tag, tag_mask, param)
@@ -247,24 +256,26 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     tag_mask: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the contract of an operation.
+    // SAFETY: the contract of an operation. The worker runs every hook before its pool goes.
     unsafe {
-        fast_or(
-            #[inline(always)]
-            || {
-                let into = Buffer::flat(buffer.cast(), plain_length(buffer, count, param)?);
-                let worker = worker.as_ref()?;
-                let guard = worker.core.unshared()?;
-                hooked(
-                    worker,
-                    param,
-                    Kind::Tag,
-                    #[inline(always)]
-                    |hook| guard.try_tag_receive(tag, tag_mask, into, hook),
-                )
-            },
-            || receive_plainly(worker, buffer, count, tag, tag_mask, param),
-        )
+        let light = || {
+            let into = ViewMut::from_raw(buffer.cast(), plain_length(buffer, count, param)?);
+            let worker = worker
+                .as_ref()
+                .filter(|_| !has!((*param).op_attr_mask, UCP_OP_ATTR_FIELD_CALLBACK))?;
+            let (guard, request) = (worker.core.unshared()?, worker.pool.next_spare()?);
+            request.begin(Callback::None, ptr::null_mut());
+            guard
+                .post_light(tag, tag_mask, into, request.hook(true))
+                .then(|| {
+                    request.await_only(None);
+                    worker.pool.lend(request);
+                    request.handle()
+                })
+        };
+        fast_or(light, || {
+            receive_plainly(worker, buffer, count, tag, tag_mask, param)
+        })
     }
 }
 

@@ -22,6 +22,12 @@ impl Handle {
         self.0
     }
 
+    /// The same generation at another index.
+    #[inline(always)]
+    fn at(self, index: u32) -> Self {
+        Self(self.0 >> 32 << 32 | u64::from(index))
+    }
+
     /// The slot's position: small, and reused after removal.
     #[inline]
     pub const fn index(self) -> usize {
@@ -31,9 +37,9 @@ impl Handle {
 
 #[derive(Debug)]
 struct Slot<T> {
+    /// While it is free, the index in here is that of the next free slot. That is never its own, so
+    /// a slot whose handle matches a lookup has a value.
     handle: Handle,
-    /// While it is free: the next free slot.
-    next: u32,
     value: Option<T>,
 }
 
@@ -66,7 +72,9 @@ impl<T> Slab<T> {
             self.grow();
         }
         let slot = &mut self.slots[self.free as usize];
-        (self.free, self.len) = (slot.next, self.len + 1);
+        let next = slot.handle.index() as u32;
+        slot.handle = slot.handle.at(self.free);
+        (self.free, self.len) = (next, self.len + 1);
         // A free slot holds `None`; forgetting it spares the check that a drop would make.
         std::mem::forget(slot.value.replace(value));
         slot.handle
@@ -81,15 +89,16 @@ impl<T> Slab<T> {
     /// The handle that the next insertion will give, if it reuses a slot.
     #[inline(always)]
     pub fn next_spare(&self) -> Option<Handle> {
-        self.slots.get(self.free as usize).map(|slot| slot.handle)
+        self.slots
+            .get(self.free as usize)
+            .map(|slot| slot.handle.at(self.free))
     }
 
     #[cold]
     fn grow(&mut self) {
         self.free = self.slots.len() as u32;
         self.slots.push(Slot {
-            handle: Handle(1 << 32 | u64::from(self.free)),
-            next: NO_SLOT,
+            handle: Handle(1 << 32).at(NO_SLOT),
             value: None,
         });
     }
@@ -104,21 +113,23 @@ impl<T> Slab<T> {
     /// The value, if it is still there.
     #[inline(always)]
     pub fn get(&self, handle: Handle) -> Option<&T> {
-        self.slots
+        let slot = self
+            .slots
             .get(handle.index())
-            .filter(|slot| slot.handle == handle)?
-            .value
-            .as_ref()
+            .filter(|slot| slot.handle == handle)?;
+        // SAFETY: the handle of a free slot has another index than the slot.
+        Some(unsafe { slot.value.as_ref().unwrap_unchecked() })
     }
 
     /// The value, if it is still there.
     #[inline(always)]
     pub fn get_mut(&mut self, handle: Handle) -> Option<&mut T> {
-        self.slots
+        let slot = self
+            .slots
             .get_mut(handle.index())
-            .filter(|slot| slot.handle == handle)?
-            .value
-            .as_mut()
+            .filter(|slot| slot.handle == handle)?;
+        // SAFETY: as in `get`.
+        Some(unsafe { slot.value.as_mut().unwrap_unchecked() })
     }
 
     /// Takes the value out, if it is still there.
@@ -128,11 +139,9 @@ impl<T> Slab<T> {
             .slots
             .get_mut(handle.index())
             .filter(|slot| slot.handle == handle)?;
-        let value = slot.value.take()?;
-        slot.handle.0 = handle.0.wrapping_add(1 << 32);
-        (slot.next, self.free) = (self.free, handle.index() as u32);
-        self.len -= 1;
-        Some(value)
+        slot.handle = Handle(handle.0.wrapping_add(1 << 32)).at(self.free);
+        (self.free, self.len) = (handle.index() as u32, self.len - 1);
+        slot.value.take()
     }
 
     /// Frees the slot of a value that owns nothing, without the cost of dropping it.
@@ -169,6 +178,23 @@ impl<T> Slab<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_guess_finds_a_free_slot() {
+        let mut slab = Slab::default();
+        let handles = [1, 2, 3].map(|value| slab.insert(value));
+        assert_eq!(
+            handles.map(|handle| slab.remove(handle)),
+            [Some(1), Some(2), Some(3)]
+        );
+        let next = slab.next_spare().unwrap();
+        for bits in (0..4)
+            .flat_map(|generation| [0, 1, 2, u32::MAX.into()].map(|index| generation << 32 | index))
+        {
+            assert_eq!(slab.get(Handle::from_bits(bits)), None);
+        }
+        assert_eq!(slab.insert(4), next);
+    }
 
     #[test]
     fn a_stale_handle_misses_the_next_value_in_its_slot() {

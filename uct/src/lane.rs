@@ -53,6 +53,11 @@ pub trait Sink {
     /// A frame arrived. The frames of a link arrive once each, in the order sent.
     fn frame(&mut self, link: Link, header: &Header, body: View<'_>);
 
+    /// [`Sink::frame`] with a header of one word, which a lane may pass in registers instead.
+    fn word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) {
+        self.frame(link, &Header::new(kind, [word]), body);
+    }
+
     /// More of a zcopy frame may have arrived. This repeats until the body is read or discarded.
     fn piece(&mut self, link: Link, header: &Header, body: &mut dyn Incoming);
 

@@ -15,6 +15,7 @@ pub(crate) mod sleep;
 pub(crate) mod state;
 
 use crate::memory::buffer::Buffer;
+use crate::proto::light;
 use crate::{Address, Context, LanePlan};
 use receive::Receiver;
 use request::{Op, Request, RequestId, Started};
@@ -318,6 +319,8 @@ impl Engine {
     pub fn end(&mut self, cause: Error) {
         self.doors = listen::Doors::default();
         self.lanes.clear();
+        light::firm_up(&mut self.state);
+        self.state.light = light::Light::default();
         self.state.pairs = pair::Pairs::new(0);
         lifecycle::end_all(&mut self.state, &cause, |_| true);
         self.state.closing.clear();

@@ -89,18 +89,14 @@ const NO_ROUTE: Route = Route {
     heard: Handle::NONE,
 };
 
-/// The links of one lane.
-#[derive(Default)]
-struct Routes {
-    by_link: Vec<Route>,
-    count: usize,
-}
-
 /// Every pair of a worker, found by peer or by link.
 pub(crate) struct Pairs {
     pub slots: Slab<Pair>,
     by_peer: HashMap<(WorkerId, u32), Handle>,
-    routes: Vec<Routes>,
+    /// By link, and within that by lane.
+    routes: Vec<Route>,
+    /// How many links each lane has.
+    links: Vec<usize>,
     /// A bit for each lane that has a link.
     pub linked: u32,
     /// The pairs that have something to send.
@@ -116,12 +112,18 @@ impl Pairs {
         Self {
             slots: Slab::default(),
             by_peer: HashMap::default(),
-            routes: (0..lanes).map(|_| Routes::default()).collect(),
+            routes: Vec::new(),
+            links: vec![0; lanes],
             linked: 0,
             agenda: VecDeque::new(),
             broken: Vec::new(),
             gathering: 0,
         }
+    }
+
+    #[inline(always)]
+    fn route(&self, lane: usize, link: Link) -> usize {
+        link.0 as usize * self.links.len() + lane
     }
 
     pub fn find(&self, peer: WorkerId, channel: u32) -> Option<Handle> {
@@ -159,29 +161,28 @@ impl Pairs {
         if let Some(pair) = self.slots.get_mut(id) {
             pair.links.push((lane, link));
         }
-        let (routes, index) = (&mut self.routes[lane], link.0 as usize);
-        routes
-            .by_link
-            .resize(routes.by_link.len().max(index + 1), NO_ROUTE);
-        routes.by_link[index] = Route {
+        let index = self.route(lane, link);
+        self.routes
+            .resize(self.routes.len().max(index + 1), NO_ROUTE);
+        self.routes[index] = Route {
             pair: id,
             heard: id,
         };
-        routes.count += 1;
+        self.links[lane] += 1;
         self.linked |= 1 << lane;
         id
     }
 
     /// Forgets a link, and returns its pair.
     pub fn link_down(&mut self, lane: usize, link: Link) -> Option<Handle> {
-        let routes = &mut self.routes[lane];
-        let id = std::mem::replace(routes.by_link.get_mut(link.0 as usize)?, NO_ROUTE).pair;
+        let index = self.route(lane, link);
+        let id = std::mem::replace(self.routes.get_mut(index)?, NO_ROUTE).pair;
         self.slots
             .get_mut(id)?
             .links
             .retain(|known| *known != (lane, link));
-        routes.count -= 1;
-        if routes.count == 0 {
+        self.links[lane] -= 1;
+        if self.links[lane] == 0 {
             self.linked &= !(1 << lane);
         }
         Some(id)
@@ -190,9 +191,8 @@ impl Pairs {
     /// The pair whose frames come on this link, or a handle that finds none.
     #[inline(always)]
     pub fn heard_on(&self, lane: usize, link: Link) -> Handle {
-        self.routes[lane]
-            .by_link
-            .get(link.0 as usize)
+        self.routes
+            .get(self.route(lane, link))
             .map_or(Handle::NONE, |route| route.heard)
     }
 
@@ -213,7 +213,8 @@ impl Pairs {
     pub fn expel(&mut self, id: Handle, cause: Error) {
         tracing::warn!("dropping a peer: {cause}");
         for &(lane, link) in self.slots.get(id).map_or(&[][..], |pair| &pair.links) {
-            self.routes[lane].by_link[link.0 as usize].heard = Handle::NONE;
+            let index = self.route(lane, link);
+            self.routes[index].heard = Handle::NONE;
         }
         self.fail(id, cause);
     }

@@ -9,7 +9,7 @@ use super::{connect, lifecycle};
 use crate::memory::buffer::Arrived;
 use crate::proto::rendezvous::Envelope;
 use crate::proto::{
-    am, assembly, atomic, credit, device, get, put, rendezvous, rma, stream, tag, wire,
+    am, assembly, atomic, credit, device, get, light, put, rendezvous, rma, stream, tag, wire,
 };
 use ucs::memory::SharedFile;
 use ucs::slab::Handle;
@@ -33,15 +33,28 @@ impl Sink for Receiver<'_> {
     }
 
     fn frame(&mut self, link: Link, header: &Header, body: View<'_>) {
-        // Each common kind has a function of its own, and so saves only the registers that it needs.
         let (state, pair) = self.heard(link);
         match header.kind {
-            wire::TAG => quickly::<{ wire::TAG }>(state, pair, header, body),
-            wire::AM => quickly::<{ wire::AM }>(state, pair, header, body),
-            wire::PUT => quickly::<{ wire::PUT }>(state, pair, header, body),
-            wire::DATA => quickly::<{ wire::DATA }>(state, pair, header, body),
-            wire::GET => quickly::<{ wire::GET }>(state, pair, header, body),
+            _ if pair == Handle::NONE => {}
+            wire::PUT => put::arrive(state, pair, header, body),
+            wire::GET => get::arrive(state, pair, header),
+            kind @ (wire::TAG | wire::AM | wire::DATA) => {
+                self.word(link, kind, header.words[0], body)
+            }
             _ => any_frame(state, pair, header, body),
+        }
+    }
+
+    /// Each common case has a function of its own, and so saves only the registers that it needs.
+    #[inline(never)]
+    fn word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) {
+        let (state, pair) = self.heard(link);
+        match kind {
+            wire::TAG if body.len() <= SMALL && light::arrive(state, pair, word, body) => {}
+            wire::TAG => quickly::<{ wire::TAG }>(state, pair, word, body),
+            wire::AM => quickly::<{ wire::AM }>(state, pair, word, body),
+            wire::DATA => quickly::<{ wire::DATA }>(state, pair, word, body),
+            _ => any_word(state, pair, kind, word, body),
         }
     }
 
@@ -114,25 +127,22 @@ const SMALL: usize = 32;
 
 /// Takes a frame by the fast path of its kind, if that applies.
 #[inline(never)]
-fn quickly<const KIND: u8>(state: &mut State, pair: Handle, header: &Header, body: View<'_>) {
-    let (word, small) = (header.words[0], body.len() <= SMALL);
+fn quickly<const KIND: u8>(state: &mut State, pair: Handle, word: u64, body: View<'_>) {
     let taken = match KIND {
-        wire::TAG => small && tag::arrive_expected(state, pair, word, body),
-        _ if pair == Handle::NONE => true,
-        wire::AM => small && am::arrive_plain(state, pair, word, body),
-        wire::DATA => get::answered(state, pair, word, body),
-        wire::PUT => {
-            put::arrive(state, pair, header, body);
-            true
+        wire::TAG => body.len() <= SMALL && tag::arrive_expected(state, pair, word, body),
+        wire::AM => {
+            body.len() <= SMALL && pair != Handle::NONE && am::arrive_plain(state, pair, word, body)
         }
-        _ => {
-            get::arrive(state, pair, header);
-            true
-        }
+        _ => get::answered(state, pair, word, body),
     };
     if !taken {
-        any_frame(state, pair, header, body);
+        any_word(state, pair, KIND, word, body);
     }
+}
+
+#[inline(never)]
+fn any_word(state: &mut State, pair: Handle, kind: u8, word: u64, body: View<'_>) {
+    any_frame(state, pair, &Header::new(kind, [word]), body);
 }
 
 #[inline(never)]
@@ -152,6 +162,7 @@ fn other_frame(state: &mut State, pair: Handle, header: &Header, body: View<'_>)
     match header.kind {
         wire::TAG => return tag::arrive(state, pair, first, body, None),
         wire::AM => return am::arrive(state, pair, first, body),
+        wire::GET => get::arrive(state, pair, header),
         wire::ATOMIC => return atomic::arrive(state, pair, [first, second, third, fourth], body),
         wire::NOTIFY => return put::notified(state, pair, first, second as u32),
         wire::FLUSH => state.pairs.post(pair, Control::frame(wire::ACK, [first])),

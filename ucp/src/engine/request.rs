@@ -99,6 +99,23 @@ pub struct Mailbox {
     pub length: Cell<usize>,
     /// As in a [`Completion`].
     pub value: Cell<u64>,
+    /// The request, once the operation has one.
+    pub id: Cell<Option<RequestId>>,
+}
+
+impl Mailbox {
+    /// # Safety
+    /// The mailbox is valid until its status has been stored.
+    #[inline(always)]
+    pub(crate) unsafe fn succeed(mailbox: *const Self, length: usize, value: u64) {
+        // SAFETY: the caller's promise.
+        let status = unsafe {
+            (*mailbox).length.set(length);
+            (*mailbox).value.set(value);
+            &(*mailbox).status
+        };
+        status.store(0, Ordering::Release);
+    }
 }
 
 /// Who hears of a request's end.
@@ -310,12 +327,7 @@ impl Requests {
         }
         self.slots.forget(id);
         // SAFETY: whoever set the hook keeps its mailbox until the status has been stored.
-        let status = unsafe {
-            (*mailbox).length.set(length);
-            (*mailbox).value.set(value);
-            &(*mailbox).status
-        };
-        status.store(0, Ordering::Release);
+        unsafe { Mailbox::succeed(mailbox, length, value) };
         true
     }
 

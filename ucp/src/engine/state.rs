@@ -9,7 +9,8 @@ use super::request::{Op, Request, Requests, Stage, Waiter};
 use super::{control::Control, lifecycle};
 use crate::memory::{buffer::Scratch, pool::Pool, table::Access};
 use crate::proto::{
-    am, credit::Budget, flush, matching::Matcher, rendezvous, rma::Notification, tag, wire,
+    am, credit::Budget, flush, light::Light, matching::Matcher, rendezvous, rma::Notification, tag,
+    wire,
 };
 use crate::select::Ranges;
 use crate::{Context, Counters, LanePlan};
@@ -33,6 +34,7 @@ pub(crate) struct State {
     pub endpoints: Endpoints,
     pub requests: Requests,
     pub tags: Matcher<tag::Unexpected>,
+    pub light: Light,
     pub budget: Budget,
     pub events: VecDeque<Event>,
     pub notifications: VecDeque<Notification>,
@@ -58,6 +60,7 @@ impl State {
             endpoints: Endpoints::default(),
             requests: Requests::default(),
             tags: Matcher::default(),
+            light: Light::with_room(),
             budget: Budget::new(context.settings().max_unexpected),
             events: VecDeque::new(),
             notifications: VecDeque::new(),

@@ -33,18 +33,20 @@ impl Pool {
         self.0[0].pop()
     }
 
+    /// Takes `bytes` if it is of the smallest size and that needs no allocation, and says whether it did.
     #[inline(always)]
-    pub fn give(&mut self, mut bytes: Vec<u8>) {
+    pub fn give_small(&mut self, bytes: &mut Vec<u8>) -> bool {
         let small = &mut self.0[0];
-        if bytes.capacity() == SMALLEST && small.len() != small.capacity() {
+        let fits = bytes.capacity() == SMALLEST && small.len() != small.capacity();
+        if fits {
             bytes.clear();
-            return small.push(bytes);
+            small.push(std::mem::take(bytes));
         }
-        self.give_any(bytes);
+        fits
     }
 
-    #[inline(never)]
-    fn give_any(&mut self, mut bytes: Vec<u8>) {
+    #[inline]
+    pub fn give(&mut self, mut bytes: Vec<u8>) {
         let class = class(bytes.capacity());
         if let Some(spares) = self.0.get_mut(class)
             && bytes.capacity() == SMALLEST << class

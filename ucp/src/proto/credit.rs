@@ -58,9 +58,14 @@ impl Credit {
         self.allowed >= self.refill_below + cost
     }
 
+    /// Charges the peer if it [has plenty](Credit::has_plenty), and says whether it has.
     #[inline(always)]
-    pub fn spend_plenty(&mut self, cost: usize) {
-        self.allowed -= cost;
+    pub fn try_spend(&mut self, cost: usize) -> bool {
+        let plenty = self.has_plenty(cost);
+        if plenty {
+            self.allowed -= cost;
+        }
+        plenty
     }
 }
 

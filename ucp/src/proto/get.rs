@@ -66,8 +66,7 @@ pub(crate) fn ask(
     let (open, pair, len) = (endpoint.gate.put_below > 8, endpoint.pair, into.len());
     let (mut out, tools, requests, endpoints) =
         outlet::open(&mut engine.state, &mut engine.lanes, pair)?;
-    let framed = !(key.mapped.is_some() && out.plan.maps_memory())
-        && !(key.description.device.is_some() && out.plan.native);
+    let framed = rma::is_framed(out.plan, key);
     let plain =
         (1..out.plan.message.zcopy_from).contains(&len) && key.allows(address, len, Rights::READ);
     let id = requests

@@ -187,10 +187,21 @@ impl<M> Matcher<M> {
         self.recent.pop_front();
     }
 
+    #[inline(always)]
+    pub fn has_receives(&self) -> bool {
+        self.recent.len() | self.index.masks.len() != 0
+    }
+
+    /// Whether any unclaimed message waits.
+    #[inline(always)]
+    pub fn has_messages(&self) -> bool {
+        self.arrivals.first != Handle::NONE
+    }
+
     /// Whether a new receive has no message to look through, and room in the queue.
     #[inline(always)]
     pub fn posts_quickly(&self) -> bool {
-        self.arrivals.first == Handle::NONE && self.recent.len() != self.recent.capacity()
+        !self.has_messages() && self.recent.len() != self.recent.capacity()
     }
 
     #[inline(never)]

@@ -7,6 +7,7 @@ pub(crate) mod credit;
 pub(crate) mod device;
 pub(crate) mod flush;
 pub(crate) mod get;
+pub(crate) mod light;
 pub(crate) mod matching;
 pub(crate) mod put;
 pub(crate) mod rendezvous;

@@ -118,6 +118,16 @@ pub(crate) fn file_arrived(state: &mut State, pair: Handle, region: u64, file: &
     }
 }
 
+/// Whether puts and gets with this key go in frames, and always will.
+#[inline(always)]
+pub(crate) fn is_framed(plan: &LanePlan, key: &Key) -> bool {
+    let (maps, native) = (
+        key.mapped.is_some() && plan.maps_memory(),
+        key.description.device.is_some() && plan.native,
+    );
+    !maps && !native
+}
+
 /// How `operation` on `len` bytes reaches the key's region.
 #[inline]
 pub(crate) fn way(plan: Option<&LanePlan>, key: &Key, operation: Operation, len: usize) -> Way {

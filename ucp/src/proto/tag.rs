@@ -3,7 +3,7 @@
 use super::assembly::Place;
 use super::credit::{self, OVERHEAD};
 use super::rendezvous::{self, Envelope};
-use super::wire;
+use super::{light, wire};
 use crate::engine::Engine;
 use crate::engine::control::Control;
 use crate::engine::request::{Op, Request, Started, Waiter};
@@ -65,6 +65,12 @@ impl Unexpected {
     }
 }
 
+#[inline(always)]
+fn take_receive(state: &mut State, tag: u64) -> Option<Handle> {
+    light::firm_up(state);
+    state.tags.take_receive(tag)
+}
+
 fn keep(state: &mut State, tag: u64, message: Unexpected) -> Handle {
     state.budget.held += message.footprint();
     state.tags.store(tag, message)
@@ -106,9 +112,8 @@ pub(crate) fn arrive_expected(state: &mut State, pair: Handle, tag: u64, body: V
     if !state.requests.succeed(id, (body.len(), tag), fill) {
         return false;
     }
-    credit.spend_plenty(cost);
     state.tags.pop_receive();
-    true
+    credit.try_spend(cost)
 }
 
 /// The fast path of [`receive`]: no message waits, and nothing needs to grow.
@@ -121,7 +126,11 @@ pub(crate) fn post(
     waiter: impl FnOnce() -> Waiter,
 ) -> Option<Handle> {
     let state = &mut engine.state;
-    if engine.lanes.is_empty() || !state.tags.posts_quickly() || !state.requests.slots.has_spare() {
+    if engine.lanes.is_empty()
+        || !state.light.is_empty()
+        || !state.tags.posts_quickly()
+        || !state.requests.slots.has_spare()
+    {
         return None;
     }
     let id = state.requests.slots.insert(Request::awaited_by(
@@ -142,8 +151,11 @@ pub(crate) fn arrive(
     body: View<'_>,
     sync: Option<u64>,
 ) -> Result<()> {
+    if sync.is_none() && light::arrive(state, pair, tag, body) {
+        return Ok(());
+    }
     let refill = credit::spend(state, pair, body.len() + OVERHEAD)?;
-    match state.tags.take_receive(tag) {
+    match take_receive(state, tag) {
         Some(id) => {
             if let Some(request) = state.requests.slots.get_mut(id) {
                 request.outcome.value = tag;
@@ -195,7 +207,7 @@ pub(crate) fn arrive_first(
     tag: u64,
     total: usize,
 ) -> Result<Place> {
-    if let Some(id) = state.tags.take_receive(tag) {
+    if let Some(id) = take_receive(state, tag) {
         if let Some(request) = state.requests.active(id) {
             request.outcome.value = tag;
             request.expect(total);
@@ -217,7 +229,7 @@ pub(crate) fn arrive_first(
 
 pub(crate) fn arrive_envelope(state: &mut State, tag: u64, envelope: Envelope) {
     rendezvous::arrived(state, &envelope);
-    match state.tags.take_receive(tag) {
+    match take_receive(state, tag) {
         Some(id) => fetch(state, id, tag, &envelope),
         None => drop(keep(state, tag, Unexpected::Envelope(envelope))),
     }
@@ -237,6 +249,7 @@ pub(crate) fn receive(engine: &mut Engine, buffer: Buffer, tag: u64, mask: u64) 
     }
     engine.check_open()?;
     let state = &mut engine.state;
+    light::firm_up(state);
     state.requests.reserve()?;
     let id = state
         .requests

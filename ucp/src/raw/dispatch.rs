@@ -45,6 +45,12 @@ impl ActiveMessage {
         }]
     }
 
+    /// The data, if the message has nothing else: no header, envelope or reply endpoint.
+    #[inline(always)]
+    pub fn plain(&self) -> Option<&[u8]> {
+        (self.0.label <= u16::MAX.into()).then_some(&self.0.bytes)
+    }
+
     /// Whether there is an envelope.
     #[inline]
     pub fn is_rendezvous(&self) -> bool {
@@ -112,10 +118,15 @@ struct Lent<'a>(&'a Guard<'a>, ActiveMessage);
 impl Drop for Lent<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.enter(
-            #[inline(always)]
-            |engine| am::retire(&mut engine.state, &mut self.1.0),
-        );
+        let arrival = &mut self.1.0;
+        if arrival.reply != Handle::NONE
+            || self.0.visit(
+                #[inline(always)]
+                |engine| engine.state.pool.give_small(&mut arrival.bytes),
+            ) != Some(true)
+        {
+            self.0.retire(arrival);
+        }
     }
 }
 
@@ -203,6 +214,11 @@ impl Guard<'_> {
         let mut lent = Lent(self, ActiveMessage(arrival));
         // Handlers never run inside each other, so this is the only borrow.
         slot.handler.borrow_mut()(&mut lent.1);
+    }
+
+    #[inline(never)]
+    fn retire(&self, arrival: &mut Arrival) {
+        self.enter(|engine| am::retire(&mut engine.state, arrival));
     }
 
     #[cold]

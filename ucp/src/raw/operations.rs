@@ -9,7 +9,9 @@ use crate::engine::request::{Op, Request, Waiter};
 use crate::engine::{Engine, connect};
 use crate::proto::atomic::Form;
 use crate::proto::send::{Class, Message};
-use crate::proto::{am, atomic, credit, flush, get, put, rendezvous, rma, send, stream, tag, wire};
+use crate::proto::{
+    am, atomic, credit, flush, get, light, put, rendezvous, rma, send, stream, tag, wire,
+};
 use crate::{Choice, Delivery, Notification, Operation};
 use ucs::{Result, View, ViewMut};
 use uct::Sent;
@@ -325,6 +327,24 @@ impl Guard<'_> {
     /// The request of a send that was [`Short::Gathered`], which this must follow at once.
     pub fn gathered(&self, endpoint: EndpointId) -> Started {
         self.begin(|engine| Ok(engine.left_as(Sent::Later, endpoint.0, 0)))
+    }
+
+    /// Posts a receive that has no request yet, and says whether it could: not while a message waits.
+    /// Its hook's mailbox names the request after [`Guard::firm_up`].
+    ///
+    /// # Safety
+    /// As [`Guard::on_completion`], for a hook with a mailbox. `into` lasts until the receive ends.
+    #[inline(always)]
+    pub unsafe fn post_light(&self, tag: u64, mask: u64, into: ViewMut<'_>, hook: Hook) -> bool {
+        self.visit(
+            #[inline(always)]
+            |engine| light::post(engine, into, tag, mask, hook),
+        ) == Some(true)
+    }
+
+    /// Gives every [light](Guard::post_light) receive its request.
+    pub fn firm_up(&self) {
+        self.enter(|engine| light::firm_up(&mut engine.state));
     }
 
     /// [`Guard::tag_receive`] and [`Guard::on_completion`] in one, if no message waits.

@@ -8,9 +8,9 @@ use super::bell::{BELL_SIZE, Bell, BellArea};
 use super::link::{Connection, Links, State};
 use super::lobby::{self, Lobby};
 use super::polled::Polled;
-use super::pool::{CHUNK, Pool};
+use super::pool::{CHUNK, Pool, PoolArea};
 use super::process::Processes;
-use super::ring::{self, CREDIT_EVERY, SHORT, Step};
+use super::ring::{self, CREDIT_EVERY, Receiver, SHORT, Step};
 use super::send::SPILL_UP_TO;
 use crate::{Armed, Caps, Features, Header, Identity, Lane, Limits, Link, Sent, Sink};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -146,9 +146,11 @@ impl Shm {
             return 0;
         };
         for delivered in 0..CREDIT_EVERY as usize {
-            match ring.step(peer_pool, |header, body| {
-                sink.frame(Link(link), header, body)
-            }) {
+            let word = ring.step_word(
+                #[inline(always)]
+                |kind, word, body| sink.word(Link(link), kind, word, body),
+            );
+            match word.unwrap_or_else(|| step(ring, peer_pool, link, sink)) {
                 Step::Delivered => {}
                 Step::Empty => return delivered,
                 step => return delivered + self.interrupted(link, step, sink),
@@ -216,6 +218,11 @@ impl Shm {
         self.polled.answer_bell(&mut self.links);
         self.deliver(0, sink) + self.report_ends(sink)
     }
+}
+
+#[inline(never)]
+fn step(ring: &mut Receiver, pool: &Option<PoolArea>, link: u32, sink: &mut dyn Sink) -> Step {
+    ring.step(pool, |header, body| sink.frame(Link(link), header, body))
 }
 
 // SAFETY: it has no zcopy operation, and copies every body before the call returns.

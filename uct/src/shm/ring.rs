@@ -193,10 +193,25 @@ impl Sender {
     /// [`Sender::write_inline`] for a header of one word and a body of at most 32 bytes.
     #[inline(always)]
     pub fn write_word(&mut self, kind: u8, word: u64, body: View<'_>) {
-        let slot = slot_at(self.sent);
-        self.area.word(slot + 8).store(word, Relaxed);
-        self.area.write(slot + 16, 32).copy_from(body);
-        self.publish(&Header::new(kind, [word]), body.len(), 0);
+        let (slot, sequence) = (slot_at(self.sent), self.sent.wrapping_add(1));
+        let (head, first, rest) = (
+            self.area.word(slot),
+            self.area.word(slot + 8),
+            self.area.write(slot + 16, 32),
+        );
+        self.sent = sequence;
+        first.store(word, Relaxed);
+        let len = rest.copy_from(body) as u16;
+        head.store(
+            Control {
+                sequence,
+                len,
+                kind,
+                form: 1,
+            }
+            .pack(),
+            Release,
+        );
     }
 
     /// Sends a body through the spill area, and says whether that was known to have room.
@@ -344,7 +359,7 @@ impl Receiver {
     /// Whether a frame is waiting.
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
-        self.control().sequence == self.consumed.wrapping_add(1)
+        self.consumed.wrapping_add(1) == self.control().sequence
     }
 
     /// Finds a sequence number that would leave the ring looking empty for ever.
@@ -361,6 +376,30 @@ impl Receiver {
     pub fn ask_for_announcements(&self, on: bool) {
         self.area.word(ANNOUNCE_AT).store(on.into(), Relaxed);
         fence(SeqCst);
+    }
+
+    /// [`Receiver::step`] for a frame of one word that lies in its slot. `None` if the next is another.
+    #[inline(always)]
+    pub fn step_word(&mut self, deliver: impl FnOnce(u8, u64, View<'_>)) -> Option<Step> {
+        let (slot, next) = (slot_at(self.consumed), self.consumed.wrapping_add(1));
+        let control = self.control();
+        if control.sequence != next {
+            return Some(Step::Empty);
+        }
+        if control.form != 1 || usize::from(control.len) > SHORT {
+            return None;
+        }
+        deliver(
+            control.kind,
+            self.area.word(slot + 8).load(Relaxed),
+            self.area.read(slot + 16, control.len.into()),
+        );
+        self.consumed = next;
+        Some(if next.is_multiple_of(CREDIT_EVERY) {
+            self.give_credit()
+        } else {
+            Step::Delivered
+        })
     }
 
     /// Delivers the next frame, if there is one. `pool` is the sender's.
