@@ -14,7 +14,7 @@ use std::ffi::{c_uint, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 use ucp::Delivery;
-use ucp::raw::{ActiveMessage, MessageHandler};
+use ucp::raw::{ActiveMessage, Handler, MessageHandler};
 use ucs::View;
 
 /// Calls the caller's handler with a header, the data, its length and the details.
@@ -31,39 +31,41 @@ fn keeps(status: MaybeUninit<ucs_status_t>) -> bool {
     status_number(status) == UCS_INPROGRESS as i8
 }
 
-fn handler(worker: &'static Worker, call: impl Call) -> MessageHandler {
-    Box::new(move |message| {
-        let plain = message
-            .plain()
-            .filter(|data| data.as_ptr().addr() & worker.loans.alignment_mask == 0);
-        let Some((data, length)) =
-            plain.map(|data| (data.as_ptr().cast_mut().cast::<c_void>(), data.len()))
-        else {
-            return handle_in_general(worker, message, &call);
-        };
-        let param = ucp_am_recv_param {
-            recv_attr: UCP_AM_RECV_ATTR_FLAG_DATA as u64,
-            reply_ep: ptr::null_mut(),
-        };
-        if worker
-            .loans
-            .show(data, length, None, || call(&[], data, length, &param))
-            .is_some_and(keeps)
-        {
-            worker.loans.keep(
-                data,
-                Loan {
-                    bytes: message.take_bytes(),
-                    length,
-                    envelope: None,
-                },
-            );
+/// A handler of the caller's.
+struct Callback<F> {
+    worker: &'static Worker,
+    call: F,
+    /// Whether it has asked that it may keep the data of every message.
+    persistent: bool,
+}
+
+impl<F: Call> Handler for Callback<F> {
+    fn message(&mut self, message: &mut ActiveMessage) {
+        handle(self.worker, message, &self.call);
+    }
+
+    fn small(&mut self, data: &[u8]) -> bool {
+        let takes = !self.persistent && self.worker.loans.alignment_mask < 16;
+        if takes {
+            let param = ucp_am_recv_param {
+                recv_attr: 0,
+                reply_ep: ptr::null_mut(),
+            };
+            (self.call)(&[], data.as_ptr().cast_mut().cast(), data.len(), &param);
         }
+        takes
+    }
+}
+
+fn handler(worker: &'static Worker, persistent: bool, call: impl Call) -> MessageHandler {
+    Box::new(Callback {
+        worker,
+        call,
+        persistent,
     })
 }
 
-#[inline(never)]
-fn handle_in_general(worker: &Worker, message: &mut ActiveMessage, call: &impl Call) {
+fn handle(worker: &Worker, message: &mut ActiveMessage, call: &impl Call) {
     let (guard, envelope, mask) = (
         worker.core.lock(),
         message.envelope(),
@@ -136,10 +138,12 @@ pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
         not_null!(param);
         let worker = object(worker)?;
         let id = message_id(required!(param.id, UCP_AM_HANDLER_PARAM_FIELD_ID))?;
+        let flags = given!(param.flags, UCP_AM_HANDLER_PARAM_FIELD_FLAGS).unwrap_or(0);
         let arg = given!(param.arg, UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or_default();
         let handler = required!(param.cb, UCP_AM_HANDLER_PARAM_FIELD_CB).map(|cb| {
             handler(
                 worker,
+                has!(flags, ucp_am_cb_flags::UCP_AM_FLAG_PERSISTENT_DATA),
                 move |header: &[u8], data, length, param: &ucp_am_recv_param| {
                     let start = if header.is_empty() {
                         ptr::null()
@@ -173,6 +177,7 @@ pub unsafe extern "C" fn ucp_worker_set_am_handler(
         let handler = cb.map(|cb| {
             handler(
                 worker,
+                true,
                 move |_: &[u8], data, length, param: &ucp_am_recv_param| {
                     cb(
                         arg,

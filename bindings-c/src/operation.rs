@@ -8,7 +8,7 @@ use crate::boundary::{Result, Returned, enter, invalid, report};
 use crate::datatype::{self, BYTES, Direction};
 use crate::endpoint::Endpoint;
 use crate::region::check_host;
-use crate::request::{Callback, Holder, PREFIX, Request};
+use crate::request::{Callback, PREFIX, Request};
 use crate::worker::Worker;
 use std::ffi::{c_uint, c_void};
 use std::mem::MaybeUninit;
@@ -92,12 +92,27 @@ pub(crate) unsafe fn plain_length(
     count: usize,
     param: *const ucp_request_param_t,
 ) -> Option<usize> {
+    // SAFETY: the caller's promise.
+    unsafe { length_despite(0, buffer, count, param) }
+}
+
+/// [`plain_length`] for a fast path that also sees to the parameters of `handled`.
+///
+/// # Safety
+/// As [`plain_length`].
+#[inline(always)]
+pub(crate) unsafe fn length_despite(
+    handled: u32,
+    buffer: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> Option<usize> {
     if buffer.is_null() || param.is_null() {
         return None;
     }
     // SAFETY: the caller's promise.
     unsafe {
-        match (*param).op_attr_mask & (GENERAL | UCP_OP_ATTR_FIELD_DATATYPE as u32) {
+        match (*param).op_attr_mask & (GENERAL & !handled | UCP_OP_ATTR_FIELD_DATATYPE as u32) {
             0 => (count <= isize::MAX as usize).then_some(count),
             mask if mask & GENERAL == 0 => datatype::contiguous_length((*param).datatype, count),
             _ => None,
@@ -191,6 +206,27 @@ pub(crate) unsafe fn sent(
         // SAFETY: the caller's promise.
         started => unsafe { settle_send(worker, started, param) },
     }
+}
+
+/// As [`sent`], with a new request of the caller's own. A fast path never fails.
+///
+/// # Safety
+/// As [`sent`].
+#[inline(always)]
+pub(crate) unsafe fn sent_in(
+    request: &Request,
+    guard: &Guard<'_>,
+    started: Started,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let Started::Pending(id) = started else {
+        return ptr::null_mut();
+    };
+    // SAFETY: the caller's promise.
+    let (callback, user_data) = unsafe { callback(param, Kind::Send) };
+    request.begin(callback, user_data);
+    request.follow(guard, id, true);
+    request.handle()
 }
 
 #[inline(never)]
@@ -381,11 +417,7 @@ impl Options {
         let request = match self.request.is_null() {
             true => worker.pool.take(worker)?,
             // SAFETY: the caller offers `PREFIX` bytes in front of its request, until that ends.
-            false => unsafe {
-                let place = Request::place(self.request);
-                place.write(Request::new(self.request, worker, Holder::Caller));
-                &*place
-            },
+            false => unsafe { Request::in_callers(self.request, worker) },
         };
         request.begin(self.callback, self.user_data);
         let (starting, handle) = (

@@ -113,6 +113,20 @@ impl Request {
         }
     }
 
+    /// Makes a request that has ended well in the caller's own memory.
+    ///
+    /// # Safety
+    /// The caller offers [`PREFIX`] bytes in front of `handle` for `'a`.
+    #[inline(always)]
+    pub(crate) unsafe fn in_callers<'a>(handle: *mut c_void, worker: &Worker) -> &'a Self {
+        let place = Self::place(handle);
+        // SAFETY: the caller's promise; `place` is aligned and inside those bytes.
+        unsafe {
+            place.write(Self::new(handle, worker, Holder::Caller));
+            &*place
+        }
+    }
+
     /// Where the state of the request `handle` lies.
     #[inline(always)]
     pub(crate) fn place(handle: *mut c_void) -> *mut Self {
@@ -308,12 +322,11 @@ pub unsafe extern "C" fn ucp_request_check_status(request: *mut c_void) -> ucs_s
     extern "C" fn null() -> Status {
         enter(|| Err(invalid("the argument `request` is null")))
     }
-    // SAFETY: the request is live.
     if request.is_null() {
-        null()
-    } else {
-        unsafe { &*Request::place(request) }.status()
+        return null();
     }
+    // SAFETY: the request is live.
+    unsafe { &*Request::place(request) }.status()
 }
 
 /// Deprecated: `ucp_request_check_status`.

@@ -13,8 +13,8 @@ use std::ptr;
 use ucp::raw::{Buffer, Completion, Guard, Started};
 use ucs::{View, ViewMut};
 
-/// The most bytes that are copied without a call.
-const WORDS: usize = 32;
+/// One word, the commonest access of PGAS programs, is copied with no choice by size.
+const WORD: usize = 8;
 
 /// One put or get, as C names it.
 #[derive(Clone, Copy)]
@@ -347,8 +347,8 @@ pub unsafe extern "C" fn ucp_put_nbx(
         fast_or(
             #[inline(always)]
             || {
-                is_small(buffer, count, WORDS, param).then_some(())?;
-                Access::put(ep, buffer, count, remote_addr, rkey).direct(count)
+                (count == WORD && is_small(buffer, count, WORD, param)).then_some(())?;
+                Access::put(ep, buffer, count, remote_addr, rkey).direct(WORD)
             },
             || put_plainly(ep, buffer, count, remote_addr, rkey, param),
         )
@@ -390,8 +390,8 @@ pub unsafe extern "C" fn ucp_get_nbx(
         fast_or(
             #[inline(always)]
             || {
-                is_small(buffer, count, WORDS, param).then_some(())?;
-                Access::get(ep, buffer, count, remote_addr, rkey).direct(count)
+                (count == WORD && is_small(buffer, count, WORD, param)).then_some(())?;
+                Access::get(ep, buffer, count, remote_addr, rkey).direct(WORD)
             },
             || get_plainly(ep, buffer, count, remote_addr, rkey, param),
         )

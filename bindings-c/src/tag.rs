@@ -1,13 +1,14 @@
 //! Tagged messages.
 
 use crate::abi::ucs_status_t::*;
-use crate::abi::{ucp_op_attr::UCP_OP_ATTR_FIELD_CALLBACK, *};
+use crate::abi::{ucp_op_attr::*, *};
 use crate::argument::{has, not_null, object};
 use crate::boundary::{Result, enter, fast_or};
 use crate::operation::{
-    Kind, Options, hooked, is_small, plain_length, sent, sent_short, settle, status_of,
+    Kind, Options, hooked, is_small, length_despite, named, plain_length, sent, sent_in,
+    sent_short, settle, status_of,
 };
-use crate::request::Callback;
+use crate::request::{Callback, Request};
 use std::ffi::{c_int, c_void};
 use std::ptr;
 use ucp::raw::{Buffer, MessageId};
@@ -122,9 +123,19 @@ unsafe extern "C" fn send_plainly(
     // SAFETY: the contract of an operation.
     unsafe {
         let one_frame = || {
-            let data = View::from_raw(buffer.cast(), plain_length(buffer, count, param)?);
-            let endpoint = ep.as_ref()?;
+            let length = length_despite(UCP_OP_ATTR_FIELD_REQUEST as u32, buffer, count, param)?;
+            let (data, endpoint) = (View::from_raw(buffer.cast(), length), ep.as_ref()?);
             let guard = endpoint.worker().fast_guard()?;
+            if let Some(handle) = named!(param.request, UCP_OP_ATTR_FIELD_REQUEST) {
+                let handle = ptr::NonNull::new(handle)?.as_ptr();
+                let started = guard.try_tag_send(endpoint.id, tag, data)?;
+                return Some(sent_in(
+                    Request::in_callers(handle, endpoint.worker()),
+                    &guard,
+                    started,
+                    param,
+                ));
+            }
             Some(sent(
                 endpoint.worker(),
                 guard.try_tag_send(endpoint.id, tag, data)?,
@@ -219,7 +230,11 @@ unsafe extern "C" fn receive_plainly(
     // SAFETY: the contract of an operation.
     unsafe {
         let plain = || {
-            let into = Buffer::flat(buffer.cast(), plain_length(buffer, count, param)?);
+            // A receive that has to wait returns a request, whether or not the caller insists on one.
+            let into = Buffer::flat(
+                buffer.cast(),
+                length_despite(UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32, buffer, count, param)?,
+            );
             let worker = worker.as_ref()?;
             let guard = worker.fast_guard()?;
             hooked(
@@ -230,6 +245,7 @@ unsafe extern "C" fn receive_plainly(
                 |hook| guard.try_tag_receive(tag, tag_mask, into, hook),
             )
             .or_else(|| {
+                plain_length(buffer, count, param)?;
                 Some(settle(
                     worker,
                     &guard,
@@ -259,17 +275,27 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     // SAFETY: the contract of an operation. The worker runs every hook before its pool goes.
     unsafe {
         let light = || {
-            let into = ViewMut::from_raw(buffer.cast(), plain_length(buffer, count, param)?);
+            let length = length_despite(UCP_OP_ATTR_FIELD_REQUEST as u32, buffer, count, param)?;
+            let into = ViewMut::from_raw(buffer.cast(), length);
             let worker = worker
                 .as_ref()
                 .filter(|_| !has!((*param).op_attr_mask, UCP_OP_ATTR_FIELD_CALLBACK))?;
-            let (guard, request) = (worker.core.unshared()?, worker.pool.next_spare()?);
+            let (guard, own) = (
+                worker.core.unshared()?,
+                named!(param.request, UCP_OP_ATTR_FIELD_REQUEST),
+            );
+            let request = match own {
+                Some(handle) => Request::in_callers(ptr::NonNull::new(handle)?.as_ptr(), worker),
+                None => worker.pool.next_spare()?,
+            };
             request.begin(Callback::None, ptr::null_mut());
             guard
                 .post_light(tag, tag_mask, into, request.hook(true))
                 .then(|| {
                     request.await_only(None);
-                    worker.pool.lend(request);
+                    if own.is_none() {
+                        worker.pool.lend(request);
+                    }
                     request.handle()
                 })
         };

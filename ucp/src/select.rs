@@ -215,7 +215,10 @@ impl LanePlan {
             Protocol::Zcopy => send.zcopy,
             // Whole cache lines, which also keeps the elements of a user's datatype whole.
             _ if self.caps.pipeline == 0 => send.bcopy & !63,
-            _ => ((total / 4).max(self.caps.pipeline).next_multiple_of(64)).min(send.bcopy & !63),
+            _ => ((total.div_ceil(2))
+                .max(self.caps.pipeline)
+                .next_multiple_of(64))
+            .min(send.bcopy & !63),
         }
     }
 

@@ -58,7 +58,8 @@ pub enum ucp_cb_param_flags {
 pub enum ucp_am_recv_attr {
     /// `reply_ep` is set.
     UCP_AM_RECV_ATTR_FIELD_REPLY_EP = 1 << 0,
-    /// Returning `UCS_INPROGRESS` keeps the data, until `ucp_am_data_release`.
+    /// Returning `UCS_INPROGRESS` keeps the data, until `ucp_am_data_release`. A message of a few
+    /// bytes has this only if its handler was set with `UCP_AM_FLAG_PERSISTENT_DATA`.
     UCP_AM_RECV_ATTR_FLAG_DATA = 1 << 16,
     /// `data` is only a descriptor for `ucp_am_recv_data_nbx`. `UCS_INPROGRESS` keeps it.
     UCP_AM_RECV_ATTR_FLAG_RNDV = 1 << 17,

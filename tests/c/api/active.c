@@ -93,6 +93,19 @@ TEST(kept_data_stays_aligned_until_it_is_released_or_received)
     CHECK((uintptr_t)got.data % 256 == 0 && arrived(SMALL));
 }
 
+TEST(a_few_bytes_can_be_kept_only_by_a_handler_that_asked)
+{
+    for (int persistent = 0; persistent < 2; persistent++) {
+        handle(b.worker, persistent ? keep : copy, persistent ? UCP_AM_FLAG_PERSISTENT_DATA : 0);
+        got.calls = 0;
+        DONE(ucp_am_send_nbx(a.ep, ID, NULL, 0, out, 8, PLAIN));
+        UNTIL(got.calls);
+        CHECK(got.length == 8 && !(got.attr & UCP_AM_RECV_ATTR_FLAG_DATA) == !persistent);
+        CHECK(!memcmp(persistent ? got.data : (void *)in, out, 8));
+    }
+    ucp_am_data_release(b.worker, got.data);
+}
+
 TEST(a_rendezvous_may_be_fetched_later_or_declined)
 {
     handle(b.worker, keep, 0);

@@ -5,7 +5,7 @@ use super::{
     Destination, Endpoint, Fits, Local, Mode, OwnedDestination, OwnedSource, Request, Source,
     Worker,
 };
-use crate::raw::{ActiveMessage, Buffer, EndpointId, Envelope, Guard, Started};
+use crate::raw::{ActiveMessage, Buffer, EndpointId, Envelope, Guard, Handler, Started};
 use crate::{Delivery, Result};
 use std::marker::PhantomData;
 use std::sync::{Arc, Weak};
@@ -139,35 +139,62 @@ impl<M: Mode> Worker<M> {
     fn set_handler(
         &self,
         id: u16,
-        mut handler: impl FnMut(&mut Message<'_, M>) + Fits<M>,
+        call: impl FnMut(&mut Message<'_, M>) + Fits<M>,
         takes_envelopes: bool,
     ) -> Result<()> {
-        let core = Arc::downgrade(&self.core);
-        let call = move |raw: &mut ActiveMessage| {
-            let rendezvous = raw.envelope().and_then(|envelope| {
-                Some(Rendezvous {
-                    core: core.upgrade()?,
-                    envelope: Some(envelope),
-                    mode: PhantomData,
-                })
-            });
-            handler(&mut Message {
-                raw,
-                core: &core,
-                rendezvous,
-                header: None,
-            });
-        };
+        let handler = Box::new(Closure {
+            call,
+            core: Arc::downgrade(&self.core),
+            mode: PhantomData,
+        });
         self.core
             .raw
             .lock()
-            .set_message_handler(id, Some(Box::new(call)), takes_envelopes)
+            .set_message_handler(id, Some(handler), takes_envelopes)
+    }
+}
+
+struct Closure<F, M> {
+    call: F,
+    core: Weak<Core>,
+    mode: PhantomData<M>,
+}
+
+impl<M: Mode, F: FnMut(&mut Message<'_, M>)> Handler for Closure<F, M> {
+    fn message(&mut self, raw: &mut ActiveMessage) {
+        let rendezvous = raw.envelope().and_then(|envelope| {
+            Some(Rendezvous {
+                core: self.core.upgrade()?,
+                envelope: Some(envelope),
+                mode: PhantomData,
+            })
+        });
+        (self.call)(&mut Message {
+            raw: Some(raw),
+            small: &[],
+            core: &self.core,
+            rendezvous,
+            header: None,
+        });
+    }
+
+    fn small(&mut self, small: &[u8]) -> bool {
+        (self.call)(&mut Message {
+            raw: None,
+            small,
+            core: &self.core,
+            rendezvous: None,
+            header: None,
+        });
+        true
     }
 }
 
 /// An active message in its handler.
 pub struct Message<'a, M: Mode = Local> {
-    raw: &'a mut ActiveMessage,
+    /// If there is none, `small` is all of it.
+    raw: Option<&'a mut ActiveMessage>,
+    small: &'a [u8],
     core: &'a Weak<Core>,
     rendezvous: Option<Rendezvous<M>>,
     /// The header, once the data has been taken from under it.
@@ -178,21 +205,26 @@ impl<M: Mode> Message<'_, M> {
     /// The sender's header.
     #[inline]
     pub fn header(&self) -> &[u8] {
-        self.header.as_deref().unwrap_or_else(|| self.raw.header())
+        self.header
+            .as_deref()
+            .or_else(|| Some(self.raw.as_ref()?.header()))
+            .unwrap_or_default()
     }
 
     /// The data; nothing if it is a rendezvous, or has been taken.
     #[inline]
     pub fn data(&self) -> &[u8] {
-        self.raw.data()
+        self.raw.as_ref().map_or(self.small, |raw| raw.data())
     }
 
-    /// Keeps the data, without copying it.
+    /// Keeps the data. Only a few bytes are ever copied for this.
     pub fn take_data(&mut self) -> Vec<u8> {
-        let len = self.raw.data().len();
-        self.header
-            .get_or_insert_with(|| self.raw.header().to_vec());
-        let mut bytes = self.raw.take_bytes();
+        let Some(raw) = &mut self.raw else {
+            return std::mem::take(&mut self.small).to_vec();
+        };
+        let len = raw.data().len();
+        self.header.get_or_insert_with(|| raw.header().to_vec());
+        let mut bytes = raw.take_bytes();
         bytes.truncate(len);
         bytes
     }
@@ -204,7 +236,10 @@ impl<M: Mode> Message<'_, M> {
 
     /// The endpoint that pairs with the sender's, if the sender [asked](Am::with_reply) for one.
     pub fn reply_endpoint(&self) -> Option<Endpoint<M>> {
-        Some(Endpoint::reply(&self.core.upgrade()?, self.raw.reply()?))
+        Some(Endpoint::reply(
+            &self.core.upgrade()?,
+            self.raw.as_ref()?.reply()?,
+        ))
     }
 
     /// The worker that received it, unless that is being dropped.

@@ -200,6 +200,12 @@ pub(crate) fn closed() -> Error {
 }
 
 impl Endpoints {
+    /// Whether the endpoint may touch a mapping now.
+    #[inline(always)]
+    pub fn is_direct(&self, id: Handle) -> bool {
+        matches!(self.slots.get(id), Some(endpoint) if endpoint.gate.direct)
+    }
+
     /// The endpoint, if it takes new operations.
     #[inline]
     pub fn usable(&mut self, id: Handle) -> Result<&mut Endpoint> {

@@ -188,6 +188,12 @@ impl Engine {
     /// Whether a hook, a waker or a handler is due.
     #[inline(always)]
     pub fn has_calls(&self) -> bool {
+        self.state.smalls.end() != 0 || self.has_other_calls()
+    }
+
+    /// Whether anything but small active messages is due.
+    #[inline(always)]
+    pub fn has_other_calls(&self) -> bool {
         self.state.requests.due.len() | self.state.events.len() | self.state.removed.len() != 0
     }
 
@@ -290,7 +296,9 @@ impl Engine {
         if self.sleep.descriptors.signal.clear() || (self.has_work() && self.work() > 0) {
             return false;
         }
-        if !self.state.requests.due.is_empty() || (!in_handler && !self.state.events.is_empty()) {
+        if !self.state.requests.due.is_empty()
+            || (!in_handler && self.state.smalls.end() + self.state.events.len() > 0)
+        {
             return false;
         }
         let delivery = lifecycle::awaits_delivery(&self.state).then_some(DELIVERY_CHECK);
@@ -324,6 +332,7 @@ impl Engine {
         self.state.pairs = pair::Pairs::new(0);
         lifecycle::end_all(&mut self.state, &cause, |_| true);
         self.state.closing.clear();
+        self.state.smalls = Default::default();
         self.state.events.clear();
         for (_, endpoint) in self.state.endpoints.slots.iter_mut() {
             endpoint.failure.get_or_insert(cause.clone());

@@ -52,7 +52,7 @@ impl Sink for Receiver<'_> {
         match kind {
             wire::TAG if body.len() <= SMALL && light::arrive(state, pair, word, body) => {}
             wire::TAG => quickly::<{ wire::TAG }>(state, pair, word, body),
-            wire::AM => quickly::<{ wire::AM }>(state, pair, word, body),
+            wire::AM if pair != Handle::NONE && am::arrive_small(state, pair, word, body) => {}
             wire::DATA => quickly::<{ wire::DATA }>(state, pair, word, body),
             _ => any_word(state, pair, kind, word, body),
         }
@@ -130,9 +130,6 @@ const SMALL: usize = 32;
 fn quickly<const KIND: u8>(state: &mut State, pair: Handle, word: u64, body: View<'_>) {
     let taken = match KIND {
         wire::TAG => body.len() <= SMALL && tag::arrive_expected(state, pair, word, body),
-        wire::AM => {
-            body.len() <= SMALL && pair != Handle::NONE && am::arrive_plain(state, pair, word, body)
-        }
         _ => get::answered(state, pair, word, body),
     };
     if !taken {

@@ -36,6 +36,7 @@ pub(crate) struct State {
     pub tags: Matcher<tag::Unexpected>,
     pub light: Light,
     pub budget: Budget,
+    pub smalls: am::Smalls,
     pub events: VecDeque<Event>,
     pub notifications: VecDeque<Notification>,
     /// The endpoints that have unread stream data.
@@ -62,6 +63,7 @@ impl State {
             tags: Matcher::default(),
             light: Light::with_room(),
             budget: Budget::new(context.settings().max_unexpected),
+            smalls: am::Smalls::with_room(),
             events: VecDeque::new(),
             notifications: VecDeque::new(),
             readable: BTreeSet::new(),

@@ -27,24 +27,6 @@ impl Pool {
         }
     }
 
-    /// A spare vector of the smallest size, if there is one.
-    #[inline(always)]
-    pub fn take_small(&mut self) -> Option<Vec<u8>> {
-        self.0[0].pop()
-    }
-
-    /// Takes `bytes` if it is of the smallest size and that needs no allocation, and says whether it did.
-    #[inline(always)]
-    pub fn give_small(&mut self, bytes: &mut Vec<u8>) -> bool {
-        let small = &mut self.0[0];
-        let fits = bytes.capacity() == SMALLEST && small.len() != small.capacity();
-        if fits {
-            bytes.clear();
-            small.push(std::mem::take(bytes));
-        }
-        fits
-    }
-
     #[inline]
     pub fn give(&mut self, mut bytes: Vec<u8>) {
         let class = class(bytes.capacity());

@@ -149,7 +149,7 @@ impl RegionTable {
 #[inline(always)]
 pub(crate) fn within(base: u64, size: usize, address: u64, len: usize) -> Option<usize> {
     let offset = address.wrapping_sub(base) as usize;
-    (offset <= size && len <= size - offset).then_some(offset)
+    (offset <= size.checked_sub(len)?).then_some(offset)
 }
 
 pub(crate) struct Access {

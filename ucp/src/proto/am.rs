@@ -136,23 +136,99 @@ pub(crate) fn begin(
     )
 }
 
-/// The fast path of [`arrive`], for a small message with no header or flag. It says whether it applied.
-#[inline(always)]
-pub(crate) fn arrive_plain(state: &mut State, pair: Handle, label: u64, body: View<'_>) -> bool {
-    if label > u16::MAX.into() || state.events.len() == state.events.capacity() {
-        return false;
+/// A message of a few bytes with no header or flag, which waits for its handler without an allocation.
+#[derive(Clone, Copy)]
+#[repr(C, align(16))]
+pub(crate) struct Small {
+    data: [u8; Self::MOST],
+    pair: Handle,
+    pub id: u16,
+    len: u8,
+}
+
+impl Small {
+    const MOST: usize = 32;
+
+    #[inline(always)]
+    pub fn data(&self) -> &[u8] {
+        &self.data[..usize::from(self.len).min(Self::MOST)]
     }
-    let Some(mut bytes) = state.pool.take_small() else {
+}
+
+/// The small messages from `first` on wait, and are older than every event.
+#[derive(Default)]
+pub(crate) struct Smalls {
+    messages: Vec<Small>,
+    first: usize,
+}
+
+impl Smalls {
+    /// With room for the frames of one poll.
+    pub fn with_room() -> Self {
+        Self {
+            messages: Vec::with_capacity(128),
+            first: 0,
+        }
+    }
+
+    /// Zero only if none waits.
+    #[inline(always)]
+    pub fn end(&self) -> usize {
+        self.messages.len()
+    }
+
+    #[inline(always)]
+    pub fn pop(&mut self) -> Option<Small> {
+        let message = *self.messages.get(self.first)?;
+        self.first += 1;
+        if self.first == self.messages.len() {
+            self.messages.clear();
+            self.first = 0;
+        }
+        Some(message)
+    }
+}
+
+/// The fast path of [`arrive`]. It says whether it applied.
+#[inline(always)]
+pub(crate) fn arrive_small(state: &mut State, pair: Handle, label: u64, body: View<'_>) -> bool {
+    let (smalls, Ok(id)) = (&mut state.smalls.messages, u16::try_from(label)) else {
         return false;
     };
-    body.append_to(&mut bytes);
-    state.events.push_back(Event::Message(Arrival {
-        label,
+    if body.len() > Small::MOST || smalls.len() == smalls.capacity() || !state.events.is_empty() {
+        return false;
+    }
+    smalls.push(Small {
+        data: [0; Small::MOST],
         pair,
-        reply: Handle::NONE,
-        bytes,
-    }));
+        id,
+        len: body.len() as u8,
+    });
+    if let Some(small) = smalls.last_mut() {
+        ucs::ViewMut::from(&mut small.data[..]).copy_from(body);
+    }
     true
+}
+
+/// Makes events of `taken`, which was popped last, and of the small messages that wait.
+#[cold]
+pub(crate) fn enlarge(state: &mut State, taken: Option<Small>) {
+    let Smalls { messages, first } = &mut state.smalls;
+    for small in messages
+        .drain(..)
+        .skip(std::mem::take(first))
+        .rev()
+        .chain(taken)
+    {
+        let mut bytes = state.pool.take(Small::MOST).unwrap_or_default();
+        bytes.extend_from_slice(small.data());
+        state.events.push_front(Event::Message(Arrival {
+            label: small.id.into(),
+            pair: small.pair,
+            reply: Handle::NONE,
+            bytes,
+        }));
+    }
 }
 
 #[inline(always)]

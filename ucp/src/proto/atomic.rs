@@ -72,15 +72,10 @@ pub(crate) fn direct(
     key: &Key,
     address: u64,
 ) -> Option<u64> {
-    let open = state
-        .endpoints
-        .slots
-        .get(endpoint)
-        .is_some_and(|endpoint| endpoint.gate.direct);
-    let aligned = address & (atomic.width() as u64 - 1) == 0;
-    let word = key
-        .direct(address, atomic.width(), Rights::ATOMIC)
-        .filter(|_| open && aligned)?;
+    if address & (atomic.width() as u64 - 1) != 0 || !state.endpoints.is_direct(endpoint) {
+        return None;
+    }
+    let word = key.direct(address, atomic.width(), Rights::ATOMIC)?;
     state
         .counters
         .immediate(Operation::Atomic, Protocol::Direct, atomic.width());

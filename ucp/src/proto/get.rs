@@ -25,15 +25,10 @@ pub(crate) fn direct(
     key: &Key,
     address: u64,
 ) -> bool {
-    let open = state
-        .endpoints
-        .slots
-        .get(endpoint)
-        .is_some_and(|endpoint| endpoint.gate.direct);
-    let Some(from) = key
-        .direct(address, into.len(), Rights::READ)
-        .filter(|_| open)
-    else {
+    if !state.endpoints.is_direct(endpoint) {
+        return false;
+    }
+    let Some(from) = key.direct(address, into.len(), Rights::READ) else {
         return false;
     };
     if into.len() < state.mapped.zcopy_from {

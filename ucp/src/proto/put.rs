@@ -25,15 +25,10 @@ pub(crate) fn direct(
     key: &Key,
     address: u64,
 ) -> bool {
-    let open = state
-        .endpoints
-        .slots
-        .get(endpoint)
-        .is_some_and(|endpoint| endpoint.gate.direct);
-    let Some(to) = key
-        .direct(address, data.len(), Rights::WRITE)
-        .filter(|_| open)
-    else {
+    if !state.endpoints.is_direct(endpoint) {
+        return false;
+    }
+    let Some(to) = key.direct(address, data.len(), Rights::WRITE) else {
         return false;
     };
     if data.len() < state.mapped.short_below {

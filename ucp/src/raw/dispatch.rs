@@ -8,7 +8,7 @@ use crate::ConnectionRequest;
 use crate::engine::endpoint::closed;
 use crate::engine::request::Due;
 use crate::engine::state::Event;
-use crate::engine::{connect, lifecycle};
+use crate::engine::{Engine, connect, lifecycle};
 use crate::proto::am::{self, Arrival};
 use crate::proto::credit::OVERHEAD;
 use foldhash::HashMap;
@@ -19,7 +19,17 @@ use ucs::slab::Handle;
 use ucs::{Error, Result};
 
 /// Takes the active messages of one id.
-pub type MessageHandler = Box<dyn FnMut(&mut ActiveMessage)>;
+pub trait Handler {
+    /// Takes any message.
+    fn message(&mut self, message: &mut ActiveMessage);
+
+    /// Takes a few bytes that came with nothing else, if it can without keeping them, and says
+    /// whether it did. If not, they come to [`Handler::message`]. They are aligned to 16.
+    fn small(&mut self, data: &[u8]) -> bool;
+}
+
+/// A boxed [`Handler`].
+pub type MessageHandler = Box<dyn Handler>;
 /// Hears once that an endpoint has failed, after its requests have completed.
 pub type ErrorHandler = Box<dyn FnOnce(Error)>;
 /// Takes the clients of one listener.
@@ -43,12 +53,6 @@ impl ActiveMessage {
         } else {
             self.0.split()
         }]
-    }
-
-    /// The data, if the message has nothing else: no header, envelope or reply endpoint.
-    #[inline(always)]
-    pub fn plain(&self) -> Option<&[u8]> {
-        (self.0.label <= u16::MAX.into()).then_some(&self.0.bytes)
     }
 
     /// Whether there is an envelope.
@@ -118,15 +122,8 @@ struct Lent<'a>(&'a Guard<'a>, ActiveMessage);
 impl Drop for Lent<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        let arrival = &mut self.1.0;
-        if arrival.reply != Handle::NONE
-            || self.0.visit(
-                #[inline(always)]
-                |engine| engine.state.pool.give_small(&mut arrival.bytes),
-            ) != Some(true)
-        {
-            self.0.retire(arrival);
-        }
+        self.0
+            .enter(|engine| am::retire(&mut engine.state, &mut self.1.0));
     }
 }
 
@@ -145,14 +142,16 @@ impl Guard<'_> {
         }
         if !handlers.in_handler.replace(true) {
             let _restore = Restore(&handlers.in_handler, false);
+            count += self.run_smalls();
             for _ in 0..self.visit(|engine| engine.state.events.len()).unwrap_or(0) {
-                match self
-                    .visit(
-                        #[inline(always)]
-                        |engine| engine.state.events.pop_front(),
-                    )
-                    .flatten()
-                {
+                let next = |engine: &mut Engine| {
+                    // A handler that made progress may have let small messages in, which go first.
+                    if engine.state.smalls.end() > 0 {
+                        am::enlarge(&mut engine.state, None);
+                    }
+                    engine.state.events.pop_front()
+                };
+                match self.enter(next).flatten() {
                     Some(Event::Message(arrival)) => self.handle_message(arrival),
                     Some(Event::Failed(endpoint)) => self.handle_failure(endpoint),
                     Some(Event::Connection(listener)) => self.handle_connection(listener),
@@ -163,6 +162,50 @@ impl Guard<'_> {
         }
         self.wake_watchers();
         count
+    }
+
+    /// [`Guard::dispatch`] when only small active messages are due.
+    #[inline(never)]
+    pub(super) fn dispatch_smalls(&self) -> usize {
+        let handlers = &self.worker.handlers;
+        if handlers.in_dispatch.get() {
+            return self.dispatch();
+        }
+        let count = {
+            let _restore = [&handlers.in_dispatch, &handlers.in_handler]
+                .map(|flag| Restore(flag, flag.replace(true)));
+            self.run_smalls()
+        };
+        if self.visit(|engine| engine.has_other_calls()) == Some(true) {
+            return count + self.dispatch();
+        }
+        self.wake_watchers();
+        count
+    }
+
+    #[inline(always)]
+    fn run_smalls(&self) -> usize {
+        let most = self.visit(|engine| engine.state.smalls.end()).unwrap_or(0);
+        for count in 0..most {
+            let Some(Some(small)) = self.visit(
+                #[inline(always)]
+                |engine| engine.state.smalls.pop(),
+            ) else {
+                return count;
+            };
+            let slot = self
+                .worker
+                .handlers
+                .messages
+                .borrow()
+                .get(usize::from(small.id))
+                .cloned();
+            if !matches!(slot, Some(Some(slot)) if slot.handler.borrow_mut().small(small.data())) {
+                self.enter(|engine| am::enlarge(&mut engine.state, Some(small)));
+                return count;
+            }
+        }
+        most
     }
 
     #[inline(never)]
@@ -213,12 +256,7 @@ impl Guard<'_> {
         }
         let mut lent = Lent(self, ActiveMessage(arrival));
         // Handlers never run inside each other, so this is the only borrow.
-        slot.handler.borrow_mut()(&mut lent.1);
-    }
-
-    #[inline(never)]
-    fn retire(&self, arrival: &mut Arrival) {
-        self.enter(|engine| am::retire(&mut engine.state, arrival));
+        slot.handler.borrow_mut().message(&mut lent.1);
     }
 
     #[cold]
@@ -304,6 +342,7 @@ impl Guard<'_> {
                 .borrow_mut()
                 .extract_if(.., |arrival| arrival.id() == id)
                 .collect();
+            am::enlarge(&mut engine.state, None);
             for arrival in early.into_iter().rev() {
                 engine.state.budget.held -= weight(&arrival);
                 handlers

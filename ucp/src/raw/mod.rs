@@ -17,7 +17,7 @@ pub use crate::memory::buffer::{Buffer, Span};
 pub use crate::memory::key::Key;
 pub use crate::proto::rendezvous::Envelope;
 pub use crate::proto::tag::MessageId;
-pub use dispatch::{ActiveMessage, ConnectionHandler, ErrorHandler, MessageHandler};
+pub use dispatch::{ActiveMessage, ConnectionHandler, ErrorHandler, Handler, MessageHandler};
 pub use operations::Short;
 pub use peers::EndpointInfo;
 
@@ -255,16 +255,24 @@ impl Guard<'_> {
     /// One turn of the engine, and then what it made due. Returns how much happened.
     #[inline(always)]
     pub fn progress(&self) -> usize {
-        match self.enter(
+        let turn = self.enter(
             #[inline(always)]
-            |engine| (engine.progress(), engine.has_calls()),
-        ) {
-            None | Some((0, false)) => 0,
-            Some((count, false)) => {
+            |engine| {
+                (
+                    engine.progress(),
+                    engine.has_other_calls(),
+                    engine.state.smalls.end() > 0,
+                )
+            },
+        );
+        match turn {
+            Some((count, true, _)) => count + self.dispatch(),
+            Some((count, _, true)) => count + self.dispatch_smalls(),
+            None | Some((0, ..)) => 0,
+            Some((count, ..)) => {
                 self.wake_watchers();
                 count
             }
-            Some((count, true)) => count + self.dispatch(),
         }
     }
 

@@ -11,7 +11,7 @@ use super::polled::Polled;
 use super::pool::{CHUNK, Pool, PoolArea};
 use super::process::Processes;
 use super::ring::{self, CREDIT_EVERY, Receiver, SHORT, Step};
-use super::send::SPILL_UP_TO;
+
 use crate::{Armed, Caps, Features, Header, Identity, Lane, Limits, Link, Sent, Sink};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -69,7 +69,7 @@ impl Shm {
                     bcopy: CHUNK,
                     zcopy: 0,
                 },
-                pipeline: SPILL_UP_TO,
+                pipeline: 8 << 10,
                 rendezvous_from: (64 << 10) + 1,
                 latency_ns: 80,
                 bytes_per_ns: 20,
