@@ -184,8 +184,11 @@ impl Peers {
     /// would take messages that nobody receives.
     #[inline]
     pub fn recipient(&self, rank: usize) -> Result<&Endpoint> {
-        let endpoint = self.endpoint(rank)?;
-        self.gone(rank).cloned().map_or(Ok(endpoint), Err)
+        self.check_rank(rank)?;
+        match self.gone(rank) {
+            Some(cause) => Err(cause.clone()),
+            None => self.endpoint(rank),
+        }
     }
 
     #[cold]
