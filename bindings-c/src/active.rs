@@ -44,14 +44,14 @@ impl<F: Call> Handler for Callback<F> {
         handle(self.worker, message, &self.call);
     }
 
-    fn small(&mut self, data: &[u8]) -> bool {
+    fn small(&mut self, data: &mut [u8]) -> bool {
         let takes = !self.persistent && self.worker.loans.alignment_mask < 16;
         if takes {
             let param = ucp_am_recv_param {
                 recv_attr: 0,
                 reply_ep: ptr::null_mut(),
             };
-            (self.call)(&[], data.as_ptr().cast_mut().cast(), data.len(), &param);
+            (self.call)(&[], data.as_mut_ptr().cast(), data.len(), &param);
         }
         takes
     }
@@ -72,7 +72,7 @@ fn handle(worker: &Worker, message: &mut ActiveMessage, call: &impl Call) {
         worker.loans.alignment_mask,
     );
     let length = envelope.map_or(message.data().len(), |envelope| envelope.size());
-    let mut data = message.data().as_ptr().cast_mut();
+    let mut data = message.as_mut_ptr();
     let mut aligned = None;
     if envelope.is_none() && data.addr() & mask != 0 {
         let Ok(bytes) = guard

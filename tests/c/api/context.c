@@ -133,6 +133,21 @@ TEST(a_message_or_a_signal_wakes_an_armed_worker)
     ucp_worker_wait_mem(a.worker, in);
 }
 
+TEST(a_request_that_another_call_ends_keeps_the_worker_awake)
+{
+    remake_with("TLS", "tcp");
+    DONE(ucp_tag_send_nbx(a.ep, out, SMALL, 1, PLAIN));
+    DONE(ucp_tag_recv_nbx(b.worker, in, SMALL, 1, EXACT, PLAIN));
+    UNTIL(!ucp_worker_progress(a.worker) && armed(a.worker));
+    void *gathered = NULL;
+    for (int i = 0; i < 10 && !gathered; i++) gathered = ucp_tag_send_nbx(a.ep, out, SMALL, 1, PLAIN);
+    GIVES(ucp_request_check_status(gathered), UCS_INPROGRESS);
+    CHECK(!ucp_ep_flush_nbx(a.ep, PLAIN));
+    OK(ucp_request_check_status(gathered));
+    CHECK(ucp_worker_progress(a.worker) > 0);
+    ucp_request_free(gathered);
+}
+
 TEST(a_worker_joins_the_callers_epoll_set)
 {
     int set = epoll_create1(0), fd;

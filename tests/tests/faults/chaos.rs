@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 use ucp::{
     Address, Am, AtomicOp, Context, Endpoint, ErrorKind, Message, Region, RemoteRegion, Result,
-    Worker,
+    TagMatch, Worker,
 };
 
 const SEATS: usize = 4;
@@ -215,6 +215,13 @@ fn live(board: &Board, seat: usize, life: u64, mut random: Rng) {
         worker.census(),
         descriptors()
     );
+    // An echo may arrive after another link to its dead sender has ended the round.
+    while let Some(echo) = worker.try_claim(TagMatch::ANY) {
+        let mut bytes = vec![0; echo.info().len];
+        if let Ok(info) = echo.recv(&mut bytes) {
+            assert_pattern(info.tag, &bytes);
+        }
+    }
     assert_eq!(worker.unexpected_bytes(), 0);
     let growth = HEAP.in_use.load(SeqCst).saturating_sub(heap);
     eprintln!("the first seat's heap grew by {} KiB", growth >> 10);

@@ -178,7 +178,7 @@ impl<M: Mode, F: FnMut(&mut Message<'_, M>)> Handler for Closure<F, M> {
         });
     }
 
-    fn small(&mut self, small: &[u8]) -> bool {
+    fn small(&mut self, small: &mut [u8]) -> bool {
         (self.call)(&mut Message {
             raw: None,
             small,

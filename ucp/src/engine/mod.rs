@@ -21,6 +21,7 @@ use receive::Receiver;
 use request::{Op, Request, RequestId, Started};
 use sleep::{Sleep, Source};
 use state::State;
+use std::mem::take;
 use std::sync::Arc;
 use std::time::Duration;
 use ucs::clock::Pacer;
@@ -145,7 +146,8 @@ impl Engine {
     #[inline(always)]
     fn has_work(&self) -> bool {
         let pairs = &self.state.pairs;
-        pairs.agenda.len() | pairs.broken.len() | pairs.gathering | self.state.closing.len() != 0
+        let others = self.state.closing.len() | usize::from(self.state.requests.unreported);
+        pairs.agenda.len() | pairs.broken.len() | pairs.gathering | others != 0
     }
 
     /// The work that needs a system call, done by the clock.
@@ -179,7 +181,7 @@ impl Engine {
             count += pending::run(&mut self.state, &mut self.lanes) + self.push() + self.bury();
             // A close that finishes has a goodbye to send before its caller stops making progress.
             match lifecycle::sweep(self) {
-                0 => return count,
+                0 => return count + usize::from(take(&mut self.state.requests.unreported)),
                 closed => count += closed,
             }
         }
@@ -211,6 +213,7 @@ impl Engine {
         for (lane, _) in found.map(|pair| pair.links.clone()).unwrap_or_default() {
             let state = &mut self.state;
             if self.lanes[lane].poll(&mut Receiver { state, lane }) > 0 {
+                self.state.requests.unreported = true;
                 self.sleep.interrupt();
             }
         }
@@ -265,6 +268,7 @@ impl Engine {
         };
         self.push();
         self.bury();
+        self.rouse();
         self.state.requests.started(id.0)
     }
 
@@ -325,6 +329,7 @@ impl Engine {
     /// As [`Engine::shut_down`], and sends nothing more.
     #[cold]
     pub fn end(&mut self, cause: Error) {
+        self.state.access.leave();
         self.doors = listen::Doors::default();
         self.lanes.clear();
         light::firm_up(&mut self.state);

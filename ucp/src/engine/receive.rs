@@ -96,6 +96,7 @@ impl Sink for Receiver<'_> {
 
     fn notified(&mut self, link: Link, value: u32) {
         let (state, pair) = self.heard(link);
+        state.access.leave();
         if let Err(cause) = rma::notify(state, pair, value) {
             state.pairs.expel(pair, cause);
         }
@@ -103,6 +104,7 @@ impl Sink for Receiver<'_> {
 
     fn file(&mut self, link: Link, name: u64, file: SharedFile) {
         let (state, pair) = self.heard(link);
+        state.access.leave();
         rma::file_arrived(state, pair, name, &file);
     }
 }

@@ -271,6 +271,9 @@ pub(crate) enum Due {
 pub(crate) struct Requests {
     pub slots: Slab<Request>,
     pub due: VecDeque<Due>,
+    /// Whether a mailbox may have been written outside a turn. The next one then counts that, or
+    /// a caller who looked at its request just before would sleep on.
+    pub unreported: bool,
 }
 
 impl Requests {
@@ -342,6 +345,7 @@ impl Requests {
         }) = outcome
             && self.succeed(id, (length, value), |_| true)
         {
+            self.unreported |= self.slots.get(id).is_none();
             return;
         }
         let Some(request) = self.slots.get_mut(id) else {

@@ -150,8 +150,8 @@ impl Small {
     const MOST: usize = 32;
 
     #[inline(always)]
-    pub fn data(&self) -> &[u8] {
-        &self.data[..usize::from(self.len).min(Self::MOST)]
+    pub fn data_mut(&mut self) -> &mut [u8] {
+        &mut self.data[..usize::from(self.len).min(Self::MOST)]
     }
 }
 
@@ -214,14 +214,14 @@ pub(crate) fn arrive_small(state: &mut State, pair: Handle, label: u64, body: Vi
 #[cold]
 pub(crate) fn enlarge(state: &mut State, taken: Option<Small>) {
     let Smalls { messages, first } = &mut state.smalls;
-    for small in messages
+    for mut small in messages
         .drain(..)
         .skip(std::mem::take(first))
         .rev()
         .chain(taken)
     {
         let mut bytes = state.pool.take(Small::MOST).unwrap_or_default();
-        bytes.extend_from_slice(small.data());
+        bytes.extend_from_slice(small.data_mut());
         state.events.push_front(Event::Message(Arrival {
             label: small.id.into(),
             pair: small.pair,

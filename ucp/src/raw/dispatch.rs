@@ -25,7 +25,7 @@ pub trait Handler {
 
     /// Takes a few bytes that came with nothing else, if it can without keeping them, and says
     /// whether it did. If not, they come to [`Handler::message`]. They are aligned to 16.
-    fn small(&mut self, data: &[u8]) -> bool;
+    fn small(&mut self, data: &mut [u8]) -> bool;
 }
 
 /// A boxed [`Handler`].
@@ -53,6 +53,12 @@ impl ActiveMessage {
         } else {
             self.0.split()
         }]
+    }
+
+    /// Where the data starts, for a handler that may change it.
+    #[inline]
+    pub fn as_mut_ptr(&mut self) -> *mut u8 {
+        self.0.bytes.as_mut_ptr()
     }
 
     /// Whether there is an envelope.
@@ -187,7 +193,7 @@ impl Guard<'_> {
     fn run_smalls(&self) -> usize {
         let most = self.visit(|engine| engine.state.smalls.end()).unwrap_or(0);
         for count in 0..most {
-            let Some(Some(small)) = self.visit(
+            let Some(Some(mut small)) = self.visit(
                 #[inline(always)]
                 |engine| engine.state.smalls.pop(),
             ) else {
@@ -200,7 +206,8 @@ impl Guard<'_> {
                 .borrow()
                 .get(usize::from(small.id))
                 .cloned();
-            if !matches!(slot, Some(Some(slot)) if slot.handler.borrow_mut().small(small.data())) {
+            if !matches!(slot, Some(Some(slot)) if slot.handler.borrow_mut().small(small.data_mut()))
+            {
                 self.enter(|engine| am::enlarge(&mut engine.state, Some(small)));
                 return count;
             }
