@@ -2,8 +2,8 @@
 
 use crate::abi::*;
 use crate::argument::object;
-use crate::boundary::{Result, enter, report, status};
-use crate::operation::{Kind, Options, block_on};
+use crate::boundary::{Result, enter, fast_or, report, status};
+use crate::operation::{Kind, Options, block_on, is_plain};
 use std::ffi::c_uint;
 
 /// # Safety
@@ -34,7 +34,16 @@ pub unsafe extern "C" fn ucp_ep_flush_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the contract of an operation.
-    enter(|| unsafe { flush_endpoint(ep, &Options::read(param, Kind::Send)?) })
+    unsafe {
+        fast_or(
+            || {
+                let endpoint = ep.as_ref().filter(|_| is_plain(param))?;
+                let guard = endpoint.worker().core.unshared()?;
+                guard.try_flush(endpoint.id).then(std::ptr::null_mut)
+            },
+            || enter(|| flush_endpoint(ep, &Options::read(param, Kind::Send)?)),
+        )
+    }
 }
 
 /// Deprecated: `ucp_ep_flush_nbx`.

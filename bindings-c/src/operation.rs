@@ -132,10 +132,18 @@ pub(crate) unsafe fn is_small(
     param: *const ucp_request_param_t,
 ) -> bool {
     // SAFETY: the caller's promise.
+    (unsafe { is_plain(param) }) && count <= most && !buffer.is_null()
+}
+
+/// Whether `param` names no datatype, and asks for nothing that a fast path lacks.
+///
+/// # Safety
+/// `param` is null or live.
+#[inline(always)]
+pub(crate) unsafe fn is_plain(param: *const ucp_request_param_t) -> bool {
+    // SAFETY: the caller's promise.
     let mask = (!param.is_null()).then(|| unsafe { (*param).op_attr_mask });
     mask.is_some_and(|mask| mask & (GENERAL | UCP_OP_ATTR_FIELD_DATATYPE as u32) == 0)
-        && count <= most
-        && !buffer.is_null()
 }
 
 /// What the C call returns for a short send, unless that was declined.
@@ -156,7 +164,7 @@ pub(crate) unsafe fn sent_short(
             settle(
                 worker,
                 &guard,
-                guard.gathered(endpoint.id),
+                guard.gathered(endpoint.id, 0),
                 param,
                 Kind::Send,
             )

@@ -7,7 +7,9 @@ use crate::abi::{
 use crate::argument::{array, given, not_null, object, required};
 use crate::boundary::{Result, enter, fast_or, invalid, report};
 use crate::datatype::{self, BYTES, Cursor, Direction};
-use crate::operation::{Kind, Options, block_on, hooked, is_small, named, plain_length, sent};
+use crate::operation::{
+    Kind, Options, block_on, hooked, is_small, named, plain_length, sent_short,
+};
 use std::ffi::c_void;
 use std::ptr;
 use ucp::raw::{Buffer, Completion, Guard, Started};
@@ -106,13 +108,13 @@ impl Access {
             let (worker, start) = (endpoint.worker(), self.buffer.cast());
             let guard = worker.fast_guard()?;
             if self.is_put {
-                let started = guard.try_short_put(
+                let short = guard.short_put(
                     endpoint.id,
                     View::from_raw(start, length),
                     key,
                     self.address,
-                )?;
-                return Some(sent(worker, started, param));
+                );
+                return sent_short(endpoint, short, param);
             }
             hooked(
                 worker,

@@ -128,7 +128,7 @@ unsafe fn long(from: *const u8, to: *mut u8, len: usize) {
 /// As [`bytes`].
 pub(crate) unsafe fn past_cache(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= x86::LOOP_FROM && x86::suits(from, to, len) {
+    if len >= x86::LOOP_FROM && x86::suits(from, to, len) && x86::streams_well() {
         // SAFETY: `suits` found AVX2 and no overlap.
         return unsafe { x86::copy::<true>(from, to, len) };
     }
@@ -139,6 +139,7 @@ pub(crate) unsafe fn past_cache(from: *const u8, to: *mut u8, len: usize) {
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
+    use std::sync::LazyLock;
 
     /// From here libc may use `rep movsb`, which is erratic on lines that another CPU wrote.
     pub const LOOP_FROM: usize = 2 << 10;
@@ -148,6 +149,18 @@ mod x86 {
 
     pub fn suits(from: *const u8, to: *mut u8, len: usize) -> bool {
         from.addr().abs_diff(to.addr()) >= len && is_x86_feature_detected!("avx2")
+    }
+
+    /// On Skylake, Cascade Lake and Cooper Lake servers, one core's streaming stores are a third
+    /// slower than plain ones.
+    pub fn streams_well() -> bool {
+        const FAMILY_AND_MODEL: u32 = 0x0fff_0ff0;
+        const SKYLAKE_SERVER: u32 = 0x0005_0650;
+        // SAFETY: every x86-64 CPU has this leaf. Newer compilers know that.
+        #[allow(unused_unsafe)]
+        static WELL: LazyLock<bool> =
+            LazyLock::new(|| unsafe { __cpuid(1) }.eax & FAMILY_AND_MODEL != SKYLAKE_SERVER);
+        *WELL
     }
 
     /// # Safety
@@ -163,6 +176,14 @@ mod x86 {
                 if at + PREFETCH < len {
                     _mm_prefetch::<_MM_HINT_T0>(from.add(at + PREFETCH).cast());
                     _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(at + PREFETCH + 64).cast());
+                    if !STREAM {
+                        std::arch::asm!(
+                            "prefetchw [{0}]",
+                            "prefetchw [{0} + 64]",
+                            in(reg) to.add(at + PREFETCH),
+                            options(nostack, preserves_flags),
+                        );
+                    }
                 }
                 let (source, target) =
                     (from.add(at).cast::<__m256i>(), to.add(at).cast::<__m256i>());

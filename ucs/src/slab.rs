@@ -68,15 +68,21 @@ impl<T> Slab<T> {
     /// Stores `value`.
     #[inline(always)]
     pub fn insert(&mut self, value: T) -> Handle {
+        self.insert_with(|| value)
+    }
+
+    /// Stores what `make` returns, which the compiler can then build in place.
+    #[inline(always)]
+    pub fn insert_with(&mut self, make: impl FnOnce() -> T) -> Handle {
         if !self.has_spare() {
             self.grow();
         }
         let slot = &mut self.slots[self.free as usize];
+        // A free slot holds `None`; forgetting it spares the check that a drop would make.
+        std::mem::forget(slot.value.replace(make()));
         let next = slot.handle.index() as u32;
         slot.handle = slot.handle.at(self.free);
         (self.free, self.len) = (next, self.len + 1);
-        // A free slot holds `None`; forgetting it spares the check that a drop would make.
-        std::mem::forget(slot.value.replace(value));
         slot.handle
     }
 

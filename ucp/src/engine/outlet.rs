@@ -113,7 +113,10 @@ impl Outlet<'_> {
     /// Sends a frame that fits `send.short` or `send.bcopy`, as `short` says.
     #[inline(always)]
     pub fn copy(&mut self, short: bool, header: &Header, body: View<'_>) -> Sent {
-        let sent = if short {
+        let sent = if short && header.count == 1 {
+            self.lane
+                .send_word(self.pair.link, header.kind, header.words[0], body)
+        } else if short {
             self.lane.send_short(self.pair.link, header, body)
         } else {
             self.lane.send_bcopy(self.pair.link, header, body)

@@ -58,24 +58,6 @@ fn header_len(label: u64) -> usize {
     (label >> 16) as usize & MAX_AM_HEADER
 }
 
-/// The fast path, for a message with no header and no reply endpoint.
-#[inline(always)]
-pub(crate) fn immediate(
-    engine: &mut Engine,
-    endpoint: Handle,
-    id: u16,
-    data: View<'_>,
-) -> Option<Started> {
-    send::immediate(
-        engine,
-        endpoint,
-        Operation::ActiveMessage,
-        (wire::AM, id.into()),
-        data,
-        0,
-    )
-}
-
 #[inline(never)]
 pub(crate) fn begin(
     engine: &mut Engine,
@@ -111,7 +93,7 @@ pub(crate) fn begin(
         let joined = &mut joined[..flat.len() + header.len()];
         ucs::ViewMut::from(&mut *joined).copy_from(flat.view());
         joined[flat.len()..].copy_from_slice(header);
-        if let Some(started) = send::immediate(
+        if let Some(sent) = send::immediate(
             engine,
             endpoint,
             Operation::ActiveMessage,
@@ -119,7 +101,7 @@ pub(crate) fn begin(
             (&*joined).into(),
             0,
         ) {
-            return Ok(started);
+            return Ok(engine.left_as(sent, endpoint, joined.len()));
         }
     }
     let mut tail = engine.state.pool.take(Envelope::WIRE_LEN + header.len())?;
@@ -142,12 +124,18 @@ pub(crate) fn begin(
 pub(crate) struct Small {
     data: [u8; Self::MOST],
     pair: Handle,
-    pub id: u16,
+    id: u16,
     len: u8,
 }
 
 impl Small {
     const MOST: usize = 32;
+    pub const EMPTY: Self = Self {
+        data: [0; Self::MOST],
+        pair: Handle::NONE,
+        id: 0,
+        len: 0,
+    };
 
     #[inline(always)]
     pub fn data_mut(&mut self) -> &mut [u8] {
@@ -177,15 +165,19 @@ impl Smalls {
         self.messages.len()
     }
 
+    /// Moves the oldest into `place`, and returns its id. Passing it by value would copy it in
+    /// pieces that the CPU cannot forward to the handler's loads.
     #[inline(always)]
-    pub fn pop(&mut self) -> Option<Small> {
-        let message = *self.messages.get(self.first)?;
+    pub fn pop(&mut self, place: &mut Small) -> Option<u16> {
+        let message = self.messages.get(self.first)?;
+        (place.data, place.pair) = (message.data, message.pair);
+        (place.id, place.len) = (message.id, message.len);
         self.first += 1;
         if self.first == self.messages.len() {
             self.messages.clear();
             self.first = 0;
         }
-        Some(message)
+        Some(place.id)
     }
 }
 

@@ -77,6 +77,15 @@ fn is_idle(state: &State, endpoint: &Endpoint) -> bool {
             .is_some_and(|pair| !pair.gathered)
 }
 
+/// The fast path: whether a flush of the endpoint has nothing to wait for and nothing to report.
+#[inline(always)]
+pub(crate) fn at_once(state: &State, id: Handle) -> bool {
+    fence(Ordering::SeqCst);
+    state.endpoints.slots.get(id).is_some_and(|endpoint| {
+        endpoint.gate.direct && endpoint.fault.is_none() && is_idle(state, endpoint)
+    })
+}
+
 #[inline]
 pub(crate) fn endpoint(engine: &mut Engine, id: Handle) -> Result<Started> {
     // Stores into mappings have taken effect once other CPUs see them.

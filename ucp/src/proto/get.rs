@@ -78,11 +78,18 @@ pub(crate) fn ask(
     ) {
         return None;
     }
-    let mut request = Request::awaited_by(Op::Receiving, into, waiter());
-    (request.endpoint, request.pair) = (owner, pair);
-    (request.started, request.issued, request.awaited) = (true, true, true);
-    request.tally = Some((Operation::Get, Protocol::Bcopy));
-    requests.slots.insert(request);
+    requests.slots.insert_with(
+        #[inline(always)]
+        || Request {
+            endpoint: owner,
+            pair,
+            started: true,
+            issued: true,
+            awaited: true,
+            tally: Some((Operation::Get, Protocol::Bcopy)),
+            ..Request::awaited_by(Op::Receiving, into, waiter())
+        },
+    );
     tools
         .counters
         .issued(Operation::Get, Protocol::Bcopy, len, false);

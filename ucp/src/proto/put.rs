@@ -45,7 +45,7 @@ pub(crate) fn direct(
     true
 }
 
-/// The fast path for one short frame or work request.
+/// The fast path for one short frame or work request, as [`send::short`](super::send::short).
 #[inline(always)]
 pub(crate) fn short(
     engine: &mut Engine,
@@ -53,7 +53,7 @@ pub(crate) fn short(
     data: View<'_>,
     key: &Key,
     address: u64,
-) -> Option<Started> {
+) -> Option<Sent> {
     let endpoint = engine.state.endpoints.slots.get(id)?;
     let (gate, pair) = (endpoint.gate, endpoint.pair);
     let (mut out, tools, _, endpoints) = outlet::open(&mut engine.state, &mut engine.lanes, pair)?;
@@ -102,7 +102,7 @@ pub(crate) fn short(
     if !endpoint.touched {
         endpoints.touch(id);
     }
-    Some(engine.left_as(sent, id, data.len()))
+    Some(sent)
 }
 
 /// Begins a put. With `notify`, the target hears that value once all of it is visible.
@@ -116,9 +116,9 @@ pub(crate) fn begin(
     notify: Option<u32>,
 ) -> Result<Started> {
     if let (None, Some(data)) = (notify, buffer.as_flat())
-        && let Some(started) = short(engine, endpoint, data.view(), key, address)
+        && let Some(sent) = short(engine, endpoint, data.view(), key, address)
     {
-        return Ok(started);
+        return Ok(engine.left_as(sent, endpoint, data.len()));
     }
     rma::check_buffer(&buffer)?;
     let remote = rma::locate(engine, endpoint, key, Operation::Put, address, buffer.len())?;

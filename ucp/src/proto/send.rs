@@ -49,7 +49,7 @@ impl Message {
     }
 }
 
-/// The fast path: one frame, with no request unless the lane gathers it. `cost` is in credit.
+/// The fast path: one frame, as [`short`]. `cost` is in credit.
 #[inline(always)]
 pub(crate) fn immediate(
     engine: &mut Engine,
@@ -58,7 +58,7 @@ pub(crate) fn immediate(
     (kind, word): (u8, u64),
     body: View<'_>,
     cost: usize,
-) -> Option<Started> {
+) -> Option<Sent> {
     let &Endpoint { gate, pair, .. } = engine.state.endpoints.slots.get(id)?;
     let sent = if body.len() < gate.short_below {
         short(engine, id, operation, (kind, word), body, cost)
@@ -76,7 +76,7 @@ pub(crate) fn immediate(
     } else {
         Sent::NoRoom
     };
-    matches!(sent, Sent::Done | Sent::Later).then(|| engine.left_as(sent, id, body.len()))
+    matches!(sent, Sent::Done | Sent::Later).then_some(sent)
 }
 
 /// The fastest path: a short frame. After [`Sent::Later`] the caller calls [`Engine::left_as`].

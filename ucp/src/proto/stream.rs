@@ -82,7 +82,7 @@ pub(crate) fn send(engine: &mut Engine, id: Handle, buffer: Buffer) -> Result<St
             data.len().saturating_add(OVERHEAD),
         )
     }) {
-        Some(started) => Ok(started),
+        Some(sent) => Ok(engine.left_as(sent, id, buffer.len())),
         None => send::begin(
             engine,
             id,

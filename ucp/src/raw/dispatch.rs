@@ -192,10 +192,11 @@ impl Guard<'_> {
     #[inline(always)]
     fn run_smalls(&self) -> usize {
         let most = self.visit(|engine| engine.state.smalls.end()).unwrap_or(0);
+        let mut small = am::Small::EMPTY;
         for count in 0..most {
-            let Some(Some(mut small)) = self.visit(
+            let Some(Some(id)) = self.visit(
                 #[inline(always)]
-                |engine| engine.state.smalls.pop(),
+                |engine| engine.state.smalls.pop(&mut small),
             ) else {
                 return count;
             };
@@ -204,7 +205,7 @@ impl Guard<'_> {
                 .handlers
                 .messages
                 .borrow()
-                .get(usize::from(small.id))
+                .get(usize::from(id))
                 .cloned();
             if !matches!(slot, Some(Some(slot)) if slot.handler.borrow_mut().small(small.data_mut()))
             {

@@ -34,6 +34,36 @@ impl Guard<'_> {
         self.try_enter(call).into()
     }
 
+    /// Runs a fast path. What it returns fits a register: a [`Started`] would travel through the
+    /// stack, and reading it back waits for every earlier store, those to the peer's cache included.
+    #[inline(always)]
+    fn send(&self, call: impl FnOnce(&mut Engine) -> Option<Sent>) -> Short {
+        match self.enter(call) {
+            Some(Some(Sent::Done)) => Short::Sent,
+            Some(Some(Sent::Later)) => Short::Gathered,
+            _ => Short::Declined,
+        }
+    }
+
+    #[inline(always)]
+    fn one_frame(
+        &self,
+        endpoint: EndpointId,
+        operation: Operation,
+        header: (u8, u64),
+        data: View<'_>,
+        cost: usize,
+    ) -> Option<Started> {
+        match self.send(
+            #[inline(always)]
+            |engine| send::immediate(engine, endpoint.0, operation, header, data, cost),
+        ) {
+            Short::Sent => Some(Started::done(data.len(), 0)),
+            Short::Gathered => Some(self.gathered(endpoint, data.len())),
+            Short::Declined => None,
+        }
+    }
+
     /// The send or access that `begin` starts, if a fast path takes it whole. Otherwise nothing has
     /// been started. It is never pending.
     pub fn at_once(&self, begin: impl FnOnce() -> Started) -> Option<Started> {
@@ -87,17 +117,17 @@ impl Guard<'_> {
 
     /// A put in one short frame or work request.
     #[inline(always)]
-    pub fn try_short_put(
+    pub fn short_put(
         &self,
         endpoint: EndpointId,
         data: View<'_>,
         key: &Key,
         address: u64,
-    ) -> Option<Started> {
-        self.enter(
+    ) -> Short {
+        self.send(
             #[inline(always)]
             |engine| put::short(engine, endpoint.0, data, key, address),
-        )?
+        )
     }
 
     /// Writes at `address` of the key's region; then the target is told `notify`.
@@ -226,6 +256,12 @@ impl Guard<'_> {
         })
     }
 
+    /// A flush with nothing to wait for.
+    #[inline(always)]
+    pub fn try_flush(&self, endpoint: EndpointId) -> bool {
+        self.visit(|engine| flush::at_once(&engine.state, endpoint.0)) == Some(true)
+    }
+
     /// Completes when the endpoint's earlier puts, gets and atomics have taken effect, and its
     /// earlier messages have left or await their receive. It reports an access that was lost.
     #[inline]
@@ -266,19 +302,7 @@ impl Guard<'_> {
     #[inline(always)]
     pub fn try_tag_send(&self, endpoint: EndpointId, tag: u64, data: View<'_>) -> Option<Started> {
         let cost = data.len().wrapping_add(credit::OVERHEAD);
-        self.enter(
-            #[inline(always)]
-            |engine| {
-                send::immediate(
-                    engine,
-                    endpoint.0,
-                    Operation::Tag,
-                    (wire::TAG, tag),
-                    data,
-                    cost,
-                )
-            },
-        )?
+        self.one_frame(endpoint, Operation::Tag, (wire::TAG, tag), data, cost)
     }
 
     /// [`Guard::try_tag_send`] for a short frame, in the fewest instructions.
@@ -314,19 +338,19 @@ impl Guard<'_> {
         data: View<'_>,
         cost: usize,
     ) -> Short {
-        match self.enter(
+        self.send(
             #[inline(always)]
-            |engine| send::short(engine, endpoint.0, operation, header, data, cost),
-        ) {
-            Some(Sent::Done) => Short::Sent,
-            Some(Sent::Later) => Short::Gathered,
-            _ => Short::Declined,
-        }
+            |engine| {
+                Some(send::short(
+                    engine, endpoint.0, operation, header, data, cost,
+                ))
+            },
+        )
     }
 
     /// The request of a send that was [`Short::Gathered`], which this must follow at once.
-    pub fn gathered(&self, endpoint: EndpointId) -> Started {
-        self.begin(|engine| Ok(engine.left_as(Sent::Later, endpoint.0, 0)))
+    pub fn gathered(&self, endpoint: EndpointId, len: usize) -> Started {
+        self.begin(|engine| Ok(engine.left_as(Sent::Later, endpoint.0, len)))
     }
 
     /// Posts a receive that has no request yet, and says whether it could: not while a message waits.
@@ -423,10 +447,8 @@ impl Guard<'_> {
     /// An active message in one frame, with no header and no reply endpoint. As [`Guard::try_tag_send`].
     #[inline(always)]
     pub fn try_am_send(&self, endpoint: EndpointId, id: u16, data: View<'_>) -> Option<Started> {
-        self.enter(
-            #[inline(always)]
-            |engine| am::immediate(engine, endpoint.0, id, data),
-        )?
+        let header = (wire::AM, id.into());
+        self.one_frame(endpoint, Operation::ActiveMessage, header, data, 0)
     }
 
     /// Sends an active message. The header is copied.

@@ -22,6 +22,11 @@ pub struct Distance {
 }
 
 impl Distance {
+    /// Whether chunks are written past the cache.
+    pub fn is_far(&self) -> bool {
+        self.far
+    }
+
     /// Copies `body` into a chunk.
     #[inline]
     pub fn copy(&mut self, to: ViewMut<'_>, body: View<'_>) {

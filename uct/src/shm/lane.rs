@@ -11,8 +11,9 @@ use super::polled::Polled;
 use super::pool::{CHUNK, Pool, PoolArea};
 use super::process::Processes;
 use super::ring::{self, CREDIT_EVERY, Receiver, SHORT, Step};
-
+use super::warm::Warmth;
 use crate::{Armed, Caps, Features, Header, Identity, Lane, Limits, Link, Sent, Sink};
+use std::mem::take;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -25,6 +26,9 @@ pub struct Shm {
     pub polled: Polled,
     /// Whether a frame has been sent since one last arrived: a stream rather than a ping-pong.
     pub streaming: bool,
+    /// Whether the last poll found nothing.
+    waited: bool,
+    pub warmth: Warmth,
     /// The links that are about to be reported down.
     pub ending: Vec<u32>,
     /// The links that have answered "no room".
@@ -51,6 +55,8 @@ impl Shm {
             links: Links::default(),
             polled: Polled::new(Bell::new(BellArea::map(&bell_file)?)),
             streaming: false,
+            waited: false,
+            warmth: Warmth::default(),
             ending: Vec::new(),
             blocked: Vec::new(),
             retrying: Vec::new(),
@@ -137,6 +143,11 @@ impl Shm {
     /// Delivers frames of one ring, as many as it takes to give its sender credit.
     #[inline(always)]
     pub fn drain(&mut self, link: u32, sink: &mut dyn Sink) -> usize {
+        self.drain_up_to(CREDIT_EVERY as usize, link, sink)
+    }
+
+    #[inline(always)]
+    fn drain_up_to(&mut self, most: usize, link: u32, sink: &mut dyn Sink) -> usize {
         let Some(Connection {
             rx: Some(ring),
             peer_pool,
@@ -145,7 +156,7 @@ impl Shm {
         else {
             return 0;
         };
-        for delivered in 0..CREDIT_EVERY as usize {
+        for delivered in 0..most {
             let word = ring.step_word(
                 #[inline(always)]
                 |kind, word, body| sink.word(Link(link), kind, word, body),
@@ -156,7 +167,7 @@ impl Shm {
                 step => return delivered + self.interrupted(link, step, sink),
             }
         }
-        CREDIT_EVERY as usize
+        most
     }
 
     #[cold]
@@ -197,10 +208,21 @@ impl Shm {
         reported
     }
 
+    /// An answer that was waited for goes up alone: the next slot is most likely empty, and in the
+    /// peer's cache.
     #[inline(never)]
     fn deliver_only(&mut self, link: u32, sink: &mut dyn Sink) -> usize {
-        self.streaming = false;
-        self.drain(link, sink)
+        let answer = take(&mut self.streaming) & take(&mut self.waited);
+        self.drain_up_to(if answer { 1 } else { CREDIT_EVERY as usize }, link, sink)
+    }
+
+    #[inline(always)]
+    fn idle(&mut self) -> usize {
+        self.waited = true;
+        if self.warmth.left > 0 {
+            self.warm_up();
+        }
+        0
     }
 
     #[inline(never)]
@@ -210,7 +232,10 @@ impl Shm {
             .links
             .iter()
             .position(|&link| self.links.has_frame(link));
-        ready.map_or(0, |position| self.deliver(position, sink))
+        match ready {
+            Some(position) => self.deliver(position, sink),
+            None => self.idle(),
+        }
     }
 
     #[cold]
@@ -294,7 +319,7 @@ unsafe impl Lane for Shm {
         }
         match self.polled.links[..] {
             [link] if self.links.has_frame(link) => self.deliver_only(link, sink),
-            [] | [_] => 0,
+            [] | [_] => self.idle(),
             _ => self.poll_several(sink),
         }
     }

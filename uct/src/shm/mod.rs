@@ -27,6 +27,7 @@ mod send;
 mod socket;
 #[cfg(test)]
 pub(crate) mod tests;
+mod warm;
 
 use crate::{Device, Driver, Identity, Lane};
 use std::time::Duration;

@@ -4,9 +4,10 @@
 
 use super::area::Area;
 use super::distance::Distance;
-use super::ring::Sender;
+use super::ring::{Sender, claim_lines};
 use static_assertions::const_assert;
 use std::collections::VecDeque;
+use std::ops::Range;
 use ucs::memory::SharedFile;
 use ucs::{Result, View};
 
@@ -53,6 +54,13 @@ impl Pool {
         self.borrowers[usize::from(chunk)] = link;
         distance.copy(self.area.write(usize::from(chunk) * CHUNK, CHUNK), body);
         Some(chunk)
+    }
+
+    /// Takes the lines of `range` in the chunk that will be lent after `skip` others.
+    pub fn claim(&self, skip: usize, range: Range<usize>) {
+        if let Some(&chunk) = self.free.iter().rev().nth(skip) {
+            claim_lines(&self.area, usize::from(chunk) * CHUNK, range);
+        }
     }
 
     /// Takes back the chunks of the frames that `ring` knows to be consumed.

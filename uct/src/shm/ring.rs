@@ -12,12 +12,14 @@ use super::area::{Area, fence};
 use super::pool::{CHUNK, CHUNKS, PoolArea};
 use crate::Header;
 use static_assertions::const_assert;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 use ucs::codec::WIRE_VERSION;
 use ucs::{Error, Result, View, error};
 
 const LINE: usize = 64;
+const PAGE: u32 = if cfg!(all(test, loom)) { 64 } else { 4096 };
 pub const SLOTS: u32 = if cfg!(all(test, loom)) { 2 } else { 256 };
 /// The receiver publishes its count at every multiple of this, and after each out-of-line body.
 pub const CREDIT_EVERY: u32 = if cfg!(all(test, loom)) { 1 } else { 64 };
@@ -41,7 +43,7 @@ const ANNOUNCE_AT: usize = 4 * LINE;
 /// Written by the receiver: the frames consumed, and above them the spill bytes consumed.
 pub const CONSUMED_AT: usize = 6 * LINE;
 const SLOTS_AT: usize = 8 * LINE;
-const SPILL_AT: usize = SLOTS_AT + SLOTS as usize * LINE;
+const SPILL_AT: usize = (SLOTS_AT + SLOTS as usize * LINE).next_multiple_of(PAGE as usize);
 pub const RING_SIZE: usize = SPILL_AT + SPILL;
 /// Within a slot: the position in the spill area, or the number of the chunk.
 pub const PLACE_AT: usize = 8 + 8 * Header::MAX_WORDS;
@@ -53,7 +55,7 @@ const_assert!(
     SLOTS.is_power_of_two() && SPILL.is_power_of_two() && SLOTS.is_multiple_of(CREDIT_EVERY)
 );
 // Wherever an empty spill area stands, the largest body fits before or after its end.
-const_assert!(cfg!(loom) || SPILL >= 2 * CHUNK);
+const_assert!(cfg!(loom) || SPILL >= 2 * CHUNK + PAGE as usize);
 const_assert!(PLACE_AT + 8 <= LINE && CHUNK <= u16::MAX as usize);
 
 pub type RingArea = Area<RING_SIZE>;
@@ -288,6 +290,16 @@ impl Sender {
         self.claimed = self.sent.wrapping_add(count);
     }
 
+    /// Takes the lines of `range` in the next spilled body, if they are known to be free. That body
+    /// will start a page, where the receiver's prefetcher does not reach from the last one.
+    pub fn claim_spill(&mut self, range: Range<usize>) {
+        let start = self.spill_used.wrapping_add(PAGE - 1) & !(PAGE - 1);
+        if start.wrapping_add(PAGE).wrapping_sub(self.spill_consumed) as usize <= SPILL {
+            self.spill_used = start;
+            claim_lines(&self.area, SPILL_AT + start as usize % SPILL, range);
+        }
+    }
+
     /// Whether the receiver has to be told of the frame just written.
     #[inline(always)]
     pub fn must_announce(&self) -> bool {
@@ -302,6 +314,13 @@ impl Sender {
         self.area.word(NAPS_AT).store(self.naps, Relaxed);
         fence(SeqCst);
         self.area.word(CONSUMED_AT).load(Relaxed) as u32 != seen
+    }
+}
+
+/// Takes the lines of `range` past `start` from other caches, by writing to them.
+pub fn claim_lines<const SIZE: usize>(area: &Area<SIZE>, start: usize, range: Range<usize>) {
+    for at in range.step_by(LINE) {
+        area.word(start + at).store(0, Relaxed);
     }
 }
 

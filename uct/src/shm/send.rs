@@ -18,7 +18,7 @@ use ucs::{Result, View};
 /// Larger bodies go in a chunk, if there is one.
 pub const SPILL_UP_TO: usize = 2 << 10;
 /// Asking the receiver how far it is costs a cache miss, so it is done once for so many chunks.
-const COLLECT_EVERY: usize = 8;
+pub const COLLECT_EVERY: usize = 8;
 const POOL_BACKOFF: u32 = 32;
 
 impl Shm {
@@ -89,6 +89,9 @@ impl Shm {
         if !written {
             let seen = ring.consumed();
             return Ok(self.block(link, |wants| wants.ring = Some(seen)));
+        }
+        if body.len() > ring::SHORT {
+            self.warmth.note(link, body.len(), !self.streaming);
         }
         if std::mem::replace(&mut self.streaming, true) {
             ring.claim_ahead();
