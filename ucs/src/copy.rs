@@ -124,11 +124,26 @@ unsafe fn long(from: *const u8, to: *mut u8, len: usize) {
     unsafe { std::ptr::copy(from, to, len) }
 }
 
+/// For bytes that no other CPU has just written.
+///
+/// # Safety
+/// As [`bytes`].
+#[inline(always)]
+pub(crate) unsafe fn resting(from: *const u8, to: *mut u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if len >= x86::LOOP_FROM && x86::CPU.moves_strings_well {
+        // SAFETY: the caller's promise.
+        return unsafe { std::ptr::copy(from, to, len) };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { bytes(from, to, len) }
+}
+
 /// # Safety
 /// As [`bytes`].
 pub(crate) unsafe fn past_cache(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= x86::LOOP_FROM && x86::suits(from, to, len) && x86::streams_well() {
+    if len >= x86::LOOP_FROM && x86::suits(from, to, len) && x86::CPU.streams_well {
         // SAFETY: `suits` found AVX2 and no overlap.
         return unsafe { x86::copy::<true>(from, to, len) };
     }
@@ -151,17 +166,26 @@ mod x86 {
         from.addr().abs_diff(to.addr()) >= len && is_x86_feature_detected!("avx2")
     }
 
-    /// On Skylake, Cascade Lake and Cooper Lake servers, one core's streaming stores are a third
-    /// slower than plain ones.
-    pub fn streams_well() -> bool {
+    /// What no feature bit tells.
+    pub struct Cpu {
+        /// Intel's `rep movsb`, which libc uses, does not fetch the lines that it overwrites.
+        pub moves_strings_well: bool,
+        /// On Skylake, Cascade Lake and Cooper Lake servers, one core's streaming stores are a
+        /// third slower than plain ones.
+        pub streams_well: bool,
+    }
+
+    pub static CPU: LazyLock<Cpu> = LazyLock::new(|| {
         const FAMILY_AND_MODEL: u32 = 0x0fff_0ff0;
         const SKYLAKE_SERVER: u32 = 0x0005_0650;
-        // SAFETY: every x86-64 CPU has this leaf. Newer compilers know that.
-        #[allow(unused_unsafe)]
-        static WELL: LazyLock<bool> =
-            LazyLock::new(|| unsafe { __cpuid(1) }.eax & FAMILY_AND_MODEL != SKYLAKE_SERVER);
-        *WELL
-    }
+        #[allow(unused_unsafe, reason = "older compilers need it")]
+        // SAFETY: every x86-64 CPU has these leaves.
+        let (vendor, version) = unsafe { (__cpuid(0).ebx, __cpuid(1).eax) };
+        Cpu {
+            moves_strings_well: vendor.to_le_bytes() == *b"Genu",
+            streams_well: version & FAMILY_AND_MODEL != SKYLAKE_SERVER,
+        }
+    });
 
     /// # Safety
     /// The CPU has AVX2, and the ranges are valid, apart and longer than 64 bytes.

@@ -80,10 +80,9 @@ impl<T> Slab<T> {
         let slot = &mut self.slots[self.free as usize];
         // A free slot holds `None`; forgetting it spares the check that a drop would make.
         std::mem::forget(slot.value.replace(make()));
-        let next = slot.handle.index() as u32;
-        slot.handle = slot.handle.at(self.free);
-        (self.free, self.len) = (next, self.len + 1);
-        slot.handle
+        let (next, handle) = (slot.handle.index() as u32, slot.handle.at(self.free));
+        (slot.handle, self.free, self.len) = (handle, next, self.len + 1);
+        handle
     }
 
     /// Whether the next insertion reuses a slot.

@@ -180,11 +180,13 @@ impl<'a> ViewMut<'a> {
     pub fn stream_from(self, from: View<'_>) -> usize {
         /// From here source and destination together outgrow a typical last-level cache.
         const HUGE: usize = 8 << 20;
-        if self.len().min(from.len) >= HUGE {
-            self.copy_past_cache(from)
-        } else {
-            self.copy_from(from)
+        let len = self.len().min(from.len);
+        if len >= HUGE {
+            return self.copy_past_cache(from);
         }
+        // SAFETY: both views hold `len` bytes.
+        unsafe { copy::resting(from.start, self.as_ptr(), len) };
+        len
     }
 }
 

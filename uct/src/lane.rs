@@ -54,8 +54,10 @@ pub trait Sink {
     fn frame(&mut self, link: Link, header: &Header, body: View<'_>);
 
     /// [`Sink::frame`] with a header of one word, which a lane may pass in registers instead.
-    fn word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) {
+    /// `false` is a hint that further frames are better left for the next poll.
+    fn word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> bool {
         self.frame(link, &Header::new(kind, [word]), body);
+        true
     }
 
     /// More of a zcopy frame may have arrived. This repeats until the body is read or discarded.

@@ -155,6 +155,7 @@ impl<'a> From<&'a RegionPart> for Source<'a> {
 }
 
 impl<'a> From<&'a RegionPart> for Destination<'a> {
+    #[inline]
     fn from(part: &'a RegionPart) -> Self {
         // A region is never borrowed as a slice, so it can be written through a shared reference.
         Self(Source::from(part).0, PhantomData)

@@ -8,6 +8,7 @@ use super::{
 use crate::raw::{Buffer, Completion, Guard, RequestId, Started};
 use crate::{AtomicOp, Result};
 use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Instant;
@@ -47,8 +48,8 @@ struct Ledger<'a> {
     core: &'a Core,
     /// Unless one was given, it is fixed by the first wait.
     deadline: Cell<Option<Instant>>,
-    plain: RefCell<Vec<RequestId>>,
-    ticketed: RefCell<Vec<RequestId>>,
+    plain: RefCell<VecDeque<RequestId>>,
+    ticketed: RefCell<VecDeque<RequestId>>,
 }
 
 impl Ledger<'_> {
@@ -58,18 +59,35 @@ impl Ledger<'_> {
         self.deadline.get()
     }
 
-    #[inline]
-    fn note(&self, list: &RefCell<Vec<RequestId>>, id: RequestId) {
+    #[inline(always)]
+    fn redeem<T>(&self, id: RequestId, convert: fn(&Completion) -> T) -> Result<T> {
+        let ended = self.core.raw.lock().take(id);
+        let result = match ended {
+            Some(completion) => completion.into_result().map(|done| convert(&done)),
+            None => self
+                .core
+                .complete(id, self.deadline())
+                .map(|done| convert(&done)),
+        };
+        let mut list = self.ticketed.borrow_mut();
+        if list.front() == Some(&id) {
+            list.pop_front();
+        }
+        result
+    }
+
+    #[inline(always)]
+    fn note(&self, list: &RefCell<VecDeque<RequestId>>, id: RequestId) {
         let mut list = list.borrow_mut();
         if list.capacity() == 0 {
             *list = self.core.spare_lists.lock().pop().unwrap_or_default();
         }
-        list.push(id);
+        list.push_back(id);
     }
 
     /// Waits for all of a list, and returns the first error. Ids stay listed until they have ended.
     #[inline]
-    fn wait(&self, list: &RefCell<Vec<RequestId>>) -> Result<()> {
+    fn wait(&self, list: &RefCell<VecDeque<RequestId>>) -> Result<()> {
         let (mut result, mut next) = (Ok(()), 0);
         while let Some(id) = { list.borrow().get(next).copied() } {
             let ended = {
@@ -95,7 +113,7 @@ impl Ledger<'_> {
     }
 
     #[cold]
-    fn abandon(&self, list: &[RequestId]) {
+    fn abandon(&self, list: &VecDeque<RequestId>) {
         let cause = error!(Canceled, "the scope was left early");
         list.iter()
             .for_each(|&id| drop(self.core.reclaim(id, &cause, false)));
@@ -323,7 +341,7 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
     }
 
     /// Begins an [`Endpoint::send`].
-    #[inline]
+    #[inline(always)]
     pub fn send(
         &self,
         endpoint: &Endpoint<M>,
@@ -331,9 +349,11 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         data: impl Into<Source<'scope>>,
     ) -> Result<()> {
         let data = data.into().raw();
-        self.plain(endpoint, |guard| {
-            guard.tag_send(endpoint.id, tag, data, false)
-        })
+        self.plain(
+            endpoint,
+            #[inline(always)]
+            |guard| guard.tag_send(endpoint.id, tag, data, false),
+        )
     }
 
     /// Begins an [`Endpoint::send_sync`].
@@ -350,7 +370,7 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
     }
 
     /// Begins a [`Worker::recv`].
-    #[inline]
+    #[inline(always)]
     pub fn recv(
         &self,
         which: impl Into<TagMatch>,
@@ -367,7 +387,7 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
     }
 
     /// Begins an [`Endpoint::send_am`].
-    #[inline]
+    #[inline(always)]
     pub fn send_am<'a>(
         &self,
         endpoint: &Endpoint<M>,
@@ -375,7 +395,11 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         data: impl Into<Source<'scope>>,
     ) -> Result<()> {
         let (am, data) = (am.into(), data.into().raw());
-        self.plain(endpoint, |guard| am.begin(guard, endpoint.id, data))
+        self.plain(
+            endpoint,
+            #[inline(always)]
+            |guard| am.begin(guard, endpoint.id, data),
+        )
     }
 
     /// Begins an [`Endpoint::stream_send`].
@@ -449,13 +473,12 @@ impl<T> Ticket<'_, T> {
     }
 
     /// Waits for the operation, at most until the scope's deadline.
-    #[inline]
+    #[inline(always)]
     pub fn wait(self) -> Result<T> {
-        let ended = match self.started {
-            Started::Done(completion) => Ok(completion),
-            Started::Pending(id) => self.ledger.core.complete(id, self.ledger.deadline()),
-        };
-        ended.map(|done| (self.convert)(&done))
+        match self.started {
+            Started::Done(completion) => Ok((self.convert)(&completion)),
+            Started::Pending(id) => self.ledger.redeem(id, self.convert),
+        }
     }
 
     /// Cancels the operation if nothing has moved yet, and gives its outcome.

@@ -21,7 +21,7 @@ pub(crate) struct Core {
     /// How many callers make progress for futures.
     pub drivers: AtomicUsize,
     /// The lists of scopes that have ended, for the next ones.
-    pub spare_lists: Mutex<Vec<Vec<RequestId>>>,
+    pub spare_lists: Mutex<Vec<std::collections::VecDeque<RequestId>>>,
 }
 
 impl Core {

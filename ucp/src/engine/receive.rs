@@ -39,20 +39,24 @@ impl Sink for Receiver<'_> {
             wire::PUT => put::arrive(state, pair, header, body),
             wire::GET => get::arrive(state, pair, header),
             kind @ (wire::TAG | wire::AM | wire::DATA) => {
-                self.word(link, kind, header.words[0], body)
+                self.word(link, kind, header.words[0], body);
             }
             _ => any_frame(state, pair, header, body),
         }
     }
 
     /// Each common case has a function of its own, and so saves only the registers that it needs.
+    /// After the last posted receive the caller gets a turn to post more, which spares the next
+    /// messages a stay among the unexpected.
     #[inline(never)]
-    fn word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) {
+    fn word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> bool {
         let (state, pair) = self.heard(link);
         match kind {
-            wire::TAG if body.len() <= SMALL && light::arrive(state, pair, word, body) => {}
+            wire::TAG if body.len() <= SMALL && light::arrive(state, pair, word, body) => {
+                !state.light.is_empty()
+            }
             wire::TAG => quickly::<{ wire::TAG }>(state, pair, word, body),
-            wire::AM if pair != Handle::NONE && am::arrive_small(state, pair, word, body) => {}
+            wire::AM if pair != Handle::NONE && am::arrive_small(state, pair, word, body) => true,
             wire::DATA => quickly::<{ wire::DATA }>(state, pair, word, body),
             _ => any_word(state, pair, kind, word, body),
         }
@@ -129,19 +133,21 @@ const SMALL: usize = 32;
 
 /// Takes a frame by the fast path of its kind, if that applies.
 #[inline(never)]
-fn quickly<const KIND: u8>(state: &mut State, pair: Handle, word: u64, body: View<'_>) {
+fn quickly<const KIND: u8>(state: &mut State, pair: Handle, word: u64, body: View<'_>) -> bool {
     let taken = match KIND {
         wire::TAG => body.len() <= SMALL && tag::arrive_expected(state, pair, word, body),
         _ => get::answered(state, pair, word, body),
     };
-    if !taken {
-        any_word(state, pair, KIND, word, body);
+    match taken {
+        true => KIND != wire::TAG || state.tags.has_receives(),
+        false => any_word(state, pair, KIND, word, body),
     }
 }
 
 #[inline(never)]
-fn any_word(state: &mut State, pair: Handle, kind: u8, word: u64, body: View<'_>) {
+fn any_word(state: &mut State, pair: Handle, kind: u8, word: u64, body: View<'_>) -> bool {
     any_frame(state, pair, &Header::new(kind, [word]), body);
+    true
 }
 
 #[inline(never)]

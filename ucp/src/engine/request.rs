@@ -20,12 +20,15 @@ use uct::Registration;
 pub struct RequestId(pub(crate) Handle);
 
 /// How an operation ended.
+// With the error between them, the two numbers are never copied as one vector. Such a load cannot
+// be forwarded from the two stores that made it, and waits for every earlier store.
 #[derive(Clone, Debug, Default)]
+#[repr(C)]
 pub struct Completion {
-    /// Why it failed, if it did.
-    pub error: Option<Error>,
     /// A message's whole length, even if it was truncated; or the bytes that a stream gave.
     pub length: usize,
+    /// Why it failed, if it did.
+    pub error: Option<Error>,
     /// A received message's tag, or the first word of an atomic's old value.
     pub value: u64,
 }

@@ -331,7 +331,7 @@ impl Guard<'_> {
     }
 
     /// The request's completion if it has ended, after which the id names nothing.
-    #[inline]
+    #[inline(always)]
     pub fn take(&self, id: RequestId) -> Option<Completion> {
         self.enter(
             #[inline(always)]

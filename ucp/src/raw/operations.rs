@@ -34,8 +34,7 @@ impl Guard<'_> {
         self.try_enter(call).into()
     }
 
-    /// Runs a fast path. What it returns fits a register: a [`Started`] would travel through the
-    /// stack, and reading it back waits for every earlier store, those to the peer's cache included.
+    /// Runs a fast path. What it returns fits a register, which a [`Started`] does not.
     #[inline(always)]
     fn send(&self, call: impl FnOnce(&mut Engine) -> Option<Sent>) -> Short {
         match self.enter(call) {
@@ -45,19 +44,27 @@ impl Guard<'_> {
         }
     }
 
+    /// A message of this kind in one frame.
+    #[inline(never)]
+    fn frame<const KIND: u8>(&self, endpoint: EndpointId, word: u64, data: View<'_>) -> Short {
+        let (operation, cost) = match KIND {
+            wire::TAG => (Operation::Tag, data.len().wrapping_add(credit::OVERHEAD)),
+            _ => (Operation::ActiveMessage, 0),
+        };
+        self.send(
+            #[inline(always)]
+            |engine| send::immediate(engine, endpoint.0, operation, (KIND, word), data, cost),
+        )
+    }
+
     #[inline(always)]
-    fn one_frame(
+    fn one_frame<const KIND: u8>(
         &self,
         endpoint: EndpointId,
-        operation: Operation,
-        header: (u8, u64),
+        word: u64,
         data: View<'_>,
-        cost: usize,
     ) -> Option<Started> {
-        match self.send(
-            #[inline(always)]
-            |engine| send::immediate(engine, endpoint.0, operation, header, data, cost),
-        ) {
+        match self.frame::<KIND>(endpoint, word, data) {
             Short::Sent => Some(Started::done(data.len(), 0)),
             Short::Gathered => Some(self.gathered(endpoint, data.len())),
             Short::Declined => None,
@@ -301,8 +308,7 @@ impl Guard<'_> {
     /// A tagged message in one frame. It is pending only if the lane gathered it, and never keeps `data`.
     #[inline(always)]
     pub fn try_tag_send(&self, endpoint: EndpointId, tag: u64, data: View<'_>) -> Option<Started> {
-        let cost = data.len().wrapping_add(credit::OVERHEAD);
-        self.one_frame(endpoint, Operation::Tag, (wire::TAG, tag), data, cost)
+        self.one_frame::<{ wire::TAG }>(endpoint, tag, data)
     }
 
     /// [`Guard::try_tag_send`] for a short frame, in the fewest instructions.
@@ -391,7 +397,7 @@ impl Guard<'_> {
     }
 
     /// Sends a tagged message. With `sync` it completes only once a receive has matched it.
-    #[inline]
+    #[inline(always)]
     pub fn tag_send(&self, endpoint: EndpointId, tag: u64, data: Buffer, sync: bool) -> Started {
         data.as_flat()
             .filter(|_| !sync)
@@ -447,12 +453,11 @@ impl Guard<'_> {
     /// An active message in one frame, with no header and no reply endpoint. As [`Guard::try_tag_send`].
     #[inline(always)]
     pub fn try_am_send(&self, endpoint: EndpointId, id: u16, data: View<'_>) -> Option<Started> {
-        let header = (wire::AM, id.into());
-        self.one_frame(endpoint, Operation::ActiveMessage, header, data, 0)
+        self.one_frame::<{ wire::AM }>(endpoint, id.into(), data)
     }
 
     /// Sends an active message. The header is copied.
-    #[inline]
+    #[inline(always)]
     pub fn am_send(
         &self,
         endpoint: EndpointId,

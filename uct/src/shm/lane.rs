@@ -163,6 +163,7 @@ impl Shm {
             );
             match word.unwrap_or_else(|| step(ring, peer_pool, link, sink)) {
                 Step::Delivered => {}
+                Step::Enough => return delivered + 1,
                 Step::Empty => return delivered,
                 step => return delivered + self.interrupted(link, step, sink),
             }

@@ -334,6 +334,8 @@ fn spill_end(start: u32, len: usize) -> u32 {
 pub enum Step {
     Empty,
     Delivered,
+    /// A frame was delivered, and the sink would rather have no more for now.
+    Enough,
     /// A frame was delivered, and the sender sleeps until it hears that there is room.
     Wake,
     /// The next frame is in the sender's pool, which has not been attached.
@@ -399,7 +401,7 @@ impl Receiver {
 
     /// [`Receiver::step`] for a frame of one word that lies in its slot. `None` if the next is another.
     #[inline(always)]
-    pub fn step_word(&mut self, deliver: impl FnOnce(u8, u64, View<'_>)) -> Option<Step> {
+    pub fn step_word(&mut self, deliver: impl FnOnce(u8, u64, View<'_>) -> bool) -> Option<Step> {
         let (slot, next) = (slot_at(self.consumed), self.consumed.wrapping_add(1));
         let control = self.control();
         if control.sequence != next {
@@ -408,17 +410,16 @@ impl Receiver {
         if control.form != 1 || usize::from(control.len) > SHORT {
             return None;
         }
-        deliver(
+        let more = deliver(
             control.kind,
             self.area.word(slot + 8).load(Relaxed),
             self.area.read(slot + 16, control.len.into()),
         );
         self.consumed = next;
-        Some(if next.is_multiple_of(CREDIT_EVERY) {
-            self.give_credit()
-        } else {
-            Step::Delivered
-        })
+        if next.is_multiple_of(CREDIT_EVERY) && self.give_credit() == Step::Wake {
+            return Some(Step::Wake);
+        }
+        Some(if more { Step::Delivered } else { Step::Enough })
     }
 
     /// Delivers the next frame, if there is one. `pool` is the sender's.
