@@ -2,6 +2,7 @@
 
 mod buffer;
 mod endpoint;
+mod light;
 mod listener;
 mod message;
 mod mode;

@@ -1,5 +1,6 @@
 //! Scopes: many operations in flight on borrowed buffers, all ended before the scope returns.
 
+use super::light::Mailboxes;
 use super::remote::{old_word, word_atomic};
 use super::worker::Core;
 use super::{
@@ -50,6 +51,7 @@ struct Ledger<'a> {
     deadline: Cell<Option<Instant>>,
     plain: RefCell<VecDeque<RequestId>>,
     ticketed: RefCell<VecDeque<RequestId>>,
+    mailboxes: Mailboxes,
 }
 
 impl Ledger<'_> {
@@ -112,6 +114,16 @@ impl Ledger<'_> {
         result
     }
 
+    /// Lists the light receives that nobody has waited for, and that have not ended.
+    #[inline]
+    fn list_light(&self) {
+        self.mailboxes.empty(self.core, |started| {
+            if let Started::Pending(id) = started {
+                self.note(&self.ticketed, id);
+            }
+        });
+    }
+
     #[cold]
     fn abandon(&self, list: &VecDeque<RequestId>) {
         let cause = error!(Canceled, "the scope was left early");
@@ -123,6 +135,8 @@ impl Ledger<'_> {
 impl Drop for Ledger<'_> {
     #[inline]
     fn drop(&mut self) {
+        self.list_light();
+        self.mailboxes.recycle(self.core);
         for mut list in [self.plain.take(), self.ticketed.take()] {
             if !list.is_empty() {
                 self.abandon(&list);
@@ -183,11 +197,13 @@ impl<M: Mode> Worker<M> {
             deadline: deadline.into(),
             plain: RefCell::default(),
             ticketed: RefCell::default(),
+            mailboxes: Mailboxes::default(),
         };
         let value = body(&Scope {
             ledger: &ledger,
             lifetimes: PhantomData,
         })?;
+        ledger.list_light();
         ledger
             .wait(&ledger.plain)
             .and(ledger.wait(&ledger.ticketed))
@@ -242,7 +258,7 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         };
         Ok(Ticket {
             ledger,
-            started,
+            stage: Stage::Started(started),
             convert,
         })
     }
@@ -377,6 +393,21 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         into: impl Into<Destination<'scope>>,
     ) -> Result<Ticket<'scope, TagInfo>> {
         let (which, into) = (which.into(), into.into().raw());
+        let (ledger, guard) = (self.ledger, self.ledger.core.raw.lock());
+        // SAFETY: the buffer is borrowed for the scope.
+        if let Some(index) = unsafe { ledger.mailboxes.post(ledger.core, &guard, which, into) } {
+            return Ok(Ticket {
+                ledger,
+                stage: Stage::Light(index),
+                convert: TagInfo::of,
+            });
+        }
+        drop(guard);
+        self.recv_heavily(which, into)
+    }
+
+    #[inline(never)]
+    fn recv_heavily(&self, which: TagMatch, into: Buffer) -> Result<Ticket<'scope, TagInfo>> {
         let started = self
             .ledger
             .core
@@ -459,33 +490,73 @@ fn foreign() -> Started {
 /// and reports its error.
 pub struct Ticket<'scope, T> {
     ledger: &'scope Ledger<'scope>,
-    started: Started,
+    stage: Stage,
     convert: fn(&Completion) -> T,
 }
 
+enum Stage {
+    Started(Started),
+    /// A light receive, by the number of its mailbox.
+    Light(usize),
+}
+
 impl<T> Ticket<'_, T> {
+    /// The request, if it has one.
+    fn id(&self) -> Option<RequestId> {
+        let Ledger {
+            core, mailboxes, ..
+        } = self.ledger;
+        match self.stage {
+            Stage::Started(Started::Pending(id)) => Some(id),
+            Stage::Light(index) => match mailboxes.outcome(core, index)? {
+                Started::Pending(id) => Some(id),
+                Started::Done(_) => None,
+            },
+            Stage::Started(Started::Done(_)) => None,
+        }
+    }
+
     /// Whether the operation has ended. It makes no progress.
     pub fn is_done(&self) -> bool {
-        match self.started {
-            Started::Done(_) => true,
-            Started::Pending(id) => self.ledger.core.raw.lock().has_ended(id),
+        let Ledger {
+            core, mailboxes, ..
+        } = self.ledger;
+        let guard = core.raw.lock();
+        match (self.id(), &self.stage) {
+            (Some(id), _) => guard.has_ended(id),
+            (None, &Stage::Light(index)) => mailboxes.outcome(core, index).is_some(),
+            (None, Stage::Started(_)) => true,
         }
     }
 
     /// Waits for the operation, at most until the scope's deadline.
     #[inline(always)]
     pub fn wait(self) -> Result<T> {
-        match self.started {
-            Started::Done(completion) => Ok((self.convert)(&completion)),
+        let Ledger {
+            core, mailboxes, ..
+        } = self.ledger;
+        let started = match self.stage {
+            Stage::Started(started) => started,
+            Stage::Light(index) => match mailboxes.outcome(core, index) {
+                Some(Started::Done(done)) => {
+                    mailboxes.free(index);
+                    return Ok((self.convert)(&done));
+                }
+                _ => mailboxes.wait(core, index, self.ledger.deadline()),
+            },
+        };
+        match started {
+            Started::Done(done) => done.into_result().map(|done| (self.convert)(&done)),
             Started::Pending(id) => self.ledger.redeem(id, self.convert),
         }
     }
 
     /// Cancels the operation if nothing has moved yet, and gives its outcome.
     pub fn cancel(self) -> Result<T> {
-        if let Started::Pending(id) = self.started {
-            self.ledger.core.raw.lock().cancel(id);
-        }
+        let guard = self.ledger.core.raw.lock();
+        guard.firm_up();
+        self.id().into_iter().for_each(|id| guard.cancel(id));
+        drop(guard);
         self.wait()
     }
 }

@@ -98,13 +98,18 @@ impl<M: Mode> Worker<M> {
         which: impl Into<TagMatch>,
         into: impl Into<Destination<'a>>,
     ) -> Result<TagInfo> {
-        let (which, into) = (which.into(), into.into().raw());
-        let started = self
-            .core
-            .raw
-            .lock()
-            .tag_receive(which.tag, which.mask, into);
-        self.core.finish(started).map(|done| TagInfo::of(&done))
+        self.recv_raw(which.into(), into.into().raw())
+    }
+
+    fn recv_raw(&self, which: TagMatch, into: Buffer) -> Result<TagInfo> {
+        let deadline = self.core.deadline();
+        match self.core.receive(which, into, deadline) {
+            Started::Done(done) => done.into_result().map(|done| TagInfo::of(&done)),
+            Started::Pending(id) => self
+                .core
+                .complete(id, deadline)
+                .map(|done| TagInfo::of(&done)),
+        }
     }
 
     /// Begins a [`Worker::recv`].

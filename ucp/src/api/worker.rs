@@ -4,6 +4,7 @@ use super::{Endpoint, Local, Mode, Pending, Shared};
 use crate::raw::{self, RequestId};
 use crate::{Address, Context, Counters, Error, LanePlan, Notification, Result, Signaller};
 use parking_lot::Mutex;
+use std::collections::VecDeque;
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -21,7 +22,8 @@ pub(crate) struct Core {
     /// How many callers make progress for futures.
     pub drivers: AtomicUsize,
     /// The lists of scopes that have ended, for the next ones.
-    pub spare_lists: Mutex<Vec<std::collections::VecDeque<RequestId>>>,
+    pub spare_lists: Mutex<Vec<VecDeque<RequestId>>>,
+    pub spare_rows: Mutex<Vec<super::light::Row>>,
 }
 
 impl Core {
@@ -86,6 +88,7 @@ impl<M: Mode> Worker<M> {
                 watched: false.into(),
                 drivers: 0.into(),
                 spare_lists: Mutex::default(),
+                spare_rows: Mutex::default(),
             }))
         }))
     }

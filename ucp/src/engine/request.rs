@@ -107,6 +107,28 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
+    /// Readies it for a light receive whose request, if it gets one, is polled instead of hooked.
+    /// Such a hook has no argument.
+    #[inline(always)]
+    pub(crate) fn polled(&self) -> Hook {
+        self.status.store(1, Ordering::Relaxed);
+        self.id.set(None);
+        Hook {
+            call: |_, _| (),
+            argument: std::ptr::null_mut(),
+            mailbox: self,
+        }
+    }
+
+    /// The success or the request of a [polled](Mailbox::polled) receive, once it has either.
+    #[inline(always)]
+    pub(crate) fn outcome(&self) -> Option<Started> {
+        match self.status.load(Ordering::Acquire) {
+            0 => Some(Started::done(self.length.get(), self.value.get())),
+            _ => self.id.get().map(Started::Pending),
+        }
+    }
+
     /// # Safety
     /// The mailbox is valid until its status has been stored.
     #[inline(always)]

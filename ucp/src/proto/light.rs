@@ -117,7 +117,11 @@ fn move_to_matcher(
         let id = requests.slots.insert(Request::awaited_by(
             Op::Posted { tag, mask },
             buffer,
-            Waiter::Hook(hook),
+            if hook.argument.is_null() {
+                Waiter::Poll
+            } else {
+                Waiter::Hook(hook)
+            },
         ));
         mailbox.id.set(Some(RequestId(id)));
         tags.post(tag, mask, id);
