@@ -314,6 +314,35 @@ unsafe extern "C" fn get_in_general(
 }
 
 #[inline(never)]
+unsafe extern "C" fn put_again(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the contract of an operation.
+    unsafe {
+        fast_or(
+            #[inline(always)]
+            || {
+                let endpoint = ep.as_ref().filter(|_| is_small(buffer, count, 32, param))?;
+                let key = &rkey.as_ref().filter(|key| !key.0.is_direct())?.0;
+                let data = View::from_raw(buffer.cast(), count);
+                let short =
+                    endpoint
+                        .worker()
+                        .fast_guard()?
+                        .put_again(endpoint.id, data, key, remote_addr);
+                sent_short(endpoint, short, param)
+            },
+            || put_plainly(ep, buffer, count, remote_addr, rkey, param),
+        )
+    }
+}
+
+#[inline(never)]
 unsafe extern "C" fn put_plainly(
     ep: ucp_ep_h,
     buffer: *const c_void,
@@ -352,7 +381,7 @@ pub unsafe extern "C" fn ucp_put_nbx(
                 (count == WORD && is_small(buffer, count, WORD, param)).then_some(())?;
                 Access::put(ep, buffer, count, remote_addr, rkey).direct(WORD)
             },
-            || put_plainly(ep, buffer, count, remote_addr, rkey, param),
+            || put_again(ep, buffer, count, remote_addr, rkey, param),
         )
     }
 }

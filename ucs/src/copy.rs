@@ -73,6 +73,29 @@ units! {
     Sixteen: xmm_reg, "movups {0}, [{1}]", "movups [{1}], {0}";
 }
 
+/// Hints that the cache line at `place`, which need not be valid, is about to be written.
+#[inline(always)]
+pub fn prefetch_for_write(place: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch cannot fault, and CPUs that lack this one pass over it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) place.addr(), options(nostack, preserves_flags, readonly));
+    }
+    let _ = place;
+}
+
+/// Hints that the first lines of `len` bytes at `start` are about to be read.
+#[inline(always)]
+pub(crate) fn prefetch(start: *const u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for at in (0..len.min(x86::PREFETCH)).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(at).cast()) };
+    }
+    let _ = (start, len);
+}
+
 /// Copies `size_of::<T>()` to twice as many bytes, as a first and a last `T`.
 ///
 /// # Safety
@@ -160,7 +183,7 @@ mod x86 {
     pub const LOOP_FROM: usize = 2 << 10;
 
     const STEP: usize = 128;
-    const PREFETCH: usize = 1024;
+    pub const PREFETCH: usize = 1024;
 
     pub fn suits(from: *const u8, to: *mut u8, len: usize) -> bool {
         from.addr().abs_diff(to.addr()) >= len && is_x86_feature_detected!("avx2")
@@ -201,12 +224,8 @@ mod x86 {
                     _mm_prefetch::<_MM_HINT_T0>(from.add(at + PREFETCH).cast());
                     _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(at + PREFETCH + 64).cast());
                     if !STREAM {
-                        std::arch::asm!(
-                            "prefetchw [{0}]",
-                            "prefetchw [{0} + 64]",
-                            in(reg) to.add(at + PREFETCH),
-                            options(nostack, preserves_flags),
-                        );
+                        super::prefetch_for_write(to.add(at + PREFETCH));
+                        super::prefetch_for_write(to.wrapping_add(at + PREFETCH + 64));
                     }
                 }
                 let (source, target) =

@@ -16,6 +16,7 @@ pub mod settings;
 pub mod slab;
 mod view;
 
+pub use copy::prefetch_for_write;
 pub use error::{Error, ErrorKind, Result};
 pub use settings::Settings;
 pub use view::{View, ViewMut};

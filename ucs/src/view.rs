@@ -79,6 +79,12 @@ impl<'a> View<'a> {
         }
     }
 
+    /// Hints that its first bytes are about to be read.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        copy::prefetch(self.start, self.len);
+    }
+
     /// A copy of the bytes.
     pub fn to_vec(self) -> Vec<u8> {
         let mut out = Vec::new();

@@ -45,6 +45,7 @@ macro_rules! group {
         cases!($marks model: random_accesses_match_a_plain_model);
         cases!($marks tags:
             matching_follows_a_plain_model_under_random_orders
+            borrowed_receives_end_once_however_they_are_left
             a_synchronous_send_waits_for_its_receive
             a_claimed_message_is_hidden_from_other_receives
             truncation_is_an_error_that_overruns_nothing

@@ -4,6 +4,7 @@ use crate::peer::{Peer, Subject, assert_fails};
 use crate::rma::{gathered, scattered};
 use rucx_tests::{GUARD, Guarded, Rng, assert_pattern, assert_same, pattern};
 use std::collections::VecDeque;
+use std::time::Instant;
 use ucp::{
     Destination, Error, ErrorKind, Pack, Packed, Request, Result, Source, TagInfo, TagMatch, Unpack,
 };
@@ -411,5 +412,59 @@ pub fn a_failing_callback_fails_only_its_message(subject: &Subject) {
         }
         peer.barrier();
         assert_eq!(peer.worker.unexpected_bytes(), 0);
+    });
+}
+
+/// Borrowed receives start with no request, and get one whenever anything unusual happens.
+pub fn borrowed_receives_end_once_however_they_are_left(subject: &Subject) {
+    const MANY: usize = 100;
+    subject.pair(|peer| {
+        for order in [[0, 1, 2, 3], [3, 1, 0, 2]] {
+            let (mut few, mut many) = ([[0; 8]; 5], [[0; 8]; MANY]);
+            let send = || {
+                peer.barrier();
+                let tags = order.into_iter().chain([9; MANY]).enumerate();
+                for (seed, tag) in tags.filter(|_| peer.is_initiator()) {
+                    let data = pattern(seed as u64, 8 + usize::from(tag == 3));
+                    peer.endpoint.send(tag, &data).unwrap();
+                }
+            };
+            if !peer.is_target() {
+                send();
+                continue;
+            }
+            // Neither an early return nor a deadline leaves a receive behind to take a message.
+            let worker = &peer.worker;
+            let left = worker.scope(|scope| {
+                drop(scope.recv(TagMatch::ANY, &mut few[4])?);
+                Err::<(), _>(Error::new(ErrorKind::Io, "early"))
+            });
+            assert_fails(left, ErrorKind::Io);
+            let soon = Instant::now();
+            let late = worker.scope_until(soon, |scope| scope.recv(0, &mut few[4])?.wait());
+            assert_fails(late, ErrorKind::TimedOut);
+            worker
+                .scope(|scope| {
+                    let [a, b, c, d, e] = &mut few;
+                    assert_fails(scope.recv(0, e)?.cancel(), ErrorKind::Canceled);
+                    let (a, b, d) = (scope.recv(0, a)?, scope.recv(1, b)?, scope.recv(3, d)?);
+                    drop(scope.recv(2, c)?);
+                    assert!(!a.is_done());
+                    send();
+                    peer.until("the message", || b.is_done());
+                    assert_eq!((b.cancel()?.tag, a.wait()?.len), (1, 8));
+                    assert_fails(d.wait(), ErrorKind::Truncated);
+                    many.iter_mut()
+                        .try_for_each(|into| scope.recv(9, into).map(drop))
+                })
+                .unwrap();
+            for (seed, tag) in order.into_iter().enumerate() {
+                assert_pattern(seed as u64, &few[tag as usize]);
+            }
+            (4..)
+                .zip(&many)
+                .for_each(|(seed, bytes)| assert_pattern(seed, bytes));
+            assert_eq!(few[4], [0; 8]);
+        }
     });
 }

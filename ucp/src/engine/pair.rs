@@ -20,6 +20,9 @@ pub(crate) struct Pair {
     pub credit: Credit,
     /// Whether any frame has been sent, or the peer has said that it waits for one.
     pub spoken: bool,
+    /// The region and endpoint of the last `PUT_AIM` that was sent, and of the last that arrived.
+    pub aim: Option<[u64; 2]>,
+    pub aimed: [u64; 2],
     pub links: SmallVec<[(usize, Link); 1]>,
     pub peer: WorkerId,
     pub channel: u32,
@@ -138,6 +141,8 @@ impl Pairs {
                 link,
                 credit: Credit::default(),
                 spoken: false,
+                aim: None,
+                aimed: [0; 2],
                 links: SmallVec::new(),
                 peer,
                 channel,

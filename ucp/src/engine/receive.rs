@@ -36,9 +36,9 @@ impl Sink for Receiver<'_> {
         let (state, pair) = self.heard(link);
         match header.kind {
             _ if pair == Handle::NONE => {}
-            wire::PUT => put::arrive(state, pair, header, body),
+            wire::PUT | wire::PUT_AIM => put::arrive(state, pair, header, body),
             wire::GET => get::arrive(state, pair, header),
-            kind @ (wire::TAG | wire::AM | wire::DATA) => {
+            kind @ (wire::TAG | wire::AM | wire::DATA | wire::PUT_AGAIN) => {
                 self.word(link, kind, header.words[0], body);
             }
             _ => any_frame(state, pair, header, body),
@@ -57,6 +57,7 @@ impl Sink for Receiver<'_> {
             }
             wire::TAG => quickly::<{ wire::TAG }>(state, pair, word, body),
             wire::AM if pair != Handle::NONE && am::arrive_small(state, pair, word, body) => true,
+            wire::PUT_AGAIN => put::arrive_again(state, pair, word, body),
             wire::DATA => quickly::<{ wire::DATA }>(state, pair, word, body),
             _ => any_word(state, pair, kind, word, body),
         }

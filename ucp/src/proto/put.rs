@@ -45,6 +45,44 @@ pub(crate) fn direct(
     true
 }
 
+/// The fastest path in frames: a short put that follows another to the same region, as
+/// [`send::short`](super::send::short).
+#[inline(always)]
+pub(crate) fn again(
+    Engine { state, lanes, .. }: &mut Engine,
+    id: Handle,
+    data: View<'_>,
+    key: &Key,
+    address: u64,
+) -> Option<Sent> {
+    let endpoint = state.endpoints.slots.get_mut(id)?;
+    let pair = state.pairs.slots.get_mut(endpoint.pair)?;
+    // A put that is still to be flushed has done the endpoint's bookkeeping.
+    let same = endpoint.unflushed
+        && endpoint.touched
+        && pair.aim == Some([key.description.region, endpoint.opposite()]);
+    if !same
+        || data.len().wrapping_sub(1) >= endpoint.gate.put_below.saturating_sub(1)
+        || !key.allows(address, data.len(), Rights::WRITE)
+    {
+        return None;
+    }
+    let sent = lanes
+        .get_mut(pair.lane)?
+        .send_word(pair.link, wire::PUT_AGAIN, address, data);
+    match sent {
+        Sent::Done => {}
+        Sent::Later => {
+            state.pairs.gathering += usize::from(!std::mem::replace(&mut pair.gathered, true))
+        }
+        Sent::NoRoom | Sent::Invalid => return None,
+    }
+    state
+        .counters
+        .immediate(Operation::Put, Protocol::Short, data.len());
+    Some(sent)
+}
+
 /// The fast path for one short frame or work request, as [`send::short`](super::send::short).
 #[inline(always)]
 pub(crate) fn short(
@@ -80,15 +118,15 @@ pub(crate) fn short(
             sent
         }
         None if data.len() < gate.put_below => {
+            let aim @ [region, number] = [key.description.region, endpoint.opposite()];
             let sent = out.copy(
                 true,
-                &Header::new(
-                    wire::PUT,
-                    [key.description.region, address, endpoint.opposite()],
-                ),
+                &Header::new(wire::PUT_AIM, [region, address, number]),
                 data,
             );
-            endpoint.unflushed |= sent != Sent::NoRoom;
+            if matches!(sent, Sent::Done | Sent::Later) {
+                (out.pair.aim, endpoint.unflushed) = (Some(aim), true);
+            }
             sent
         }
         _ => return None,
@@ -116,7 +154,8 @@ pub(crate) fn begin(
     notify: Option<u32>,
 ) -> Result<Started> {
     if let (None, Some(data)) = (notify, buffer.as_flat())
-        && let Some(sent) = short(engine, endpoint, data.view(), key, address)
+        && let Some(sent) = again(engine, endpoint, data.view(), key, address)
+            .or_else(|| short(engine, endpoint, data.view(), key, address))
     {
         return Ok(engine.left_as(sent, endpoint, data.len()));
     }
@@ -202,9 +241,27 @@ pub(crate) fn refuse(state: &mut State, pair: Handle, number: u64, kind: ErrorKi
     }
 }
 
+#[inline(never)]
+pub(crate) fn arrive_again(state: &mut State, pair: Handle, address: u64, body: View<'_>) -> bool {
+    if let Some([region, number]) = state.pairs.slots.get(pair).map(|pair| pair.aimed) {
+        store(state, pair, [region, address, number], body);
+    }
+    true
+}
+
 #[inline(always)]
 pub(crate) fn arrive(state: &mut State, pair: Handle, header: &Header, body: View<'_>) {
     let [region, address, number, _] = header.words;
+    if header.kind == wire::PUT_AIM
+        && let Some(pair) = state.pairs.slots.get_mut(pair)
+    {
+        pair.aimed = [region, number];
+    }
+    store(state, pair, [region, address, number], body);
+}
+
+#[inline(always)]
+fn store(state: &mut State, pair: Handle, [region, address, number]: [u64; 3], body: View<'_>) {
     // A fence at the initiator relies on frames taking effect in order.
     fence(Ordering::Release);
     let entered = state.access.enter(

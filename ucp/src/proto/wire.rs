@@ -58,6 +58,10 @@ pub const CLOSE: u8 = 25;
 /// `[request, asks]`: its message is withdrawn. If it only asks, a receive that has matched goes on,
 /// and otherwise [`FAIL`] answers it.
 pub const REVOKE: u8 = 26;
+/// As [`PUT`], and its region and endpoint hold for the [`PUT_AGAIN`]s that follow.
+pub const PUT_AIM: u8 = 27;
+/// `[address]`, and the bytes.
+pub const PUT_AGAIN: u8 = 28;
 
 /// In a length: answer with zcopy frames.
 pub const ZCOPY: u64 = 1 << 63;

@@ -122,6 +122,21 @@ impl Guard<'_> {
         ) == Some(true)
     }
 
+    /// [`Guard::short_put`] in the fewest instructions, if it follows another to the same region.
+    #[inline(always)]
+    pub fn put_again(
+        &self,
+        endpoint: EndpointId,
+        data: View<'_>,
+        key: &Key,
+        address: u64,
+    ) -> Short {
+        self.send(
+            #[inline(always)]
+            |engine| put::again(engine, endpoint.0, data, key, address),
+        )
+    }
+
     /// A put in one short frame or work request.
     #[inline(always)]
     pub fn short_put(

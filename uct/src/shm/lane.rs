@@ -10,7 +10,7 @@ use super::lobby::{self, Lobby};
 use super::polled::Polled;
 use super::pool::{CHUNK, Pool, PoolArea};
 use super::process::Processes;
-use super::ring::{self, CREDIT_EVERY, Receiver, SHORT, Step};
+use super::ring::{self, CREDIT_EVERY, Receiver, SHORT, Sender, Step};
 use super::warm::Warmth;
 use crate::{Armed, Caps, Features, Header, Identity, Lane, Limits, Link, Sent, Sink};
 use std::mem::take;
@@ -209,12 +209,42 @@ impl Shm {
         reported
     }
 
-    /// An answer that was waited for goes up alone: the next slot is most likely empty, and in the
-    /// peer's cache.
     #[inline(never)]
     fn deliver_only(&mut self, link: u32, sink: &mut dyn Sink) -> usize {
-        let answer = take(&mut self.streaming) & take(&mut self.waited);
-        self.drain_up_to(if answer { 1 } else { CREDIT_EVERY as usize }, link, sink)
+        self.streaming = false;
+        self.drain(link, sink)
+    }
+
+    /// An answer that was waited for goes up alone: the next slot is most likely empty, and in the
+    /// peer's cache.
+    #[inline(always)]
+    fn poll_only(&mut self, link: u32, sink: &mut dyn Sink) -> usize {
+        let Some(Connection {
+            rx: Some(ring), tx, ..
+        }) = self.links.get(link)
+        else {
+            return 0;
+        };
+        if !ring.is_ready() {
+            return self.idle();
+        }
+        if !(take(&mut self.waited) && self.streaming) {
+            return self.deliver_only(link, sink);
+        }
+        self.streaming = false;
+        tx.iter().for_each(Sender::expect_frame);
+        match ring.take_word() {
+            Some((kind, word, body)) => {
+                sink.word(Link(link), kind, word, body);
+                1
+            }
+            None => self.deliver_one(link, sink),
+        }
+    }
+
+    #[inline(never)]
+    fn deliver_one(&mut self, link: u32, sink: &mut dyn Sink) -> usize {
+        self.drain_up_to(1, link, sink)
     }
 
     #[inline(always)]
@@ -319,8 +349,8 @@ unsafe impl Lane for Shm {
             return self.poll_everything(sink);
         }
         match self.polled.links[..] {
-            [link] if self.links.has_frame(link) => self.deliver_only(link, sink),
-            [] | [_] => self.idle(),
+            [link] => self.poll_only(link, sink),
+            [] => self.idle(),
             _ => self.poll_several(sink),
         }
     }

@@ -83,6 +83,12 @@ impl Control {
             | u64::from(self.form) << 56
     }
 
+    /// Whether the frame has one header word, and lies in its slot.
+    #[inline(always)]
+    fn is_word(self) -> bool {
+        self.form == 1 && usize::from(self.len) <= SHORT
+    }
+
     #[inline(always)]
     fn unpack(word: u64) -> Self {
         Self {
@@ -300,6 +306,12 @@ impl Sender {
         }
     }
 
+    /// Starts to take the next slot from the receiver's cache, while its frame is being worked out.
+    #[inline(always)]
+    pub fn expect_frame(&self) {
+        ucs::prefetch_for_write(std::ptr::from_ref(self.area.word(slot_at(self.sent))).cast());
+    }
+
     /// Whether the receiver has to be told of the frame just written.
     #[inline(always)]
     pub fn must_announce(&self) -> bool {
@@ -407,7 +419,7 @@ impl Receiver {
         if control.sequence != next {
             return Some(Step::Empty);
         }
-        if control.form != 1 || usize::from(control.len) > SHORT {
+        if !control.is_word() {
             return None;
         }
         let more = deliver(
@@ -420,6 +432,26 @@ impl Receiver {
             return Some(Step::Wake);
         }
         Some(if more { Step::Delivered } else { Step::Enough })
+    }
+
+    /// Consumes the next frame if it is one for [`Receiver::step_word`] and earns no credit. The
+    /// sender learns of that only in a later call.
+    #[inline(always)]
+    pub fn take_word(&mut self) -> Option<(u8, u64, View<'_>)> {
+        let (slot, next, control) = (
+            slot_at(self.consumed),
+            self.consumed.wrapping_add(1),
+            self.control(),
+        );
+        if control.sequence != next || !control.is_word() || next.is_multiple_of(CREDIT_EVERY) {
+            return None;
+        }
+        self.consumed = next;
+        Some((
+            control.kind,
+            self.area.word(slot + 8).load(Relaxed),
+            self.area.read(slot + 16, control.len.into()),
+        ))
     }
 
     /// Delivers the next frame, if there is one. `pool` is the sender's.
@@ -486,6 +518,7 @@ impl Receiver {
             (POOLED, None) => return Step::NeedsPool,
             _ => return Step::Damaged,
         };
+        body.prefetch();
         deliver(&self.header(control.kind, count), body);
         self.consumed = control.sequence;
         self.give_credit()
