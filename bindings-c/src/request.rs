@@ -79,7 +79,7 @@ impl Callback {
 /// All but the status is used under the worker's guard, or after the request has ended.
 #[repr(align(16))]
 pub(crate) struct Request {
-    mailbox: Mailbox,
+    pub(crate) mailbox: Mailbox,
     pub(crate) holder: Cell<Holder>,
     /// The first error of its parts.
     failure: Cell<Status>,

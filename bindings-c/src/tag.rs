@@ -2,10 +2,10 @@
 
 use crate::abi::ucs_status_t::*;
 use crate::abi::{ucp_op_attr::*, *};
-use crate::argument::{has, not_null, object};
+use crate::argument::{not_null, object};
 use crate::boundary::{Result, enter, fast_or};
 use crate::operation::{
-    Kind, Options, hooked, is_small, length_despite, named, plain_length, sent, sent_in,
+    Kind, Options, callback, hooked, is_small, length_despite, named, plain_length, sent, sent_in,
     sent_short, settle, status_of,
 };
 use crate::request::{Callback, Request};
@@ -275,11 +275,14 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     // SAFETY: the contract of an operation. The worker runs every hook before its pool goes.
     unsafe {
         let light = || {
-            let length = length_despite(UCP_OP_ATTR_FIELD_REQUEST as u32, buffer, count, param)?;
+            let length = length_despite(
+                UCP_OP_ATTR_FIELD_REQUEST as u32 | UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32,
+                buffer,
+                count,
+                param,
+            )?;
             let into = ViewMut::from_raw(buffer.cast(), length);
-            let worker = worker
-                .as_ref()
-                .filter(|_| !has!((*param).op_attr_mask, UCP_OP_ATTR_FIELD_CALLBACK))?;
+            let worker = worker.as_ref()?;
             let (guard, own) = (
                 worker.core.unshared()?,
                 named!(param.request, UCP_OP_ATTR_FIELD_REQUEST),
@@ -288,9 +291,10 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
                 Some(handle) => Request::in_callers(ptr::NonNull::new(handle)?.as_ptr(), worker),
                 None => worker.pool.next_spare()?,
             };
-            request.begin(Callback::None, ptr::null_mut());
+            let (callback, user_data) = callback(param, Kind::Tag);
+            request.begin(callback, user_data);
             guard
-                .post_light(tag, tag_mask, into, request.hook(true))
+                .post_light(tag, tag_mask, into, request.hook(true), &request.mailbox)
                 .then(|| {
                     request.await_only(None);
                     if own.is_none() {

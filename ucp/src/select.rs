@@ -246,6 +246,11 @@ impl LanePlan {
             .min(self.message.zcopy_from)
     }
 
+    /// Whether a put in frames is one bcopy frame.
+    pub(crate) fn is_one_bcopy_put(&self, len: usize) -> bool {
+        self.framed_put.pick(len) == Protocol::Bcopy && len <= self.frame_size(Protocol::Bcopy, 0)
+    }
+
     pub(crate) fn choose_by(&self, operation: Operation, way: Way, len: usize) -> Choice {
         let get = operation == Operation::Get;
         let sized = |ranges: Ranges| if get { ranges.for_get() } else { ranges }.pick(len);

@@ -20,7 +20,7 @@ pub(super) type Row = Box<[Mailbox; MOST]>;
 unsafe fn post(guard: &Guard<'_>, which: TagMatch, into: Buffer, mailbox: &Mailbox) -> bool {
     // SAFETY: the caller's promise.
     into.as_flat().is_some_and(|into| unsafe {
-        guard.post_light(which.tag, which.mask, into, mailbox.polled())
+        guard.post_light(which.tag, which.mask, into, mailbox.polled(), mailbox)
     })
 }
 

@@ -52,7 +52,7 @@ impl Sink for Receiver<'_> {
     fn word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> bool {
         let (state, pair) = self.heard(link);
         match kind {
-            wire::TAG if body.len() <= SMALL && light::arrive(state, pair, word, body) => {
+            wire::TAG if body.len() <= SMALL && light::arrive::<false>(state, pair, word, body) => {
                 !state.light.is_empty()
             }
             wire::TAG => quickly::<{ wire::TAG }>(state, pair, word, body),
@@ -136,11 +136,14 @@ const SMALL: usize = 32;
 #[inline(never)]
 fn quickly<const KIND: u8>(state: &mut State, pair: Handle, word: u64, body: View<'_>) -> bool {
     let taken = match KIND {
-        wire::TAG => body.len() <= SMALL && tag::arrive_expected(state, pair, word, body),
+        wire::TAG => {
+            light::arrive::<true>(state, pair, word, body)
+                || tag::arrive_expected(state, pair, word, body)
+        }
         _ => get::answered(state, pair, word, body),
     };
     match taken {
-        true => KIND != wire::TAG || state.tags.has_receives(),
+        true => KIND != wire::TAG || state.tags.has_receives() || !state.light.is_empty(),
         false => any_word(state, pair, KIND, word, body),
     }
 }

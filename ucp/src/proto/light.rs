@@ -5,7 +5,7 @@
 
 use super::credit::OVERHEAD;
 use crate::engine::Engine;
-use crate::engine::request::{Hook, Mailbox, Op, Request, RequestId, Waiter};
+use crate::engine::request::{Completion, Due, Hook, Mailbox, Op, Request, RequestId, Waiter};
 use crate::engine::state::State;
 use crate::memory::buffer::Buffer;
 use ucs::slab::Handle;
@@ -20,8 +20,9 @@ struct Receive {
     mask: u64,
     start: *mut u8,
     len: usize,
-    /// It has a mailbox.
     hook: Hook,
+    /// Where the id of its request goes, if it gets one.
+    mailbox: *const Mailbox,
 }
 
 /// Those from `first` on are posted. The list starts again whenever it runs empty.
@@ -31,7 +32,7 @@ pub(crate) struct Light {
     first: usize,
 }
 
-/// Posts a receive whose hook has a mailbox, and says whether it could.
+/// Posts a receive, and says whether it could.
 #[inline(always)]
 pub(crate) fn post(
     engine: &mut Engine,
@@ -39,6 +40,7 @@ pub(crate) fn post(
     tag: u64,
     mask: u64,
     hook: Hook,
+    mailbox: *const Mailbox,
 ) -> bool {
     let State { light, tags, .. } = &mut engine.state;
     let room = light.receives.len() != light.receives.capacity() && !tags.has_messages();
@@ -49,19 +51,33 @@ pub(crate) fn post(
             start: into.as_ptr(),
             len: into.len(),
             hook,
+            mailbox,
         });
     }
     room
 }
 
 /// Stores a whole message in the oldest receive, if that is a light one that takes it and no
-/// credit is due, and says whether it did.
+/// credit is due, and says whether it did. Without `CALLS` it leaves out those whose hook must run.
 #[inline(always)]
-pub(crate) fn arrive(state: &mut State, pair: Handle, tag: u64, body: View<'_>) -> bool {
+pub(crate) fn arrive<const CALLS: bool>(
+    state: &mut State,
+    pair: Handle,
+    tag: u64,
+    body: View<'_>,
+) -> bool {
     let State {
-        light, tags, pairs, ..
+        light,
+        tags,
+        pairs,
+        requests,
+        ..
     } = state;
-    let Some(receive) = light.receives.get(light.first) else {
+    let Some(receive) = light
+        .receives
+        .get(light.first)
+        .filter(|receive| CALLS || !receive.hook.mailbox.is_null())
+    else {
         return false;
     };
     if (receive.tag ^ tag) & receive.mask != 0 || body.len() > receive.len || tags.has_receives() {
@@ -73,7 +89,7 @@ pub(crate) fn arrive(state: &mut State, pair: Handle, tag: u64, body: View<'_>) 
     if !pair.credit.try_spend(body.len() + OVERHEAD) {
         return false;
     }
-    let (start, mailbox) = (receive.start, receive.hook.mailbox);
+    let (start, hook) = (receive.start, receive.hook);
     light.first += 1;
     if light.first == light.receives.len() {
         light.receives.clear();
@@ -82,7 +98,16 @@ pub(crate) fn arrive(state: &mut State, pair: Handle, tag: u64, body: View<'_>) 
     // SAFETY: whoever posted the receive keeps its buffer and its mailbox until it has ended.
     unsafe {
         ViewMut::from_raw(start, body.len()).copy_from(body);
-        Mailbox::succeed(mailbox, body.len(), tag);
+        if CALLS && hook.mailbox.is_null() {
+            let completion = Completion {
+                length: body.len(),
+                error: None,
+                value: tag,
+            };
+            requests.due.push_back(Due::Hook(hook, completion));
+        } else {
+            Mailbox::succeed(hook.mailbox, body.len(), tag);
+        }
     }
     true
 }
@@ -110,10 +135,11 @@ fn move_to_matcher(
         start,
         len,
         hook,
+        mailbox,
     } in &light.receives[light.first..]
     {
         // SAFETY: as in `arrive`.
-        let (buffer, mailbox) = unsafe { (Buffer::flat(start, len), &*hook.mailbox) };
+        let (buffer, mailbox) = unsafe { (Buffer::flat(start, len), &*mailbox) };
         let id = requests.slots.insert(Request::awaited_by(
             Op::Posted { tag, mask },
             buffer,

@@ -83,7 +83,7 @@ pub(crate) fn again(
     Some(sent)
 }
 
-/// The fast path for one short frame or work request, as [`send::short`](super::send::short).
+/// The fast path for one frame or one short work request, as [`send::short`](super::send::short).
 #[inline(always)]
 pub(crate) fn short(
     engine: &mut Engine,
@@ -102,6 +102,7 @@ pub(crate) fn short(
     {
         return None;
     }
+    let mut protocol = Protocol::Short;
     let sent = match key.description.device.filter(|_| out.plan.native) {
         Some(key) if gate.direct && data.len() < out.plan.device.short_below => {
             let sent = out.lane.put_short(
@@ -129,6 +130,13 @@ pub(crate) fn short(
             }
             sent
         }
+        None if gate.put_below > 0 && out.plan.is_one_bcopy_put(data.len()) => {
+            protocol = Protocol::Bcopy;
+            let words = [key.description.region, address, endpoint.opposite()];
+            let sent = out.copy(false, &Header::new(wire::PUT, words), data);
+            endpoint.unflushed |= sent != Sent::NoRoom;
+            sent
+        }
         _ => return None,
     };
     if matches!(sent, Sent::NoRoom | Sent::Invalid) {
@@ -136,7 +144,7 @@ pub(crate) fn short(
     }
     tools
         .counters
-        .immediate(Operation::Put, Protocol::Short, data.len());
+        .immediate(Operation::Put, protocol, data.len());
     if !endpoint.touched {
         endpoints.touch(id);
     }

@@ -151,7 +151,7 @@ pub(crate) fn arrive(
     body: View<'_>,
     sync: Option<u64>,
 ) -> Result<()> {
-    if sync.is_none() && light::arrive(state, pair, tag, body) {
+    if sync.is_none() && light::arrive::<true>(state, pair, tag, body) {
         return Ok(());
     }
     let refill = credit::spend(state, pair, body.len() + OVERHEAD)?;

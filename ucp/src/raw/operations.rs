@@ -2,7 +2,8 @@
 //! the whole operation or nothing, and is small enough to inline.
 
 use super::{
-    Buffer, EndpointId, Envelope, Guard, Hook, Key, MessageId, RequestId, Started, WordAtomic,
+    Buffer, EndpointId, Envelope, Guard, Hook, Key, Mailbox, MessageId, RequestId, Started,
+    WordAtomic,
 };
 use crate::engine::lifecycle;
 use crate::engine::request::{Op, Request, Waiter};
@@ -137,7 +138,7 @@ impl Guard<'_> {
         )
     }
 
-    /// A put in one short frame or work request.
+    /// A put in one frame or one short work request.
     #[inline(always)]
     pub fn short_put(
         &self,
@@ -375,15 +376,22 @@ impl Guard<'_> {
     }
 
     /// Posts a receive that has no request yet, and says whether it could: not while a message waits.
-    /// Its hook's mailbox names the request after [`Guard::firm_up`].
+    /// `mailbox` names the request after [`Guard::firm_up`].
     ///
     /// # Safety
-    /// As [`Guard::on_completion`], for a hook with a mailbox. `into` lasts until the receive ends.
+    /// As [`Guard::on_completion`]. `into` and `mailbox` last until the receive ends.
     #[inline(always)]
-    pub unsafe fn post_light(&self, tag: u64, mask: u64, into: ViewMut<'_>, hook: Hook) -> bool {
+    pub unsafe fn post_light(
+        &self,
+        tag: u64,
+        mask: u64,
+        into: ViewMut<'_>,
+        hook: Hook,
+        mailbox: &Mailbox,
+    ) -> bool {
         self.visit(
             #[inline(always)]
-            |engine| light::post(engine, into, tag, mask, hook),
+            |engine| light::post(engine, into, tag, mask, hook, mailbox),
         ) == Some(true)
     }
 

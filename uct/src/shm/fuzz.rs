@@ -25,6 +25,7 @@ fn use_ring(bytes: &[u8]) -> Result<()> {
     for _ in 0..SLOTS {
         let deliver = |header: &Header, body: View<'_>| {
             assert!(usize::from(header.count) <= Header::MAX_WORDS && body.to_vec().len() <= CHUNK);
+            true
         };
         if receiver.check().is_err()
             || !matches!(receiver.step(&pool, deliver), Step::Delivered | Step::Wake)

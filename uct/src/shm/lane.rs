@@ -278,7 +278,13 @@ impl Shm {
 
 #[inline(never)]
 fn step(ring: &mut Receiver, pool: &Option<PoolArea>, link: u32, sink: &mut dyn Sink) -> Step {
-    ring.step(pool, |header, body| sink.frame(Link(link), header, body))
+    ring.step(pool, |header, body| match header.used() {
+        &[word] => sink.word(Link(link), header.kind, word, body),
+        _ => {
+            sink.frame(Link(link), header, body);
+            true
+        }
+    })
 }
 
 // SAFETY: it has no zcopy operation, and copies every body before the call returns.

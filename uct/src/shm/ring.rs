@@ -236,6 +236,9 @@ impl Sender {
             .copy_from(body);
         self.spill_used = end;
         self.write_place(header, body.len(), SPILLED, start);
+        // A stream of small bodies would otherwise wait for each line in turn.
+        let ahead = SPILL_AT + (end as usize + 4 * LINE) % SPILL;
+        ucs::prefetch_for_write(std::ptr::from_ref(self.area.word(ahead)).cast());
         true
     }
 
@@ -428,10 +431,7 @@ impl Receiver {
             self.area.read(slot + 16, control.len.into()),
         );
         self.consumed = next;
-        if next.is_multiple_of(CREDIT_EVERY) && self.give_credit() == Step::Wake {
-            return Some(Step::Wake);
-        }
-        Some(if more { Step::Delivered } else { Step::Enough })
+        Some(self.delivered(next.is_multiple_of(CREDIT_EVERY), more))
     }
 
     /// Consumes the next frame if it is one for [`Receiver::step_word`] and earns no credit. The
@@ -459,7 +459,7 @@ impl Receiver {
     pub fn step(
         &mut self,
         pool: &Option<PoolArea>,
-        deliver: impl FnOnce(&Header, View<'_>),
+        deliver: impl FnOnce(&Header, View<'_>) -> bool,
     ) -> Step {
         let (slot, control) = (slot_at(self.consumed), self.control());
         if control.sequence != self.consumed.wrapping_add(1) {
@@ -469,15 +469,12 @@ impl Receiver {
         if count > Header::MAX_WORDS || 8 + 8 * count + len > LINE {
             return self.step_out_of_line(control, pool, deliver);
         }
-        deliver(
+        let more = deliver(
             &self.header(control.kind, control.form),
             self.area.read(slot + 8 + 8 * count, len),
         );
         self.consumed = control.sequence;
-        if self.consumed.is_multiple_of(CREDIT_EVERY) {
-            return self.give_credit();
-        }
-        Step::Delivered
+        self.delivered(self.consumed.is_multiple_of(CREDIT_EVERY), more)
     }
 
     #[inline(always)]
@@ -499,7 +496,7 @@ impl Receiver {
         &mut self,
         control: Control,
         pool: &Option<PoolArea>,
-        deliver: impl FnOnce(&Header, View<'_>),
+        deliver: impl FnOnce(&Header, View<'_>) -> bool,
     ) -> Step {
         let place = self
             .area
@@ -519,9 +516,18 @@ impl Receiver {
             _ => return Step::Damaged,
         };
         body.prefetch();
-        deliver(&self.header(control.kind, count), body);
+        let more = deliver(&self.header(control.kind, count), body);
         self.consumed = control.sequence;
-        self.give_credit()
+        self.delivered(true, more)
+    }
+
+    #[inline(always)]
+    fn delivered(&mut self, credits: bool, more: bool) -> Step {
+        match credits && self.give_credit() == Step::Wake {
+            true => Step::Wake,
+            false if more => Step::Delivered,
+            false => Step::Enough,
+        }
     }
 
     #[inline]
@@ -570,7 +576,10 @@ mod tests {
             tx.write_pooled(&header, body.len(), loans[0].1);
             for (len, held) in [(8, 1), (body.len(), 1), (body.len(), 0)] {
                 rx.check().unwrap();
-                let step = rx.step(&peer_pool, |_, got| assert_eq!(got.to_vec(), body[..len]));
+                let step = rx.step(&peer_pool, |_, got| {
+                    assert_eq!(got.to_vec(), body[..len]);
+                    true
+                });
                 tx.refresh().unwrap();
                 pool.collect(&mut loans, &tx);
                 assert_eq!(

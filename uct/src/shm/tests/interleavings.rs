@@ -32,7 +32,8 @@ fn receive(ring: &mut Receiver, number: u64, len: usize) -> Step {
         assert_eq!(
             (header.used(), got.to_vec()),
             (&[number][..], body(number, len))
-        )
+        );
+        true
     })
 }
 
