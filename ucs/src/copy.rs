@@ -2,6 +2,9 @@
 //!
 //! All allow overlap, and all treat the bytes as plain data that another process may be changing.
 
+#[cfg(target_arch = "x86_64")]
+use crate::cpu::CPU;
+
 /// A unit of copying. Its accesses are opaque to the compiler, which may therefore neither repeat
 /// nor omit one on the assumption that nobody else writes the bytes.
 trait Unit: Copy {
@@ -139,7 +142,7 @@ pub(crate) unsafe fn bytes(from: *const u8, to: *mut u8, len: usize) {
 #[inline(never)]
 unsafe fn long(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= x86::LOOP_FROM && x86::suits(from, to, len) {
+    if len >= x86::LOOP_FROM && !CPU.moves_shared_strings_well && x86::suits(from, to, len) {
         // SAFETY: `suits` found AVX2 and no overlap.
         return unsafe { x86::copy::<false>(from, to, len) };
     }
@@ -154,7 +157,7 @@ unsafe fn long(from: *const u8, to: *mut u8, len: usize) {
 #[inline(always)]
 pub(crate) unsafe fn resting(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= x86::LOOP_FROM && x86::CPU.moves_strings_well {
+    if len >= x86::LOOP_FROM && CPU.moves_strings_well {
         // SAFETY: the caller's promise.
         return unsafe { std::ptr::copy(from, to, len) };
     }
@@ -166,7 +169,7 @@ pub(crate) unsafe fn resting(from: *const u8, to: *mut u8, len: usize) {
 /// As [`bytes`].
 pub(crate) unsafe fn past_cache(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= x86::LOOP_FROM && x86::suits(from, to, len) && x86::CPU.streams_well {
+    if len >= x86::LOOP_FROM && x86::suits(from, to, len) && !CPU.streams_badly {
         // SAFETY: `suits` found AVX2 and no overlap.
         return unsafe { x86::copy::<true>(from, to, len) };
     }
@@ -177,9 +180,8 @@ pub(crate) unsafe fn past_cache(from: *const u8, to: *mut u8, len: usize) {
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
-    use std::sync::LazyLock;
 
-    /// From here libc may use `rep movsb`, which is erratic on lines that another CPU wrote.
+    /// From here libc may use `rep movsb`, which on most CPUs is erratic on lines that another CPU wrote.
     pub const LOOP_FROM: usize = 2 << 10;
 
     const STEP: usize = 128;
@@ -188,27 +190,6 @@ mod x86 {
     pub fn suits(from: *const u8, to: *mut u8, len: usize) -> bool {
         from.addr().abs_diff(to.addr()) >= len && is_x86_feature_detected!("avx2")
     }
-
-    /// What no feature bit tells.
-    pub struct Cpu {
-        /// Intel's `rep movsb`, which libc uses, does not fetch the lines that it overwrites.
-        pub moves_strings_well: bool,
-        /// On Skylake, Cascade Lake and Cooper Lake servers, one core's streaming stores are a
-        /// third slower than plain ones.
-        pub streams_well: bool,
-    }
-
-    pub static CPU: LazyLock<Cpu> = LazyLock::new(|| {
-        const FAMILY_AND_MODEL: u32 = 0x0fff_0ff0;
-        const SKYLAKE_SERVER: u32 = 0x0005_0650;
-        #[allow(unused_unsafe, reason = "older compilers need it")]
-        // SAFETY: every x86-64 CPU has these leaves.
-        let (vendor, version) = unsafe { (__cpuid(0).ebx, __cpuid(1).eax) };
-        Cpu {
-            moves_strings_well: vendor.to_le_bytes() == *b"Genu",
-            streams_well: version & FAMILY_AND_MODEL != SKYLAKE_SERVER,
-        }
-    });
 
     /// # Safety
     /// The CPU has AVX2, and the ranges are valid, apart and longer than 64 bytes.

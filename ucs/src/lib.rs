@@ -11,6 +11,8 @@ pub mod clock;
 #[doc(hidden)]
 pub mod codec;
 mod copy;
+#[doc(hidden)]
+pub mod cpu;
 mod error;
 #[doc(hidden)]
 pub mod event;

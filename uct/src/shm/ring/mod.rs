@@ -1,0 +1,168 @@
+//! One direction of a link: a single-producer ring of 64-byte slots, and a spill area for bodies.
+//!
+//! A slot is a control word, which is written last and holds the frame's sequence number, then the
+//! header's words, then the body or where to find it. Neither end trusts the other: each shared
+//! value is read once and checked before use.
+//!
+//! A store followed by a load of the other side's flag needs a fence. Both flags are therefore
+//! sticky, and fences start only once a flag is set. Whoever sets one must look again after
+//! [`GRACE`](super::GRACE), since the other side may have just missed it.
+
+mod receiver;
+mod sender;
+
+pub use receiver::{Receiver, Step};
+pub use sender::{Sender, claim_lines};
+
+use super::area::Area;
+use super::pool::CHUNK;
+use crate::Header;
+use static_assertions::const_assert;
+use ucs::codec::WIRE_VERSION;
+use ucs::{Error, error};
+
+const LINE: usize = 64;
+const PAGE: u32 = if cfg!(all(test, loom)) { 64 } else { 4096 };
+pub const SLOTS: u32 = if cfg!(all(test, loom)) { 2 } else { 256 };
+/// The receiver publishes its count at every multiple of this, and after each out-of-line body.
+pub const CREDIT_EVERY: u32 = if cfg!(all(test, loom)) { 1 } else { 64 };
+pub const SPILL: usize = if cfg!(all(test, loom)) {
+    2 * LINE
+} else {
+    128 << 10
+};
+/// The largest body beside a header of one word.
+pub const SHORT: usize = LINE - 16;
+
+// Each word has a pair of lines to itself, since CPUs fetch lines in pairs.
+/// Written by the sender, once: [`SIGNATURE`].
+pub const SIGNATURE_AT: usize = 0;
+/// Written by the sender: how often it has slept for lack of room.
+const NAPS_AT: usize = 2 * LINE;
+/// Written by the receiver: not zero if the sender must announce each frame.
+const ANNOUNCE_AT: usize = 4 * LINE;
+/// Written by the receiver: the frames consumed, and above them the spill bytes consumed.
+pub const CONSUMED_AT: usize = 6 * LINE;
+const SLOTS_AT: usize = 8 * LINE;
+const SPILL_AT: usize = (SLOTS_AT + SLOTS as usize * LINE).next_multiple_of(PAGE as usize);
+pub const RING_SIZE: usize = SPILL_AT + SPILL;
+/// Within a slot: the position in the spill area, or the number of the chunk.
+pub const PLACE_AT: usize = 8 + 8 * Header::MAX_WORDS;
+
+const SIGNATURE: u64 = u64::from_le_bytes([b'r', b'u', b'c', b'x', b'r', b'n', b'g', WIRE_VERSION]);
+
+// Counters wrap at 32 bits, so both sizes must divide that.
+const_assert!(
+    SLOTS.is_power_of_two() && SPILL.is_power_of_two() && SLOTS.is_multiple_of(CREDIT_EVERY)
+);
+// Wherever an empty spill area stands, the largest body fits before or after its end.
+const_assert!(cfg!(loom) || SPILL >= 2 * CHUNK + PAGE as usize);
+const_assert!(PLACE_AT + 8 <= LINE && CHUNK <= u16::MAX as usize);
+
+pub type RingArea = Area<RING_SIZE>;
+
+/// The first word of a slot.
+#[derive(Clone, Copy)]
+pub struct Control {
+    /// How many frames the ring has carried, with this one.
+    pub sequence: u32,
+    pub len: u16,
+    pub kind: u8,
+    /// The number of header words, plus [`SPILLED`] or [`POOLED`] if the body is out of line.
+    pub form: u8,
+}
+
+pub const SPILLED: u8 = 0x10;
+pub const POOLED: u8 = 0x20;
+
+impl Control {
+    #[inline(always)]
+    pub fn pack(self) -> u64 {
+        u64::from(self.sequence)
+            | u64::from(self.len) << 32
+            | u64::from(self.kind) << 48
+            | u64::from(self.form) << 56
+    }
+
+    /// Whether the frame has one header word, and lies in its slot.
+    #[inline(always)]
+    fn is_word(self) -> bool {
+        self.form == 1 && usize::from(self.len) <= SHORT
+    }
+
+    #[inline(always)]
+    fn unpack(word: u64) -> Self {
+        Self {
+            sequence: word as u32,
+            len: (word >> 32) as u16,
+            kind: (word >> 48) as u8,
+            form: (word >> 56) as u8,
+        }
+    }
+}
+
+/// Where the frame that follows `count` others goes.
+#[inline(always)]
+pub fn slot_at(count: u32) -> usize {
+    SLOTS_AT + (count % SLOTS) as usize * LINE
+}
+
+/// The largest body that shares a slot with `header`.
+#[inline(always)]
+pub fn inline_limit(header: &Header) -> usize {
+    SHORT + 8 - 8 * header.used().len().max(1)
+}
+
+#[cold]
+pub fn damaged(what: &str) -> Error {
+    error!(Malformed, "the shared-memory ring is damaged: {what}")
+}
+
+/// Bodies start on cache lines.
+fn spill_end(start: u32, len: usize) -> u32 {
+    start.wrapping_add(len.next_multiple_of(LINE) as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::shm::pool::{Loans, Pool, PoolArea};
+    use ucs::memory::SharedFile;
+
+    #[test]
+    fn counters_wrap_at_32_bits() {
+        let file = SharedFile::create(c"test", RING_SIZE).unwrap();
+        let mut tx = Sender::new(RingArea::map(&file).unwrap());
+        let mut rx = Receiver::new(RingArea::map(&file).unwrap()).unwrap();
+        let (mut pool, mut loans) = (Pool::new().unwrap(), Loans::new());
+        let peer_pool = PoolArea::map(&pool.file).ok();
+        let (frames, bytes) = (SLOTS.wrapping_neg(), (SPILL as u32).wrapping_neg());
+        (tx.sent, tx.consumed, tx.limit, rx.consumed) = (frames, frames, 0, frames);
+        (tx.spill_used, tx.spill_consumed, rx.spill_consumed) = (bytes, bytes, bytes);
+        rx.give_credit();
+        for round in 0..=u8::MAX {
+            let (header, body) = (Header::new(round, []), [round; 1500]);
+            tx.write_inline(&header, body[..8].into());
+            assert!(tx.write_spilled(&header, body[..].into()));
+            loans.push_back((
+                tx.sent(),
+                pool.lend(0, &mut Default::default(), body[..].into())
+                    .unwrap(),
+            ));
+            tx.write_pooled(&header, body.len(), loans[0].1);
+            for (len, held) in [(8, 1), (body.len(), 1), (body.len(), 0)] {
+                rx.check().unwrap();
+                let step = rx.step(&peer_pool, |_, got| {
+                    assert_eq!(got.to_vec(), body[..len]);
+                    true
+                });
+                tx.refresh().unwrap();
+                pool.collect(&mut loans, &tx);
+                assert_eq!(
+                    (step, loans.len(), tx.has_slot()),
+                    (Step::Delivered, held, true)
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! Fills a ring's slots and spill area, and takes their lines from the receiver's cache in time.
+
+use super::*;
+use crate::shm::area::fence;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::compiler_fence;
+use ucs::{Result, View};
+
+/// How many slots a stream takes from the receiver's cache at once.
+const CLAIM: u32 = 16;
+/// How many slots ahead it prefetches instead, where that is better.
+const AHEAD: u32 = 2;
+
+/// The writing end.
+pub struct Sender {
+    area: RingArea,
+    pub(super) sent: u32,
+    /// The value of `sent` at which no slot is known to be free.
+    pub(super) limit: u32,
+    /// The value of `sent` at which the slots that were claimed run out.
+    claimed: u32,
+    prefetches: bool,
+    pub(super) consumed: u32,
+    pub(super) spill_used: u32,
+    pub(super) spill_consumed: u32,
+    naps: u64,
+}
+
+impl Sender {
+    /// Starts a ring in zeroed memory.
+    pub fn new(area: RingArea) -> Self {
+        area.word(SIGNATURE_AT).store(SIGNATURE, Release);
+        Self {
+            area,
+            sent: 0,
+            limit: SLOTS,
+            claimed: 0,
+            prefetches: ucs::cpu::CPU.prefetches_shared_lines_well,
+            consumed: 0,
+            spill_used: 0,
+            spill_consumed: 0,
+            naps: 0,
+        }
+    }
+
+    /// How many frames it has sent, modulo 2³².
+    pub fn sent(&self) -> u32 {
+        self.sent
+    }
+
+    /// How many of them were consumed at the last [`Sender::refresh`].
+    pub fn consumed(&self) -> u32 {
+        self.consumed
+    }
+
+    /// Whether a slot is known to be free. Each `write` call needs one.
+    #[inline(always)]
+    pub fn has_slot(&self) -> bool {
+        self.sent != self.limit
+    }
+
+    /// Makes [`Sender::has_slot`] false until the next refresh.
+    pub fn forget_room(&mut self) {
+        self.limit = self.sent;
+    }
+
+    /// Learns how far the receiver has come.
+    pub fn refresh(&mut self) -> Result<()> {
+        let word = self.area.word(CONSUMED_AT).load(Acquire);
+        let (frames, bytes) = (word as u32, (word >> 32) as u32);
+        let between = |old: u32, new: u32, end: u32| new.wrapping_sub(old) <= end.wrapping_sub(old);
+        if !between(self.consumed, frames, self.sent)
+            || !between(self.spill_consumed, bytes, self.spill_used)
+        {
+            return Err(damaged("the peer's count of consumed frames is impossible"));
+        }
+        (self.consumed, self.spill_consumed) = (frames, bytes);
+        self.limit = frames.wrapping_add(SLOTS);
+        Ok(())
+    }
+
+    /// Sends a body of at most [`inline_limit`] bytes.
+    #[inline(always)]
+    pub fn write_inline(&mut self, header: &Header, body: View<'_>) {
+        let slot = self.write_words(header);
+        let to = self
+            .area
+            .write(slot + 8 + 8 * header.used().len(), body.len());
+        // Copies of up to 32 bytes need no call.
+        to.copy_from(body.take(32));
+        if body.len() > 32 {
+            to.skip(32).copy_from(body.skip(32).take(16));
+        }
+        self.publish(header, body.len(), 0);
+    }
+
+    /// [`Sender::write_inline`] for a header of one word and a body of at most 32 bytes.
+    #[inline(always)]
+    pub fn write_word(&mut self, kind: u8, word: u64, body: View<'_>) {
+        let (slot, sequence) = (slot_at(self.sent), self.sent.wrapping_add(1));
+        let (head, first, rest) = (
+            self.area.word(slot),
+            self.area.word(slot + 8),
+            self.area.write(slot + 16, 32),
+        );
+        self.sent = sequence;
+        first.store(word, Relaxed);
+        let len = rest.copy_from(body) as u16;
+        head.store(
+            Control {
+                sequence,
+                len,
+                kind,
+                form: 1,
+            }
+            .pack(),
+            Release,
+        );
+    }
+
+    /// Sends a body through the spill area, and says whether that was known to have room.
+    pub fn write_spilled(&mut self, header: &Header, body: View<'_>) -> bool {
+        let left = SPILL - self.spill_used as usize % SPILL;
+        let skipped = if body.len() > left { left } else { 0 };
+        let start = self.spill_used.wrapping_add(skipped as u32);
+        let end = spill_end(start, body.len());
+        if end.wrapping_sub(self.spill_consumed) as usize > SPILL {
+            return false;
+        }
+        self.area
+            .write(SPILL_AT + start as usize % SPILL, body.len())
+            .copy_from(body);
+        self.spill_used = end;
+        self.write_place(header, body.len(), SPILLED, start);
+        // A stream of small bodies would otherwise wait for each line in turn.
+        self.prefetch(SPILL_AT + (end as usize + 4 * LINE) % SPILL);
+        true
+    }
+
+    /// Sends a body that has been copied into a chunk of the pool.
+    pub fn write_pooled(&mut self, header: &Header, len: usize, chunk: u8) {
+        self.write_place(header, len, POOLED, chunk.into());
+    }
+
+    #[inline(always)]
+    fn write_place(&mut self, header: &Header, len: usize, form: u8, place: u32) {
+        let slot = self.write_words(header);
+        self.area.word(slot + PLACE_AT).store(place.into(), Relaxed);
+        self.publish(header, len, form);
+    }
+
+    /// Writing unused words too is cheaper than counting.
+    #[inline(always)]
+    fn write_words(&self, header: &Header) -> usize {
+        let slot = slot_at(self.sent);
+        for (i, word) in header.words.into_iter().enumerate() {
+            self.area.word(slot + 8 + 8 * i).store(word, Relaxed);
+        }
+        slot
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, header: &Header, len: usize, form: u8) {
+        let (slot, sequence) = (slot_at(self.sent), self.sent.wrapping_add(1));
+        let control = Control {
+            sequence,
+            len: len as u16,
+            kind: header.kind,
+            form: form | header.used().len() as u8,
+        };
+        self.area.word(slot).store(control.pack(), Release);
+        self.sent = sequence;
+    }
+
+    /// Takes the coming slots from the receiver's cache. This speeds up a stream, but would slow down
+    /// a ping-pong.
+    #[inline(always)]
+    pub fn claim_ahead(&mut self) {
+        if self.prefetches {
+            self.prefetch(slot_at(self.sent.wrapping_add(AHEAD)));
+        } else if self.claimed.wrapping_sub(self.sent).wrapping_sub(1) >= CLAIM {
+            self.claim();
+        }
+    }
+
+    /// Stores that follow each other wait for their lines together, while those of whole frames lie
+    /// too far apart for that. `prefetchw` is no help on Zen 3, which ignores it for a shared line.
+    #[inline(always)]
+    fn claim(&mut self) {
+        let count = self.limit.wrapping_sub(self.sent).min(CLAIM);
+        for ahead in 1..count {
+            self.area
+                .word(slot_at(self.sent.wrapping_add(ahead)) + LINE - 8)
+                .store(0, Relaxed);
+        }
+        self.claimed = self.sent.wrapping_add(count);
+    }
+
+    /// Takes the lines of `range` in the next spilled body, if they are known to be free. That body
+    /// will start a page, where the receiver's prefetcher does not reach from the last one.
+    pub fn claim_spill(&mut self, range: Range<usize>) {
+        let start = self.spill_used.wrapping_add(PAGE - 1) & !(PAGE - 1);
+        if start.wrapping_add(PAGE).wrapping_sub(self.spill_consumed) as usize <= SPILL {
+            self.spill_used = start;
+            claim_lines(&self.area, SPILL_AT + start as usize % SPILL, range);
+        }
+    }
+
+    /// Starts to take the next slot from the receiver's cache, while its frame is being worked out.
+    #[inline(always)]
+    pub fn expect_frame(&self) {
+        self.prefetch(slot_at(self.sent));
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, at: usize) {
+        ucs::prefetch_for_write(std::ptr::from_ref(self.area.word(at)).cast());
+    }
+
+    /// Whether the receiver has to be told of the frame just written.
+    #[inline(always)]
+    pub fn must_announce(&self) -> bool {
+        compiler_fence(SeqCst);
+        self.area.word(ANNOUNCE_AT).load(Relaxed) != 0
+    }
+
+    /// Asks for a [`Step::Wake`] when room is next made, unless the count of consumed frames is
+    /// already past `seen`. Says whether it is. The first call needs the grace period.
+    pub fn await_room(&mut self, seen: u32) -> bool {
+        self.naps += 1;
+        self.area.word(NAPS_AT).store(self.naps, Relaxed);
+        fence(SeqCst);
+        self.area.word(CONSUMED_AT).load(Relaxed) as u32 != seen
+    }
+}
+
+/// Takes the lines of `range` past `start` from other caches, by writing to them.
+pub fn claim_lines<const SIZE: usize>(area: &Area<SIZE>, start: usize, range: Range<usize>) {
+    for at in range.step_by(LINE) {
+        area.word(start + at).store(0, Relaxed);
+    }
+}
