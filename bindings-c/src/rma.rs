@@ -313,6 +313,29 @@ unsafe extern "C" fn get_in_general(
     })
 }
 
+/// A put into a mapping, apart from the other fast paths so that it saves few registers.
+#[inline(never)]
+unsafe extern "C" fn put_directly(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the contract of an operation.
+    unsafe {
+        fast_or(
+            #[inline(always)]
+            || {
+                is_small(buffer, count, 1024, param).then_some(())?;
+                Access::put(ep, buffer, count, remote_addr, rkey).direct(count)
+            },
+            || put_plainly(ep, buffer, count, remote_addr, rkey, param),
+        )
+    }
+}
+
 #[inline(never)]
 unsafe extern "C" fn put_again(
     ep: ucp_ep_h,
@@ -328,7 +351,7 @@ unsafe extern "C" fn put_again(
             #[inline(always)]
             || {
                 let endpoint = ep.as_ref().filter(|_| is_small(buffer, count, 32, param))?;
-                let key = &rkey.as_ref().filter(|key| !key.0.is_direct())?.0;
+                let key = &rkey.as_ref()?.0;
                 let data = View::from_raw(buffer.cast(), count);
                 let short =
                     endpoint
@@ -381,7 +404,10 @@ pub unsafe extern "C" fn ucp_put_nbx(
                 (count == WORD && is_small(buffer, count, WORD, param)).then_some(())?;
                 Access::put(ep, buffer, count, remote_addr, rkey).direct(WORD)
             },
-            || put_again(ep, buffer, count, remote_addr, rkey, param),
+            || match rkey.as_ref().is_some_and(|key| key.0.is_direct()) {
+                true => put_directly(ep, buffer, count, remote_addr, rkey, param),
+                false => put_again(ep, buffer, count, remote_addr, rkey, param),
+            },
         )
     }
 }

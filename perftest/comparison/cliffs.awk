@@ -8,14 +8,14 @@ END {
             bytes = key[name, k]
             best = ""
             for (p = 1; p <= forced; p++) {
-                if ((protocol[p], name, bytes) in median &&
-                    (best == "" || median[protocol[p], name, bytes] < median[best, name, bytes])) best = protocol[p]
+                if ((protocol[p], name, bytes) in typical &&
+                    (best == "" || typical[protocol[p], name, bytes] < typical[best, name, bytes])) best = protocol[p]
             }
-            ratio = median["auto", name, bytes] / median[best, name, bytes]
+            ratio = typical["auto", name, bytes] / typical[best, name, bytes]
             points++
             cliffs += ratio > 1.15
-            printf "%10s %14.1f %14.1f  %-11s %6.2f%s\n", size_text(bytes), median["auto", name, bytes],
-                median[best, name, bytes], best, ratio, (ratio > 1.15 ? "  cliff" : "")
+            printf "%10s %14.1f %14.1f  %-11s %6.2f%s\n", size_text(bytes), typical["auto", name, bytes],
+                typical[best, name, bytes], best, ratio, (ratio > 1.15 ? "  cliff" : "")
         }
     }
     printf "\n%d of %d sizes are more than 15%% slower than the best forced protocol\n", cliffs, points

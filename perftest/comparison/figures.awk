@@ -1,7 +1,7 @@
 # Each figure for both libraries. Of a test named KIND=COUNT that follows one of its kind, the
 # totals are also given as multiples of that one's.
 function times(contender, name, earlier, figure) {
-    return median[contender, earlier, figure] > 0 ? median[contender, name, figure] / median[contender, earlier, figure] : 0
+    return typical[contender, earlier, figure] > 0 ? typical[contender, name, figure] / typical[contender, earlier, figure] : 0
 }
 
 END {
@@ -12,7 +12,7 @@ END {
         split(name, part, "=")
         for (k = 1; k <= keys[name]; k++) {
             figure = key[name, k]
-            printf row, name, figure, median["rucx", name, figure], median["ucx", name, figure]
+            printf row, name, figure, typical["rucx", name, figure], typical["ucx", name, figure]
             if (part[1] == kind && figure ~ /_(ms|KiB)$/) {
                 printf row, "", "  times " test[t - 1], times("rucx", name, test[t - 1], figure),
                     times("ucx", name, test[t - 1], figure)

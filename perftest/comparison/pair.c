@@ -2,7 +2,10 @@
  *
  * Times one test between two processes, and prints "SIZE NANOSECONDS" for each size: half a round
  * trip for tag_lat, and else a message's share of a stream, until the target has the data.
- * put_bw aims at the library's memory; put_user and get_user at memory from malloc. */
+ * put_bw aims at the library's memory; put_user and get_user at memory from malloc.
+ *
+ * With FORCE_PROTOCOLS set, a worker for each way to force a protocol takes its turn at each size,
+ * so that all meet the same disturbances. The lines then start with the protocol and the test. */
 #include "peers.h"
 
 enum { WINDOW = 32, DATA = 1, RECEIPT = 2 };
@@ -103,6 +106,32 @@ static void *touched(size_t len)
     return memset(memory, 1, len);
 }
 
+static struct contender {
+    const char *name, *bcopy_from, *zcopy_from, *rendezvous_from;
+    ucp_worker_h worker;
+    ucp_ep_h endpoint;
+    ucp_rkey_h key;
+    uint64_t remote;
+} contenders[] = {
+    {.name = "auto", "auto", "auto", "auto"}, {.name = "short", "inf", "inf", "inf"},
+    {.name = "bcopy", "0", "inf", "inf"},     {.name = "zcopy", "0", "0", "inf"},
+    {.name = "rendezvous", "auto", "auto", "0"},
+};
+
+/* Connects a worker of its own, and if `len` is not 0 opens so much at `exposed` to the other side. */
+static void set_up(struct contender *it, void *exposed, size_t len)
+{
+    size_t key_len;
+    ucp_context_h context = new_context();
+    it->worker = new_worker(context);
+    it->endpoint = connect_to_other(it->worker);
+    if (len > 0) {
+        void *packed = expose(context, &exposed, len, &key_len);
+        check(ucp_ep_rkey_unpack(it->endpoint, swap(it->worker, packed, key_len), &it->key), "unpack a key");
+        it->remote = *(uint64_t *)swap(it->worker, &exposed, sizeof exposed);
+    }
+}
+
 int main(int argc, char **argv)
 {
     static const struct {
@@ -112,30 +141,37 @@ int main(int argc, char **argv)
         {"tag_lat", tag_lat}, {"tag_bw", tag_bw}, {"put_bw", put}, {"put_user", put}, {"get_user", get},
     };
     void (*run)(long) = NULL;
-    size_t largest = 1, key_len;
+    size_t largest = 1;
     for (size_t i = 0; argc > 3 && i < sizeof tests / sizeof *tests; i++)
         run = strcmp(argv[1], tests[i].name) == 0 ? tests[i].run : run;
     require(run != NULL, "read the arguments: TEST MILLISECONDS SIZE...");
     for (int i = 3; i < argc; i++)
         largest = (size_t)atol(argv[i]) > largest ? (size_t)atol(argv[i]) : largest;
 
+    int one_sided = run == put || run == get, forced = getenv("FORCE_PROTOCOLS") != NULL;
+    size_t count = forced ? sizeof contenders / sizeof *contenders - one_sided : 1;
+
     split();
-    ucp_context_h context = new_context();
-    worker = new_worker(context);
-    endpoint = connect_to_other(worker);
     outgoing = touched(largest);
     incoming = touched(largest);
-    if (run == put || run == get) {
-        void *exposed = strstr(argv[1], "_user") ? incoming : NULL;
-        void *packed = expose(context, &exposed, largest, &key_len);
-        check(ucp_ep_rkey_unpack(endpoint, swap(worker, packed, key_len), &key), "unpack a key");
-        remote = *(uint64_t *)swap(worker, &exposed, sizeof exposed);
+    for (struct contender *it = contenders; it < contenders + count; it++) {
+        if (forced) {
+            setenv("UCX_BCOPY_THRESH", it->bcopy_from, 1);
+            setenv("UCX_ZCOPY_THRESH", it->zcopy_from, 1);
+            setenv("UCX_RNDV_THRESH", it->rendezvous_from, 1);
+        }
+        set_up(it, strstr(argv[1], "_user") ? incoming : NULL, one_sided ? largest : 0);
     }
     for (int i = 3; i < argc; i++) {
         size = atol(argv[i]);
-        double each = time_each(run, agree, atof(argv[2]));
-        if (first)
-            printf("%zu %.2f\n", size, run == tag_lat ? each / 2 : each);
+        for (struct contender *it = contenders; it < contenders + count; it++) {
+            worker = it->worker, endpoint = it->endpoint, key = it->key, remote = it->remote;
+            double each = time_each(run, agree, atof(argv[2]));
+            if (first && forced)
+                printf("%s %s ", it->name, argv[1]);
+            if (first)
+                printf("%zu %.2f\n", size, run == tag_lat ? each / 2 : each);
+        }
     }
     leave(worker);
 }

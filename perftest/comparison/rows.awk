@@ -1,9 +1,9 @@
-# Loaded before each report: holds the medians by contender, test and key, all in their order.
+# Loaded before each report: holds the typical values by contender, test and key, all in their order.
 {
     if (!($2 in keys)) test[++tests] = $2
     if (!(($2, $3) in seen)) key[$2, ++keys[$2]] = $3
     seen[$2, $3]
-    median[$1, $2, $3] = $4
+    typical[$1, $2, $3] = $4
 }
 
 function size_text(bytes) {
@@ -14,5 +14,5 @@ function is_latency(name) { return name ~ /_lat$|ping_pong/ }
 
 # What a table or a curve shows: microseconds for a latency, and else MiB/s.
 function shown(contender, name, bytes) {
-    return is_latency(name) ? median[contender, name, bytes] / 1000 : bytes / 1048576 * 1e9 / median[contender, name, bytes]
+    return is_latency(name) ? typical[contender, name, bytes] / 1000 : bytes / 1048576 * 1e9 / typical[contender, name, bytes]
 }

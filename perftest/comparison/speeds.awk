@@ -8,7 +8,7 @@ END {
         for (k = 1; k <= keys[name]; k++) {
             bytes = key[name, k]
             printf row, size_text(bytes), shown("rucx", name, bytes), shown("ucx", name, bytes),
-                median["ucx", name, bytes] / median["rucx", name, bytes]
+                typical["ucx", name, bytes] / typical["rucx", name, bytes]
         }
     }
 }

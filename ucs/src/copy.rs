@@ -5,6 +5,9 @@
 #[cfg(target_arch = "x86_64")]
 use crate::cpu::CPU;
 
+/// From here libc may use `rep movsb`, which on most CPUs is erratic on lines that another CPU wrote.
+pub(crate) const LOOP_FROM: usize = 2 << 10;
+
 /// A unit of copying. Its accesses are opaque to the compiler, which may therefore neither repeat
 /// nor omit one on the assumption that nobody else writes the bytes.
 trait Unit: Copy {
@@ -127,7 +130,8 @@ pub(crate) unsafe fn bytes(from: *const u8, to: *mut u8, len: usize) {
     unsafe {
         match len {
             8..=16 => ends::<u64>(from, to, len),
-            33.. => long(from, to, len),
+            LOOP_FROM.. => long(from, to, len),
+            33.. => std::ptr::copy(from, to, len),
             17..=32 => ends::<Sixteen>(from, to, len),
             4..=7 => ends::<u32>(from, to, len),
             2..=3 => ends::<u16>(from, to, len),
@@ -138,11 +142,11 @@ pub(crate) unsafe fn bytes(from: *const u8, to: *mut u8, len: usize) {
 }
 
 /// # Safety
-/// As [`bytes`].
+/// As [`bytes`], with `len` at least [`LOOP_FROM`].
 #[inline(never)]
 unsafe fn long(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= x86::LOOP_FROM && !CPU.moves_shared_strings_well && x86::suits(from, to, len) {
+    if !CPU.moves_shared_strings_well && x86::suits(from, to, len) {
         // SAFETY: `suits` found AVX2 and no overlap.
         return unsafe { x86::copy::<false>(from, to, len) };
     }
@@ -157,7 +161,7 @@ unsafe fn long(from: *const u8, to: *mut u8, len: usize) {
 #[inline(always)]
 pub(crate) unsafe fn resting(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= x86::LOOP_FROM && CPU.moves_strings_well {
+    if len >= LOOP_FROM && CPU.moves_strings_well {
         // SAFETY: the caller's promise.
         return unsafe { std::ptr::copy(from, to, len) };
     }
@@ -169,7 +173,7 @@ pub(crate) unsafe fn resting(from: *const u8, to: *mut u8, len: usize) {
 /// As [`bytes`].
 pub(crate) unsafe fn past_cache(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= x86::LOOP_FROM && x86::suits(from, to, len) && !CPU.streams_badly {
+    if len >= LOOP_FROM && x86::suits(from, to, len) && !CPU.streams_badly {
         // SAFETY: `suits` found AVX2 and no overlap.
         return unsafe { x86::copy::<true>(from, to, len) };
     }
@@ -180,9 +184,6 @@ pub(crate) unsafe fn past_cache(from: *const u8, to: *mut u8, len: usize) {
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
-
-    /// From here libc may use `rep movsb`, which on most CPUs is erratic on lines that another CPU wrote.
-    pub const LOOP_FROM: usize = 2 << 10;
 
     const STEP: usize = 128;
     pub const PREFETCH: usize = 1024;

@@ -183,7 +183,16 @@ impl<'a> ViewMut<'a> {
     }
 
     /// [`ViewMut::copy_from`] for a transfer that may exceed the cache: a huge one bypasses it.
+    #[inline(always)]
     pub fn stream_from(self, from: View<'_>) -> usize {
+        match from.len < copy::LOOP_FROM {
+            true => self.copy_from(from),
+            false => self.stream_long(from),
+        }
+    }
+
+    #[inline(never)]
+    fn stream_long(self, from: View<'_>) -> usize {
         /// From here source and destination together outgrow a typical last-level cache.
         const HUGE: usize = 8 << 20;
         let len = self.len().min(from.len);

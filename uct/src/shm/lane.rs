@@ -11,6 +11,7 @@ use super::polled::Polled;
 use super::pool::{CHUNK, Pool, PoolArea};
 use super::process::Processes;
 use super::ring::{self, CREDIT_EVERY, Receiver, SHORT, Sender, Step};
+use super::send::SPILL_UP_TO;
 use super::warm::Warmth;
 use crate::{Armed, Caps, Features, Header, Identity, Lane, Limits, Link, Sent, Sink};
 use std::mem::take;
@@ -342,6 +343,21 @@ unsafe impl Lane for Shm {
     fn send_bcopy(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent {
         if body.len() > CHUNK {
             return Sent::Invalid;
+        }
+        let ring = self.links.get(link.0).and_then(|found| found.tx.as_mut());
+        if let Some(ring) = ring.filter(|ring| ring.has_slot())
+            && (SHORT + 1..=SPILL_UP_TO).contains(&body.len())
+            && ring.write_spilled(header, body)
+        {
+            let answers = !std::mem::replace(&mut self.streaming, true);
+            self.warmth.note(link.0, body.len(), answers);
+            if !answers {
+                ring.claim_ahead();
+            }
+            return match ring.must_announce() {
+                true => self.announce(link.0),
+                false => Sent::Done,
+            };
         }
         self.send_any(link.0, header, body)
     }

@@ -120,6 +120,7 @@ impl Sender {
     }
 
     /// Sends a body through the spill area, and says whether that was known to have room.
+    #[inline(always)]
     pub fn write_spilled(&mut self, header: &Header, body: View<'_>) -> bool {
         let left = SPILL - self.spill_used as usize % SPILL;
         let skipped = if body.len() > left { left } else { 0 };
