@@ -16,3 +16,10 @@ function is_latency(name) { return name ~ /_lat$|ping_pong/ }
 function shown(contender, name, bytes) {
     return is_latency(name) ? typical[contender, name, bytes] / 1000 : bytes / 1048576 * 1e9 / typical[contender, name, bytes]
 }
+
+END {
+    if (NR == 0) {
+        print "compare: nothing was measured" >"/dev/stderr"
+        exit 1
+    }
+}
