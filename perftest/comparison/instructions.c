@@ -55,6 +55,10 @@ int main(int argc, char **argv)
     for (long i = atol(argv[1]); i > 0; i--)
         settle(counted_put((uintptr_t)memory, key));
     settle(ucp_ep_flush_nbx(endpoint, &plain));
+    /* A first receive may spin until its connection is made, for a time that varies. */
+    ucs_status_ptr_t greeting = post_receive(receiver, &word, sizeof word, 1);
+    settle(ucp_tag_send_nbx(endpoint, &word, sizeof word, 1, &plain));
+    finish(receiver, greeting);
     for (long i = atol(argv[1]); i > 0; i--) {
         ucs_status_ptr_t receive = counted_receive_post();
         settle(counted_send());

@@ -90,14 +90,17 @@ pub fn prefetch_for_write(place: *const u8) {
     let _ = place;
 }
 
-/// Hints that the first lines of `len` bytes at `start` are about to be read.
+/// Hints that the first lines of `len` bytes at `start` are about to be read, unless their
+/// copy does better without.
 #[inline(always)]
 pub(crate) fn prefetch(start: *const u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    for at in (0..len.min(x86::PREFETCH)).step_by(64) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: a prefetch cannot fault.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(at).cast()) };
+    if len <= 4 << 10 || !CPU.moves_shared_strings_well {
+        for at in (0..len.min(x86::PREFETCH)).step_by(64) {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            // SAFETY: a prefetch cannot fault.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(at).cast()) };
+        }
     }
     let _ = (start, len);
 }

@@ -76,7 +76,11 @@ impl Shm {
                     bcopy: CHUNK,
                     zcopy: 0,
                 },
-                pipeline: 8 << 10,
+                // A faster copy gains less from being split.
+                pipeline: match ucs::cpu::CPU.moves_shared_strings_well {
+                    true => 16 << 10,
+                    false => 8 << 10,
+                },
                 rendezvous_from: (64 << 10) + 1,
                 latency_ns: 80,
                 bytes_per_ns: 20,

@@ -6,11 +6,14 @@
 use super::lane::Shm;
 use super::link::{Connection, State};
 use super::send::{COLLECT_EVERY, SPILL_UP_TO};
+use ucs::cpu::CPU;
 
 /// So much is taken in one turn, which is all that an arriving frame may have to wait for.
 const STEP: usize = 512;
 /// More bodies than this with no answer between them are a stream, whose sender is never idle.
 const MOST_BODIES: usize = 2;
+/// A longer copy that fetches no line is only slowed down by this.
+const HELPS_STRINGS_UP_TO: usize = 4 << 10;
 
 /// The out-of-line bodies that were sent since a frame last arrived.
 #[derive(Default)]
@@ -34,7 +37,8 @@ impl Warmth {
             (false, false) => MOST_BODIES + 1,
         };
         (self.link, self.len) = (link, len);
-        self.left = if self.bodies > MOST_BODIES {
+        let hinders = len > HELPS_STRINGS_UP_TO && CPU.moves_shared_strings_well;
+        self.left = if self.bodies > MOST_BODIES || hinders {
             0
         } else {
             self.bodies * len
