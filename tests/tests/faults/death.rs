@@ -1,6 +1,7 @@
 //! A peer is killed at each stage. Rank 0 survives, rank 1 dies, and rank 2 must not be affected.
 
 use crate::any_request::Requests;
+use crate::process::Orphan;
 use crate::side::{Lane, Side, failures, run};
 use rucx_tests::{Ranks, assert_pattern, pattern};
 use std::time::{Duration, Instant};
@@ -376,5 +377,28 @@ pub fn a_stopped_peer_has_not_failed(lane: Lane) {
         send.wait().0.unwrap();
         side.greet(&endpoint);
         assert!(heard.borrow().is_empty());
+    });
+}
+
+/// As a training process does, whose data loaders are forked and never call `exec`.
+pub fn a_peer_dies_and_its_forked_child_lives_on(lane: Lane) {
+    let victim = |side: &Side<'_>| {
+        let _endpoint = side.link(0);
+        let listener = side.worker.listen("127.0.0.1:0").unwrap();
+        let orphan = Orphan::fork(2 * DETECTION);
+        side.rank.send(0, &orphan.to_le_bytes());
+        side.rank
+            .send(0, listener.local_addr().to_string().as_bytes());
+        side.rank.await_death()
+    };
+    stage(lane.ranks(3), victim, |side| {
+        let endpoint = side.link(VICTIM);
+        let _orphan = Orphan::adopt(i32::from_le_bytes(side.hear().try_into().unwrap()));
+        let address = side.listener_address();
+        let waiting = endpoint.start_stream_recv(vec![0; 1]);
+        bereave(side, &endpoint, vec![Box::new(waiting)]);
+        side.until("the dead peer's port to be free", || {
+            side.worker.listen(&address).is_ok()
+        });
     });
 }

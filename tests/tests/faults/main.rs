@@ -63,6 +63,9 @@ macro_rules! cases {
             endpoints_through_a_listener_leak_nothing);
         cases!($marks limits: a_flood_stays_under_the_cap_and_loses_nothing);
     };
+    ($marks:tt with_sockets) => {
+        cases!($marks death: a_peer_dies_and_its_forked_child_lives_on);
+    };
     ($marks:tt no_device) => {
         cases!($marks death: a_target_dies_during_a_get_and_a_put);
         cases!($marks guest: a_forked_child_drops_what_it_inherited_and_starts_afresh);
@@ -92,9 +95,9 @@ macro_rules! lane {
     };
 }
 
-lane!(shm, [] every_lane, no_device);
-lane!(tcp, [] every_lane, no_device);
+lane!(shm, [] every_lane, with_sockets, no_device);
+lane!(tcp, [] every_lane, with_sockets, no_device);
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
-lane!(rc_verbs, [#[ignore = "needs RDMA devices"]] every_lane);
+lane!(rc_verbs, [#[ignore = "needs RDMA devices"]] every_lane, with_sockets);
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 lane!(dc, [#[ignore = "needs an mlx5 device or its double"]] every_lane);

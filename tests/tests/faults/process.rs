@@ -122,3 +122,39 @@ impl Drop for Child {
         self.kill();
     }
 }
+
+/// A forked child that only sleeps, and outlives its parent. It is killed when this is dropped.
+pub struct Orphan(libc::pid_t);
+
+impl Orphan {
+    /// Starts one that ends by itself after `life`, and returns its id.
+    pub fn fork(life: std::time::Duration) -> libc::pid_t {
+        // SAFETY: the child only sleeps and exits.
+        unsafe {
+            let pid = libc::fork();
+            assert!(pid >= 0, "{}", std::io::Error::last_os_error());
+            if pid == 0 {
+                std::thread::sleep(life);
+                libc::_exit(0);
+            }
+            // A rank is killed with its whole group.
+            assert_eq!(libc::setpgid(pid, pid), 0);
+            pid
+        }
+    }
+
+    /// Takes charge of one that another rank has just started.
+    pub fn adopt(pid: libc::pid_t) -> Self {
+        Self(pid)
+    }
+}
+
+impl Drop for Orphan {
+    fn drop(&mut self) {
+        // After a failure it may have ended already, and its id may be another's.
+        if !std::thread::panicking() {
+            // SAFETY: the call takes no pointer.
+            assert_eq!(unsafe { libc::kill(self.0, libc::SIGKILL) }, 0);
+        }
+    }
+}

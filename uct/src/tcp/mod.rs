@@ -10,6 +10,7 @@ mod address;
 mod connection;
 pub(crate) mod dial;
 pub(crate) mod door;
+mod fork;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;

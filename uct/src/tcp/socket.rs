@@ -2,6 +2,7 @@
 //!
 //! Dropping it leaves the set and ends the connection, even if a forked child holds a copy.
 
+use super::fork::Uninherited;
 use socket2::{Domain, Type};
 use std::io::{self, ErrorKind::Interrupted, ErrorKind::WouldBlock};
 use std::net::{Shutdown, SocketAddr};
@@ -18,7 +19,7 @@ pub trait Source {
 }
 
 pub struct Socket {
-    raw: socket2::Socket,
+    raw: Uninherited,
     events: Arc<EventSet>,
     watched: Option<(Interest, u64)>,
 }
@@ -42,9 +43,9 @@ fn plain(address: socket2::SockAddr) -> io::Result<SocketAddr> {
 impl Socket {
     /// A socket of the family of `address`.
     pub fn new(address: SocketAddr, events: &Arc<EventSet>) -> io::Result<Self> {
-        let kind = Type::STREAM.nonblocking();
+        let (domain, kind) = (Domain::for_address(address), Type::STREAM.nonblocking());
         Ok(Self {
-            raw: socket2::Socket::new(Domain::for_address(address), kind, None)?,
+            raw: Uninherited::open(|| socket2::Socket::new(domain, kind, None))?,
             events: events.clone(),
             watched: None,
         })
@@ -64,9 +65,9 @@ impl Socket {
     }
 
     pub fn accept(&self) -> io::Result<Self> {
-        let (raw, _) = self.raw.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)?;
+        let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
         Ok(Self {
-            raw,
+            raw: Uninherited::open(|| Ok(self.raw.accept4(flags)?.0))?,
             events: self.events.clone(),
             watched: None,
         })
