@@ -13,6 +13,8 @@ pub struct Cpu {
     pub streams_badly: bool,
     /// `prefetchw` takes a line that another CPU shares sooner than early stores do.
     pub prefetches_shared_lines_well: bool,
+    /// Overwriting what another CPU has just read takes twice as long as what it read long ago.
+    pub rewrites_fresh_lines_badly: bool,
 }
 
 /// The CPU that this process runs on.
@@ -32,11 +34,13 @@ pub static CPU: LazyLock<Cpu> = LazyLock::new(|| {
 impl Cpu {
     /// From the start of the vendor's name and the version word, as `cpuid` gives them.
     fn identified(vendor: [u8; 4], version: u32) -> Self {
+        const ZEN_3_AND_4: u32 = 0x19;
         const ZEN_5: u32 = 0x1a;
         /// Also Cascade Lake and Cooper Lake.
         const SKYLAKE_SERVER: (u32, u32) = (6, 0x55);
         let family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
         let model = (version >> 4 & 0xf) | (version >> 12 & 0xf0);
+        let is_zen_4 = family == ZEN_3_AND_4 && matches!(model >> 4, 1 | 6 | 7 | 0xa);
         match &vendor {
             b"Genu" => Self {
                 moves_strings_well: true,
@@ -46,8 +50,13 @@ impl Cpu {
             b"Auth" if family >= ZEN_5 => Self {
                 moves_strings_well: true,
                 moves_shared_strings_well: true,
-                streams_badly: false,
                 prefetches_shared_lines_well: true,
+                ..Self::default()
+            },
+            b"Auth" if is_zen_4 => Self {
+                moves_strings_well: true,
+                rewrites_fresh_lines_badly: true,
+                ..Self::default()
             },
             _ => Self::default(),
         }
@@ -61,10 +70,11 @@ mod tests {
     #[test]
     fn the_measured_kinds_are_told_apart() {
         let (skylake, ice_lake) = (0x0005_0654, 0x0006_06a6);
-        let (zen_3, zen_5) = (0x00a0_0f11, 0x00b0_0f21);
+        let (zen_3, zen_4, zen_5) = (0x00a0_0f11, 0x00a1_0f11, 0x00b0_0f21);
         assert!(Cpu::identified(*b"Genu", skylake).streams_badly);
         assert!(!Cpu::identified(*b"Genu", ice_lake).streams_badly);
         assert_eq!(Cpu::identified(*b"Auth", zen_3), Cpu::default());
+        assert!(Cpu::identified(*b"Auth", zen_4).rewrites_fresh_lines_badly);
         assert!(Cpu::identified(*b"Auth", zen_5).moves_shared_strings_well);
         assert_eq!(Cpu::identified([0; 4], zen_5), Cpu::default());
     }

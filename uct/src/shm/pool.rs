@@ -8,6 +8,7 @@ use super::ring::{Sender, claim_lines};
 use static_assertions::const_assert;
 use std::collections::VecDeque;
 use std::ops::Range;
+use ucs::cpu::CPU;
 use ucs::memory::SharedFile;
 use ucs::{Result, View};
 
@@ -27,8 +28,9 @@ pub struct Pool {
     /// Kept for peers yet to come.
     pub file: SharedFile,
     area: PoolArea,
-    /// A stack, so that pages which were never needed stay untouched.
-    free: Vec<u8>,
+    /// Lent from the back. It is a stack, so that pages which were never needed stay untouched,
+    /// except on a CPU that is faster with a queue.
+    free: VecDeque<u8>,
     /// The link that each chunk was last lent to.
     pub borrowers: [u32; CHUNKS],
 }
@@ -50,7 +52,7 @@ impl Pool {
 
     /// Copies `body` into a free chunk, which is lent to `link`.
     pub fn lend(&mut self, link: u32, distance: &mut Distance, body: View<'_>) -> Option<u8> {
-        let chunk = self.free.pop()?;
+        let chunk = self.free.pop_back()?;
         self.borrowers[usize::from(chunk)] = link;
         distance.copy(self.area.write(usize::from(chunk) * CHUNK, CHUNK), body);
         Some(chunk)
@@ -69,7 +71,10 @@ impl Pool {
         while let Some(&(frame, chunk)) = loans.front()
             && ring.sent().wrapping_sub(frame) > unconsumed
         {
-            self.free.push(chunk);
+            match CPU.rewrites_fresh_lines_badly {
+                true => self.free.push_front(chunk),
+                false => self.free.push_back(chunk),
+            }
             loans.pop_front();
         }
     }
