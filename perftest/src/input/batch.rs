@@ -76,21 +76,22 @@ fn lines(file: &Path) -> Result<Vec<Entry>> {
             "{shown}: a batch file is at most 1 MiB"
         ));
     }
-    let text = decode(&bytes).replace("\r\n", "\n");
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     let mut entries = Vec::new();
-    for (index, line) in text.split(['\n', '\r']).enumerate() {
+    for (index, line) in text.replace("\r\n", "\n").split(['\n', '\r']).enumerate() {
         // Files joined with `cat` have a mark in the middle, and DOS ends a file with ^Z.
         let words = line.split(|c: char| c.is_whitespace() || c == '\u{feff}' || c == '\x1a');
-        let mut words = words
+        let words: Vec<_> = words
             .filter(|word| !word.is_empty())
-            .take_while(|word| !word.starts_with('#'));
-        let Some(name) = words.next() else { continue };
+            .take_while(|word| !word.starts_with('#'))
+            .collect();
+        let Some(&name) = words.first() else { continue };
         let mut entry = Entry {
             names: vec![name.into()],
             places: vec![format!("{shown}, line {}", index + 1)],
             draft: Draft::default(),
         };
-        entry.draft = options(name, words).map_err(|cause| entry.blame(cause))?;
+        entry.draft = options(&words).map_err(|cause| entry.blame(cause))?;
         entries.push(entry);
     }
     if entries.is_empty() {
@@ -102,7 +103,13 @@ fn lines(file: &Path) -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
-fn options<'a>(name: &str, words: impl Iterator<Item = &'a str>) -> Result<Draft> {
+/// Reads a line's words, of which the first is its name.
+fn options(words: &[&str]) -> Result<Draft> {
+    if words.concat().contains(['\0', char::REPLACEMENT_CHARACTER]) {
+        let remedy = "save the file as UTF-8, or as UTF-16 with a byte-order mark";
+        return Err(error!(InvalidInput, "its encoding is unknown; {remedy}"));
+    }
+    let name = words[0];
     if name.starts_with('-') || name.contains(char::is_control) {
         return Err(error!(
             InvalidInput,
@@ -110,7 +117,7 @@ fn options<'a>(name: &str, words: impl Iterator<Item = &'a str>) -> Result<Draft
         ));
     }
     let mut draft = Draft::default();
-    let mut parser = lexopt::Parser::from_args(words);
+    let mut parser = lexopt::Parser::from_iter(words);
     while let Some(word) = parser.next().map_err(misuse)? {
         match word {
             Short(letter) if Draft::has(letter) => draft.read(letter, &mut parser)?,
@@ -131,18 +138,4 @@ fn options<'a>(name: &str, words: impl Iterator<Item = &'a str>) -> Result<Draft
         }
     }
     Ok(draft)
-}
-
-/// The text of a file in UTF-8, in UTF-16 with its mark, or else in Latin-1.
-fn decode(bytes: &[u8]) -> String {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => {
-            let latin = |_| bytes.iter().copied().map(char::from).collect();
-            return String::from_utf8(bytes.into()).unwrap_or_else(latin);
-        }
-    };
-    let units = bytes.chunks_exact(2).map(|pair| unit([pair[0], pair[1]]));
-    String::from_utf16_lossy(&units.collect::<Vec<_>>())
 }

@@ -30,6 +30,16 @@ fn a_file_reads_the_same_however_it_was_saved() {
 }
 
 #[test]
+fn another_encoding_is_refused_with_the_remedy() {
+    let unmarked = PLAIN.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [b"# sizes\ngro\xdf -t tag_bw\n".to_vec(), unmarked] {
+        perftest("-l -n 3")
+            .file("-b", &Scratch::new(bytes))
+            .fails(&["line 2", "save the file as UTF-8"]);
+    }
+}
+
+#[test]
 fn files_multiply_and_later_options_win() {
     let sizes = Scratch::new("a -s 16 -n 5\nb\n");
     let wanted = json!([

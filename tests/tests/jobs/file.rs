@@ -7,6 +7,10 @@ use ucp::job::{Job, NetworkFile};
 const PLAIN: &str = include_str!("networks/plain.json");
 const UNTIDY: &str = include_str!("networks/untidy.json");
 
+fn utf16(text: &str) -> [Vec<u8>; 2] {
+    [u16::to_le_bytes, u16::to_be_bytes].map(|order| text.encode_utf16().flat_map(order).collect())
+}
+
 #[test]
 fn a_plain_file_gives_its_hosts_by_rank() {
     let file = NetworkFile::parse(PLAIN.as_bytes()).unwrap();
@@ -28,13 +32,28 @@ fn however_it_was_typed_and_saved_it_reads_the_same() {
     for text in [PLAIN, UNTIDY] {
         for (mark, end) in [("", "\n"), ("\u{feff}", "\r\n"), ("", "\r\u{a0}")] {
             let text = format!("{mark}{}", text.replace('\n', end));
-            let little = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-            let big = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
+            let [little, big] = utf16(&format!("\u{feff}{}", &text[mark.len()..]));
             for bytes in [little, big, text.into_bytes()] {
                 assert_eq!(NetworkFile::parse(&bytes).unwrap(), expected);
             }
         }
     }
+}
+
+#[test]
+fn utf16_without_its_mark_is_refused_with_the_remedy() {
+    for bytes in utf16(PLAIN) {
+        assert_fails(NetworkFile::parse(&bytes), InvalidInput, "byte-order mark");
+    }
+}
+
+#[test]
+fn a_legacy_code_page_is_harmless_in_a_comment_and_refused_in_a_name() {
+    let latin1 = |text: &str| text.chars().map(|c| c as u8).collect::<Vec<_>>();
+    let file = NetworkFile::parse(&latin1(PLAIN)).unwrap();
+    assert_eq!(file.hosts()[0].hostname, "node-a");
+    let named = NetworkFile::parse(&latin1(&PLAIN.replace("192.0.2.7", "zürich")));
+    assert_fails(named, InvalidInput, r#"line 4 column 19: "hostname""#);
 }
 
 #[test]

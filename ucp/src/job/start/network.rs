@@ -1,5 +1,5 @@
-//! The network file: which host runs which rank. However an editor saved it, it reads the same, and
-//! whatever is wrong or ambiguous in it is named with its line.
+//! The network file: which host runs which rank. Whatever is wrong or ambiguous in it is named with
+//! its line.
 
 use crate::{Error, Result};
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
@@ -50,12 +50,21 @@ impl NetworkFile {
         Self::parse(&bytes).map_err(|cause| error!(InvalidInput, "{}: {cause}", path.display()))
     }
 
-    /// Checks a file's contents, which may be UTF-8 or UTF-16.
+    /// Checks a file's contents, which are UTF-8, or UTF-16 with its byte-order mark.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         if bytes.len() as u64 > MAX_FILE {
             return Err(error!(InvalidInput, "a network file has at most 256 MiB"));
         }
-        let text = decode(bytes);
+        let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+        if text.contains('\0') {
+            let remedy = "save it as UTF-8, or as UTF-16 with a byte-order mark";
+            return Err(error!(InvalidInput, "the file has NUL bytes; {remedy}"));
+        }
+        // Places are counted in line feeds, and text from a web page is indented with no-break spaces.
+        let text = text
+            .replace("\r\n", "\n")
+            .replace('\r', "\n")
+            .replace('\u{a0}', " ");
         let top: Fields<'_> =
             serde_json::from_str(&text).map_err(|cause| error!(InvalidInput, "{cause}"))?;
         let source = Source(&text);
@@ -101,22 +110,6 @@ impl NetworkFile {
     pub fn hosts(&self) -> &[Host] {
         &self.hosts
     }
-}
-
-/// The text, without byte-order marks. Bytes of a legacy code page can only be in a comment.
-fn decode(bytes: &[u8]) -> String {
-    let wide = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => wide(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => wide(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into(),
-    };
-    // Text pasted from a web page is indented with no-break spaces.
-    let text = text.trim_start_matches('\u{feff}').replace('\u{a0}', " ");
-    text.replace("\r\n", "\n").replace('\r', "\n")
 }
 
 /// An object's fields as they were written, repeats included.
