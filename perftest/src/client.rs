@@ -5,9 +5,9 @@ use crate::cpus;
 use crate::input::command::{Command, Mode};
 use crate::measure::meter::Figures;
 use crate::measure::rounds::Course;
-use crate::measure::{Peer, Route};
+use crate::measure::{Peer, Traffic};
 use crate::plan::{Job, Plan};
-use crate::report::Report;
+use crate::report::{Outcome, Report};
 use crate::supervise::{Event, Events, watch};
 use std::process::Child;
 use std::sync::{Arc, Barrier};
@@ -26,6 +26,7 @@ const TOUR_LIMIT: Duration = Duration::from_secs(14);
 pub fn run(command: &Command) -> Result<()> {
     let launched = Instant::now();
     let Plan { jobs, skipped } = Plan::new(command)?;
+    let jobs = Arc::new(jobs);
     let mut report = Report::new(command, &jobs)?;
     let threads = jobs.iter().map(|job| job.spec.threads).max().unwrap_or(1);
     let (mut cpus, mut child) = (command.cpus.clone().unwrap_or_default(), None);
@@ -53,7 +54,8 @@ pub fn run(command: &Command) -> Result<()> {
     skipped
         .into_iter()
         .for_each(|why| events.post(Event::Skipped(why)));
-    events.spawn(move |events| runner.run_all(&jobs, events))?;
+    let planned = jobs.clone();
+    events.spawn(move |events| runner.run_all(&planned, events))?;
 
     let deadline = bounded.then(|| launched + TOUR_LIMIT);
     let mut outcome = watch(&inbox, deadline, |event| report.show(event));
@@ -114,9 +116,8 @@ impl Runner {
                     )));
                     break;
                 }
-                events.post(Event::Begin(place + index, job.clone().into()));
-                let (figures, route) = self.run_one(job, events)?;
-                events.post(Event::Result(figures, route));
+                events.post(Event::Begin(place + index));
+                events.post(Event::Result(self.run_one(job, events)?.into()));
                 previous = started.elapsed();
             }
             place += sweep.len();
@@ -124,7 +125,7 @@ impl Runner {
         Ok(())
     }
 
-    fn run_one(&self, job: &Job, events: &Events) -> Result<(Figures, Route)> {
+    fn run_one(&self, job: &Job, events: &Events) -> Result<Outcome> {
         let spec = &job.spec;
         if let Some(control) = &self.control {
             control.send(0, &Message::Test(spec.given.clone()))?;
@@ -143,8 +144,14 @@ impl Runner {
                 events.alarm(),
             )
         })?;
-        let (figures, routes): (Vec<_>, Vec<_>) = threads.into_iter().unzip();
-        let route = routes.into_iter().reduce(Route::merge).unwrap_or_default();
-        Ok((Figures::combine(&figures), route))
+        let (figures, traffic): (Vec<_>, Vec<_>) = threads.into_iter().unzip();
+        Ok(Outcome {
+            job: job.clone(),
+            figures: Figures::combine(&figures),
+            traffic: traffic
+                .into_iter()
+                .reduce(Traffic::merge)
+                .unwrap_or_default(),
+        })
     }
 }

@@ -1,16 +1,16 @@
 //! Which CPUs the measuring threads run on.
 
+use rustix::io::Errno;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use ucs::{Error, Result, error};
+
+/// One more than the highest CPU that can be named.
+pub const LIMIT: usize = CpuSet::MAX_CPU;
 
 /// The CPUs that the calling thread may use.
 fn allowed() -> Vec<usize> {
-    // SAFETY: a CPU set is plain data, the call is told its size, and each index is within it.
-    unsafe {
-        let mut set: libc::cpu_set_t = std::mem::zeroed();
-        libc::sched_getaffinity(0, size_of_val(&set), &mut set);
-        let all = 0..libc::CPU_SETSIZE as usize;
-        all.filter(|&cpu| libc::CPU_ISSET(cpu, &set)).collect()
-    }
+    let set = sched_getaffinity(None).unwrap_or_default();
+    (0..LIMIT).filter(|&cpu| set.is_set(cpu)).collect()
 }
 
 /// Pins the calling thread, the `index`th of its side, to its turn of `cpus`, if there are any.
@@ -18,21 +18,16 @@ pub fn pin(cpus: &[usize], index: usize) -> Result<()> {
     let Some(&cpu) = cpus.iter().cycle().nth(index) else {
         return Ok(());
     };
-    // SAFETY: a CPU set is plain data, the call is told its size, and `CPU_SET` checks the index.
-    let failed = unsafe {
-        let mut set: libc::cpu_set_t = std::mem::zeroed();
-        libc::CPU_SET(cpu, &mut set);
-        libc::sched_setaffinity(0, size_of_val(&set), &set) != 0
-    };
-    match failed.then(std::io::Error::last_os_error) {
-        None => Ok(()),
-        Some(cause) if cause.raw_os_error() == Some(libc::EINVAL) => Err(error!(
+    let mut set = CpuSet::new();
+    set.set(cpu);
+    sched_setaffinity(None, &set).map_err(|cause| match cause {
+        Errno::INVAL => error!(
             InvalidInput,
             "-c: there is no CPU {cpu} to run on; this process may use {:?}",
             allowed()
-        )),
-        Some(cause) => Err(Error::os(format_args!("pin to CPU {cpu}"), cause)),
-    }
+        ),
+        _ => Error::os(format_args!("pin to CPU {cpu}"), cause.into()),
+    })
 }
 
 /// The CPUs of the client and of the server under `--local`.

@@ -1,9 +1,9 @@
 //! Keeps the main thread free while others measure, so that it can print, and end the process
 //! with the true cause whatever those threads are waiting for.
 
+use crate::measure::Alarm;
 use crate::measure::meter::Figures;
-use crate::measure::{Alarm, Route};
-use crate::plan::Job;
+use crate::report::Outcome;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
@@ -15,10 +15,10 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 /// What the main thread hears.
 pub enum Event {
     /// The job at this place in the plan starts.
-    Begin(usize, Box<Job>),
+    Begin(usize),
     /// A thread's figures so far, and the iterations that it will reach.
     Interim(usize, Figures, u64),
-    Result(Figures, Route),
+    Result(Box<Outcome>),
     Skipped(Error),
     /// This side's work has ended.
     Ended(Result<()>),

@@ -12,7 +12,8 @@ use std::process::Child;
 use std::time::{Duration, Instant};
 use ucs::{Error, Result, error};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long the other side has to accept, and to greet.
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// People start the server and the client in one line, and the server needs a moment.
 const STARTUP: Duration = Duration::from_secs(2);
 
@@ -46,7 +47,7 @@ pub fn connect(host: &str, command: &Command) -> Result<Socket> {
     loop {
         let mut cause = io::Error::other("it has no IPv6 address");
         for address in &addresses {
-            match TcpStream::connect_timeout(address, PATIENCE) {
+            match TcpStream::connect_timeout(address, TIMEOUT) {
                 Ok(stream) => {
                     return greet(watched(stream)?).map_err(|why| {
                         error!(Unreachable, "cannot use the server at {address}: {why}")
@@ -92,12 +93,12 @@ pub fn inherit() -> Result<Socket> {
 fn watched(stream: TcpStream) -> Result<Socket> {
     let socket = Socket::from(stream);
     let probes = TcpKeepalive::new()
-        .with_time(PATIENCE)
-        .with_interval(PATIENCE / 5);
+        .with_time(TIMEOUT)
+        .with_interval(TIMEOUT / 5);
     socket
         .set_tcp_nodelay(true)
         .and_then(|()| socket.set_tcp_keepalive(&probes))
-        .and_then(|()| socket.set_tcp_user_timeout(Some(PATIENCE * 3)))
+        .and_then(|()| socket.set_tcp_user_timeout(Some(TIMEOUT * 3)))
         .map_err(|cause| Error::os("set up the control connection", cause))?;
     Ok(socket)
 }
@@ -105,7 +106,7 @@ fn watched(stream: TcpStream) -> Result<Socket> {
 fn greet(mut socket: Socket) -> Result<Socket> {
     let mut theirs = [0; GREETING.len()];
     socket
-        .set_read_timeout(Some(PATIENCE))
+        .set_read_timeout(Some(TIMEOUT))
         .and_then(|()| socket.write_all(&GREETING))
         .and_then(|()| socket.read_exact(&mut theirs))
         .and_then(|()| socket.set_read_timeout(None))

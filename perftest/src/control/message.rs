@@ -1,23 +1,23 @@
 //! What client and server say to each other, and its wire form: a greeting with a version, then
-//! messages of bounded length that are parsed as untrusted.
+//! messages that are parsed as untrusted. Each is a bounded length of four bytes, and MessagePack.
 
+use serde::{Deserialize, Serialize};
 use std::io::{self, Read};
 use std::ops::Range;
-use ucs::codec::Reader;
-use ucs::{Result, error};
+use ucs::{Error, Result, error};
 
 /// The program's name, and then the version of these messages.
-pub const GREETING: [u8; 16] = *b"rucx_perftest\0\x01\0";
+pub const GREETING: [u8; 16] = *b"rucx_perftest\0\x02\0";
 const NAME_LEN: usize = 14;
 const MAX_LEN: usize = 64 << 10;
 
 /// One step of the conversation.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Message {
     /// Start the test that these options describe.
     Test(Vec<(char, String)>),
-    /// An address or a key.
-    Card(Vec<u8>),
+    /// The address of a worker, a lane or some memory, or a key.
+    Address(Vec<u8>),
     /// Get ready for these iterations.
     Round(Range<u64>),
     /// The sender has done what the other side waits for.
@@ -48,96 +48,33 @@ pub fn check_greeting(theirs: [u8; 16]) -> Result<()> {
 }
 
 impl Message {
+    /// Reports `cause`, or as much of it as fits.
+    pub fn failed(cause: &Error) -> Self {
+        Self::Failed(cause.to_string().chars().take(MAX_LEN / 5).collect())
+    }
+
     /// The bytes that carry it to the other side's `thread`.
     pub fn encode(&self, thread: usize) -> Result<Vec<u8>> {
-        let mut body = Vec::new();
-        let kind = match self {
-            Self::Test(options) => {
-                for (letter, text) in options {
-                    body.extend(u32::from(*letter).to_le_bytes());
-                    body.extend((text.len() as u32).to_le_bytes());
-                    body.extend(text.bytes());
-                }
-                0u16
-            }
-            Self::Card(bytes) => {
-                body.extend(bytes);
-                1
-            }
-            Self::Round(round) => {
-                body.extend(
-                    [round.start, round.end]
-                        .map(u64::to_le_bytes)
-                        .as_flattened(),
-                );
-                2
-            }
-            Self::Done => 3,
-            Self::End => 4,
-            Self::Bye => 5,
-            Self::Failed(why) => {
-                body.extend(why.bytes().take(MAX_LEN));
-                6
-            }
-        };
-        if body.len() > MAX_LEN {
-            return Err(error!(InvalidInput, "a test's options are at most 64 KiB"));
-        }
-        let (len, thread) = (body.len() as u32, thread as u16);
-        let head = [
-            &len.to_le_bytes()[..],
-            &kind.to_le_bytes(),
-            &thread.to_le_bytes(),
-        ];
-        Ok([head.concat(), body].concat())
+        let body = rmp_serde::to_vec(&(thread, self)).ok();
+        let body = body.filter(|body| body.len() <= MAX_LEN);
+        let body =
+            body.ok_or_else(|| error!(InvalidInput, "a test's options are at most 64 KiB"))?;
+        Ok([&(body.len() as u32).to_le_bytes()[..], &body].concat())
     }
 
     /// Reads the next message, and the thread that it is for.
     pub fn read(from: &mut impl Read) -> io::Result<(usize, Self)> {
-        let mut head = [0; 8];
-        from.read_exact(&mut head)?;
-        let [len @ .., k0, k1, t0, t1] = head;
+        let mut len = [0; 4];
+        from.read_exact(&mut len)?;
         let len = u32::from_le_bytes(len) as usize;
+        let refuse = |why| io::Error::other(format!("a message of {len} bytes is {why}"));
         if len > MAX_LEN {
-            return Err(io::Error::other(format!(
-                "a message of {len} bytes is too long"
-            )));
+            return Err(refuse("too long".into()));
         }
         let mut body = vec![0; len];
         from.read_exact(&mut body)?;
-        let message = Self::decode(u16::from_le_bytes([k0, k1]), &body);
-        Ok((
-            u16::from_le_bytes([t0, t1]).into(),
-            message.map_err(io::Error::other)?,
-        ))
+        rmp_serde::from_slice(&body).map_err(|cause| refuse(format!("malformed: {cause}")))
     }
-
-    fn decode(kind: u16, body: &[u8]) -> Result<Self> {
-        let mut reader = Reader::new("control message", body);
-        Ok(match kind {
-            0 => {
-                let mut options = Vec::new();
-                while !reader.rest().is_empty() {
-                    let letter = char::from_u32(reader.u32()?).unwrap_or_default();
-                    let len = reader.u32()? as usize;
-                    options.push((letter, printable(reader.bytes(len)?)));
-                }
-                Self::Test(options)
-            }
-            1 => Self::Card(body.into()),
-            2 => Self::Round(reader.u64()?..reader.u64()?),
-            3 => Self::Done,
-            4 => Self::End,
-            5 => Self::Bye,
-            6 => Self::Failed(printable(body)),
-            _ => return Err(error!(Malformed, "there is no message of kind {kind}")),
-        })
-    }
-}
-
-/// The other side's text may reach a terminal, so it carries no control characters.
-fn printable(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes).replace(char::is_control, " ")
 }
 
 #[cfg(test)]
@@ -148,7 +85,7 @@ mod tests {
     fn messages_read_back_and_cut_ones_are_errors() {
         for message in [
             Message::Test(vec![('t', "get".into()), ('✓', String::new())]),
-            Message::Card(vec![1, 2, 3]),
+            Message::Address(vec![1, 2, 3]),
             Message::Round(3..9),
             Message::Failed("why".into()),
             Message::Bye,

@@ -8,10 +8,11 @@ mod message;
 pub use message::Message;
 
 use crate::input::spec::MAX_THREADS;
+use parking_lot::{Mutex, MutexGuard};
 use socket2::Socket;
 use std::io::{ErrorKind, Write};
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use ucs::{Error, Result, error};
 
 /// The sides take turns, so only a broken one gets this far ahead.
@@ -48,14 +49,13 @@ impl Control {
 
     /// Sends `message` to the other side's `thread`.
     pub fn send(&self, thread: usize, message: &Message) -> Result<()> {
-        let sent = lock(&self.writer).write_all(&message.encode(thread)?);
+        let sent = self.writer.lock().write_all(&message.encode(thread)?);
         sent.map_err(|_| self.gone())
     }
 
     /// Tells the other side, if it is still there, that this one stops, and for what `cause` if any.
     pub fn leave(&self, cause: Option<&Error>) {
-        let last = cause.map_or(Message::Bye, |cause| Message::Failed(cause.to_string()));
-        let _ = self.send(0, &last);
+        let _ = self.send(0, &cause.map_or(Message::Bye, Message::failed));
     }
 
     /// The conversation of one pair of threads. Tests are announced on the first.
@@ -63,17 +63,13 @@ impl Control {
         Channel {
             control: self,
             thread,
-            inbox: lock(&self.inboxes[thread]),
+            inbox: self.inboxes[thread].lock(),
         }
     }
 
     fn gone(&self) -> Error {
         error!(PeerFailed, "the {} went away", self.other)
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn deliver(mut socket: Socket, other: &str, posts: &[SyncSender<Message>]) -> Result<()> {

@@ -6,7 +6,7 @@ use crate::input::spec::{Form, Spec};
 use crate::measure::meter::Meter;
 use crate::measure::one_sided::Access;
 use crate::measure::slots::Slots;
-use crate::measure::{Peer, Route};
+use crate::measure::{Carrier, Peer};
 use std::ops::Range;
 use ucs::codec::Reader;
 use ucs::memory::{Mapping, Rights};
@@ -74,10 +74,10 @@ impl Device {
         };
         let ours = register(&local, Rights::empty())?;
         let open = register(&exposed, Rights::all())?;
-        let mut card = (exposed.as_ptr() as u64).to_le_bytes().to_vec();
-        open.remote_key().write(&mut card);
-        let card = peer.exchange(card)?;
-        let mut reader = Reader::new("memory key", &card);
+        let mut place = (exposed.as_ptr() as u64).to_le_bytes().to_vec();
+        open.remote_key().write(&mut place);
+        let place = peer.exchange(place)?;
+        let mut reader = Reader::new("memory key", &place);
         let target = Target {
             link: port.link,
             rail: 0,
@@ -140,12 +140,8 @@ impl Device {
 }
 
 impl Access for Device {
-    fn progress(&mut self) -> Result<bool> {
-        self.port.progress()
-    }
-
-    fn route(&mut self) -> Result<Route> {
-        Ok(self.port.route(self.form.name()))
+    fn carrier(&mut self) -> &mut impl Carrier {
+        &mut self.port
     }
 
     fn write_local(&mut self, at: usize, bytes: &[u8]) -> Result<()> {
@@ -165,12 +161,6 @@ impl Access for Device {
     fn read_exposed(&self, at: usize, bytes: &mut [u8]) -> Result<()> {
         read_fresh(&self.exposed, at, bytes);
         Ok(())
-    }
-
-    fn exposed_word(&self) -> Result<u64> {
-        let mut word = [0; 8];
-        read_fresh(&self.exposed, 0, &mut word);
-        Ok(u64::from_ne_bytes(word))
     }
 
     fn put(&mut self, round: &Range<u64>, number: u64) -> Result<()> {

@@ -4,7 +4,7 @@
 use super::port::{Port, pages, read_fresh, touch};
 use crate::input::catalog::Operation;
 use crate::input::spec::{Form, Spec};
-use crate::measure::Route;
+use crate::measure::Carrier;
 use crate::measure::meter::Meter;
 use crate::measure::one_sided::Access;
 use crate::measure::slots::Slots;
@@ -43,6 +43,7 @@ macro_rules! on_word {
 impl Direct {
     pub fn new(mut port: Port, spec: &Spec, form: Form) -> Result<Self> {
         let slots = Slots::new(spec);
+        port.protocol = "direct";
         let len = slots.span().max(8);
         let file = SharedFile::create(c"rucx_perftest", len)?;
         let exposed = file.map(0, len, None).inspect(touch)?;
@@ -95,12 +96,8 @@ impl Direct {
 }
 
 impl Access for Direct {
-    fn progress(&mut self) -> Result<bool> {
-        self.port.progress()
-    }
-
-    fn route(&mut self) -> Result<Route> {
-        Ok(self.port.route("direct"))
+    fn carrier(&mut self) -> &mut impl Carrier {
+        &mut self.port
     }
 
     #[inline(always)]
@@ -125,7 +122,7 @@ impl Access for Direct {
     }
 
     #[inline(always)]
-    fn exposed_word(&self) -> Result<u64> {
+    fn exposed_word(&self, _: usize) -> Result<u64> {
         Ok(on_word!(self.exposed, |word| word.load(Acquire)))
     }
 

@@ -5,7 +5,7 @@ use crate::input::catalog::Pattern;
 use crate::input::spec::{Form, Spec};
 use crate::measure::meter::Meter;
 use crate::measure::slots::Slots;
-use crate::measure::{Bench, Role, Route, buffer};
+use crate::measure::{Bench, Carrier, Role, buffer};
 use std::ops::Range;
 use ucs::{Result, View};
 use uct::Header;
@@ -80,8 +80,8 @@ impl Frames {
 }
 
 impl Bench for Frames {
-    fn progress(&mut self) -> Result<bool> {
-        self.port.progress()
+    fn carrier(&mut self) -> &mut dyn Carrier {
+        &mut self.port
     }
 
     fn prepare(&mut self, round: &Range<u64>) -> Result<()> {
@@ -133,9 +133,5 @@ impl Bench for Frames {
             }
             _ => Ok(()),
         }
-    }
-
-    fn route(&mut self) -> Result<Route> {
-        Ok(self.port.route(self.form.name()))
     }
 }

@@ -35,8 +35,9 @@ pub fn check(spec: &Spec, alone: bool) -> Result<()> {
 /// Opens the lane and connects it to the peer's.
 pub fn open(spec: &Spec, peer: Peer<'_>) -> Result<Box<dyn Bench>> {
     let driver = driver(spec)?;
-    let port = Port::connect(&*driver, peer)?;
+    let mut port = Port::connect(&*driver, peer)?;
     let form = form(spec, driver.name(), port.lane.caps())?;
+    port.protocol = form.name();
     Ok(if spec.test.operation == Operation::ActiveMessage {
         Box::new(frames::Frames::new(port, spec, form, peer.role())?)
     } else if port.lane.caps().features.contains(Features::SHARED_MEMORY) {

@@ -1,6 +1,6 @@
 //! One lane with one link, driven the way a worker would drive it.
 
-use crate::measure::{Peer, Route, Spin};
+use crate::measure::{Carrier, Peer, Spin, Traffic};
 use std::time::Duration;
 use ucs::clock::Pacer;
 use ucs::codec::Reader;
@@ -114,6 +114,8 @@ pub struct Port {
     pub lane: Box<dyn Lane>,
     pub link: Link,
     pub inbox: Inbox,
+    /// What the report calls the way in which the test hands over its data.
+    pub protocol: &'static str,
     name: &'static str,
     pacer: Pacer,
 }
@@ -122,34 +124,20 @@ impl Port {
     pub fn connect(driver: &dyn Driver, peer: Peer<'_>) -> Result<Self> {
         let identity = Identity::generate()?;
         let mut lane = driver.open(&identity)?;
-        let mut card = Vec::new();
-        identity.write(&mut card);
-        card.extend(lane.address());
-        let card = peer.exchange(card)?;
-        let mut reader = Reader::new("lane address", &card);
+        let mut address = Vec::new();
+        identity.write(&mut address);
+        address.extend(lane.address());
+        let address = peer.exchange(address)?;
+        let mut reader = Reader::new("lane address", &address);
         let link = lane.connect(&Identity::read(&mut reader)?, reader.rest(), 0)?;
         Ok(Self {
             lane,
             link,
             inbox: Inbox::default(),
+            protocol: "",
             name: driver.name(),
             pacer: Pacer::default(),
         })
-    }
-
-    /// One turn of the lane. Says whether anything happened.
-    #[inline]
-    pub fn progress(&mut self) -> Result<bool> {
-        if self.inbox.unwritten {
-            self.lane.push(&mut self.inbox);
-        }
-        let mut events = self.lane.poll(&mut self.inbox);
-        if self.pacer.due() {
-            let is_readable = |fd| ucs::event::wait_readable(fd, Some(Duration::ZERO));
-            let readable = self.lane.descriptor().is_some_and(is_readable);
-            events += self.lane.service(&mut self.inbox, readable);
-        }
-        self.inbox.failure.take().map_or(Ok(events > 0), Err)
     }
 
     /// Turns the lane until `done` holds.
@@ -189,13 +177,28 @@ impl Port {
         }
         Ok(())
     }
+}
 
-    /// The route of a test that hands the lane its data as `how` says.
-    pub fn route(&self, how: &str) -> Route {
-        Route {
+impl Carrier for Port {
+    #[inline]
+    fn progress(&mut self) -> Result<bool> {
+        if self.inbox.unwritten {
+            self.lane.push(&mut self.inbox);
+        }
+        let mut events = self.lane.poll(&mut self.inbox);
+        if self.pacer.due() {
+            let is_readable = |fd| ucs::event::wait_readable(fd, Some(Duration::ZERO));
+            let readable = self.lane.descriptor().is_some_and(is_readable);
+            events += self.lane.service(&mut self.inbox, readable);
+        }
+        self.inbox.failure.take().map_or(Ok(events > 0), Err)
+    }
+
+    fn traffic(&self) -> Traffic {
+        Traffic {
             lane: self.name.into(),
             used: Vec::new(),
-            ranges: vec![(how.into(), 0)],
+            ranges: vec![(self.protocol.into(), 0)],
         }
     }
 }

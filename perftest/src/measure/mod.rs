@@ -3,10 +3,10 @@
 pub mod meter;
 pub mod one_sided;
 pub mod rounds;
-mod route;
 pub mod slots;
+mod traffic;
 
-pub use route::{Route, Usage};
+pub use traffic::{Traffic, Usage};
 
 use crate::control::{Channel, Message};
 use meter::Meter;
@@ -16,9 +16,9 @@ use ucs::Result;
 /// Ends the run from a callback, since a receive does not notice that its sender has failed.
 pub type Alarm = Box<dyn FnOnce(ucs::Error) + Send>;
 
-/// One thread's end of one test. Iterations are numbered from zero, warm-up included.
-pub trait Bench {
-    /// Lets the layer work once, and says whether there was anything to do.
+/// What a test's data goes through: a lane, or a worker.
+pub trait Carrier {
+    /// Lets it work once, and says whether there was anything to do.
     fn progress(&mut self) -> Result<bool>;
 
     /// Waits briefly while the other side works on its own.
@@ -26,6 +26,14 @@ pub trait Bench {
         spin.turn(self.progress()?);
         Ok(())
     }
+
+    /// The way that the data has taken so far.
+    fn traffic(&self) -> Traffic;
+}
+
+/// One thread's end of one test. Iterations are numbered from zero, warm-up included.
+pub trait Bench {
+    fn carrier(&mut self) -> &mut dyn Carrier;
 
     /// Sets the buffers up for `round`, on both sides.
     fn prepare(&mut self, round: &Range<u64>) -> Result<()>;
@@ -38,9 +46,6 @@ pub trait Bench {
 
     /// Under `--verify`, compares what `round` delivered to this side.
     fn check(&mut self, round: &Range<u64>) -> Result<()>;
-
-    /// The way that the data has taken so far.
-    fn route(&mut self) -> Result<Route>;
 }
 
 /// Who is at the other end of a test.
@@ -60,9 +65,9 @@ impl Peer<'_> {
         let (Self::Server(channel) | Self::Client(channel)) = self else {
             return Ok(ours);
         };
-        channel.send(&Message::Card(ours))?;
+        channel.send(&Message::Address(ours))?;
         match channel.receive()? {
-            Message::Card(theirs) => Ok(theirs),
+            Message::Address(theirs) => Ok(theirs),
             _ => Err(channel.out_of_turn()),
         }
     }
@@ -88,14 +93,14 @@ pub struct Role {
 pub struct Spin(u32);
 
 impl Spin {
-    const PATIENCE: u32 = 1024;
+    const YIELD_AFTER: u32 = 1024;
     const THEN_EVERY: u32 = 32;
 
     /// Counts a turn, and gives the CPU away after many that were not `busy`.
     #[inline(always)]
     pub fn turn(&mut self, busy: bool) {
         self.0 = if busy { 0 } else { self.0 + 1 };
-        if self.0 == Self::PATIENCE {
+        if self.0 == Self::YIELD_AFTER {
             self.0 -= Self::THEN_EVERY;
             std::thread::yield_now();
         }

@@ -5,7 +5,7 @@
 
 use super::meter::Meter;
 use super::slots::{Slots, marker};
-use super::{Bench, Role, Route, Spin};
+use super::{Bench, Carrier, Role, Spin};
 use crate::input::catalog::{Operation, Pattern};
 use crate::input::spec::Spec;
 use std::ops::Range;
@@ -13,17 +13,7 @@ use ucs::{Result, error};
 
 /// One layer's way to reach the peer's exposed memory.
 pub trait Access {
-    /// As [`Bench::progress`].
-    fn progress(&mut self) -> Result<bool>;
-
-    /// As [`Bench::idle`].
-    fn idle(&mut self, spin: &mut Spin) -> Result<()> {
-        spin.turn(self.progress()?);
-        Ok(())
-    }
-
-    /// As [`Bench::route`].
-    fn route(&mut self) -> Result<Route>;
+    fn carrier(&mut self) -> &mut impl Carrier;
 
     /// Copies `bytes` into the local buffer.
     fn write_local(&mut self, at: usize, bytes: &[u8]) -> Result<()>;
@@ -37,8 +27,12 @@ pub trait Access {
     /// Copies out of the exposed memory, afresh on every call.
     fn read_exposed(&self, at: usize, bytes: &mut [u8]) -> Result<()>;
 
-    /// The first word of the exposed memory.
-    fn exposed_word(&self) -> Result<u64>;
+    /// The first word of the exposed memory, which has `size` bytes: 4 or 8.
+    fn exposed_word(&self, size: usize) -> Result<u64> {
+        let (mut narrow, mut wide) = ([0; 4], [0; 8]);
+        self.read_exposed(0, if size == 4 { &mut narrow } else { &mut wide })?;
+        Ok(u64::from(u32::from_ne_bytes(narrow)) | u64::from_ne_bytes(wide))
+    }
 
     /// Puts message `number` of `round`, and waits until its buffer is free.
     fn put(&mut self, round: &Range<u64>, number: u64) -> Result<()>;
@@ -126,7 +120,7 @@ impl<A: Access + 'static> OneSided<A> {
         let (mut spin, mut seen) = (Spin::default(), [0]);
         loop {
             let arrived = if self.operation == Operation::Add {
-                self.access.exposed_word()? == (number + 1) & self.mask
+                self.access.exposed_word(self.slots.size)? == (number + 1) & self.mask
             } else {
                 self.access.read_exposed(last, &mut seen)?;
                 seen[0] == marker(number)
@@ -134,7 +128,7 @@ impl<A: Access + 'static> OneSided<A> {
             if arrived {
                 return Ok(());
             }
-            spin.turn(self.access.progress()?);
+            spin.turn(self.access.carrier().progress()?);
         }
     }
 
@@ -170,12 +164,8 @@ fn wrong_word(what: &str, found: u64, wanted: u64) -> ucs::Error {
 }
 
 impl<A: Access + 'static> Bench for OneSided<A> {
-    fn progress(&mut self) -> Result<bool> {
-        self.access.progress()
-    }
-
-    fn idle(&mut self, spin: &mut Spin) -> Result<()> {
-        self.access.idle(spin)
+    fn carrier(&mut self) -> &mut dyn Carrier {
+        self.access.carrier()
     }
 
     fn prepare(&mut self, round: &Range<u64>) -> Result<()> {
@@ -233,14 +223,13 @@ impl<A: Access + 'static> Bench for OneSided<A> {
                 self.access.read_exposed(0, &mut found)?;
                 self.slots.check(round, &found)
             }
-            _ => match (self.access.exposed_word()?, round.end & self.mask) {
+            _ => match (
+                self.access.exposed_word(self.slots.size)?,
+                round.end & self.mask,
+            ) {
                 (found, wanted) if found == wanted => Ok(()),
                 (found, wanted) => Err(wrong_word("the atomics left", found, wanted)),
             },
         }
-    }
-
-    fn route(&mut self) -> Result<Route> {
-        self.access.route()
     }
 }

@@ -3,7 +3,7 @@
 
 use super::meter::{Figures, Meter};
 use super::slots::Slots;
-use super::{Alarm, Bench, Peer, Route, Spin};
+use super::{Alarm, Bench, Peer, Spin, Traffic};
 use crate::control::{Channel, Message};
 use crate::input::catalog::{Layer, Pattern};
 use crate::input::spec::Spec;
@@ -25,9 +25,8 @@ fn open(spec: &Spec, peer: Peer<'_>, alarm: Alarm) -> Result<Box<dyn Bench>> {
 
 /// Shared memory is promised freely and runs out only when touched, which kills the process.
 fn check_memory(spec: &Spec) -> Result<()> {
-    // SAFETY: `sysconf` has no precondition.
-    let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) } as usize;
-    let total = pages.saturating_mul(ucs::memory::page_size());
+    let machine = rustix::system::sysinfo();
+    let total = (machine.totalram as usize).saturating_mul(machine.mem_unit as usize);
     let message = spec.extent();
     if message.saturating_mul(2 * spec.threads) > total {
         return Err(error!(
@@ -52,7 +51,7 @@ pub struct Course<'a> {
 
 impl Course<'_> {
     /// Runs the client's side.
-    pub fn lead(&self, peer: Peer<'_>, alarm: Alarm) -> Result<(Figures, Route)> {
+    pub fn lead(&self, peer: Peer<'_>, alarm: Alarm) -> Result<(Figures, Traffic)> {
         let spec = self.spec;
         let mut leader = Leader {
             bench: open(spec, peer, alarm)?,
@@ -69,16 +68,16 @@ impl Course<'_> {
                 count
             }
         };
-        let before = leader.bench.route()?;
+        let before = leader.bench.carrier().traffic();
         self.start.wait();
         let figures = leader.run(count, &mut |figures| (self.report)(figures, count))?;
-        let route = leader.bench.route()?.since(&before);
+        let traffic = leader.bench.carrier().traffic().since(&before);
         if let Peer::Server(channel) = peer {
             // No progress from here on: the server may already be closing.
             channel.send(&Message::End)?;
             channel.receive()?;
         }
-        Ok((figures, route))
+        Ok((figures, traffic))
     }
 }
 
@@ -152,7 +151,7 @@ fn await_done(channel: &Channel<'_>, bench: &mut dyn Bench) -> Result<()> {
 
 fn next(channel: &Channel<'_>, bench: &mut dyn Bench) -> Result<Message> {
     let mut spin = Spin::default();
-    channel.receive_while(|| bench.idle(&mut spin))
+    channel.receive_while(|| bench.carrier().idle(&mut spin))
 }
 
 /// Runs the server's side.

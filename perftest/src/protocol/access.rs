@@ -7,7 +7,7 @@ use crate::input::spec::Spec;
 use crate::measure::meter::Meter;
 use crate::measure::one_sided::Access;
 use crate::measure::slots::Slots;
-use crate::measure::{Peer, Route, Spin};
+use crate::measure::{Carrier, Peer};
 use std::collections::VecDeque;
 use std::ops::Range;
 use ucp::{AtomicOp, Region, RemoteRegion, Result, Word};
@@ -79,17 +79,8 @@ impl<M: Threading> Remote<M> {
 }
 
 impl<M: Threading> Access for Remote<M> {
-    #[inline]
-    fn progress(&mut self) -> Result<bool> {
-        self.side.progress()
-    }
-
-    fn idle(&mut self, spin: &mut Spin) -> Result<()> {
-        self.side.idle(spin)
-    }
-
-    fn route(&mut self) -> Result<Route> {
-        self.side.route()
+    fn carrier(&mut self) -> &mut impl Carrier {
+        &mut self.side
     }
 
     #[inline(always)]
@@ -108,21 +99,6 @@ impl<M: Threading> Access for Remote<M> {
     #[inline(always)]
     fn read_exposed(&self, at: usize, bytes: &mut [u8]) -> Result<()> {
         self.exposed.read(at, bytes)
-    }
-
-    /// Only read between rounds, when no atomic is under way.
-    fn exposed_word(&self) -> Result<u64> {
-        let (mut narrow, mut wide) = ([0; 4], [0; 8]);
-        match self.slots.size {
-            4 => self
-                .exposed
-                .read(0, &mut narrow)
-                .map(|()| u32::from_ne_bytes(narrow).into()),
-            _ => self
-                .exposed
-                .read(0, &mut wide)
-                .map(|()| u64::from_ne_bytes(wide)),
-        }
     }
 
     #[inline(always)]

@@ -6,11 +6,12 @@ use super::messages::{HANDLER, Inbox, header, wrong_length};
 use super::side::{Side, Threading};
 use crate::input::spec::Spec;
 use crate::measure::slots::Slots;
+use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use ucp::{Message, RegionPart, Request, Result};
 
 /// What the handler leaves for the test's loop: a fetch under way, or what was wrong.
@@ -63,12 +64,8 @@ impl<M: Threading> Handler<M> {
         } else {
             return;
         };
-        self.chores().push_back(chore);
+        self.chores.lock().push_back(chore);
         self.has_chores.store(true, Relaxed);
-    }
-
-    fn chores(&self) -> MutexGuard<'_, VecDeque<Chore<M>>> {
-        self.chores.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Waits until `count` messages have come, with their data.
@@ -79,7 +76,7 @@ impl<M: Threading> Handler<M> {
             if !self.has_chores.load(Relaxed) {
                 return Ok(());
             }
-            let oldest = self.chores().pop_front();
+            let oldest = self.chores.lock().pop_front();
             match oldest
                 .transpose()?
                 .map(|fetch| fetch.wait().0)

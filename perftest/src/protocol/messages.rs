@@ -7,7 +7,7 @@ use crate::input::catalog::{Operation, Pattern};
 use crate::input::spec::Spec;
 use crate::measure::meter::Meter;
 use crate::measure::slots::Slots;
-use crate::measure::{Bench, Role, Route, Spin};
+use crate::measure::{Bench, Carrier, Role};
 use std::ops::Range;
 use ucp::{Am, Result, Scope, Source};
 
@@ -107,12 +107,8 @@ fn send<M: Threading>(
 }
 
 impl<M: Threading, I: Inbox<M>> Bench for TwoSided<M, I> {
-    fn progress(&mut self) -> Result<bool> {
-        self.side.progress()
-    }
-
-    fn idle(&mut self, spin: &mut Spin) -> Result<()> {
-        self.side.idle(spin)
+    fn carrier(&mut self) -> &mut dyn Carrier {
+        &mut self.side
     }
 
     fn prepare(&mut self, round: &Range<u64>) -> Result<()> {
@@ -170,9 +166,5 @@ impl<M: Threading, I: Inbox<M>> Bench for TwoSided<M, I> {
             true => self.slots.check(round, &self.inbox.contents()),
             false => Ok(()),
         }
-    }
-
-    fn route(&mut self) -> Result<Route> {
-        self.side.route()
     }
 }

@@ -4,7 +4,7 @@ use super::active::Handler;
 use crate::input::catalog::Operation;
 use crate::input::spec::Spec;
 use crate::measure::meter::Meter;
-use crate::measure::{Alarm, Peer, Route, Spin, Usage};
+use crate::measure::{Alarm, Carrier, Peer, Spin, Traffic, Usage};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -75,19 +75,6 @@ impl<M: Threading> Side<M> {
         })
     }
 
-    #[inline]
-    pub fn progress(&self) -> Result<bool> {
-        Ok(self.worker.progress() > 0)
-    }
-
-    pub fn idle(&self, spin: &mut Spin) -> Result<()> {
-        match self.progress()? {
-            false if self.sleeps => self.worker.wait(Some(Instant::now() + NAP)),
-            busy => spin.turn(busy),
-        }
-        Ok(())
-    }
-
     /// Makes progress until `done` holds. Under `-E sleep` it sleeps at once, without spinning first.
     #[inline(always)]
     pub fn wait(&self, mut done: impl FnMut() -> bool) -> Result<()> {
@@ -95,7 +82,7 @@ impl<M: Threading> Side<M> {
             return self.worker.progress_until(None, done);
         }
         while !done() {
-            if !self.progress()? {
+            if self.worker.progress() == 0 {
                 self.worker.wait(None);
             }
         }
@@ -126,8 +113,23 @@ impl<M: Threading> Side<M> {
             },
         )
     }
+}
 
-    pub fn route(&self) -> Result<Route> {
+impl<M: Threading> Carrier for Side<M> {
+    #[inline]
+    fn progress(&mut self) -> Result<bool> {
+        Ok(self.worker.progress() > 0)
+    }
+
+    fn idle(&mut self, spin: &mut Spin) -> Result<()> {
+        match self.progress()? {
+            false if self.sleeps => self.worker.wait(Some(Instant::now() + NAP)),
+            busy => spin.turn(busy),
+        }
+        Ok(())
+    }
+
+    fn traffic(&self) -> Traffic {
         let lane = self.endpoint.lane().unwrap_or_default();
         let counters = self.worker.counters();
         let counts = counters.iter().filter(|count| count.0 == self.counted);
@@ -144,12 +146,12 @@ impl<M: Threading> Side<M> {
             .iter()
             .filter(|plan| plan.name() == lane);
         let ranges = plans.flat_map(|plan| plan.ranges(self.counted, Memory::Library));
-        Ok(Route {
+        Traffic {
             lane: lane.into(),
             used: used.collect(),
             ranges: ranges
                 .map(|(sizes, protocol)| (protocol.to_string(), *sizes.start()))
                 .collect(),
-        })
+        }
     }
 }

@@ -18,27 +18,12 @@ pub fn document(outcomes: &[Outcome], skipped: &[Error], failure: Option<&Error>
     })
 }
 
-fn result(
-    Outcome {
-        job,
-        figures,
-        route,
-    }: &Outcome,
-) -> Value {
-    let spec = &job.spec;
+fn result(outcome: &Outcome) -> Value {
+    let (spec, figures, traffic) = (&outcome.job.spec, &outcome.figures, &outcome.traffic);
     let nanoseconds = |seconds: f64| (seconds * 1e12).round() / 1e3;
-    let counters = route.used.iter().map(|usage| {
-        json!({
-            "protocol": usage.protocol,
-            "operations": usage.operations,
-            "bytes": usage.bytes,
-            "fragments": usage.fragments,
-            "queued": usage.queued,
-        })
-    });
     json!({
         "test": spec.test.name,
-        "batch": job.names,
+        "batch": outcome.job.names,
         "layer": match spec.test.layer {
             Layer::Lane => "uct",
             Layer::Protocol => "ucp",
@@ -55,8 +40,8 @@ fn result(
         "percentile_samples": figures.samples,
         "messages_per_second": figures.overall.rate,
         "bytes_per_second": figures.overall.rate * spec.size as f64,
-        "lane": route.lane,
-        "protocol": route.protocol(spec.size),
-        "counters": counters.collect::<Vec<_>>(),
+        "lane": traffic.lane,
+        "protocol": traffic.protocol(spec.size),
+        "counters": traffic.used,
     })
 }

@@ -8,14 +8,15 @@ mod table;
 pub use table::banner;
 
 use crate::input::command::{Command, Format};
-use crate::measure::Route;
+use crate::measure::Traffic;
 use crate::measure::meter::Figures;
 use crate::plan::Job;
 use crate::supervise::Event;
-use progress::Progress;
+use indicatif::ProgressBar;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Write;
+use std::path::Path;
 use table::Table;
 use ucs::{Error, Result};
 
@@ -28,43 +29,50 @@ pub fn print(line: impl Display) -> Result<()> {
         .map_err(|cause| ucs::error!(Io, "cannot write the results: {cause}"))
 }
 
-/// Writes a line to standard error, if that is possible.
+/// Writes a line to standard error, if that is possible. It may quote the other side or a file, so
+/// its control characters are kept from the terminal.
 pub fn note(line: impl Display) {
+    let line = line.to_string().replace(char::is_control, " ");
     let _ = std::io::stderr().write_all(format!("rucx_perftest: {line}\n").as_bytes());
 }
 
 /// A finished test.
 pub struct Outcome {
-    job: Job,
-    figures: Figures,
-    route: Route,
+    pub job: Job,
+    pub figures: Figures,
+    pub traffic: Traffic,
 }
 
 /// The results of a run, printed as they come where the format allows.
 pub struct Report<'a> {
     command: &'a Command,
+    jobs: &'a [Job],
     table: Option<Table<'a>>,
-    progress: Progress,
-    running: Option<Box<Job>>,
+    /// The job that has begun and not ended, and its progress.
+    running: Option<(&'a Job, ProgressBar)>,
     outcomes: Vec<Outcome>,
     skipped: Vec<Error>,
 }
 
+fn unwritable(path: &Path) -> impl Fn(std::io::Error) -> Error {
+    |cause| Error::os(format_args!("write {}", path.display()), cause)
+}
+
 impl<'a> Report<'a> {
     /// A report on `jobs`. A plot that cannot be written is an error now, not after them.
-    pub fn new(command: &'a Command, jobs: &[Job]) -> Result<Self> {
+    pub fn new(command: &'a Command, jobs: &'a [Job]) -> Result<Self> {
         if let Some(path) = &command.plot {
             let existed = path.symlink_metadata().is_ok();
             let opened = File::options().append(true).create(true).open(path);
-            opened.map_err(|cause| Error::os(format_args!("write {}", path.display()), cause))?;
+            opened.map_err(unwritable(path))?;
             if !existed {
                 let _ = std::fs::remove_file(path);
             }
         }
         Ok(Self {
             command,
+            jobs,
             table: (command.format != Format::Json).then(|| Table::new(command, jobs)),
-            progress: Progress::new(jobs.len()),
             running: None,
             outcomes: Vec::new(),
             skipped: Vec::new(),
@@ -72,30 +80,26 @@ impl<'a> Report<'a> {
     }
 
     pub fn show(&mut self, event: Event) -> Result<()> {
-        self.progress.clear();
         let table = self.table.as_mut();
         match (event, self.running.take()) {
-            (Event::Begin(place, job), _) => {
-                table.map_or(Ok(()), |table| table.begin(&job))?;
-                self.progress.begin(place, &job);
-                self.running = Some(job);
+            (Event::Begin(place), None) => {
+                let job = &self.jobs[place];
+                table.map_or(Ok(()), |table| table.begin(job))?;
+                self.running = Some((job, progress::bar(&job.spec, place, self.jobs.len())));
             }
-            (Event::Interim(thread, figures, total), Some(job)) => {
-                table.map_or(Ok(()), |table| table.interim(&job, thread, &figures))?;
-                self.progress
-                    .advance(figures.iterations as f64 / total as f64);
-                self.running = Some(job);
+            (Event::Interim(thread, figures, total), Some((job, bar))) => {
+                bar.suspend(|| table.map_or(Ok(()), |it| it.interim(job, thread, &figures)))?;
+                bar.set_length(total);
+                bar.set_position(figures.iterations);
+                self.running = Some((job, bar));
             }
-            (Event::Result(figures, route), Some(job)) => {
-                let outcome = Outcome {
-                    job: *job,
-                    figures,
-                    route,
-                };
+            (Event::Result(outcome), running) => {
+                drop(running);
                 table.map_or(Ok(()), |table| table.result(&outcome))?;
-                self.outcomes.push(outcome);
+                self.outcomes.push(*outcome);
             }
-            (Event::Skipped(why), _) => {
+            (Event::Skipped(why), running) => {
+                drop(running);
                 note(format_args!("skipped {why}"));
                 self.skipped.push(why);
             }
@@ -105,19 +109,16 @@ impl<'a> Report<'a> {
     }
 
     /// Writes what waits for the end. The results that came before a `failure` are kept.
-    pub fn finish(mut self, failure: Option<&Error>) -> Result<()> {
-        self.progress.clear();
+    pub fn finish(self, failure: Option<&Error>) -> Result<()> {
+        drop(self.running);
         if self.command.format == Format::Json {
-            print(format_args!(
-                "{:#}",
-                json::document(&self.outcomes, &self.skipped, failure)
-            ))?;
+            let document = json::document(&self.outcomes, &self.skipped, failure);
+            print(format_args!("{document:#}"))?;
         }
         match &self.command.plot {
-            Some(path) if !self.outcomes.is_empty() => {
-                std::fs::write(path, plot::draw(&self.outcomes))
-                    .map_err(|cause| Error::os(format_args!("write {}", path.display()), cause))
-            }
+            Some(path) if !self.outcomes.is_empty() => plot::draw(&self.outcomes)
+                .and_then(|svg| std::fs::write(path, svg))
+                .map_err(unwritable(path)),
             _ => Ok(()),
         }
     }

@@ -7,6 +7,7 @@ use crate::input::command::{Command, Format, Mode};
 use crate::input::spec::{Form, Spec};
 use crate::measure::meter::Figures;
 use crate::plan::Job;
+use indicatif::HumanCount;
 use ucs::Result;
 use ucs::settings::format_size;
 
@@ -109,10 +110,10 @@ impl<'a> Table<'a> {
         let Outcome {
             job,
             figures,
-            route,
+            traffic,
         } = outcome;
-        let (lane, size) = (&route.lane, job.spec.size);
-        let protocol = route.protocol(size);
+        let (lane, size) = (&traffic.lane, job.spec.size);
+        let protocol = traffic.protocol(size);
         if self.sweep && self.csv {
             let (title, row) = (quoted(&job.title()), self.cells(job, figures).join(","));
             return print(format_args!("{title},{size},{row},{lane},{protocol}"));
@@ -130,13 +131,13 @@ impl<'a> Table<'a> {
         };
         print(self.row(job, &stage, figures))?;
         let mut way = format!("lane {lane}");
-        for usage in &route.used {
+        for usage in &traffic.used {
             way += &format!(
                 "; {}: {} operations, {} fragments, {} queued",
                 usage.protocol, usage.operations, usage.fragments, usage.queued
             );
         }
-        if route.used.is_empty() {
+        if traffic.used.is_empty() {
             way += &format!("; {protocol}");
         }
         if job.spec.verify {
@@ -205,7 +206,7 @@ impl<'a> Table<'a> {
         let time = |seconds: f64| format!("{:.3}", seconds * 1e6);
         let bandwidth = |rate: f64| format!("{:.2}", rate * job.spec.size as f64 / MEBIBYTE);
         let count = |count: f64| match self.command.separators && !self.csv {
-            true => grouped(&format!("{count:.0}")),
+            true => HumanCount(count.round_ties_even() as u64).to_string(),
             false => format!("{count:.0}"),
         };
         let (recent, overall) = (figures.recent, figures.overall);
@@ -231,15 +232,6 @@ fn sweep_header(job: &Job) -> String {
     )
 }
 
-fn grouped(digits: &str) -> String {
-    let groups = digits
-        .as_bytes()
-        .rchunks(3)
-        .rev()
-        .map(String::from_utf8_lossy);
-    groups.collect::<Vec<_>>().join(",")
-}
-
 fn quoted(field: &str) -> String {
     match field.contains([',', '"', '\n']) {
         true => format!("\"{}\"", field.replace('"', "\"\"")),
@@ -252,11 +244,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn thousands_are_grouped_and_fields_quoted() {
-        assert_eq!(
-            ["7", "1000", "123456"].map(grouped),
-            ["7", "1,000", "123,456"]
-        );
+    fn fields_are_quoted() {
         assert_eq!(["a", "a,\"b"].map(quoted), ["a", "\"a,\"\"b\""]);
     }
 }

@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
 const ENDLESS: &str = "-n 1000000000000 -w 0";
-const GREETING: &[u8] = b"rucx_perftest\0\x01\0";
+const GREETING: &[u8] = b"rucx_perftest\0\x02\0";
 
 fn await_first_interval(client: &Running) {
     wait_for("a test to run", || {
@@ -49,12 +49,18 @@ fn the_signal_that_killed_a_local_server_is_named() {
 #[test]
 fn a_server_that_is_none_or_stops_early_is_reported() {
     let oversized = [GREETING, &[0xff; 8]].concat();
+    let message = |body: &[u8]| [GREETING, &(body.len() as u32).to_le_bytes(), body].concat();
+    let unknown = message(b"\x92\0\xa4Nope");
+    let escape = message(b"\x92\0\x81\xa6Failed\xa5a\x1b[2J");
     for (answer, cause) in [
         (&b""[..], "hung up before its greeting"),
         (b"HTTP/1.1 400 Bad Request\r\n", "not rucx_perftest"),
         (b"rucx_perftest\0\x09\0", "version 9"),
         (GREETING, "the server went away"),
         (&oversized, "too long"),
+        (b"rucx_perftest\0\x01\0", "version 1 of"),
+        (&unknown, "malformed: unknown variant `Nope`"),
+        (&escape, "the server failed: a [2J"),
     ] {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let port = listener.local_addr().unwrap().port();

@@ -2,7 +2,7 @@
 
 /// The lane and protocols of a test.
 #[derive(Clone, Debug, Default)]
-pub struct Route {
+pub struct Traffic {
     pub lane: String,
     /// The protocols that ran, the busiest first.
     pub used: Vec<Usage>,
@@ -10,8 +10,8 @@ pub struct Route {
     pub ranges: Vec<(String, usize)>,
 }
 
-/// What one protocol has carried.
-#[derive(Clone, Debug, Default)]
+/// What one protocol has carried. The JSON results hold it under these names.
+#[derive(Clone, Debug, Default, serde::Serialize)]
 pub struct Usage {
     pub protocol: String,
     pub operations: u64,
@@ -20,7 +20,7 @@ pub struct Usage {
     pub queued: u64,
 }
 
-impl Route {
+impl Traffic {
     /// This, without what the counters showed `before`.
     pub fn since(self, before: &Self) -> Self {
         self.fold(before, u64::wrapping_sub)
