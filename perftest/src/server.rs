@@ -2,7 +2,7 @@
 
 use crate::control::{Control, Message, dial};
 use crate::input::command::{Command, Mode};
-use crate::input::spec::Draft;
+use crate::input::spec::{Draft, Spec};
 use crate::measure::rounds;
 use crate::report;
 use crate::supervise::{Event, Events, watch};
@@ -22,7 +22,7 @@ pub fn run(command: &Command) -> Result<()> {
     let (ours, cpus) = (control.clone(), command.cpus.clone().unwrap_or_default());
     events.spawn(move |events| {
         loop {
-            let spec = next_test(&ours)?.finish()?;
+            let spec = next_test(&ours)?;
             if !local {
                 report::print(report::banner(&spec))?;
             }
@@ -37,14 +37,12 @@ pub fn run(command: &Command) -> Result<()> {
         .inspect_err(|cause| control.leave(Some(cause)))
 }
 
-fn next_test(control: &Control) -> Result<Draft> {
+fn next_test(control: &Control) -> Result<Spec> {
     let channel = control.channel(0);
     let Message::Test(options) = channel.receive()? else {
         return Err(channel.out_of_turn());
     };
     let mut draft = Draft::default();
-    for (letter, text) in options {
-        draft.set(letter, &text)?;
-    }
-    Ok(draft)
+    draft.extend(&options)?;
+    draft.finish()
 }

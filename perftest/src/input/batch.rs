@@ -53,9 +53,7 @@ pub fn expand(base: &Draft, files: &[PathBuf]) -> Result<Vec<Entry>> {
                 let mut entry = entry.clone();
                 entry.names.extend_from_slice(&line.names);
                 entry.places.extend_from_slice(&line.places);
-                for (letter, text) in &line.draft.given {
-                    entry.draft.set(*letter, text)?;
-                }
+                entry.draft.extend(&line.draft.given)?;
                 product.push(entry);
             }
         }

@@ -139,6 +139,11 @@ impl Draft {
         Ok(())
     }
 
+    /// Sets each of the options that another draft was `given`.
+    pub fn extend(&mut self, given: &[(char, String)]) -> Result<()> {
+        given.iter().try_for_each(|it| self.set(it.0, &it.1))
+    }
+
     fn lack(&mut self, letter: char, text: &str, what: &str) {
         let option = format!("-{letter} {text}");
         let message = format!("{}: rucx has no {what}", option.trim_end());

@@ -1,11 +1,11 @@
 //! One-sided access on a lane whose device performs it, between registered buffers.
 
-use super::port::{Port, pages, read_fresh};
+use super::port::{Port, pages};
 use crate::input::catalog::Operation;
 use crate::input::spec::{Form, Spec};
 use crate::measure::meter::Meter;
 use crate::measure::one_sided::Access;
-use crate::measure::slots::Slots;
+use crate::measure::slots::{Bytes, Slots};
 use crate::measure::{Carrier, Peer};
 use std::ops::Range;
 use ucs::codec::Reader;
@@ -20,7 +20,7 @@ const UNPLACED: Token = Token(u64::MAX, 0);
 pub struct Device {
     port: Port,
     _registrations: Vec<Box<dyn Registration>>,
-    /// The source of puts and the destination of zcopy gets.
+    /// The source of puts and the destination of zcopy gets. Other gets land in the port's buffer.
     local: Mapping,
     exposed: Mapping,
     local_key: MemoryKey,
@@ -132,11 +132,6 @@ impl Device {
             Form::Zcopy => unsafe { lane.put_zcopy(to, data.view(), key, None, UNPLACED) },
         })
     }
-
-    /// Where gets leave their data.
-    fn destination(&self) -> &Mapping {
-        self.port.inbox.buffer.as_ref().unwrap_or(&self.local)
-    }
 }
 
 impl Access for Device {
@@ -144,23 +139,12 @@ impl Access for Device {
         &mut self.port
     }
 
-    fn write_local(&mut self, at: usize, bytes: &[u8]) -> Result<()> {
-        self.destination().view().skip(at).copy_from(bytes.into());
-        Ok(())
+    fn local(&mut self) -> &mut impl Bytes {
+        self.port.inbox.buffer.as_mut().unwrap_or(&mut self.local)
     }
 
-    fn read_local(&mut self) -> Vec<u8> {
-        self.destination().view().view().to_vec()
-    }
-
-    fn write_exposed(&mut self, bytes: &[u8]) -> Result<()> {
-        self.exposed.view().copy_from(bytes.into());
-        Ok(())
-    }
-
-    fn read_exposed(&self, at: usize, bytes: &mut [u8]) -> Result<()> {
-        read_fresh(&self.exposed, at, bytes);
-        Ok(())
+    fn exposed(&mut self) -> &mut impl Bytes {
+        &mut self.exposed
     }
 
     fn put(&mut self, round: &Range<u64>, number: u64) -> Result<()> {

@@ -1,13 +1,13 @@
 //! One-sided access on a lane with shared memory: the lane hands over a file, and every operation
 //! is then the CPU's own access to its mapping.
 
-use super::port::{Port, pages, read_fresh, touch};
+use super::port::{Port, pages, touch};
 use crate::input::catalog::Operation;
 use crate::input::spec::{Form, Spec};
 use crate::measure::Carrier;
 use crate::measure::meter::Meter;
 use crate::measure::one_sided::Access;
-use crate::measure::slots::Slots;
+use crate::measure::slots::{Bytes, Slots};
 use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence, fence};
@@ -100,29 +100,16 @@ impl Access for Direct {
         &mut self.port
     }
 
-    #[inline(always)]
-    fn write_local(&mut self, at: usize, bytes: &[u8]) -> Result<()> {
-        self.local.view().skip(at).copy_from(bytes.into());
-        Ok(())
+    fn local(&mut self) -> &mut impl Bytes {
+        &mut self.local
     }
 
-    fn read_local(&mut self) -> Vec<u8> {
-        self.local.view().view().to_vec()
-    }
-
-    fn write_exposed(&mut self, bytes: &[u8]) -> Result<()> {
-        self.exposed.view().copy_from(bytes.into());
-        Ok(())
+    fn exposed(&mut self) -> &mut impl Bytes {
+        &mut self.exposed
     }
 
     #[inline(always)]
-    fn read_exposed(&self, at: usize, bytes: &mut [u8]) -> Result<()> {
-        read_fresh(&self.exposed, at, bytes);
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn exposed_word(&self, _: usize) -> Result<u64> {
+    fn exposed_word(&mut self, _: usize) -> Result<u64> {
         Ok(on_word!(self.exposed, |word| word.load(Acquire)))
     }
 

@@ -1,7 +1,6 @@
 //! `am_lat` and `am_bw`: frames, whose header is the start of the message.
 
 use super::port::{Port, pages};
-use crate::input::catalog::Pattern;
 use crate::input::spec::{Form, Spec};
 use crate::measure::meter::Meter;
 use crate::measure::slots::Slots;
@@ -13,7 +12,6 @@ use uct::Header;
 pub struct Frames {
     port: Port,
     form: Form,
-    ping_pong: bool,
     role: Role,
     slots: Slots,
     header: Header,
@@ -28,7 +26,6 @@ impl Frames {
         Ok(Self {
             port,
             form,
-            ping_pong: spec.test.pattern == Pattern::PingPong,
             role,
             slots,
             header: Header {
@@ -73,10 +70,6 @@ impl Frames {
     fn receive(&mut self, count: u64) -> Result<()> {
         self.port.wait(|inbox| inbox.messages >= count)
     }
-
-    fn receives_data(&self) -> bool {
-        self.role.target || self.ping_pong
-    }
 }
 
 impl Bench for Frames {
@@ -87,18 +80,14 @@ impl Bench for Frames {
     fn prepare(&mut self, round: &Range<u64>) -> Result<()> {
         let messages = self.slots.messages(round);
         self.outgoing[..messages.len()].copy_from_slice(&messages);
-        let stride = if self.receives_data() {
-            self.slots.stride
-        } else {
-            0
-        };
+        let stride = self.slots.stride * usize::from(self.role.receives());
         let inbox = &mut self.port.inbox;
         (inbox.messages, inbox.at, inbox.stride) = (0, 0, stride);
         Ok(())
     }
 
     fn initiate(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
-        if self.ping_pong {
+        if self.role.ping_pong {
             return meter.run(round.clone(), |number| {
                 self.send(round, number)?;
                 self.receive(number + 1 - round.start)
@@ -114,7 +103,7 @@ impl Bench for Frames {
     }
 
     fn respond(&mut self, round: &Range<u64>) -> Result<()> {
-        if self.ping_pong {
+        if self.role.ping_pong {
             return round.clone().try_for_each(|number| {
                 self.receive(number + 1 - round.start)?;
                 self.send(round, number)
@@ -128,9 +117,7 @@ impl Bench for Frames {
 
     fn check(&mut self, round: &Range<u64>) -> Result<()> {
         match &self.port.inbox.buffer {
-            Some(buffer) if self.slots.verifies() && self.receives_data() => {
-                self.slots.check(round, &buffer.view().view().to_vec())
-            }
+            Some(buffer) if self.role.receives() => self.slots.verify(round, buffer),
             _ => Ok(()),
         }
     }

@@ -9,7 +9,7 @@ mod port;
 use crate::input::catalog::Operation;
 use crate::input::spec::{Form, Spec};
 use crate::measure::one_sided::OneSided;
-use crate::measure::{Bench, Peer};
+use crate::measure::{Bench, Peer, Role};
 use port::Port;
 use std::sync::Arc;
 use ucs::{Result, Settings, error};
@@ -38,13 +38,14 @@ pub fn open(spec: &Spec, peer: Peer<'_>) -> Result<Box<dyn Bench>> {
     let mut port = Port::connect(&*driver, peer)?;
     let form = form(spec, driver.name(), port.lane.caps())?;
     port.protocol = form.name();
+    let role = Role::new(spec, peer);
     Ok(if spec.test.operation == Operation::ActiveMessage {
-        Box::new(frames::Frames::new(port, spec, form, peer.role())?)
+        Box::new(frames::Frames::new(port, spec, form, role)?)
     } else if port.lane.caps().features.contains(Features::SHARED_MEMORY) {
-        OneSided::boxed(direct::Direct::new(port, spec, form)?, spec, peer.role())
+        OneSided::boxed(direct::Direct::new(port, spec, form)?, spec, role)
     } else {
         let access = device::Device::new(port, &*driver, spec, form, peer)?;
-        OneSided::boxed(access, spec, peer.role())
+        OneSided::boxed(access, spec, role)
     })
 }
 

@@ -1,5 +1,6 @@
 //! One lane with one link, driven the way a worker would drive it.
 
+use crate::measure::slots::Bytes;
 use crate::measure::{Carrier, Peer, Spin, Traffic};
 use std::time::Duration;
 use ucs::clock::Pacer;
@@ -216,9 +217,17 @@ pub fn touch(mapping: &Mapping) {
     }
 }
 
-/// Copies out of memory that a peer writes, afresh on every call.
-#[inline(always)]
-pub fn read_fresh(memory: &Mapping, at: usize, bytes: &mut [u8]) {
-    std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
-    ViewMut::from(bytes).copy_from(memory.view().view().skip(at));
+impl Bytes for Mapping {
+    #[inline(always)]
+    fn store(&mut self, at: usize, bytes: &[u8]) -> Result<()> {
+        self.view().skip(at).copy_from(bytes.into());
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn load(&self, at: usize, bytes: &mut [u8]) -> Result<()> {
+        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+        ViewMut::from(bytes).copy_from(self.view().view().skip(at));
+        Ok(())
+    }
 }

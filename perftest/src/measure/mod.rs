@@ -9,6 +9,7 @@ mod traffic;
 pub use traffic::{Traffic, Usage};
 
 use crate::control::{Channel, Message};
+use crate::input::{catalog::Pattern, spec::Spec};
 use meter::Meter;
 use std::ops::Range;
 use ucs::Result;
@@ -71,21 +72,30 @@ impl Peer<'_> {
             _ => Err(channel.out_of_turn()),
         }
     }
-
-    /// The parts that this side plays.
-    pub fn role(self) -> Role {
-        Role {
-            initiator: !matches!(self, Self::Client(_)),
-            target: !matches!(self, Self::Server(_)),
-        }
-    }
 }
 
-/// The parts that one side plays. A side that talks to itself plays both.
+/// The parts that one side plays in a test. A side that talks to itself is initiator and target.
 #[derive(Clone, Copy, Debug)]
 pub struct Role {
     pub initiator: bool,
     pub target: bool,
+    /// Whether the target answers each message with the same.
+    pub ping_pong: bool,
+}
+
+impl Role {
+    pub fn new(spec: &Spec, peer: Peer<'_>) -> Self {
+        Self {
+            initiator: !matches!(peer, Peer::Client(_)),
+            target: !matches!(peer, Peer::Server(_)),
+            ping_pong: spec.test.pattern == Pattern::PingPong,
+        }
+    }
+
+    /// Whether the test's messages come to this side.
+    pub fn receives(self) -> bool {
+        self.target || self.ping_pong
+    }
 }
 
 /// Paces a polling loop, so that a peer on the same CPU gets to run.

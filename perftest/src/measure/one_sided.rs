@@ -4,9 +4,9 @@
 //! offset from one to the other. Atomics act on the first word, which counts the iterations.
 
 use super::meter::Meter;
-use super::slots::{Slots, marker};
+use super::slots::{Bytes, Slots, marker};
 use super::{Bench, Carrier, Role, Spin};
-use crate::input::catalog::{Operation, Pattern};
+use crate::input::catalog::Operation;
 use crate::input::spec::Spec;
 use std::ops::Range;
 use ucs::{Result, error};
@@ -15,22 +15,17 @@ use ucs::{Result, error};
 pub trait Access {
     fn carrier(&mut self) -> &mut impl Carrier;
 
-    /// Copies `bytes` into the local buffer.
-    fn write_local(&mut self, at: usize, bytes: &[u8]) -> Result<()>;
+    /// The source of puts, and the destination of gets.
+    fn local(&mut self) -> &mut impl Bytes;
 
-    /// A copy of the local buffer.
-    fn read_local(&mut self) -> Vec<u8>;
-
-    /// Copies `bytes` to the start of the exposed memory.
-    fn write_exposed(&mut self, bytes: &[u8]) -> Result<()>;
-
-    /// Copies out of the exposed memory, afresh on every call.
-    fn read_exposed(&self, at: usize, bytes: &mut [u8]) -> Result<()>;
+    /// What the peer aims at.
+    fn exposed(&mut self) -> &mut impl Bytes;
 
     /// The first word of the exposed memory, which has `size` bytes: 4 or 8.
-    fn exposed_word(&self, size: usize) -> Result<u64> {
+    fn exposed_word(&mut self, size: usize) -> Result<u64> {
         let (mut narrow, mut wide) = ([0; 4], [0; 8]);
-        self.read_exposed(0, if size == 4 { &mut narrow } else { &mut wide })?;
+        let word: &mut [u8] = if size == 4 { &mut narrow } else { &mut wide };
+        self.exposed().load(0, word)?;
         Ok(u64::from(u32::from_ne_bytes(narrow)) | u64::from_ne_bytes(wide))
     }
 
@@ -74,7 +69,6 @@ pub trait Access {
 pub struct OneSided<A> {
     access: A,
     operation: Operation,
-    ping_pong: bool,
     windowed: bool,
     verify: bool,
     role: Role,
@@ -88,7 +82,6 @@ impl<A: Access + 'static> OneSided<A> {
         Box::new(Self {
             access,
             operation: spec.test.operation,
-            ping_pong: spec.test.pattern == Pattern::PingPong,
             windowed: spec.window > 1,
             verify: spec.verify,
             role,
@@ -107,9 +100,8 @@ impl<A: Access + 'static> OneSided<A> {
         if self.operation == Operation::Add {
             return self.access.add();
         }
-        let at = self.slots.offset(round, number);
-        self.access
-            .write_local(at + self.slots.size - 1, &[marker(number)])?;
+        let last = self.slots.offset(round, number) + self.slots.size - 1;
+        self.access.local().store(last, &[marker(number)])?;
         self.access.put(round, number)
     }
 
@@ -122,7 +114,7 @@ impl<A: Access + 'static> OneSided<A> {
             let arrived = if self.operation == Operation::Add {
                 self.access.exposed_word(self.slots.size)? == (number + 1) & self.mask
             } else {
-                self.access.read_exposed(last, &mut seen)?;
+                self.access.exposed().load(last, &mut seen)?;
                 seen[0] == marker(number)
             };
             if arrived {
@@ -149,10 +141,6 @@ impl<A: Access + 'static> OneSided<A> {
             },
         )
     }
-
-    fn is_written_to(&self) -> bool {
-        self.operation != Operation::Get && (self.role.target || self.ping_pong)
-    }
 }
 
 #[cold]
@@ -178,14 +166,14 @@ impl<A: Access + 'static> Bench for OneSided<A> {
             Operation::Get => (blank, messages),
             _ => (messages, blank),
         };
-        self.access.write_local(0, &local)?;
-        self.access.write_exposed(&exposed)
+        self.access.local().store(0, &local)?;
+        self.access.exposed().store(0, &exposed)
     }
 
     fn initiate(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
         // Each arm names its operation, so that each loop is compiled for one.
         match self.operation {
-            _ if self.ping_pong => meter.run(round.clone(), |number| {
+            _ if self.role.ping_pong => meter.run(round.clone(), |number| {
                 self.ping(round, number)?;
                 self.await_ping(round, number)
             }),
@@ -201,7 +189,7 @@ impl<A: Access + 'static> Bench for OneSided<A> {
     }
 
     fn respond(&mut self, round: &Range<u64>) -> Result<()> {
-        if !self.ping_pong {
+        if !self.role.ping_pong {
             return Ok(());
         }
         for number in round.clone() {
@@ -212,21 +200,14 @@ impl<A: Access + 'static> Bench for OneSided<A> {
     }
 
     fn check(&mut self, round: &Range<u64>) -> Result<()> {
+        let (slots, access) = (self.slots, &mut self.access);
         match self.operation {
             _ if !self.verify => Ok(()),
-            Operation::Get if self.role.initiator => {
-                self.slots.check(round, &self.access.read_local())
-            }
-            _ if !self.is_written_to() => Ok(()),
-            Operation::Put => {
-                let mut found = vec![0; self.slots.offset(round, round.end)];
-                self.access.read_exposed(0, &mut found)?;
-                self.slots.check(round, &found)
-            }
-            _ => match (
-                self.access.exposed_word(self.slots.size)?,
-                round.end & self.mask,
-            ) {
+            Operation::Get if self.role.initiator => slots.verify(round, access.local()),
+            Operation::Get => Ok(()),
+            _ if !self.role.receives() => Ok(()),
+            Operation::Put => slots.verify(round, access.exposed()),
+            _ => match (access.exposed_word(slots.size)?, round.end & self.mask) {
                 (found, wanted) if found == wanted => Ok(()),
                 (found, wanted) => Err(wrong_word("the atomics left", found, wanted)),
             },

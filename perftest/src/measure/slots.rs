@@ -10,6 +10,14 @@ use ucs::{Result, error};
 const VERIFY_BYTES: usize = 4 << 20;
 const VERIFY_PIECES: usize = 1 << 16;
 
+/// Memory that a test fills and inspects.
+pub trait Bytes {
+    fn store(&mut self, at: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Reads afresh on every call, since a peer may be writing.
+    fn load(&self, at: usize, bytes: &mut [u8]) -> Result<()>;
+}
+
 /// The layout of a test's buffers.
 #[derive(Clone, Copy, Debug)]
 pub struct Slots {
@@ -78,8 +86,14 @@ impl Slots {
         bytes
     }
 
-    /// Checks that `buffer` starts with the messages of `round`.
-    pub fn check(&self, round: &Range<u64>, buffer: &[u8]) -> Result<()> {
+    /// Under `--verify`, checks that `memory` starts with the messages of `round`.
+    pub fn verify(&self, round: &Range<u64>, memory: &impl Bytes) -> Result<()> {
+        let mut found = vec![0; self.offset(round, round.end)];
+        memory.load(0, &mut found)?;
+        self.check(round, &found)
+    }
+
+    fn check(&self, round: &Range<u64>, buffer: &[u8]) -> Result<()> {
         let wanted = self.messages(round);
         if buffer.starts_with(&wanted) {
             return Ok(());

@@ -6,7 +6,7 @@ use crate::input::catalog::Operation;
 use crate::input::spec::Spec;
 use crate::measure::meter::Meter;
 use crate::measure::one_sided::Access;
-use crate::measure::slots::Slots;
+use crate::measure::slots::{Bytes, Slots};
 use crate::measure::{Carrier, Peer};
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -83,22 +83,12 @@ impl<M: Threading> Access for Remote<M> {
         &mut self.side
     }
 
-    #[inline(always)]
-    fn write_local(&mut self, at: usize, bytes: &[u8]) -> Result<()> {
-        self.local.write(at, bytes)
+    fn local(&mut self) -> &mut impl Bytes {
+        &mut self.local
     }
 
-    fn read_local(&mut self) -> Vec<u8> {
-        self.local.to_vec()
-    }
-
-    fn write_exposed(&mut self, bytes: &[u8]) -> Result<()> {
-        self.exposed.write(0, bytes)
-    }
-
-    #[inline(always)]
-    fn read_exposed(&self, at: usize, bytes: &mut [u8]) -> Result<()> {
-        self.exposed.read(at, bytes)
+    fn exposed(&mut self) -> &mut impl Bytes {
+        &mut self.exposed
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@ use super::buffer::Registered;
 use super::messages::{HANDLER, Inbox, header, wrong_length};
 use super::side::{Side, Threading};
 use crate::input::spec::Spec;
-use crate::measure::slots::Slots;
+use crate::measure::slots::{Bytes, Slots};
 use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -124,7 +124,7 @@ impl<M: Threading> Inbox<M> for Handled<M> {
         self.0.await_count(side, round.end)
     }
 
-    fn contents(&self) -> Vec<u8> {
-        self.0.buffer.region.to_vec()
+    fn contents(&self) -> &impl Bytes {
+        &self.0.buffer.region
     }
 }

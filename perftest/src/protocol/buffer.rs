@@ -4,7 +4,7 @@
 
 use crate::input::spec::Spec;
 use crate::measure::buffer;
-use crate::measure::slots::Slots;
+use crate::measure::slots::{Bytes, Slots};
 use smallvec::SmallVec;
 use std::io::{IoSlice, IoSliceMut};
 use std::ops::Range;
@@ -151,33 +151,6 @@ impl Buffer {
         }
     }
 
-    #[inline]
-    pub fn write(&mut self, at: usize, data: &[u8]) -> Result<()> {
-        match self {
-            Self::Plain { bytes, start, .. } => {
-                bytes[*start + at..][..data.len()].copy_from_slice(data)
-            }
-            Self::Registered(registered) => registered.region.write(at, data)?,
-            Self::Listed(listed) => listed.write(at, data),
-        }
-        Ok(())
-    }
-
-    /// A copy of the messages, one after the other.
-    pub fn to_vec(&self) -> Vec<u8> {
-        match self {
-            Self::Plain { bytes, start, .. } => bytes[*start..].into(),
-            Self::Registered(registered) => registered.region.to_vec(),
-            Self::Listed(listed) => {
-                let pieces = listed
-                    .pieces
-                    .iter()
-                    .map(|piece| &listed.bytes[piece.clone()]);
-                pieces.collect::<Vec<_>>().concat()
-            }
-        }
-    }
-
     /// The messages at `places`, counted from the first of them.
     #[inline(always)]
     pub fn sources(&self, places: Range<usize>) -> Sources<'_> {
@@ -230,5 +203,45 @@ impl Buffer {
             }
             Self::Listed(listed) => receive((&mut listed.open(index, skip)[..]).into()),
         }
+    }
+}
+
+impl Bytes for Buffer {
+    #[inline]
+    fn store(&mut self, at: usize, data: &[u8]) -> Result<()> {
+        match self {
+            Self::Plain { bytes, start, .. } => {
+                bytes[*start + at..][..data.len()].copy_from_slice(data)
+            }
+            Self::Registered(registered) => registered.region.write(at, data)?,
+            Self::Listed(listed) => listed.write(at, data),
+        }
+        Ok(())
+    }
+
+    fn load(&self, at: usize, data: &mut [u8]) -> Result<()> {
+        let len = data.len();
+        match self {
+            Self::Plain { bytes, start, .. } => data.copy_from_slice(&bytes[start + at..][..len]),
+            Self::Registered(registered) => registered.region.read(at, data)?,
+            Self::Listed(Listed { bytes, pieces, .. }) => {
+                let all = pieces.iter().flat_map(|piece| &bytes[piece.clone()]);
+                data.iter_mut()
+                    .zip(all.skip(at))
+                    .for_each(|(to, from)| *to = *from);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Bytes for Region {
+    fn store(&mut self, at: usize, data: &[u8]) -> Result<()> {
+        self.write(at, data)
+    }
+
+    #[inline(always)]
+    fn load(&self, at: usize, data: &mut [u8]) -> Result<()> {
+        self.read(at, data)
     }
 }

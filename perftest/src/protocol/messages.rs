@@ -3,10 +3,10 @@
 
 use super::buffer::Buffer;
 use super::side::{Side, Threading};
-use crate::input::catalog::{Operation, Pattern};
+use crate::input::catalog::Operation;
 use crate::input::spec::Spec;
 use crate::measure::meter::Meter;
-use crate::measure::slots::Slots;
+use crate::measure::slots::{Bytes, Slots};
 use crate::measure::{Bench, Carrier, Role};
 use std::ops::Range;
 use ucp::{Am, Result, Scope, Source};
@@ -43,8 +43,8 @@ pub trait Inbox<M: Threading> {
     /// Waits for all messages of `round`.
     fn receive_all(&mut self, side: &Side<M>, round: &Range<u64>) -> Result<()>;
 
-    /// A copy of the messages received, one after the other.
-    fn contents(&self) -> Vec<u8>;
+    /// The messages received, one after the other.
+    fn contents(&self) -> &impl Bytes;
 }
 
 pub struct TwoSided<M: Threading, I> {
@@ -53,7 +53,6 @@ pub struct TwoSided<M: Threading, I> {
     outgoing: Buffer,
     header: Vec<u8>,
     operation: Operation,
-    ping_pong: bool,
     role: Role,
     slots: Slots,
 }
@@ -83,7 +82,6 @@ impl<M: Threading, I: Inbox<M>> TwoSided<M, I> {
             side,
             header: header(spec),
             operation: spec.test.operation,
-            ping_pong: spec.test.pattern == Pattern::PingPong,
             role,
             slots: Slots::new(spec),
         })
@@ -113,7 +111,7 @@ impl<M: Threading, I: Inbox<M>> Bench for TwoSided<M, I> {
 
     fn prepare(&mut self, round: &Range<u64>) -> Result<()> {
         self.inbox.prepare();
-        self.outgoing.write(0, &self.slots.messages(round))
+        self.outgoing.store(0, &self.slots.messages(round))
     }
 
     fn initiate(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
@@ -130,7 +128,7 @@ impl<M: Threading, I: Inbox<M>> Bench for TwoSided<M, I> {
                 })
             });
         }
-        if self.ping_pong {
+        if self.role.ping_pong {
             return meter.run(round.clone(), |number| {
                 send(side, operation, header, message(number))?;
                 inbox.receive(side, round, number)
@@ -149,7 +147,7 @@ impl<M: Threading, I: Inbox<M>> Bench for TwoSided<M, I> {
     }
 
     fn respond(&mut self, round: &Range<u64>) -> Result<()> {
-        if !self.ping_pong {
+        if !self.role.ping_pong {
             self.inbox.receive_all(&self.side, round)?;
             return self.side.endpoint.send(RECEIPT, &[]);
         }
@@ -162,8 +160,8 @@ impl<M: Threading, I: Inbox<M>> Bench for TwoSided<M, I> {
     }
 
     fn check(&mut self, round: &Range<u64>) -> Result<()> {
-        match self.slots.verifies() && (self.role.target || self.ping_pong) {
-            true => self.slots.check(round, &self.inbox.contents()),
+        match self.role.receives() {
+            true => self.slots.verify(round, self.inbox.contents()),
             false => Ok(()),
         }
     }

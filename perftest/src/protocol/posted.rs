@@ -5,7 +5,7 @@ use super::messages::{DATA, Inbox, wrong_length};
 use super::side::{Side, Threading};
 use crate::input::catalog::Operation;
 use crate::input::spec::Spec;
-use crate::measure::slots::Slots;
+use crate::measure::slots::{Bytes, Slots};
 use std::collections::VecDeque;
 use std::ops::Range;
 use ucp::{Context, Result, TagMatch, Ticket};
@@ -131,7 +131,7 @@ impl<M: Threading> Inbox<M> for Posted {
         }
     }
 
-    fn contents(&self) -> Vec<u8> {
-        self.buffer.to_vec()
+    fn contents(&self) -> &impl Bytes {
+        &self.buffer
     }
 }

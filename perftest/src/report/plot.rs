@@ -67,20 +67,23 @@ fn panel(
     let mut chart = ChartBuilder::on(&area)
         .margin_top(32)
         .x_label_area_size(42)
-        .y_label_area_size(64)
+        .y_label_area_size(70)
         .build_cartesian_2d(
             (left..right).log_scale().with_key_points(sizes.collect()),
             (bottom..top).log_scale().with_key_points(ticks),
         )?;
     let canvas = chart.plotting_area();
     let label = TextStyle::from((FONT, 15)).pos(Pos::new(HPos::Center, VPos::Bottom));
-    for (index, (name, from, to)) in bands(sweep, left, right).into_iter().enumerate() {
+    let bands = bands(sweep, left, right);
+    // Where a band is narrower than a name may be, the names take turns on two lines.
+    let is_narrow = |&(_, from, to): &(_, f64, f64)| (to / from).log(right / left) < 0.12;
+    let lines = 1 + usize::from(bands.iter().any(is_narrow));
+    for (index, (name, from, to)) in bands.into_iter().enumerate() {
         canvas.draw(&Rectangle::new(
             [(from, top), (to, bottom)],
             shade(name).filled(),
         ))?;
-        // Neighbours take turns on two lines, so that the names of narrow bands stay apart.
-        let name = Text::new(name.to_owned(), (0, [-2, -15][index % 2]), &label);
+        let name = Text::new(name.to_owned(), (0, [-2, -15][index % lines]), &label);
         canvas.draw(&(EmptyElement::at(((from * to).sqrt(), top)) + name))?;
     }
     chart
@@ -93,7 +96,7 @@ fn panel(
     chart.draw_series(
         points
             .iter()
-            .map(|&point| Circle::new(point, 2.5, CURVE.filled())),
+            .map(|&point| Circle::new(point, 3, CURVE.filled())),
     )?;
     chart.draw_series(LineSeries::new(points, CURVE.stroke_width(2)))?;
     Ok(())
