@@ -68,7 +68,7 @@ fn strangers_and_wrong_ranks_are_turned_away_without_harm() {
 fn nothing_is_sent_to_another_program_on_the_port() {
     let ports = Ports::reserve();
     let listener = TcpListener::bind(("127.0.0.1", ports.first)).unwrap();
-    let guest = start(place(&ports, 1, 2));
+    let other = start(place(&ports, 1, 2));
     let (mut stream, mut heard) = (listener.accept().unwrap().0, Vec::new());
     stream.write_all(b"220 hi\n").unwrap();
     stream.read_to_end(&mut heard).unwrap();
@@ -77,7 +77,7 @@ fn nothing_is_sent_to_another_program_on_the_port() {
     // Rank 1 was first, and is still trying.
     drop(listener);
     place(&ports, 0, 2).join().unwrap().finish().unwrap();
-    guest.join().unwrap().unwrap();
+    other.join().unwrap().unwrap();
 }
 
 #[test]

@@ -3,15 +3,17 @@
 //! | From | Frame | |
 //! | --- | --- | --- |
 //! | rank 0 | `Banner` | The other side sends nothing to a port that does not open with it. |
-//! | other | `Knock` | Proves that it has the secret. |
-//! | rank 0 | `Welcome` | Proves the same. |
+//! | other | `Hello` | Proves that it has the secret. |
+//! | rank 0 | `Accept` | Proves the same. |
 //! | other | `Join` | Its rank and address; later `GiveUp`, at its deadline. |
 //! | rank 0 | `Member` | Each rank's address in turn, once all have come; or `Refuse`, at any point. |
 
+use super::readable_by;
 use crate::{Address, Error, ErrorKind, Result};
 use siphasher::sip128::SipHasher24;
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
+use std::time::Instant;
 use ucs::codec::{self, HEAD_LEN, Reader, Seal};
 use ucs::error;
 
@@ -40,8 +42,8 @@ impl Secret {
     }
 
     /// What rank 0, or the other side, shows for this connection's two nonces.
-    pub fn proof(&self, of_root: bool, root: Token, guest: Token) -> Token {
-        let text = [&[u8::from(of_root)][..], &root, &guest].concat();
+    pub fn proof(&self, of_root: bool, root: Token, other: Token) -> Token {
+        let text = [&[u8::from(of_root)][..], &root, &other].concat();
         SipHasher24::new_with_key(&self.0).hash(&text).as_bytes()
     }
 }
@@ -52,18 +54,15 @@ pub(super) enum Frame {
         port: u16,
         nonce: Token,
     },
-    Knock {
+    Hello {
         nonce: Token,
         proof: Token,
     },
-    Welcome {
+    Accept {
         proof: Token,
     },
-    Join {
-        rank: u32,
-        size: u32,
-        address: Address,
-    },
+    /// The rank and the size that it claims, and its address.
+    Join((u32, u32), Address),
     GiveUp,
     Member(Address),
     Refuse(Error),
@@ -73,19 +72,12 @@ impl Frame {
     pub fn encode(&self) -> Result<Vec<u8>> {
         let payload = match self {
             Self::Banner { port, nonce } => [&[0][..], &port.to_le_bytes(), nonce].concat(),
-            Self::Knock { nonce, proof } => [&[1][..], nonce, proof].concat(),
-            Self::Welcome { proof } => [&[2][..], proof].concat(),
-            Self::Join {
-                rank,
-                size,
-                address,
-            } => [
-                &[3][..],
-                &rank.to_le_bytes(),
-                &size.to_le_bytes(),
-                address.as_bytes(),
-            ]
-            .concat(),
+            Self::Hello { nonce, proof } => [&[1][..], nonce, proof].concat(),
+            Self::Accept { proof } => [&[2][..], proof].concat(),
+            Self::Join((rank, size), address) => {
+                let place = [rank.to_le_bytes(), size.to_le_bytes()];
+                [&[3], place.as_flattened(), address.as_bytes()].concat()
+            }
             Self::GiveUp => vec![4],
             Self::Member(address) => [&[5], address.as_bytes()].concat(),
             Self::Refuse(cause) => {
@@ -96,29 +88,23 @@ impl Frame {
         codec::seal(SEAL, &payload)
     }
 
-    pub fn send(&self, mut stream: &TcpStream) -> Result<()> {
-        let sent = stream.write_all(&self.encode()?);
-        sent.map_err(|cause| Error::os("send a start-up frame", cause))
-    }
-
     fn parse(mut from: Reader<'_>) -> Result<Self> {
         Ok(match from.u8()? {
             0 => Self::Banner {
                 port: from.u16()?,
                 nonce: from.array()?,
             },
-            1 => Self::Knock {
+            1 => Self::Hello {
                 nonce: from.array()?,
                 proof: from.array()?,
             },
-            2 => Self::Welcome {
+            2 => Self::Accept {
                 proof: from.array()?,
             },
-            3 => Self::Join {
-                rank: from.u32()?,
-                size: from.u32()?,
-                address: Address::from_bytes(from.rest())?,
-            },
+            3 => {
+                let place = (from.u32()?, from.u32()?);
+                Self::Join(place, Address::from_bytes(from.rest())?)
+            }
             4 => Self::GiveUp,
             5 => Self::Member(Address::from_bytes(from.rest())?),
             6 => {
@@ -130,13 +116,45 @@ impl Frame {
     }
 }
 
+/// One end of a connection between rank 0 and another rank.
+pub(super) struct Connection {
+    pub stream: TcpStream,
+    inbox: Inbox,
+}
+
+impl Connection {
+    pub fn new(stream: TcpStream) -> Self {
+        let inbox = Inbox::default();
+        Self { stream, inbox }
+    }
+
+    pub fn send(&self, frame: Frame) -> Result<()> {
+        let sent = (&self.stream).write_all(&frame.encode()?);
+        sent.map_err(|cause| Error::os("send a start-up frame", cause))
+    }
+
+    /// Reads once, from a connection that is readable.
+    pub fn fill(&mut self) -> Result<()> {
+        self.inbox.fill(&self.stream)
+    }
+
+    /// The next frame, unless the deadline comes first. One that has passed waits for nothing.
+    pub fn next(&mut self, deadline: Instant) -> Result<Option<Frame>> {
+        loop {
+            match self.inbox.take()? {
+                None if readable_by(&self.stream, deadline) => self.fill()?,
+                frame => return Ok(frame),
+            }
+        }
+    }
+}
+
 /// What has come over one connection and is not yet a whole frame.
 #[derive(Default)]
-pub(super) struct Inbox(Vec<u8>);
+struct Inbox(Vec<u8>);
 
 impl Inbox {
-    /// Reads once from a connection that is readable.
-    pub fn fill(&mut self, mut from: impl Read) -> Result<()> {
+    fn fill(&mut self, mut from: impl Read) -> Result<()> {
         let mut piece = [0; 4096];
         match from.read(&mut piece) {
             Ok(0) => return Err(error!(PeerFailed, "the connection was closed")),
@@ -150,7 +168,7 @@ impl Inbox {
     }
 
     /// The next frame, if all of it has come.
-    pub fn take(&mut self) -> Result<Option<Frame>> {
+    fn take(&mut self) -> Result<Option<Frame>> {
         let Some(head) = self.0.first_chunk::<HEAD_LEN>() else {
             return Ok(None);
         };

@@ -3,30 +3,24 @@
 use super::frame::Secret;
 use super::{Meeting, check_place, launcher::variable, root::Root, time_left};
 use crate::{Address, Error, Result};
+use serde_json::json;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use ucs::error;
 
-/// Tells a started process its rank, the size, the port of rank 0 and the secret.
+/// Tells a started process its rank, the size, the port of rank 0 and the secret, as a JSON list.
 const PARENT: &str = "RUCX_JOB_PARENT";
 const HOST: &str = "127.0.0.1";
 const NAP: Duration = Duration::from_millis(10);
 
 /// The meeting and secret of the job that started this process, if one did.
 pub(super) fn parent() -> Result<Option<(Meeting, String)>> {
-    let parse = |text: String| {
-        let [rank, size, port, secret] = text.split(' ').collect::<Vec<_>>()[..] else {
-            return None;
-        };
-        let (rank, size) = (rank.parse().ok()?, size.parse().ok()?);
-        Some((
-            Meeting::new(HOST, port.parse().ok()?, rank, size),
-            secret.into(),
-        ))
+    let Some(text) = variable(PARENT) else {
+        return Ok(None);
     };
-    let damaged = || error!(InvalidInput, "{PARENT} is rucx's own variable; unset it");
-    let parent = variable(PARENT).map(|text| parse(text).ok_or_else(damaged));
-    parent.transpose()
+    let (rank, size, port, secret) = serde_json::from_str(&text)
+        .map_err(|_| error!(InvalidInput, "{PARENT} is rucx's own variable; unset it"))?;
+    Ok(Some((Meeting::new(HOST, port, rank, size), secret)))
 }
 
 /// The processes that this one has started, from rank 1 up.
@@ -54,7 +48,7 @@ impl Children {
             .args(std::env::args_os().skip(1))
             .stdin(Stdio::null());
         let started = (1..size).try_for_each(|rank| {
-            command.env(PARENT, format!("{rank} {size} {} {secret}", root.port()));
+            command.env(PARENT, json!([rank, size, root.port(), secret]).to_string());
             let child = command.spawn();
             let child =
                 child.map_err(|cause| Error::os(format_args!("start rank {rank}"), cause))?;

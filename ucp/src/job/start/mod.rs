@@ -1,7 +1,7 @@
 //! Joining a job: finds this process's rank, and every rank's address.
 
+mod dial;
 mod frame;
-mod guest;
 mod launcher;
 mod local;
 mod network;
@@ -21,10 +21,11 @@ use super::{Job, peers::Peers, tag::MAX_SIZE};
 use crate::{Context, Result, Settings};
 use frame::Secret;
 use launcher::variable;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, TcpStream};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
-use ucs::error;
+use ucs::{error, event::wait_readable};
 
 const SECRET: &str = "RUCX_JOB_SECRET";
 const TIMEOUT: &str = "RUCX_JOB_TIMEOUT";
@@ -204,7 +205,7 @@ impl JobBuilder {
                         return Err(error!(InvalidInput, "rank 0 needs a port other than 0"));
                     }
                     0 => root::Root::open(&meeting, secret)?.admit(own, deadline, None)?,
-                    _ => guest::join(&meeting, secret, own, deadline)?,
+                    _ => dial::join(&meeting, secret, own, deadline)?,
                 };
                 (meeting.rank, addresses)
             }
@@ -295,6 +296,11 @@ fn timeout_from_env() -> Result<Duration> {
 /// The time until `deadline`, unless it has passed.
 fn time_left(deadline: Instant) -> Option<Duration> {
     Some(deadline.saturating_duration_since(Instant::now())).filter(|left| !left.is_zero())
+}
+
+/// Sleeps until `socket` is readable, and says whether that was before `deadline`.
+fn readable_by(socket: &TcpStream, deadline: Instant) -> bool {
+    std::iter::from_fn(|| time_left(deadline)).any(|left| wait_readable(socket.as_fd(), Some(left)))
 }
 
 impl std::fmt::Debug for JobBuilder {

@@ -1,15 +1,14 @@
 //! A client of PMI-1, whose requests and replies are lines of `name=value` words. Each rank puts
 //! its address in the launcher's store, and after a barrier gets those of the others.
 
-use super::{check_place, guest::resolve, time_left};
+use super::{check_place, dial::resolve, readable_by, time_left};
 use crate::{Address, Error, Result};
-use socket2::Socket;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
-use std::os::fd::{AsFd, FromRawFd, RawFd};
+use std::os::fd::{FromRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
-use ucs::{error, event::wait_readable};
+use ucs::error;
 
 const MAX_LINE: usize = 8 << 10;
 /// The longest value that is stored. With its key it fits the 1024-byte lines of every launcher.
@@ -69,7 +68,8 @@ fn from_hex(text: &str) -> Result<Address> {
 }
 
 struct Client {
-    socket: Socket,
+    /// An inherited one may be a Unix socket, which is read and written alike, with no `SIGPIPE`.
+    socket: TcpStream,
     unread: Vec<u8>,
     deadline: Instant,
 }
@@ -86,35 +86,26 @@ impl Client {
                     "PMI sent a line of over {MAX_LINE} bytes"
                 ));
             }
-            let left = time_left(self.deadline).ok_or_else(|| match command {
-                "barrier_out" => error!(
-                    TimedOut,
-                    "start-up timed out: some ranks have not joined, and PMI does not say which"
-                ),
-                _ => error!(TimedOut, "start-up timed out: PMI has not sent {command}"),
-            })?;
-            if wait_readable(self.socket.as_fd(), Some(left)) {
-                let mut piece = [0; 1024];
-                match self.socket.read(&mut piece) {
-                    Ok(0) => return Err(error!(PeerFailed, "the launcher has closed PMI")),
-                    Ok(len) => self.unread.extend(&piece[..len]),
-                    Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-                    Err(cause) => return Err(Error::os("read from PMI", cause)),
-                }
+            if !readable_by(&self.socket, self.deadline) {
+                let why = match command {
+                    "barrier_out" => "some ranks have not joined, and PMI does not say which",
+                    _ => &format!("PMI has not sent {command}"),
+                };
+                return Err(error!(TimedOut, "start-up timed out: {why}"));
+            }
+            let mut piece = [0; 1024];
+            match self.socket.read(&mut piece) {
+                Ok(0) => return Err(error!(PeerFailed, "the launcher has closed PMI")),
+                Ok(len) => self.unread.extend(&piece[..len]),
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                Err(cause) => return Err(Error::os("read from PMI", cause)),
             }
         }
     }
 
     fn ask(&mut self, request: &str, reply: &str) -> Result<Reply> {
-        let line = format!("cmd={request}\n");
-        let mut rest = line.as_bytes();
-        while !rest.is_empty() {
-            match self.socket.send_with_flags(rest, libc::MSG_NOSIGNAL) {
-                Ok(sent) => rest = &rest[sent..],
-                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-                Err(cause) => return Err(Error::os("write to PMI", cause)),
-            }
-        }
+        let sent = self.socket.write_all(format!("cmd={request}\n").as_bytes());
+        sent.map_err(|cause| Error::os("write to PMI", cause))?;
         self.read(reply)
     }
 
@@ -143,7 +134,7 @@ fn connect(server: &Server, deadline: Instant) -> Result<(Client, usize, usize)>
                 return Err(Error::last_os(format_args!("use PMI_FD={fd}")));
             }
             // SAFETY: the copy is new, and so ours.
-            Ok((client(unsafe { Socket::from_raw_fd(copy) }), rank, size))
+            Ok((client(unsafe { TcpStream::from_raw_fd(copy) }), rank, size))
         }
         Server::Listening { address, id } => {
             let parts = address.rsplit_once(':');
@@ -151,16 +142,14 @@ fn connect(server: &Server, deadline: Instant) -> Result<(Client, usize, usize)>
             let (host, port) = parts
                 .ok_or_else(|| error!(InvalidInput, "PMI_PORT={address:?}: expected HOST:PORT"))?;
             let mut stream = Err(io::ErrorKind::TimedOut.into());
-            for (ip, left) in resolve(host)?
-                .into_iter()
-                .zip(std::iter::from_fn(|| time_left(deadline)))
-            {
-                stream = stream
-                    .or_else(|_| TcpStream::connect_timeout(&SocketAddr::new(ip, port), left));
+            for ip in resolve(host)? {
+                if let (Err(_), Some(left)) = (&stream, time_left(deadline)) {
+                    stream = TcpStream::connect_timeout(&SocketAddr::new(ip, port), left);
+                }
             }
             let stream =
                 stream.map_err(|cause| Error::os(format_args!("reach PMI at {address}"), cause))?;
-            let mut client = client(stream.into());
+            let mut client = client(stream);
             client.ask(&format!("initack pmiid={id}"), "initack")?;
             let size = client.read("set")?.number("size")?;
             let rank = client.read("set")?.number("rank")?;

@@ -1,13 +1,13 @@
 //! Rank 0's side of start-up: takes one connection from each other rank, and hands all addresses
 //! to all. A stranger or a wrong rank is turned away without harm to the job.
 
-use super::frame::{Frame, Inbox, Secret, Token};
+use super::frame::{Connection, Frame, Secret, Token};
 use super::{Meeting, time_left};
 use crate::{Address, Error, ErrorKind, Result};
 use socket2::{Domain, Socket, Type};
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 use ucs::error;
@@ -23,14 +23,8 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(20);
 
 enum Stage {
     Challenged(Token),
-    Welcomed,
+    Proven,
     Joined(usize),
-}
-
-struct Caller {
-    stream: TcpStream,
-    inbox: Inbox,
-    stage: Stage,
 }
 
 pub(super) struct Root {
@@ -38,8 +32,9 @@ pub(super) struct Root {
     port: u16,
     secret: Secret,
     events: EventSet,
-    callers: BTreeMap<u64, Caller>,
-    unproven: BTreeSet<u64>,
+    connections: BTreeMap<u64, (Connection, Stage)>,
+    /// The connections that have not proved the secret, the oldest first.
+    accept_queue: BTreeSet<u64>,
     last_id: u64,
     /// By rank, without rank 0.
     joined: BTreeMap<usize, Address>,
@@ -109,8 +104,8 @@ impl Root {
             listener,
             secret,
             events,
-            callers: BTreeMap::new(),
-            unproven: BTreeSet::new(),
+            connections: BTreeMap::new(),
+            accept_queue: BTreeSet::new(),
             last_id: LISTENER,
             joined: BTreeMap::new(),
             size: meeting.size,
@@ -131,9 +126,9 @@ impl Root {
         look: Option<&mut dyn FnMut() -> Result<()>>,
     ) -> Result<Vec<Address>> {
         if let Err(cause) = self.wait(deadline, look) {
-            for caller in self.callers.values() {
+            for (connection, _) in self.connections.values() {
                 // One that misses this finds the connection closed.
-                drop(Frame::Refuse(cause.clone()).send(&caller.stream));
+                drop(connection.send(Frame::Refuse(cause.clone())));
             }
             return Err(cause);
         }
@@ -147,10 +142,7 @@ impl Root {
         for address in &addresses {
             table.extend(Frame::Member(address.clone()).encode()?);
         }
-        for Caller {
-            mut stream, stage, ..
-        } in self.callers.into_values()
-        {
+        for (Connection { mut stream, .. }, stage) in self.connections.into_values() {
             if let Stage::Joined(rank) = stage {
                 stream
                     .set_nonblocking(false)
@@ -202,42 +194,28 @@ impl Root {
     }
 
     fn accept(&mut self) -> Result<()> {
-        let stream = match self.listener.accept() {
-            Ok((stream, _)) => stream,
-            Err(cause) => {
-                // Any other failure is that of one connection.
-                let cause = Error::os("accept a rank", cause);
-                return if cause.kind() == ErrorKind::Exhausted {
-                    Err(cause)
-                } else {
-                    Ok(())
-                };
-            }
+        let accepted = self.listener.accept();
+        let connection = match accepted.map_err(|cause| Error::os("accept a rank", cause)) {
+            Ok((stream, _)) => Connection::new(stream),
+            Err(cause) if cause.kind() == ErrorKind::Exhausted => return Err(cause),
+            // Any other failure is that of one connection.
+            Err(_) => return Ok(()),
         };
         let (port, nonce) = (self.port, ucs::random::bytes()?);
-        if stream.set_nonblocking(true).is_err()
-            || (Frame::Banner { port, nonce }).send(&stream).is_err()
+        if connection.stream.set_nonblocking(true).is_err()
+            || connection.send(Frame::Banner { port, nonce }).is_err()
         {
             return Ok(());
         }
         self.last_id += 1;
+        let (id, stage) = (self.last_id, Stage::Challenged(nonce));
         self.events
-            .add(stream.as_fd(), Interest::Read, self.last_id)?;
-        let (inbox, stage) = (Inbox::default(), Stage::Challenged(nonce));
-        self.callers.insert(
-            self.last_id,
-            Caller {
-                stream,
-                inbox,
-                stage,
-            },
-        );
-        self.unproven.insert(self.last_id);
-        if self.unproven.len() > MAX_UNPROVEN
-            && let Some(oldest) = self
-                .unproven
-                .pop_first()
-                .and_then(|id| self.callers.remove(&id))
+            .add(connection.stream.as_fd(), Interest::Read, id)?;
+        self.connections.insert(id, (connection, stage));
+        self.accept_queue.insert(id);
+        if self.accept_queue.len() > MAX_UNPROVEN
+            && let Some(oldest) = self.accept_queue.pop_first()
+            && let Some((oldest, _)) = self.connections.remove(&oldest)
         {
             self.events.remove(oldest.stream.as_fd());
         }
@@ -245,37 +223,34 @@ impl Root {
     }
 
     fn serve(&mut self, id: u64) {
-        let Some(mut caller) = self.callers.remove(&id) else {
+        let Some((mut connection, mut stage)) = self.connections.remove(&id) else {
             return;
         };
-        let result = self.listen_to(&mut caller);
-        if result.is_err() || !matches!(caller.stage, Stage::Challenged(_)) {
-            self.unproven.remove(&id);
+        let result = self.read(&mut connection, &mut stage);
+        if result.is_err() || !matches!(stage, Stage::Challenged(_)) {
+            self.accept_queue.remove(&id);
         }
         let Err(cause) = result else {
-            self.callers.insert(id, caller);
+            self.connections.insert(id, (connection, stage));
             return;
         };
-        self.events.remove(caller.stream.as_fd());
-        if let Stage::Joined(rank) = caller.stage {
+        self.events.remove(connection.stream.as_fd());
+        if let Stage::Joined(rank) = stage {
             // It is missing again, and may be started anew.
             self.joined.remove(&rank);
         }
-        if matches!(
-            cause.kind(),
-            ErrorKind::PermissionDenied | ErrorKind::InvalidInput
-        ) {
+        if let ErrorKind::PermissionDenied | ErrorKind::InvalidInput = cause.kind() {
             tracing::warn!("a caller was turned away from the job: {cause}");
-            drop(Frame::Refuse(cause.clone()).send(&caller.stream));
+            drop(connection.send(Frame::Refuse(cause.clone())));
             self.refusal = Some(cause);
         }
     }
 
-    fn listen_to(&mut self, caller: &mut Caller) -> Result<()> {
-        caller.inbox.fill(&caller.stream)?;
-        while let Some(frame) = caller.inbox.take()? {
-            match (&caller.stage, frame) {
-                (&Stage::Challenged(ours), Frame::Knock { nonce, proof }) => {
+    fn read(&mut self, connection: &mut Connection, stage: &mut Stage) -> Result<()> {
+        connection.fill()?;
+        while let Some(frame) = connection.next(Instant::now())? {
+            match (&*stage, frame) {
+                (&Stage::Challenged(ours), Frame::Hello { nonce, proof }) => {
                     if proof != self.secret.proof(false, ours, nonce) {
                         return Err(error!(
                             PermissionDenied,
@@ -283,20 +258,13 @@ impl Root {
                         ));
                     }
                     let proof = self.secret.proof(true, ours, nonce);
-                    Frame::Welcome { proof }.send(&caller.stream)?;
-                    caller.stage = Stage::Welcomed;
+                    connection.send(Frame::Accept { proof })?;
+                    *stage = Stage::Proven;
                 }
-                (
-                    Stage::Welcomed,
-                    Frame::Join {
-                        rank,
-                        size,
-                        address,
-                    },
-                ) => {
-                    self.check_seat(rank as usize, size as usize)?;
+                (Stage::Proven, Frame::Join((rank, size), address)) => {
+                    self.check_claim(rank as usize, size as usize)?;
                     self.joined.insert(rank as usize, address);
-                    caller.stage = Stage::Joined(rank as usize);
+                    *stage = Stage::Joined(rank as usize);
                 }
                 (Stage::Joined(_), Frame::GiveUp) => self.given_up = true,
                 _ => return Err(error!(Malformed, "a start-up frame came out of turn")),
@@ -305,7 +273,7 @@ impl Root {
         Ok(())
     }
 
-    fn check_seat(&self, rank: usize, size: usize) -> Result<()> {
+    fn check_claim(&self, rank: usize, size: usize) -> Result<()> {
         if size != self.size || rank >= size {
             return Err(error!(
                 InvalidInput,

@@ -1,15 +1,14 @@
 //! The other ranks' side of start-up: dials rank 0 until it is there, and waits for the addresses.
 
-use super::frame::{Frame, Inbox, Secret};
+use super::frame::{Connection, Frame, Secret};
 use super::{Meeting, time_left};
 use crate::{Address, Error, ErrorKind, Result};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
-use ucs::{error, event::wait_readable};
+use ucs::error;
 
 /// How long a port has to accept, and then to show rank 0's banner, before the next is tried.
-const PATIENCE: Duration = Duration::from_secs(1);
+const PORT_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long rank 0 has to say who is missing, once this rank's deadline has passed.
 const LAST_WORD: Duration = Duration::from_secs(2);
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
@@ -31,61 +30,32 @@ pub(super) fn resolve(host: &str) -> Result<Vec<IpAddr>> {
 }
 
 /// A connection to rank 0, on which both sides have proved the secret.
-struct Call {
-    stream: TcpStream,
-    inbox: Inbox,
-}
-
-impl Call {
-    fn open(to: SocketAddr, port: u16, secret: Secret, deadline: Instant) -> Result<Self> {
-        let stream = TcpStream::connect_timeout(&to, PATIENCE)
-            .map_err(|cause| error!(Unreachable, "{cause}"))?;
-        // With no listener, a dial of loopback can connect to itself, and would then hold the port.
-        if stream.local_addr().ok() == Some(to) {
-            return Err(error!(Unreachable, "nobody listens there"));
-        }
-        let inbox = Inbox::default();
-        let mut call = Self { stream, inbox };
-        let theirs = match call.next(Instant::now() + PATIENCE)? {
-            Some(Frame::Banner {
-                port: theirs,
-                nonce,
-            }) if theirs == port => nonce,
-            _ => return Err(error!(Unreachable, "something else listens there")),
-        };
-        let nonce = ucs::random::bytes()?;
-        let proof = secret.proof(false, theirs, nonce);
-        Frame::Knock { nonce, proof }.send(&call.stream)?;
-        match call.next(deadline + LAST_WORD)? {
-            Some(Frame::Welcome { proof }) if proof == secret.proof(true, theirs, nonce) => {
-                Ok(call)
-            }
-            Some(Frame::Refuse(cause)) => Err(cause),
-            Some(_) => Err(error!(
-                PermissionDenied,
-                "it does not have this job's secret"
-            )),
-            None => Err(error!(Unreachable, "it does not answer")),
-        }
+fn connect(to: SocketAddr, port: u16, secret: Secret, deadline: Instant) -> Result<Connection> {
+    let stream = TcpStream::connect_timeout(&to, PORT_TIMEOUT);
+    let mut root = Connection::new(stream.map_err(|cause| error!(Unreachable, "{cause}"))?);
+    // With no listener, a dial of loopback can connect to itself, and would then hold the port.
+    if root.stream.local_addr().ok() == Some(to) {
+        return Err(error!(Unreachable, "nobody listens there"));
     }
-
-    /// The next frame, unless the deadline comes first.
-    fn next(&mut self, deadline: Instant) -> Result<Option<Frame>> {
-        loop {
-            if let Some(frame) = self.inbox.take()? {
-                return Ok(Some(frame));
-            }
-            let Some(left) = time_left(deadline) else {
-                return Ok(None);
-            };
-            if wait_readable(self.stream.as_fd(), Some(left)) {
-                self.inbox.fill(&self.stream)?;
-            }
-        }
+    let theirs = match root.next(Instant::now() + PORT_TIMEOUT)? {
+        Some(Frame::Banner { port: job, nonce }) if job == port => nonce,
+        _ => return Err(error!(Unreachable, "something else listens there")),
+    };
+    let nonce = ucs::random::bytes()?;
+    let proof = secret.proof(false, theirs, nonce);
+    root.send(Frame::Hello { nonce, proof })?;
+    match root.next(deadline + LAST_WORD)? {
+        Some(Frame::Accept { proof }) if proof == secret.proof(true, theirs, nonce) => Ok(root),
+        Some(Frame::Refuse(cause)) => Err(cause),
+        Some(_) => Err(error!(
+            PermissionDenied,
+            "it does not have this job's secret"
+        )),
+        None => Err(error!(Unreachable, "it does not answer")),
     }
 }
 
-fn dial(meeting: &Meeting, secret: Secret, deadline: Instant) -> Result<Call> {
+fn dial(meeting: &Meeting, secret: Secret, deadline: Instant) -> Result<Connection> {
     let mut pause = FIRST_PAUSE;
     loop {
         let mut causes = Vec::new();
@@ -96,8 +66,8 @@ fn dial(meeting: &Meeting, secret: Secret, deadline: Instant) -> Result<Call> {
         let ips = ips.inspect_err(|cause| causes.push(cause.to_string()));
         for ip in ips.unwrap_or_default() {
             for to in meeting.ports.iter().map(|&port| SocketAddr::new(ip, port)) {
-                match Call::open(to, meeting.port, secret, deadline) {
-                    Ok(call) => return Ok(call),
+                match connect(to, meeting.port, secret, deadline) {
+                    Ok(root) => return Ok(root),
                     Err(cause) if cause.kind() == ErrorKind::PermissionDenied => {
                         return Err(error!(
                             PermissionDenied,
@@ -135,18 +105,12 @@ pub(super) fn join(
             format_args!("lost rank 0 during start-up: {cause}"),
         )
     };
-    let mut call = dial(meeting, secret, deadline)?;
-    let (rank, size, address) = (meeting.rank as u32, meeting.size as u32, own.clone());
-    Frame::Join {
-        rank,
-        size,
-        address,
-    }
-    .send(&call.stream)
-    .map_err(lost)?;
+    let mut root = dial(meeting, secret, deadline)?;
+    let place = (meeting.rank as u32, meeting.size as u32);
+    root.send(Frame::Join(place, own.clone())).map_err(lost)?;
     let (mut addresses, mut given_up) = (Vec::new(), false);
     while addresses.len() < meeting.size {
-        match call.next(deadline).map_err(lost)? {
+        match root.next(deadline).map_err(lost)? {
             Some(Frame::Member(address)) => {
                 addresses.push(address);
                 deadline = deadline.max(Instant::now() + LAST_WORD);
@@ -156,7 +120,7 @@ pub(super) fn join(
             None if given_up => return Err(lost(error!(TimedOut, "it does not answer"))),
             None => {
                 // Only rank 0 knows who is missing. It may have said so and hung up already.
-                drop(Frame::GiveUp.send(&call.stream));
+                drop(root.send(Frame::GiveUp));
                 (given_up, deadline) = (true, Instant::now() + LAST_WORD);
             }
         }
