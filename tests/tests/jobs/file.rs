@@ -115,6 +115,8 @@ fn a_fault_is_named_with_its_place() {
         ),
         (PLAIN, "[]", "expected an object"),
         (PLAIN, "", "line 1"),
+        (PLAIN, "", "the file is empty"),
+        ("[", "[ // racks", "no comments: expected value at line 2"),
     ] {
         let text = PLAIN.replace(right, wrong);
         assert_fails(NetworkFile::parse(text.as_bytes()), InvalidInput, expected);

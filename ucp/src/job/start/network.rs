@@ -3,7 +3,7 @@
 
 use crate::{Error, Result};
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
-use serde_json::{Value, value::RawValue};
+use serde_json::{Value, error::Category, value::RawValue};
 use std::collections::HashMap;
 use std::io::Read;
 use std::path::Path;
@@ -65,8 +65,14 @@ impl NetworkFile {
             .replace("\r\n", "\n")
             .replace('\r', "\n")
             .replace('\u{a0}', " ");
-        let top: Fields<'_> =
-            serde_json::from_str(&text).map_err(|cause| error!(InvalidInput, "{cause}"))?;
+        let top: Fields<'_> = serde_json::from_str(&text).map_err(|cause| {
+            let why = match cause.classify() {
+                Category::Syntax => "this is not plain JSON, which has no comments: ",
+                Category::Eof => "the file is empty or cut short: ",
+                Category::Data | Category::Io => "",
+            };
+            error!(InvalidInput, "{why}{cause}")
+        })?;
         let source = Source(&text);
         let list = top.get("hosts", source)?;
         let list = list.ok_or_else(|| error!(InvalidInput, "there is no list of \"hosts\""))?;
