@@ -21,7 +21,8 @@ pub enum Sent {
     /// completion for the calls that take one.
     Later,
     /// Nothing was taken: the lane is full, or the link is connecting or about to be reported down.
-    /// Try again after the next poll. An armed lane wakes its worker when that is worth doing.
+    /// Try again after the next poll, or when [`Lane::await_room`] says. An armed lane wakes its
+    /// worker when that is worth doing.
     NoRoom,
     /// Nothing was taken: no such link, or beyond the lane's [`Caps`].
     Invalid,
@@ -65,6 +66,9 @@ pub trait Sink {
 
     /// Every frame of the link that was [`Sent::Later`] is now on its way.
     fn written(&mut self, link: Link);
+
+    /// A retry on the link is worth making, as [`Lane::await_room`] promised. It may still find no room.
+    fn room(&mut self, _link: Link) {}
 
     /// An operation has completed. `fetched` is the data of a bcopy get, or an atomic's old value.
     fn completed(&mut self, token: Token, fetched: View<'_>);
@@ -132,13 +136,23 @@ pub unsafe trait Lane: Send {
         Sent::Invalid
     }
 
+    /// Asks to hear when to retry, right after any operation on the link was [`Sent::NoRoom`].
+    ///
+    /// `true` promises one later [`Sink::room`] or [`Sink::down`], whatever was lacking, and an armed
+    /// lane wakes its worker for it. Asking again before then changes nothing. After `false` the
+    /// caller retries on every turn.
+    fn await_room(&mut self, _link: Link) -> bool {
+        false
+    }
+
     /// Delivers what has arrived, up to a bounded amount, and returns how many things it reported.
     /// It runs on every turn of a worker that has a link here, so with no traffic it makes no
-    /// system call, and its cost does not grow with idle links.
+    /// system call, and its cost does not grow with idle or full links.
     fn poll(&mut self, sink: &mut dyn Sink) -> usize;
 
     /// Starts the frames that were [`Sent::Later`] on their way, as far as there is room. Callers
-    /// do this on every turn while they wait for [`Sink::written`].
+    /// do this on every turn while they wait for [`Sink::written`]. A link that was full may be left
+    /// alone until a poll or a service has found room on it.
     fn push(&mut self, _sink: &mut dyn Sink) {}
 
     /// The slow work: new links, dead peers, timers. It runs every few milliseconds at the least,

@@ -11,12 +11,14 @@ mod driver;
 mod frame;
 mod identity;
 mod lane;
+mod links;
 pub mod listen;
 mod loopback;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod rc_verbs;
 mod registry;
 mod rma;
+mod room;
 mod shm;
 mod tcp;
 #[cfg_attr(

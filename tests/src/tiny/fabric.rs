@@ -63,6 +63,8 @@ pub(super) struct End {
     pub credits_used: usize,
     /// The rail on which the last operation found no room.
     pub blocked: Option<usize>,
+    /// The rails on which room is to be reported, one bit each.
+    pub awaited: u8,
     /// Frames that wait for `push`.
     pub gathered: Vec<Work>,
     pub owes_written: bool,
@@ -76,6 +78,10 @@ pub(super) struct End {
 impl End {
     pub fn has_room(&self, rail: usize) -> bool {
         self.far.is_some() && self.credits_used < WINDOW && self.rails[rail].len() < DEPTH
+    }
+
+    pub fn has_awaited_room(&self) -> bool {
+        (0..self.rails.len()).any(|rail| self.awaited & 1 << rail != 0 && self.has_room(rail))
     }
 
     pub fn post(&mut self, rail: usize, work: Work) {
@@ -115,6 +121,7 @@ impl Station {
             known: false,
             credits_used: 0,
             blocked: None,
+            awaited: 0,
             gathered: Vec::new(),
             owes_written: false,
             rails: Default::default(),
@@ -189,7 +196,7 @@ impl Fabric {
         if let Some(far) = far {
             let sender = self.end(peer, far);
             sender.credits_used -= 1;
-            if sender.blocked.is_some() {
+            if sender.blocked.is_some() || sender.awaited != 0 {
                 self.station(peer).wake();
             }
         }

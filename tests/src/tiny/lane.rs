@@ -270,6 +270,19 @@ unsafe impl Lane for TinyLane {
         }
     }
 
+    /// Some refusals get no promise, so that the caller has to cope with both answers.
+    fn await_room(&mut self, link: Link) -> bool {
+        if !self.accepts(link, 0, true) {
+            return false;
+        }
+        let mut fabric = fabric();
+        let end = fabric.end(self.id, link);
+        assert!(end.blocked.is_some() || self.forgiving, "{link:?} had room");
+        let promised = end.awaited != 0 || self.dice.u8(..4) != 0;
+        end.awaited |= u8::from(promised) << end.blocked.unwrap_or(0);
+        promised
+    }
+
     fn poll(&mut self, sink: &mut dyn Sink) -> usize {
         let mut fabric = fabric();
         for link in fabric.working(self.id) {
@@ -277,10 +290,17 @@ unsafe impl Lane for TinyLane {
                 fabric.step(self.id, link, self.dice.usize(..2));
             }
         }
+        let mut relieved = Vec::new();
+        for (&index, end) in &mut fabric.station(self.id).ends {
+            if end.has_awaited_room() && self.dice.bool() {
+                end.awaited = 0;
+                relieved.push(Link(index));
+            }
+        }
         drop(fabric);
-        (0..self.dice.u8(..6))
-            .map_while(|_| self.report(sink))
-            .sum()
+        relieved.iter().for_each(|&link| sink.room(link));
+        let reports = (0..self.dice.u8(..6)).map_while(|_| self.report(sink));
+        relieved.len() + reports.sum::<usize>()
     }
 
     fn push(&mut self, sink: &mut dyn Sink) {
@@ -319,7 +339,7 @@ unsafe impl Lane for TinyLane {
             if end.blocked.is_some_and(|rail| end.has_room(rail)) {
                 (end.blocked, busy) = (None, true);
             }
-            busy |= end.owes_written || end.is_working();
+            busy |= end.owes_written || end.is_working() || end.has_awaited_room();
         }
         station.armed = !busy;
         if busy { Armed::Busy } else { Armed::Idle }

@@ -49,7 +49,7 @@ pub fn a_peer_killed_while_the_lane_is_full_fails_only_its_link(subject: &Subjec
                 });
                 assert!(gone == links[0] && start.elapsed() < NOTICE, "{cause}");
                 for number in 0..count {
-                    let _ = side.insist(|side| side.offer_filler(links[1], number));
+                    let _ = side.insist(links[1], |side| side.offer_filler(links[1], number));
                 }
             }
         }

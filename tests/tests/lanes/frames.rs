@@ -233,7 +233,7 @@ pub fn a_file_arrives_under_its_name_and_is_shared(subject: &Subject) {
         for name in 0..if side.is_sender() { FILES } else { 0 } {
             let file = SharedFile::create(c"test", 4096).unwrap();
             mappings.push(file.map(0, 4096, None).unwrap());
-            let _ = side.insist(|side| side.lane.send_file(link, !name, &file));
+            let _ = side.insist(link, |side| side.lane.send_file(link, !name, &file));
         }
         if side.is_receiver() {
             side.until("files", |log| {

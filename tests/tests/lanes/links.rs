@@ -146,7 +146,7 @@ pub fn what_was_sent_before_leaving_arrives_before_the_link_goes_down(subject: &
             return side.expect_fillers(link, count);
         }
         for number in 0..count {
-            let _ = side.insist(|side| side.offer_filler(link, number));
+            let _ = side.insist(link, |side| side.offer_filler(link, number));
         }
         side.await_written();
     });

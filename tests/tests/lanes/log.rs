@@ -22,6 +22,8 @@ pub struct Log {
     pub links: HashMap<Link, (WorkerId, u32)>,
     /// The links with frames that were `Later`.
     pub unwritten: HashSet<Link>,
+    /// The links for which the lane has promised to report room.
+    pub awaiting: HashSet<Link>,
     /// The tokens that must complete, by their first word.
     pub outstanding: HashMap<u64, Link>,
     pub ups: VecDeque<(Link, WorkerId, u32)>,
@@ -49,6 +51,7 @@ impl Log {
         self.check(link);
         self.links.remove(&link);
         self.unwritten.remove(&link);
+        self.awaiting.remove(&link);
         self.partial.remove(&link);
         self.outstanding.retain(|_, on| *on != link);
     }
@@ -118,6 +121,10 @@ impl Sink for Log {
     fn written(&mut self, link: Link) {
         self.check(link);
         self.unwritten.remove(&link);
+    }
+
+    fn room(&mut self, link: Link) {
+        assert!(self.awaiting.remove(&link), "{link:?} awaits no room");
     }
 
     fn completed(&mut self, token: Token, fetched: View<'_>) {

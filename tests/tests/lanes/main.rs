@@ -7,6 +7,7 @@ mod links;
 mod log;
 mod network;
 mod rma;
+mod room;
 mod side;
 mod sleep;
 mod strangers;
@@ -27,6 +28,9 @@ macro_rules! group {
         a_full_lane_has_no_room_then_recovers_and_loses_nothing
         done_and_written_frames_arrive_with_no_further_call);
         cases!($marks links: a_worker_connects_to_itself_on_any_channel);
+        cases!($marks room:
+            a_stream_that_retries_only_when_told_gets_through
+            room_is_not_reported_for_a_link_that_has_ended);
     };
     ($marks:tt pieces) => { cases!($marks frames:
         zcopy_frames_arrive_in_pieces_however_they_are_read
@@ -45,6 +49,10 @@ macro_rules! group {
         cases!($marks strangers:
             a_wrong_secret_brings_no_link_up
             another_workers_id_brings_no_link_up);
+        cases!($marks room:
+            a_sleeper_is_woken_for_each_report_from_the_first_dial_on
+            each_of_many_stalled_links_is_reported_when_its_peer_reads
+            a_link_that_awaits_room_goes_down_when_its_peer_leaves);
         cases!($marks sleep:
             a_frame_makes_an_armed_lane_readable
             room_makes_a_blocked_sender_readable

@@ -77,7 +77,7 @@ impl Window {
     ) -> Option<u64> {
         self.tokens += 1;
         let token = Token(self.tokens, !self.tokens);
-        let sent = side.insist(|side| call(self, &mut *side.lane, token));
+        let sent = side.insist(self.theirs.link, |side| call(self, &mut *side.lane, token));
         (sent == Sent::Later).then(|| {
             side.log.outstanding.insert(token.0, self.theirs.link);
             token.0

@@ -231,11 +231,25 @@ impl<'a> Side<'a> {
         (sent, taken)
     }
 
-    /// Repeats `attempt` for as long as there is no room.
+    /// Asks for a report of room on a link that has just had none, and says whether one will come.
+    pub fn await_room(&mut self, link: Link) -> bool {
+        let promised = self.lane.await_room(link);
+        self.log.awaiting.extend(promised.then_some(link));
+        promised
+    }
+
+    /// Repeats `attempt` for as long as there is no room. Like callers of both kinds, it mostly
+    /// waits for a report, and sometimes just tries on every turn.
     #[track_caller]
-    pub fn insist(&mut self, mut attempt: impl FnMut(&mut Self) -> Sent) -> Sent {
+    pub fn insist(&mut self, link: Link, mut attempt: impl FnMut(&mut Self) -> Sent) -> Sent {
+        let (asks, mut waits) = (!self.turns.is_multiple_of(3), false);
         let sent = self.drive("room", |side| {
-            Some(attempt(side)).filter(|&sent| sent != Sent::NoRoom)
+            if waits && side.log.awaiting.contains(&link) {
+                return None;
+            }
+            let sent = attempt(side);
+            waits = sent == Sent::NoRoom && asks && side.await_room(link);
+            (sent != Sent::NoRoom).then_some(sent)
         });
         assert_ne!(sent, Sent::Invalid, "links down: {:?}", self.log.downs);
         sent
@@ -246,7 +260,7 @@ impl<'a> Side<'a> {
     pub fn send(&mut self, link: Link, form: Form, header: &Header, mut body: &[u8]) {
         loop {
             let mut taken = 0;
-            let _ = self.insist(|side| {
+            let _ = self.insist(link, |side| {
                 let sent;
                 (sent, taken) = side.offer(link, form, header, body);
                 sent

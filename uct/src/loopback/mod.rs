@@ -5,6 +5,7 @@
 #[cfg(test)]
 mod tests;
 
+use crate::room::RoomReports;
 use crate::{
     Armed, Caps, Device, Driver, Features, Header, Identity, Lane, Limits, Link, Sent, Sink,
 };
@@ -50,6 +51,7 @@ impl Driver for LoopbackDriver {
             frames: Vec::new(),
             bodies: Vec::new(),
             files: Vec::new(),
+            room: RoomReports::new(),
         }))
     }
 }
@@ -71,6 +73,7 @@ struct Loopback {
     bodies: Vec<u8>,
     /// A file that could not be copied takes its link down.
     files: Vec<(Link, u64, Result<SharedFile>)>,
+    room: RoomReports,
 }
 
 impl Loopback {
@@ -148,6 +151,7 @@ unsafe impl Lane for Loopback {
         if let Some(channel) = self.channels.get_mut(link.0 as usize) {
             *channel = None;
         }
+        self.room.forget(link);
         self.frames.retain(|frame| frame.link != link);
         self.files.retain(|file| file.0 != link);
         self.bodies
@@ -183,8 +187,16 @@ unsafe impl Lane for Loopback {
         sent
     }
 
+    fn await_room(&mut self, link: Link) -> bool {
+        if self.is_open(link) {
+            self.room.promise(link);
+            self.room.gain(link);
+        }
+        self.is_open(link)
+    }
+
     fn poll(&mut self, sink: &mut dyn Sink) -> usize {
-        let reported = self.frames.len() + self.files.len();
+        let reported = self.room.deliver(sink) + self.frames.len() + self.files.len();
         if reported == 0 {
             return 0;
         }
@@ -210,7 +222,7 @@ unsafe impl Lane for Loopback {
     }
 
     fn arm(&mut self) -> Armed {
-        if self.frames.is_empty() && self.files.is_empty() {
+        if self.frames.is_empty() && self.files.is_empty() && !self.room.any_due() {
             Armed::Idle
         } else {
             Armed::Busy

@@ -186,8 +186,9 @@ impl Connections {
             }
             (Report::Frame(READY, _), Some(peer)) => {
                 peer.route.peer_ready = true;
-                engine.links.relieve();
+                engine.links.relieve_by_peer(link);
             }
+            (Report::Room, _) => engine.links.schedule(link),
             (Report::Frame(_, offer), Some(_)) => {
                 if let Err(cause) = self.accept_offer(engine, link, &offer) {
                     engine.links.fail(link, cause);
@@ -256,6 +257,7 @@ impl Transport for Connections {
         None
     }
 
+    /// What the side channel has no room for waits for its report of room, not for the next turn.
     fn speak(&mut self, engine: &mut Engine<Connection>, link: Link) -> bool {
         if let Some(peer) = engine.links.get(link).filter(|peer| peer.route.offer_due) {
             let mut offer = Vec::new();
@@ -269,7 +271,7 @@ impl Transport for Connections {
                 offer.extend(queue.pair.number().to_le_bytes());
             }
             if !self.side.send(link, OFFER, &offer) {
-                return false;
+                return true;
             }
         }
         let Some(peer) = engine.links.get_mut(link) else {
@@ -277,7 +279,7 @@ impl Transport for Connections {
         };
         peer.route.offer_due = false;
         peer.route.ready_due = peer.route.ready_due && !self.side.send(link, READY, &[]);
-        !peer.route.ready_due
+        true
     }
 
     fn close(&mut self, engine: &mut Engine<Connection>, link: Link, farewell: Farewell) {

@@ -10,13 +10,12 @@ pub(super) enum Report {
     Up(WorkerId, u32),
     Down(Error),
     Frame(u8, Vec<u8>),
+    Room,
 }
 
 #[derive(Default)]
 struct Inbox {
     reports: VecDeque<(Link, Report)>,
-    /// Links whose frames have yet to be written.
-    unwritten: Vec<Link>,
 }
 
 impl Sink for Inbox {
@@ -25,7 +24,6 @@ impl Sink for Inbox {
     }
 
     fn down(&mut self, link: Link, cause: Error) {
-        self.written(link);
         self.reports.push_back((link, Report::Down(cause)));
     }
 
@@ -38,10 +36,11 @@ impl Sink for Inbox {
         body.discard();
     }
 
-    fn written(&mut self, link: Link) {
-        self.unwritten.retain(|&other| other != link);
+    fn room(&mut self, link: Link) {
+        self.reports.push_back((link, Report::Room));
     }
 
+    fn written(&mut self, _: Link) {}
     fn completed(&mut self, _: Token, _: View<'_>) {}
     fn notified(&mut self, _: Link, _: u32) {}
     fn file(&mut self, _: Link, _: u64, _: SharedFile) {}
@@ -65,9 +64,7 @@ impl Side {
     #[inline]
     pub fn poll(&mut self) {
         if self.inbox.reports.is_empty() {
-            if !self.inbox.unwritten.is_empty() {
-                self.lane.push(&mut self.inbox);
-            }
+            // A tcp lane also pushes its frames when it is polled.
             self.lane.poll(&mut self.inbox);
         }
     }
@@ -81,13 +78,13 @@ impl Side {
         self.inbox.reports.pop_front()
     }
 
-    /// Sends a frame, and says whether there was room.
+    /// Sends a frame, and says whether there was room. If not, a report will tell when to try again.
     pub fn send(&mut self, link: Link, kind: u8, body: &[u8]) -> bool {
         let sent = self
             .lane
             .send_bcopy(link, &Header::new(kind, []), body.into());
-        if sent == Sent::Later {
-            self.inbox.unwritten.push(link);
+        if sent == Sent::NoRoom {
+            self.lane.await_room(link);
         }
         matches!(sent, Sent::Done | Sent::Later)
     }
@@ -102,7 +99,6 @@ impl Side {
             keep
         });
         if !down {
-            self.inbox.written(link);
             self.lane.disconnect(link);
         }
     }

@@ -247,8 +247,9 @@ impl Shm {
         else {
             return reported;
         };
-        // A peer without our bell announces its frames by socket.
+        // A peer without our bell announces its frames and its room by socket.
         self.polled.add(connection);
+        self.blocked.look(connection);
         match outcome.and_then(|()| connection.watch()) {
             Ok(()) => connection.state = State::Open,
             Err(cause)
@@ -435,14 +436,10 @@ impl Shm {
             pool.collect(&mut connection.loans, ring);
         }
         connection.tx.iter_mut().for_each(|ring| ring.forget_room());
+        self.blocked.forget(connection);
         let key = connection.key;
         self.links.release_key(key);
-        for list in [
-            &mut self.polled.links,
-            &mut self.ending,
-            &mut self.blocked,
-            &mut self.retrying,
-        ] {
+        for list in [&mut self.polled.links, &mut self.ending, &mut self.retrying] {
             list.retain(|&listed| listed != link);
         }
         self.linger(link);

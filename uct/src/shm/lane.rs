@@ -1,10 +1,10 @@
 //! One worker's `shm` lane, with the two paths that every small frame takes: send and poll.
 //!
 //! While a ring is polled neither has a fence, a locked instruction, an allocation or a system call.
-//! Only a sender that has ever slept for lack of room costs its receiver a fence with each credit.
 
 use super::RETRY;
 use super::bell::{BELL_SIZE, Bell, BellArea};
+use super::blocked::Blocked;
 use super::link::{Connection, Links, State};
 use super::lobby::{self, Lobby};
 use super::polled::Polled;
@@ -32,8 +32,7 @@ pub struct Shm {
     pub warmth: Warmth,
     /// The links that are about to be reported down.
     pub ending: Vec<u32>,
-    /// The links that have answered "no room".
-    pub blocked: Vec<u32>,
+    pub blocked: Blocked,
     /// The links that are dialling or stalled.
     pub retrying: Vec<u32>,
     next_retry: Instant,
@@ -59,7 +58,7 @@ impl Shm {
             waited: false,
             warmth: Warmth::default(),
             ending: Vec::new(),
-            blocked: Vec::new(),
+            blocked: Blocked::new(),
             retrying: Vec::new(),
             next_retry: Instant::now(),
             pool: None,
@@ -183,7 +182,7 @@ impl Shm {
         };
         match (step, &connection.state) {
             (Step::Wake, _) => {
-                if let Err(cause) = connection.wake_peer() {
+                if let Err(cause) = connection.announce() {
                     self.end(link, cause);
                 }
                 1
@@ -276,8 +275,10 @@ impl Shm {
 
     #[cold]
     fn poll_everything(&mut self, sink: &mut dyn Sink) -> usize {
-        self.polled.answer_bell(&mut self.links);
-        self.deliver(0, sink) + self.report_ends(sink)
+        if self.polled.bell.has_rung() {
+            (self.polled).answer_bell(&mut self.links, |rung| self.blocked.look(rung));
+        }
+        self.poll_several(sink) + self.report_ends(sink) + self.blocked.poll(&mut self.links, sink)
     }
 }
 
@@ -370,8 +371,12 @@ unsafe impl Lane for Shm {
         self.pass_file(link.0, name, file)
     }
 
+    fn await_room(&mut self, link: Link) -> bool {
+        self.blocked.await_room(&mut self.links, link)
+    }
+
     fn poll(&mut self, sink: &mut dyn Sink) -> usize {
-        if self.polled.bell.has_rung() || !self.ending.is_empty() {
+        if self.polled.bell.has_rung() || !self.ending.is_empty() || self.blocked.needs_poll() {
             return self.poll_everything(sink);
         }
         match self.polled.links[..] {
@@ -398,14 +403,17 @@ unsafe impl Lane for Shm {
             self.next_retry = now + RETRY / 2;
             admit |= self.lobby.starved.is_some();
             reported += self.retry(sink);
+            self.blocked.tick(&mut self.links);
         }
+        self.blocked.end_grace(&mut self.links, now);
         if admit {
             self.lobby.admit();
         }
         if let Some((link, cause)) = self.polled.review(&mut self.links, now) {
             self.end(link, cause);
         }
-        reported + self.report_ends(sink) + self.report_arrivals(sink)
+        reported += self.report_ends(sink) + self.report_arrivals(sink);
+        reported + self.blocked.poll(&mut self.links, sink)
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -414,7 +422,7 @@ unsafe impl Lane for Shm {
 
     fn arm(&mut self) -> Armed {
         let now = Instant::now();
-        let senders = self.arm_senders(now);
+        let senders = self.blocked.arm(&mut self.links);
         if senders == Armed::Busy || !self.ending.is_empty() {
             return Armed::Busy;
         }

@@ -5,7 +5,7 @@ use super::distance::Distance;
 use super::message::{End, Hello, Message};
 use super::pool::{Loans, PoolArea};
 use super::ring::{Receiver, Sender};
-use super::socket::{Attachment, Socket};
+use super::socket::{Attachment, Next, Socket};
 use crate::WorkerId;
 use std::collections::HashMap;
 use std::time::Instant;
@@ -44,12 +44,6 @@ pub struct Wants {
     /// Room in the ring, of whose frames this many were consumed.
     pub ring: Option<u32>,
     pub socket: bool,
-    /// Something that no event announces.
-    pub retry: bool,
-    /// Whether it is in the lane's list of such links.
-    pub listed: bool,
-    /// Until when the peer may not have noticed that we ever sleep.
-    pub grace: Option<Instant>,
 }
 
 /// How the incoming ring is looked after.
@@ -113,11 +107,15 @@ impl Connection {
         self.main.iter_mut().chain(&mut self.spare)
     }
 
-    /// Makes input on its sockets an event, whose token is the link's number.
+    /// Makes input on its sockets an event, and room too if that is wanted. The token is the link's number.
     pub fn watch(&mut self) -> Result<()> {
         let token = self.end.link.into();
-        self.sockets()
-            .try_for_each(|socket| socket.watch(Interest::Read, token))
+        let main = match self.wants.socket {
+            true => Interest::Both,
+            false => Interest::Read,
+        };
+        (self.main.iter_mut()).try_for_each(|socket| socket.watch(main, token))?;
+        (self.spare.iter_mut()).try_for_each(|socket| socket.watch(Interest::Read, token))
     }
 
     /// Maps the peer's bell. Without one, every announcement goes by socket.
@@ -129,11 +127,23 @@ impl Connection {
         }
     }
 
-    /// Makes the peer's descriptor readable. If the socket is full, it is so already.
-    pub fn wake_peer(&self) -> Result<()> {
-        self.main
-            .as_ref()
-            .map_or(Ok(()), |socket| socket.send(&Message::Wake, None).map(drop))
+    /// Tells the peer that a ring which it may not be looking at has a frame, or has room.
+    pub fn announce(&mut self) -> Result<()> {
+        // The peer answered our dial before it took our ring, but we may not have looked yet.
+        if self.button.is_none()
+            && !self.welcomed
+            && let Some(Ok(Next::Message(Message::Welcome(peer), bell))) =
+                self.main.as_ref().map(Socket::peek)
+        {
+            self.attach_bell(peer, bell);
+        }
+        match &self.main {
+            // If the socket is full, the peer's descriptor is readable already.
+            Some(socket) if self.button.as_mut().is_none_or(Button::press) => {
+                socket.send(&Message::Wake, None).map(drop)
+            }
+            _ => Ok(()),
+        }
     }
 }
 

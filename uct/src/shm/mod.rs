@@ -11,6 +11,7 @@
 #[cfg_attr(all(test, loom), path = "tests/area.rs")]
 mod area;
 mod bell;
+mod blocked;
 mod control;
 mod distance;
 #[cfg(any(test, fuzzing))]

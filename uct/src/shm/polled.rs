@@ -40,14 +40,18 @@ impl Polled {
         }
     }
 
-    /// Polls the rings that have been announced.
+    /// Polls the rings that have been announced, and shows their links to `rung`.
     #[cold]
-    pub fn answer_bell(&mut self, links: &mut Links) {
+    pub fn answer_bell(&mut self, links: &mut Links, mut rung: impl FnMut(&mut Connection)) {
         self.bell.answer(|bit| {
             for link in (bit as u32..links.bound()).step_by(BITS) {
-                let Some(connection) = links.get(link).filter(|found| found.rx.is_some()) else {
+                let Some(connection) = links.get(link) else {
                     continue;
                 };
+                rung(connection);
+                if connection.rx.is_none() {
+                    continue;
+                }
                 if !std::mem::replace(&mut connection.attention.listed, true) {
                     self.links.push(link);
                 }

@@ -1,17 +1,15 @@
 //! Sending, beyond the small frame that finds a free slot: making the ring, placing larger bodies,
-//! announcing frames, and waking a sender that had no room.
+//! and announcing frames.
 
+use super::blocked::Lack;
 use super::lane::Shm;
-use super::link::{Connection, State, Wants};
+use super::link::{Connection, State};
 use super::message::Message;
 use super::pool::{Pool, SHARE};
 use super::ring::{self, RING_SIZE, RingArea, Sender};
-use super::socket::{Next, Passed};
-use super::{GRACE, RETRY};
-use crate::{Armed, Header, Sent};
+use super::socket::Passed;
+use crate::{Header, Sent};
 use std::sync::Once;
-use std::time::Instant;
-use ucs::event::Interest;
 use ucs::memory::SharedFile;
 use ucs::{Result, View};
 
@@ -44,7 +42,7 @@ impl Shm {
     fn refusal(&mut self, link: u32) -> Option<Sent> {
         match self.links.get(link).map(|found| &found.state) {
             Some(State::Open | State::Stalled(..)) => None,
-            Some(State::Dialling(..)) => Some(self.block(link, |wants| wants.retry = true)),
+            Some(State::Dialling(..)) => Some(self.block(link, Lack::Unannounced)),
             Some(State::Ending(_)) => Some(Sent::NoRoom),
             Some(State::Lingering) | None => Some(Sent::Invalid),
         }
@@ -88,7 +86,7 @@ impl Shm {
         };
         if !written {
             let seen = ring.consumed();
-            return Ok(self.block(link, |wants| wants.ring = Some(seen)));
+            return Ok(self.block(link, Lack::Ring(seen)));
         }
         if body.len() > ring::SHORT {
             self.warmth.note(link, body.len(), !self.streaming);
@@ -127,16 +125,16 @@ impl Shm {
         };
         match socket.send(message, Some(file)) {
             Ok(Passed::Yes) => Sent::Done,
-            Ok(Passed::Full) => self.block(link, |wants| wants.socket = true),
+            Ok(Passed::Full) => self.block(link, Lack::Socket),
             Ok(Passed::Crowded) => {
                 static WARNING: Once = Once::new();
                 WARNING.call_once(|| {
                     tracing::warn!("shm: sends wait until peers take the descriptors on their way; raise `ulimit -n`");
                 });
-                self.block(link, |wants| wants.retry = true)
+                self.block(link, Lack::Unannounced)
             }
-            // Reading the socket will find its end, after all that the peer sent.
-            Ok(Passed::Gone) => Sent::NoRoom,
+            // Reading the socket will find its end, after all that the peer sent, or a dial that crossed.
+            Ok(Passed::Gone) => self.block(link, Lack::Unannounced),
             Err(cause) => {
                 self.end(link, cause);
                 Sent::NoRoom
@@ -230,77 +228,13 @@ impl Shm {
         let Some(connection) = self.links.get(link) else {
             return Sent::Invalid;
         };
-        // The peer answered our dial before it took our ring, but we may not have looked yet.
-        if connection.button.is_none()
-            && !connection.welcomed
-            && let Some(Ok(Next::Message(Message::Welcome(peer), bell))) =
-                connection.main.as_ref().map(|main| main.peek())
-        {
-            connection.attach_bell(peer, bell);
-        }
-        if connection
-            .button
-            .as_mut()
-            .is_none_or(|button| button.press())
-            && let Err(cause) = connection.wake_peer()
-        {
+        if let Err(cause) = connection.announce() {
             self.end(link, cause);
         }
         Sent::Done
     }
 
-    fn block(&mut self, link: u32, note: impl FnOnce(&mut Wants)) -> Sent {
-        if let Some(Connection { wants, .. }) = self.links.get(link) {
-            note(wants);
-            if !std::mem::replace(&mut wants.listed, true) {
-                self.blocked.push(link);
-            }
-        }
-        Sent::NoRoom
-    }
-
-    /// Makes sure that room on a blocked link wakes the worker. Each gain of room is `Busy` once,
-    /// so a caller that has given up its send can still sleep.
-    pub fn arm_senders(&mut self, now: Instant) -> Armed {
-        let (mut busy, mut limit) = (false, None);
-        self.blocked.retain(|&link| {
-            let Some(Connection {
-                tx,
-                main,
-                wants,
-                state,
-                ..
-            }) = self.links.get(link)
-            else {
-                return false;
-            };
-            if std::mem::take(&mut wants.retry) {
-                limit = limit.or(Some(RETRY));
-            }
-            if let (Some(seen), Some(ring)) = (wants.ring, tx) {
-                if ring.await_room(seen) {
-                    (busy, wants.ring) = (true, None);
-                }
-                if now < *wants.grace.get_or_insert_with(|| Instant::now() + GRACE) {
-                    limit = Some(GRACE);
-                }
-            }
-            if let (true, Some(socket)) = (wants.socket, main) {
-                if socket.is_writable() {
-                    (busy, wants.socket) = (true, false);
-                } else if matches!(state, State::Stalled(..))
-                    || socket.watch(Interest::Both, link.into()).is_err()
-                {
-                    limit = limit.or(Some(RETRY));
-                }
-            }
-            wants.listed = wants.ring.is_some() || wants.socket;
-            wants.listed
-        });
-        if busy {
-            Armed::Busy
-        } else {
-            limit.map_or(Armed::Idle, Armed::For)
-        }
+    fn block(&mut self, link: u32, lack: Lack) -> Sent {
+        self.blocked.refuse(&mut self.links, link, lack)
     }
 }

@@ -20,6 +20,10 @@ pub struct Connection {
     pub outbox: Outbox,
     /// Since when it has been quiet although its peer has dialled anew.
     pub doubted: Option<Instant>,
+    /// Whether every poll reads it, so that the event set need not speak for its input.
+    pub read_directly: bool,
+    /// Whether it has had no room, and is left alone until the event set says that it has.
+    pub full: bool,
     link: Link,
     peer: WorkerId,
     loopback: bool,
@@ -48,6 +52,8 @@ impl Connection {
             inbox: Inbox::default(),
             outbox: Outbox::default(),
             doubted: None,
+            read_directly: false,
+            full: false,
             link,
             peer,
             loopback,
@@ -82,8 +88,17 @@ impl Connection {
         })
     }
 
-    /// Puts it in the event set, and says whether that worked. If not, it is doomed.
-    pub fn watch(&mut self, interest: Interest) -> bool {
+    /// Has the event set watch for what it waits for, and says whether that worked. If not, it is doomed.
+    pub fn watch(&mut self) -> bool {
+        let interest = match (self.read_directly, self.full) {
+            (false, false) => Interest::Read,
+            (false, true) => Interest::Both,
+            (true, true) => Interest::Write,
+            (true, false) => {
+                self.socket.unwatch();
+                return true;
+            }
+        };
         let watched = self.socket.watch(interest, self.link.0.into());
         watched.map_err(|cause| self.doom(cause)).is_ok()
     }

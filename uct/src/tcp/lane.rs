@@ -145,13 +145,17 @@ unsafe impl Lane for TcpLane {
         outcome
     }
 
+    fn await_room(&mut self, link: Link) -> bool {
+        self.traffic.await_room(link)
+    }
+
     fn poll(&mut self, sink: &mut dyn Sink) -> usize {
         let mut reports = self.traffic.push(sink) + self.traffic.read_directly(sink);
         self.polls += 1;
         if self.traffic.heat.is_awake() && self.traffic.heat.asks_the_set(self.polls) {
             reports += self.dispatch(sink);
         }
-        reports
+        reports + self.traffic.room.deliver(sink)
     }
 
     fn push(&mut self, sink: &mut dyn Sink) {
@@ -165,7 +169,7 @@ unsafe impl Lane for TcpLane {
         }
         let now = Instant::now();
         self.traffic.tick(now);
-        reports + self.setup.tick(&mut self.traffic, now, sink)
+        reports + self.setup.tick(&mut self.traffic, now, sink) + self.traffic.room.deliver(sink)
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -1,4 +1,4 @@
-//! The table of a lane's links, and sets of them, so that no work grows with idle links.
+//! The table of a lane's links.
 
 use super::connection::Connection;
 use super::dial::Dial;
@@ -39,8 +39,6 @@ pub struct Entry {
     pub state: State,
     /// The peer's dials up to this serial are settled: accepted, abandoned or turned away.
     pub settled: u64,
-    /// Whether the last send found no room.
-    pub refused: bool,
 }
 
 #[derive(Default)]
@@ -71,7 +69,6 @@ impl Links {
             channel,
             state,
             settled: 0,
-            refused: false,
         });
         self.by_peer.insert((peer, channel), link);
         link
@@ -103,42 +100,5 @@ impl Links {
             State::Open(connection) => Some(connection),
             _ => None,
         })
-    }
-}
-
-/// Links that may need some kind of attention. Whoever goes through it drops those that do not.
-#[derive(Default)]
-pub struct LinkSet {
-    members: Vec<Link>,
-    is_member: Vec<bool>,
-}
-
-impl LinkSet {
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.members.is_empty()
-    }
-
-    #[inline]
-    pub fn insert(&mut self, link: Link) {
-        if self.is_member.get(link.0 as usize) != Some(&true) {
-            self.add(link);
-        }
-    }
-
-    fn add(&mut self, link: Link) {
-        let index = link.0 as usize;
-        (self.is_member).resize(self.is_member.len().max(index + 1), false);
-        self.is_member[index] = true;
-        self.members.push(link);
-    }
-
-    #[inline]
-    pub fn retain(&mut self, mut keep: impl FnMut(Link) -> bool) {
-        self.members.retain(|&link| {
-            let kept = keep(link);
-            self.is_member[link.0 as usize] = kept;
-            kept
-        });
     }
 }

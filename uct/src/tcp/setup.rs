@@ -8,11 +8,12 @@ use super::connection::Connection;
 use super::dial::{Dial, Errand, Reached};
 use super::door::{Door, dismiss};
 use super::handshake::{Hello, Verdict};
-use super::links::{Dialling, LinkSet, Route, State};
+use super::links::{Dialling, Route, State};
 use super::message::Kind;
 use super::socket::Socket;
 use super::traffic::Traffic;
 use crate::{Identity, Link, Sink};
+use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -31,17 +32,16 @@ pub struct Setup {
     pub door: Door,
     /// The serial of our latest dial.
     serial: u64,
-    /// The links that are dialling or failing.
-    pending: LinkSet,
+    /// When links that are dialling or failing are next due. Some of them may have moved on since.
+    timers: BTreeSet<(Instant, u32)>,
 }
 
-impl State {
-    fn wake_at(&self) -> Option<Instant> {
-        match self {
-            Self::Dialling(dialling) => dialling.dial.wake_at(),
-            Self::Failing(_, at) => Some(*at),
-            _ => None,
-        }
+/// When a link that is not open yet needs attention, even if no event says so.
+fn due_at(traffic: &mut Traffic, link: Link) -> Option<Instant> {
+    match &traffic.links.get(link)?.state {
+        State::Dialling(dialling) => dialling.dial.wake_at(),
+        State::Failing(_, at) => Some(*at),
+        _ => None,
     }
 }
 
@@ -52,7 +52,7 @@ impl Setup {
             events,
             door,
             serial: 0,
-            pending: LinkSet::default(),
+            timers: BTreeSet::new(),
         }
     }
 
@@ -70,11 +70,12 @@ impl Setup {
             entry.state = (self.mirror())
                 .and_then(|socket| Connection::new(socket, link, entry.peer, patience))
                 .map_or_else(|cause| State::Failing(cause, Instant::now()), State::Open);
+            traffic.room.gain(link);
+            self.set_timer(traffic, link);
         } else {
             let route = route.clone();
             self.dial(traffic, link, route);
         }
-        self.pending.insert(link);
         traffic.heat.expect();
     }
 
@@ -130,7 +131,7 @@ impl Setup {
         };
         let (hello, secret) = (dialling.hello, dialling.route.secret);
         let opened = match dialling.dial.advance(|answer| hello.judge(secret, &answer)) {
-            None => return,
+            None => return self.set_timer(traffic, link),
             Some(Ok(Reached {
                 socket,
                 verdict: Verdict::Accepted(serial),
@@ -138,6 +139,7 @@ impl Setup {
             })) => {
                 entry.settled = serial;
                 traffic.heat.expect();
+                traffic.room.gain(link);
                 Connection::new(socket, link, entry.peer, traffic.patience)
             }
             // Only the lower id may say this, and only about a dial that we have not settled.
@@ -161,6 +163,12 @@ impl Setup {
                 (dialling.crossed).map_or_else(Instant::now, |at| at + CROSSING_GRACE),
             ),
         };
+        self.set_timer(traffic, link);
+    }
+
+    fn set_timer(&mut self, traffic: &mut Traffic, link: Link) {
+        self.timers
+            .extend(due_at(traffic, link).map(|at| (at, link.0)));
     }
 
     /// Answers the hellos that have arrived, and returns how many things it reported.
@@ -222,16 +230,10 @@ impl Setup {
     pub fn tick(&mut self, traffic: &mut Traffic, now: Instant, sink: &mut dyn Sink) -> usize {
         self.door.expire(now);
         let mut reports = self.admit_all(traffic, sink);
-        let mut pending = std::mem::take(&mut self.pending);
-        pending.retain(|link| {
-            let wake_at = traffic.links.get(link).and_then(|it| it.state.wake_at());
-            if wake_at.is_some_and(|at| at <= now) {
-                reports += self.wake(traffic, link, sink);
-            }
-            let state = traffic.links.get(link).map(|entry| &entry.state);
-            matches!(state, Some(State::Dialling(_) | State::Failing(..)))
-        });
-        self.pending = pending;
+        while let Some((_, link)) = self.next_timer(traffic).filter(|timer| timer.0 <= now) {
+            self.timers.pop_first();
+            reports += self.wake(traffic, Link(link), sink);
+        }
         reports
     }
 
@@ -256,13 +258,18 @@ impl Setup {
 
     /// When [`Setup::tick`] has work.
     pub fn wake_at(&mut self, traffic: &mut Traffic) -> Option<Instant> {
-        let mut earliest = self.door.wake_at();
-        self.pending.retain(|link| {
-            let wake_at = traffic.links.get(link).and_then(|it| it.state.wake_at());
-            earliest = earliest.into_iter().chain(wake_at).min();
-            true
-        });
-        earliest
+        let timer = self.next_timer(traffic).map(|(at, _)| at);
+        timer.into_iter().chain(self.door.wake_at()).min()
+    }
+
+    /// The earliest timer that still stands.
+    fn next_timer(&mut self, traffic: &mut Traffic) -> Option<(Instant, u32)> {
+        while let Some(&(at, link)) = self.timers.first()
+            && due_at(traffic, Link(link)) != Some(at)
+        {
+            self.timers.pop_first();
+        }
+        self.timers.first().copied()
     }
 }
 
@@ -301,7 +308,10 @@ fn accept(
         return 0;
     };
     match traffic.links.get(link) {
-        Some(entry) => entry.state = state,
+        Some(entry) => {
+            entry.state = state;
+            traffic.room.gain(link);
+        }
         None => sink.up(
             traffic.links.insert(hello.dialler, hello.channel, state),
             hello.dialler,

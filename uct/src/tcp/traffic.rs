@@ -3,14 +3,15 @@
 use super::connection::Connection;
 use super::heat::{self, Advice, Heat};
 use super::inbox::BATCH_LEN;
-use super::links::{LinkSet, Links, State};
+use super::links::{Links, State};
 use super::pool::Pool;
 use super::silence::Patience;
+use crate::links::{LinkSet, link_set};
+use crate::room::RoomReports;
 use crate::{Link, Sent, Sink};
 use std::io;
 use std::time::{Duration, Instant};
 use ucs::Error;
-use ucs::event::Interest;
 
 /// How long a dropped lane waits for its frames to be delivered.
 const LINGER: Duration = Duration::from_secs(2);
@@ -19,14 +20,13 @@ pub struct Traffic {
     pub links: Links,
     pub heat: Heat,
     pub patience: Patience,
+    pub room: RoomReports,
     batch: Box<[u8]>,
     pool: Pool,
     /// Grows whenever gathered frames are pushed.
     turn: u64,
-    /// The links for which the sink awaits `written`.
+    /// The links for which the sink awaits `written`, except those that wait for room to write.
     owing: LinkSet,
-    /// Those that answered "no room".
-    refused: LinkSet,
     /// Those with work that no event will announce.
     unannounced: LinkSet,
     /// Those that may have unacknowledged bytes, and when to examine them next.
@@ -48,13 +48,13 @@ impl Traffic {
             links: Links::default(),
             heat: Heat::default(),
             patience,
+            room: RoomReports::new(),
             batch: vec![0; BATCH_LEN].into(),
             pool: Pool::default(),
             turn: 1,
-            owing: LinkSet::default(),
-            refused: LinkSet::default(),
-            unannounced: LinkSet::default(),
-            in_flight: LinkSet::default(),
+            owing: link_set(),
+            unannounced: link_set(),
+            in_flight: link_set(),
             next_exam: Instant::now(),
         }
     }
@@ -69,25 +69,35 @@ impl Traffic {
         let Some(entry) = self.links.get(link) else {
             return (Sent::Invalid, 0);
         };
-        let mut outcome = (Sent::NoRoom, 0);
-        if let State::Open(connection) = &mut entry.state
-            && !connection.is_doomed()
-        {
-            match write(connection, &mut self.pool, self.turn) {
-                Ok(taken) => outcome = taken,
-                Err(cause) => connection.lose(cause),
-            }
+        let connection = match &mut entry.state {
+            State::Open(connection) if !connection.is_doomed() => connection,
+            _ => return (Sent::NoRoom, 0),
+        };
+        let was_empty = connection.outbox.is_empty();
+        let outcome = write(connection, &mut self.pool, self.turn).unwrap_or_else(|cause| {
+            connection.lose(cause);
+            (Sent::NoRoom, 0)
+        });
+        match outcome.0 {
+            Sent::NoRoom => self.rewatch(link, |it| it.full = true),
+            Sent::Later if was_empty => _ = self.owing.insert(link),
+            Sent::Later => {}
+            _ => self.wrote_to(link),
         }
-        entry.refused = outcome.0 == Sent::NoRoom;
-        if entry.refused {
-            self.refused.insert(link);
-            return outcome;
-        }
-        if outcome.0 == Sent::Later {
-            self.owing.insert(link);
-        }
-        self.wrote_to(link);
         outcome
+    }
+
+    /// As [`Lane::await_room`](crate::Lane::await_room).
+    pub fn await_room(&mut self, link: Link) -> bool {
+        if self.links.get(link).is_none() {
+            return false;
+        }
+        self.room.promise(link);
+        // The send that was refused may itself have opened it.
+        if (self.links.open(link)).is_some_and(|it| !it.full && !it.is_doomed()) {
+            self.room.gain(link);
+        }
+        true
     }
 
     /// Notes that bytes are on their way, which must be acknowledged and may be answered.
@@ -102,19 +112,15 @@ impl Traffic {
     pub fn push(&mut self, sink: &mut dyn Sink) -> usize {
         self.turn += 1;
         let mut reports = 0;
-        self.owing.retain(|link| {
-            let Some(connection) = self.links.open(link) else {
-                return false;
-            };
-            self.in_flight.insert(link);
-            if !connection.flush(&mut self.pool) {
-                return true;
+        while let Some(link) = self.owing.pop() {
+            if (self.links.open(link)).is_some_and(|it| it.flush(&mut self.pool)) {
+                sink.written(link);
+                reports += 1;
+            } else {
+                self.rewatch(link, |it| it.full = true);
             }
-            self.heat.expect();
-            sink.written(link);
-            reports += 1;
-            false
-        });
+            self.wrote_to(link);
+        }
         reports
     }
 
@@ -144,13 +150,20 @@ impl Traffic {
 
     /// Acts on an event of an open link.
     pub fn on_event(&mut self, link: Link, sink: &mut dyn Sink) -> usize {
-        // Interest in room lasts for one sleep.
-        self.rejoin(link, Interest::Read);
         let reading = self.read(link, sink);
         if reading.found {
             self.heat.heard(link);
         }
-        reading.reports
+        let connection = self.links.open(link);
+        let Some(connection) = connection.filter(|it| it.full && it.socket.is_writable()) else {
+            return reading.reports;
+        };
+        if !connection.outbox.is_empty() {
+            self.owing.insert(link);
+        }
+        self.room.gain(link);
+        self.rewatch(link, |it| it.full = false);
+        reading.reports + self.push(sink)
     }
 
     /// Reads the links that the event set does not speak for.
@@ -168,12 +181,8 @@ impl Traffic {
             reports += reading.reports;
             match self.heat.read(slot, reading.found) {
                 Advice::Stay => {}
-                Advice::LeaveSet => {
-                    if let Some(connection) = self.links.open(link) {
-                        connection.socket.unwatch();
-                    }
-                }
-                Advice::Rejoin => self.rejoin(link, Interest::Read),
+                Advice::LeaveSet => self.rewatch(link, |it| it.read_directly = true),
+                Advice::Rejoin => self.rewatch(link, |it| it.read_directly = false),
             }
         }
         reports
@@ -182,7 +191,7 @@ impl Traffic {
     #[cold]
     fn read_unannounced(&mut self, sink: &mut dyn Sink) -> usize {
         let (mut links, mut reports) = (std::mem::take(&mut self.unannounced), 0);
-        links.retain(|link| {
+        links.retain(|&link| {
             reports += self.read(link, sink).reports;
             let connection = self.links.open(link);
             connection.is_some_and(|it| it.is_doomed() || it.inbox.is_stalled())
@@ -191,9 +200,13 @@ impl Traffic {
         reports
     }
 
-    fn rejoin(&mut self, link: Link, interest: Interest) {
-        if (self.links.open(link)).is_some_and(|connection| !connection.watch(interest)) {
-            self.unannounced.insert(link);
+    /// Changes what an open link waits for.
+    fn rewatch(&mut self, link: Link, change: impl FnOnce(&mut Connection)) {
+        if let Some(connection) = self.links.open(link) {
+            change(connection);
+            if !connection.watch() {
+                self.unannounced.insert(link);
+            }
         }
     }
 
@@ -202,7 +215,8 @@ impl Traffic {
         self.links.remove(link);
         self.heat.forget(link);
         // The next link of this index must not hear of frames that it never sent.
-        self.owing.retain(|other| other != link);
+        self.owing.swap_remove(&link);
+        self.room.forget(link);
     }
 
     #[cold]
@@ -214,63 +228,46 @@ impl Traffic {
     /// Lets quiet links cool, and dooms those behind a cut network.
     pub fn tick(&mut self, now: Instant) {
         for link in self.heat.tick(now).into_iter().flatten() {
-            self.rejoin(link, Interest::Read);
+            self.rewatch(link, |it| it.read_directly = false);
         }
         if now >= self.next_exam {
             self.next_exam = now + self.patience.interval();
-            self.forget_acknowledged(|connection, patience| {
-                if patience.has_run_out(&connection.socket) {
+            self.in_flight.retain(|&link| {
+                let Some(connection) = unacknowledged(&mut self.links, link) else {
+                    return false;
+                };
+                if self.patience.has_run_out(&connection.socket) {
                     connection.lose(io::ErrorKind::TimedOut.into());
                 }
+                true
             });
         }
     }
 
-    fn forget_acknowledged(&mut self, examine_other: impl Fn(&mut Connection, Patience)) {
-        self.in_flight.retain(|link| {
-            (self.links.open(link))
-                .filter(|connection| connection.socket.has_unacknowledged())
-                .map(|connection| examine_other(connection, self.patience))
-                .is_some()
-        });
-    }
-
     /// When [`Traffic::tick`] must run although no event came.
     pub fn wake_at(&mut self) -> Option<Instant> {
-        self.forget_acknowledged(|_, _| {});
-        (!self.in_flight.is_empty()).then_some(self.next_exam)
+        while unacknowledged(&mut self.links, *self.in_flight.last()?).is_none() {
+            self.in_flight.pop();
+        }
+        Some(self.next_exam)
     }
 
     /// Makes the event set speak for every link, and says whether the worker may sleep.
     pub fn arm(&mut self) -> bool {
         self.turn += 1;
         for link in self.heat.arm().into_iter().flatten() {
-            self.rejoin(link, Interest::Read);
+            self.rewatch(link, |it| it.read_directly = false);
         }
-        let mut busy = false;
-        self.owing.retain(|link| {
-            if let Some(connection) = self.links.open(link) {
-                self.in_flight.insert(link);
-                busy |= connection.flush(&mut self.pool) || !connection.watch(Interest::Both);
-            }
-            true
-        });
-        self.refused.retain(|link| {
-            let Some(entry) = self.links.get(link) else {
-                return false;
-            };
-            // Room is announced once, so a caller that has nothing more to send can sleep.
-            if let (true, State::Open(connection)) = (entry.refused, &mut entry.state)
-                && connection.outbox.is_empty()
-            {
-                entry.refused =
-                    !connection.socket.is_writable() && connection.watch(Interest::Both);
-                busy |= !entry.refused;
-            }
-            entry.refused
-        });
-        !busy && self.unannounced.is_empty()
+        for &link in &self.owing {
+            self.links.open(link).map(|it| it.flush(&mut self.pool));
+        }
+        !self.room.keep_awake() && self.owing.is_empty() && self.unannounced.is_empty()
     }
+}
+
+/// The link's connection, if the peer has yet to acknowledge some of its bytes.
+fn unacknowledged(links: &mut Links, link: Link) -> Option<&mut Connection> {
+    links.open(link).filter(|it| it.socket.has_unacknowledged())
 }
 
 impl Drop for Traffic {

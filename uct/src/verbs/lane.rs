@@ -126,14 +126,18 @@ impl<T: Transport> VerbsLane<T> {
         else {
             return Sent::Invalid;
         };
-        if !peer.has_failed()
-            && (!credit || peer.credits > 0)
-            && let Some(queue) = self.transport.admit(&mut self.engine, link, rail)
+        let may_post = !peer.has_failed() && (!credit || peer.credits > 0);
+        let queue = may_post.then(|| self.transport.admit(&mut self.engine, link, rail));
+        if let Some(Some(queue)) = queue
             && post(&mut self.engine, queue)
         {
             return taken;
         }
-        self.engine.links.refused = true;
+        // A queue pair of the link's own is withheld only until the peer has connected it.
+        match queue.is_some_and(|queue| queue.is_some() || T::Route::SHARED) {
+            true => _ = self.engine.links.refused.insert(link),
+            false => self.engine.peer(link).awaits_peer = true,
+        }
         Sent::NoRoom
     }
 
@@ -234,6 +238,7 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
                 .failure
                 .take()
                 .map_or(Farewell::Orderly, |_| Farewell::Abrupt);
+            self.engine.links.room.forget(link);
             self.transport.close(&mut self.engine, link, farewell);
         }
     }
@@ -245,6 +250,14 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
 
     fn send_bcopy(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent {
         self.send(link, header, body, body.len() <= SEGMENT)
+    }
+
+    fn await_room(&mut self, link: Link) -> bool {
+        let known = self.engine.links.get(link).is_some_and(|peer| !peer.gone);
+        if known {
+            self.engine.links.room.promise(link);
+        }
+        known
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> usize {
@@ -281,9 +294,7 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
     }
 
     fn arm(&mut self) -> Armed {
-        let links = &mut self.engine.links;
-        if std::mem::take(&mut links.relieved) {
-            links.refused = false;
+        if self.engine.links.room.keep_awake() {
             return Armed::Busy;
         }
         for rail in &mut self.engine.queues.rails {

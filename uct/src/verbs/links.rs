@@ -1,6 +1,8 @@
 //! A lane's links: their credits, their flushes, and which of them need attention.
 
 use super::Card;
+use crate::links::{LinkSet, link_set};
+use crate::room::RoomReports;
 use crate::{Link, MAX_RAILS, Token};
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasherDefault, Hasher};
@@ -33,6 +35,8 @@ pub(crate) struct Peer<R> {
     /// Flushes in order, each with the rails that it still waits for.
     pub(super) flushes: VecDeque<(Token, u8)>,
     scheduled: bool,
+    /// Whether an operation has found no room that only the peer can make.
+    pub(super) awaits_peer: bool,
 }
 
 impl<R> Peer<R> {
@@ -79,10 +83,9 @@ pub(crate) struct Links<R> {
     pub(super) failed: Vec<Link>,
     /// Links that may have something of the lane's own to send.
     pub(super) scheduled: VecDeque<Link>,
-    /// Whether an operation has found no room since the worker was last told to try again.
-    pub(super) refused: bool,
-    /// Whether room has been made since then.
-    pub(super) relieved: bool,
+    /// Links that have found no room in what all links share: queues, completions and buffers.
+    pub(super) refused: LinkSet,
+    pub(super) room: RoomReports,
 }
 
 impl<R> Links<R> {
@@ -92,8 +95,8 @@ impl<R> Links<R> {
             senders: HashMap::default(),
             failed: Vec::new(),
             scheduled: VecDeque::new(),
-            refused: false,
-            relieved: false,
+            refused: link_set(),
+            room: RoomReports::new(),
         }
     }
 
@@ -122,6 +125,7 @@ impl<R> Links<R> {
             tokens: [0; MAX_RAILS],
             flushes: VecDeque::new(),
             scheduled: false,
+            awaits_peer: false,
         })
     }
 
@@ -175,9 +179,19 @@ impl<R> Links<R> {
         Some(link)
     }
 
-    /// Notes that an operation which found no room might find some now.
+    /// Notes that room has been made in what all links share.
     #[inline]
     pub fn relieve(&mut self) {
-        self.relieved |= self.refused;
+        while let Some(link) = self.refused.pop() {
+            self.room.gain(link);
+        }
+    }
+
+    /// Notes that the peer has become ready or has given credits.
+    #[inline]
+    pub fn relieve_by_peer(&mut self, link: Link) {
+        if (self.get_mut(link)).is_some_and(|peer| std::mem::take(&mut peer.awaits_peer)) {
+            self.room.gain(link);
+        }
     }
 }

@@ -26,7 +26,7 @@ pub(super) fn turn<T: Transport>(
         reported += report_failures(transport, engine, sink) + transport.poll(engine, sink);
     }
     speak(transport, engine);
-    reported
+    reported + engine.links.room.deliver(sink)
 }
 
 /// Gives each scheduled link one chance to send credits and control messages.
@@ -142,7 +142,7 @@ fn received<T: Transport>(
     peer.owed += u32::from(prefix.purpose != Purpose::Credits);
     let owed = peer.owed;
     if prefix.credits > 0 {
-        engine.links.relieve();
+        engine.links.relieve_by_peer(link);
     }
     match prefix.purpose {
         Purpose::Frame => sink.frame(link, &prefix.header, body),
@@ -270,6 +270,7 @@ pub(crate) fn end<T: Transport>(
     };
     let was_gone = std::mem::replace(&mut peer.gone, true);
     peer.failure = None;
+    engine.links.room.forget(link);
     transport.close(engine, link, Farewell::Abrupt);
     if !was_gone {
         sink.down(link, cause);

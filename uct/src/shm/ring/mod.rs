@@ -4,8 +4,8 @@
 //! header's words, then the body or where to find it. Neither end trusts the other: each shared
 //! value is read once and checked before use.
 //!
-//! A store followed by a load of the other side's flag needs a fence. Both flags are therefore
-//! sticky, and fences start only once a flag is set. Whoever sets one must look again after
+//! A store followed by a load of the other side's flag needs a fence. Fences start only once
+//! a flag is set, so that traffic which needs no flag has none. Whoever sets one must look again after
 //! [`GRACE`](super::GRACE), since the other side may have just missed it.
 
 mod receiver;
@@ -37,7 +37,8 @@ pub const SHORT: usize = LINE - 16;
 // Each word has a pair of lines to itself, since CPUs fetch lines in pairs.
 /// Written by the sender, once: [`SIGNATURE`].
 pub const SIGNATURE_AT: usize = 0;
-/// Written by the sender: how often it has slept for lack of room.
+/// Written by the sender: while it waits to be told of room, the count of consumed frames that it
+/// has seen, and above that a number that differs for each wait.
 const NAPS_AT: usize = 2 * LINE;
 /// Written by the receiver: not zero if the sender must announce each frame.
 const ANNOUNCE_AT: usize = 4 * LINE;

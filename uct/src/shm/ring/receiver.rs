@@ -14,7 +14,7 @@ pub enum Step {
     Delivered,
     /// A frame was delivered, and the sink would rather have no more for now.
     Enough,
-    /// A frame was delivered, and the sender sleeps until it hears that there is room.
+    /// A frame was delivered, and the sender waits to hear that there is room.
     Wake,
     /// The next frame is in the sender's pool, which has not been attached.
     NeedsPool,
@@ -203,7 +203,8 @@ impl Receiver {
         }
         fence(SeqCst);
         let naps = self.area.word(NAPS_AT).load(Relaxed);
-        if std::mem::replace(&mut self.woken, naps) == naps {
+        // A wait that began after the sender saw this credit is for the next one.
+        if naps as u32 == self.consumed || std::mem::replace(&mut self.woken, naps) == naps {
             return Step::Delivered;
         }
         Step::Wake

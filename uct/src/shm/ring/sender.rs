@@ -227,12 +227,25 @@ impl Sender {
     }
 
     /// Asks for a [`Step::Wake`] when room is next made, unless the count of consumed frames is
-    /// already past `seen`. Says whether it is. The first call needs the grace period.
+    /// already past `seen`. Says whether it is. If nothing was awaited, this needs the grace period.
     pub fn await_room(&mut self, seen: u32) -> bool {
         self.naps += 1;
-        self.area.word(NAPS_AT).store(self.naps, Relaxed);
+        let nap = 1 << 63 | self.naps << 32 | u64::from(seen);
+        self.area.word(NAPS_AT).store(nap, Relaxed);
         fence(SeqCst);
+        self.has_moved(seen)
+    }
+
+    /// Whether the receiver's count of consumed frames is past `seen`.
+    pub fn has_moved(&self, seen: u32) -> bool {
         self.area.word(CONSUMED_AT).load(Relaxed) as u32 != seen
+    }
+
+    /// Spares the receiver its fence with each credit.
+    pub fn stop_awaiting_room(&mut self) {
+        if self.area.word(NAPS_AT).load(Relaxed) != 0 {
+            self.area.word(NAPS_AT).store(0, Relaxed);
+        }
     }
 }
 

@@ -193,7 +193,9 @@ fn a_dial_waits_for_room_in_the_backlog() {
     let [_, waiting] = [0, 1].map(|channel| a.connect(&b, channel));
     assert_eq!(a.try_send(waiting, 0, 8), Sent::NoRoom);
     assert!(matches!(a.lane.arm(), Armed::For(_)));
+    assert!(a.lane.await_room(waiting));
     assert_eq!(b.turn().order, "u");
+    until(|| a.turn().rooms == [waiting]);
     until(|| a.turn().downs.is_empty() && a.try_send(waiting, 0, 8) == Sent::Done);
     until(|| b.turn().order == "uuf");
 }

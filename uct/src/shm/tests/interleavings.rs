@@ -77,6 +77,18 @@ fn loom_a_sender_that_sleeps_for_room_sees_it_or_is_woken() {
 }
 
 #[test]
+fn loom_a_credit_that_the_sender_has_seen_does_not_use_up_its_wakeup() {
+    loom::model(|| {
+        let (mut tx, mut rx) = ring();
+        assert!(try_send(&mut tx, 0, 8) && try_send(&mut tx, 1, 8));
+        let sender = thread::spawn(move || try_send(&mut tx, 2, 8) && !tx.await_room(1));
+        receive(&mut rx, 0, 8);
+        let waits = sender.join().unwrap();
+        assert_eq!(receive(&mut rx, 1, 8) == Step::Wake, waits);
+    });
+}
+
+#[test]
 fn loom_a_receiver_that_sleeps_hears_the_bell_or_is_woken() {
     loom::model(|| {
         let ((mut tx, mut rx), area) = (ring(), BellArea::model());

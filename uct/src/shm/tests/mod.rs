@@ -21,6 +21,7 @@ pub struct Heard {
     /// `u` for up, `f` for a frame and `d` for down, in order.
     pub order: String,
     pub ups: Vec<Link>,
+    pub rooms: Vec<Link>,
     pub downs: Vec<(Link, Error)>,
     pub frames: Vec<(Link, u8, Vec<u64>, Vec<u8>)>,
     pub files: Vec<(u64, SharedFile)>,
@@ -41,6 +42,10 @@ impl Sink for Heard {
         self.order.push('f');
         self.frames
             .push((link, header.kind, header.used().to_vec(), body.to_vec()));
+    }
+
+    fn room(&mut self, link: Link) {
+        self.rooms.push(link);
     }
 
     fn file(&mut self, _: Link, name: u64, file: SharedFile) {

@@ -273,6 +273,8 @@ fn sends_wait_while_too_many_descriptors_are_on_their_way() {
         let link = a.connect(&b, 1);
         assert_eq!(a.try_send(link, 0, 8), Sent::NoRoom);
         a.assert_waits();
+        assert!(a.try_send(link, 0, 8) == Sent::NoRoom && a.lane.await_room(link));
+        until(|| a.turn().rooms == [link]);
         set_limit(Resource::Nofile, Some(256));
         b.turn();
         set_limit(Resource::Nofile, Some(64));

@@ -1,5 +1,6 @@
 //! Rings that are not polled, and workers that sleep.
 
+use super::super::blocked::WATCHED;
 use super::super::polled::ALWAYS_POLLED;
 use super::super::pool::CHUNK;
 use super::*;
@@ -103,6 +104,20 @@ fn a_blocked_sender_is_woken_by_one_turn_of_its_receiver() {
 }
 
 #[test]
+fn full_rings_leave_the_poll_and_report_room_without_service() {
+    let (mut a, mut b) = (Worker::new(), Worker::new());
+    let links: Vec<_> = (0..70).map(|channel| a.connect(&b, channel)).collect();
+    for &link in &links {
+        assert!(a.fill(link, 8) > 0 && a.lane.await_room(link));
+        assert!(a.lane.blocked.watched() <= WATCHED);
+    }
+    until(|| a.turn().rooms.is_empty() && !a.lane.blocked.needs_poll());
+    b.turn();
+    assert_eq!(a.lane.poll(&mut a.heard), links.len());
+    assert!(links.iter().all(|link| a.heard.rooms.contains(link)));
+}
+
+#[test]
 fn a_sender_of_files_is_woken_when_its_socket_has_room() {
     let (mut a, mut b, link) = Worker::dialled();
     let file = SharedFile::create(c"test", 1).unwrap();
@@ -116,8 +131,10 @@ fn a_sender_of_files_is_woken_when_its_socket_has_room() {
         .find(|&name| a.lane.send_file(link, name, &file) == Sent::NoRoom)
         .unwrap();
     a.fall_asleep();
+    assert!(a.lane.await_room(link) && a.turn().rooms.is_empty());
     assert!(b.turn().files.iter().map(|file| file.0).eq(0..sent));
     assert!(a.is_readable());
     a.fall_asleep();
+    assert_eq!(a.heard.rooms, [link]);
     assert_eq!(a.lane.send_file(link, 0, &file), Sent::Done);
 }

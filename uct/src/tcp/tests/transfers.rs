@@ -105,6 +105,19 @@ fn a_full_link_sleeps_and_is_woken_by_room() {
 }
 
 #[test]
+fn a_full_socket_is_left_alone_until_the_event_set_finds_room() {
+    let (mut a, link, mut b) = open_pair();
+    fill(&mut a, link, false);
+    assert!(a.offer(link, b"x") == Sent::NoRoom && a.lane.await_room(link));
+    let (written, descriptor) = (a.log.written, a.lane.descriptor().unwrap());
+    b.until(|_| wait_readable(descriptor, Some(Duration::ZERO)));
+    a.lane.push(&mut a.log);
+    assert_eq!(a.log.written, written);
+    assert_eq!(a.lane.service(&mut a.log, true), 2);
+    assert_eq!(a.log.written, written + 1);
+}
+
+#[test]
 fn a_link_that_was_spun_on_still_wakes_a_sleeper() {
     let (mut a, link, mut b) = open_pair();
     assert_eq!((0..2000).map(|_| b.lane.poll(&mut b.log)).sum::<usize>(), 0);
