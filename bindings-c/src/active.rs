@@ -8,14 +8,13 @@ use crate::boundary::{Result, enter, fast_or, invalid, report, status};
 use crate::endpoint::Endpoint;
 use crate::library::status_number;
 use crate::loans::Loan;
-use crate::operation::{Kind, Options, is_small, named, plain_length, sent, sent_short};
+use crate::operation::{Kind, Options, attempt, flat, named};
 use crate::worker::Worker;
 use std::ffi::{c_uint, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 use ucp::Delivery;
-use ucp::raw::{ActiveMessage, Handler, MessageHandler};
-use ucs::View;
+use ucp::raw::{ActiveMessage, AmSend, MessageHandler};
 
 /// Calls the caller's handler with a header, the data, its length and the details.
 trait Call:
@@ -31,40 +30,28 @@ fn keeps(status: MaybeUninit<ucs_status_t>) -> bool {
     status_number(status) == UCS_INPROGRESS as i8
 }
 
-/// A handler of the caller's.
-struct Callback<F> {
-    worker: &'static Worker,
-    call: F,
-    /// Whether it has asked that it may keep the data of every message.
-    persistent: bool,
-}
-
-impl<F: Call> Handler for Callback<F> {
-    fn message(&mut self, message: &mut ActiveMessage) {
-        handle(self.worker, message, &self.call);
-    }
-
-    fn small(&mut self, data: &mut [u8]) -> bool {
-        let takes = !self.persistent && self.worker.loans.alignment_mask < 16;
-        if takes {
-            let param = ucp_am_recv_param {
-                recv_attr: 0,
-                reply_ep: ptr::null_mut(),
-            };
-            (self.call)(&[], data.as_mut_ptr().cast(), data.len(), &param);
-        }
-        takes
-    }
-}
-
+/// Unless it has asked that it may keep the data of every message, as `persistent`, a handler sees
+/// a few bytes where they lie.
 fn handler(worker: &'static Worker, persistent: bool, call: impl Call) -> MessageHandler {
-    Box::new(Callback {
-        worker,
-        call,
-        persistent,
+    let in_place = !persistent && worker.loans.alignment_mask < align_of::<ActiveMessage>();
+    Box::new(move |message| {
+        if !(in_place && message.is_inline() && message.is_bare()) {
+            return handle(worker, message, &call);
+        }
+        let (length, reply_ep) = (message.data().len(), ptr::null_mut());
+        call(
+            &[],
+            message.as_mut_ptr().cast(),
+            length,
+            &ucp_am_recv_param {
+                recv_attr: 0,
+                reply_ep,
+            },
+        );
     })
 }
 
+#[inline(never)]
 fn handle(worker: &Worker, message: &mut ActiveMessage, call: &impl Call) {
     let (guard, envelope, mask) = (
         worker.core.lock(),
@@ -74,7 +61,7 @@ fn handle(worker: &Worker, message: &mut ActiveMessage, call: &impl Call) {
     let length = envelope.map_or(message.data().len(), |envelope| envelope.size());
     let mut data = message.as_mut_ptr();
     let mut aligned = None;
-    if envelope.is_none() && data.addr() & mask != 0 {
+    if envelope.is_none() && (message.is_inline() || data.addr() & mask != 0) {
         let Ok(bytes) = guard
             .spare_bytes(length.saturating_add(mask + 1))
             .map_err(report)
@@ -227,11 +214,14 @@ unsafe fn send(
     unsafe {
         let endpoint = object(ep)?;
         options.run(endpoint.worker(), |start| {
-            let data = start.buffer(buffer, count)?;
-            start.send(|| {
-                start
-                    .guard
-                    .am_send(endpoint.id, id, header, data, reply, delivery)
+            let (endpoint, data) = (endpoint.id, start.buffer(buffer, count)?);
+            start.send(AmSend {
+                endpoint,
+                id,
+                header,
+                data,
+                reply,
+                delivery,
             })
         })
     }
@@ -261,45 +251,6 @@ unsafe extern "C" fn send_in_general(
     })
 }
 
-/// The flags that no fast path takes.
-const GENERAL: u32 = UCP_AM_SEND_FLAG_REPLY as u32 | UCP_AM_SEND_FLAG_RNDV as u32;
-
-#[inline(never)]
-unsafe extern "C" fn send_plainly(
-    ep: ucp_ep_h,
-    id: c_uint,
-    header: *const c_void,
-    header_length: usize,
-    buffer: *const c_void,
-    count: usize,
-    param: *const ucp_request_param_t,
-) -> ucs_status_ptr_t {
-    // SAFETY: the contract of an operation.
-    unsafe {
-        let one_frame = || {
-            let data = View::from_raw(buffer.cast(), plain_length(buffer, count, param)?);
-            if header_length > 0
-                || has!(
-                    named!(param.flags, UCP_OP_ATTR_FIELD_FLAGS).unwrap_or(0),
-                    GENERAL
-                )
-            {
-                return None;
-            }
-            let endpoint = ep.as_ref()?;
-            let guard = endpoint.worker().fast_guard()?;
-            Some(sent(
-                endpoint.worker(),
-                guard.try_am_send(endpoint.id, id.try_into().ok()?, data)?,
-                param,
-            ))
-        };
-        fast_or(one_frame, || {
-            send_in_general(ep, id, header, header_length, buffer, count, param)
-        })
-    }
-}
-
 /// Sends a header and data to the peer's handler of `id`. The header is always copied.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_am_send_nbx(
@@ -316,23 +267,30 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
         fast_or(
             #[inline(always)]
             || {
-                let endpoint = ep
-                    .as_ref()
-                    .filter(|_| header_length == 0 && is_small(buffer, count, 64, param))?;
-                let id = id.try_into().ok().filter(|_| {
-                    !has!(
-                        named!(param.flags, UCP_OP_ATTR_FIELD_FLAGS).unwrap_or(0),
-                        GENERAL
-                    )
-                })?;
-                let short = endpoint.worker().fast_guard()?.short_am_send(
-                    endpoint.id,
-                    id,
-                    View::from_raw(buffer.cast(), count),
+                const GENERAL: u32 = UCP_AM_SEND_FLAG_REPLY as u32 | UCP_AM_SEND_FLAG_RNDV as u32;
+                let (data, sender, id) = (
+                    flat(buffer, count, param)?,
+                    ep.as_ref()?,
+                    id.try_into().ok()?,
                 );
-                sent_short(endpoint, short, param)
+                let flags = named!(param.flags, UCP_OP_ATTR_FIELD_FLAGS).unwrap_or(0);
+                (header_length == 0 && flags & GENERAL == 0).then_some(())?;
+                let (endpoint, header, reply, delivery) =
+                    (sender.id, &[][..], false, Delivery::Auto);
+                attempt(
+                    sender,
+                    AmSend {
+                        endpoint,
+                        id,
+                        header,
+                        data,
+                        reply,
+                        delivery,
+                    },
+                    param,
+                )
             },
-            || send_plainly(ep, id, header, header_length, buffer, count, param),
+            || send_in_general(ep, id, header, header_length, buffer, count, param),
         )
     }
 }

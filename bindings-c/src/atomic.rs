@@ -2,14 +2,15 @@
 
 use crate::abi::{ucp_op_attr::*, *};
 use crate::argument::{not_null, number, object};
-use crate::boundary::{Result, enter, fast_or, invalid};
+use crate::boundary::{Result, enter, fast_or, invalid, status};
 use crate::datatype::element_size;
-use crate::operation::{GENERAL, Kind, Options, block_on, named, plain_length, status_of};
+use crate::operation::{Kind, Options, UNUSUAL, block_on, mapped, named, status_of};
+use crate::rma::place;
 use std::ffi::{c_uint, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 use ucp::AtomicOp::{self, *};
-use ucp::raw::{Buffer, Completion, Started, WordAtomic};
+use ucp::raw::{self, Buffer, Place, Started, WordAtomic};
 
 /// `None` is compare-and-swap.
 type Op = Option<AtomicOp>;
@@ -106,16 +107,33 @@ impl Atomic {
         }
     }
 
+    /// As the core takes it.
     #[inline(always)]
-    unsafe fn store(self, old: u64) {
+    unsafe fn at(self, at: Place<'_>) -> Option<raw::Atomic<'_>> {
         // SAFETY: the caller's promise.
         unsafe {
-            match self.width {
-                _ if self.reply.is_null() => {}
-                8 => self.reply.cast::<u64>().write_unaligned(old),
-                _ => self.reply.cast::<u32>().write_unaligned(old as u32),
-            }
+            let reply =
+                (!self.reply.is_null()).then(|| Buffer::flat(self.reply.cast(), self.width));
+            Some(raw::Atomic {
+                at,
+                word: self.word()?,
+                reply,
+            })
         }
+    }
+
+    unsafe fn checked<'a>(
+        self,
+        ep: ucp_ep_h,
+        address: u64,
+        rkey: ucp_rkey_h,
+    ) -> Result<raw::Atomic<'a>> {
+        not_null!(ep, rkey);
+        // SAFETY: the caller's promise.
+        let atomic = unsafe { place(ep, address, rkey).and_then(|(_, at)| self.at(at)) };
+        atomic.ok_or_else(|| {
+            invalid("an atomic has 4 or 8 bytes, and a compare-and-swap needs a reply")
+        })
     }
 
     unsafe fn start(
@@ -127,24 +145,14 @@ impl Atomic {
     ) -> Result<ucs_status_ptr_t> {
         // SAFETY: the caller's promise.
         unsafe {
-            let (endpoint, key) = (object(ep)?, &object(rkey)?.0);
-            let word = self.word().ok_or_else(|| {
-                invalid("an atomic has 4 or 8 bytes, and a compare-and-swap needs a reply")
-            })?;
-            options.run(endpoint.worker(), |start| {
-                if self.reply.is_null() {
-                    return Ok(start.guard.atomic(endpoint.id, word, key, address, None));
-                }
-                if let Some(old) = start.guard.try_atomic(endpoint.id, word, key, address) {
-                    self.store(old);
-                    return Ok(Started::Done(Completion::default()));
-                }
-                let reply = Buffer::flat(self.reply.cast(), self.width);
-                start.send(|| {
-                    start
-                        .guard
-                        .atomic(endpoint.id, word, key, address, Some(reply))
-                })
+            let atomic = self.checked(ep, address, rkey)?;
+            options.run(object(ep)?.worker(), |start| match atomic.reply {
+                Some(_) => start.send(atomic),
+                None => Ok(start
+                    .guard
+                    .start(atomic)
+                    .detached()
+                    .map_or_else(Started::from, |()| Started::DONE)),
             })
         }
     }
@@ -173,12 +181,12 @@ unsafe extern "C" fn in_general(
     })
 }
 
-/// The commonest atomic, a 64-bit fetch-and-add on a mapping, with nothing else to decode.
+/// An atomic on a mapping, if that applies.
 ///
 /// # Safety
 /// The contract of an operation.
 #[inline(always)]
-unsafe fn fetch_add(
+unsafe fn on_mapping(
     ep: ucp_ep_h,
     code: c_uint,
     operand: *const c_void,
@@ -187,34 +195,16 @@ unsafe fn fetch_add(
     rkey: ucp_rkey_h,
     param: *const ucp_request_param_t,
 ) -> Option<ucs_status_ptr_t> {
-    const FIELDS: u32 = UCP_OP_ATTR_FIELD_DATATYPE as u32 | UCP_OP_ATTR_FIELD_REPLY_BUFFER as u32;
-    const WORD: ucp_datatype_t = 8 << 3;
     // SAFETY: the caller's promise.
     unsafe {
-        if code != ucp_atomic_op_t::UCP_ATOMIC_OP_ADD as c_uint
-            || count != 1
-            || operand.is_null()
-            || param.is_null()
-            || (*param).op_attr_mask & (GENERAL | FIELDS) != FIELDS
-            || (*param).datatype != WORD
-        {
-            return None;
-        }
-        let reply = ptr::NonNull::new((*param).reply_buffer.cast::<u64>())?;
-        let (endpoint, key) = (ep.as_ref()?, &rkey.as_ref()?.0);
-        let add = WordAtomic {
-            op: Some(Add),
-            wide: true,
-            operand: load(operand, true),
-            compare: 0,
-        };
-        reply.write_unaligned(endpoint.worker().core.unshared()?.try_atomic(
-            endpoint.id,
-            add,
-            key,
-            address,
-        )?);
-        Some(ptr::null_mut())
+        let named = UCP_OP_ATTR_FIELD_DATATYPE as u32;
+        (!operand.is_null() && !param.is_null() && (*param).op_attr_mask & UNUSUAL == named)
+            .then_some(())?;
+        let (atomic, (endpoint, at)) = (
+            Atomic::read(code, operand, count, param)?,
+            place(ep, address, rkey)?,
+        );
+        mapped(endpoint, atomic.at(at)?)
     }
 }
 
@@ -230,17 +220,11 @@ unsafe extern "C" fn plainly(
 ) -> ucs_status_ptr_t {
     // SAFETY: the contract of an operation.
     unsafe {
-        let direct = || {
-            plain_length(buffer, 1, param)?;
-            let atomic = Atomic::read(number(opcode), buffer, count, param)?;
-            let (endpoint, key) = (ep.as_ref()?, &rkey.as_ref()?.0);
-            let guard = endpoint.worker().core.unshared()?;
-            atomic.store(guard.try_atomic(endpoint.id, atomic.word()?, key, remote_addr)?);
-            Some(ptr::null_mut())
-        };
-        fast_or(direct, || {
-            in_general(ep, number(opcode), buffer, count, remote_addr, rkey, param)
-        })
+        fast_or(
+            #[inline(always)]
+            || on_mapping(ep, number(opcode), buffer, count, remote_addr, rkey, param),
+            || in_general(ep, number(opcode), buffer, count, remote_addr, rkey, param),
+        )
     }
 }
 
@@ -261,7 +245,14 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
     unsafe {
         fast_or(
             #[inline(always)]
-            || fetch_add(ep, number(opcode), buffer, count, remote_addr, rkey, param),
+            || {
+                // The commonest atomic, a 64-bit add, has nothing else to decode.
+                const ADD: c_uint = ucp_atomic_op_t::UCP_ATOMIC_OP_ADD as c_uint;
+                let wide = !param.is_null()
+                    && named!(param.datatype, UCP_OP_ATTR_FIELD_DATATYPE) == Some(8 << 3);
+                (number(opcode) == ADD && wide).then_some(())?;
+                on_mapping(ep, ADD, buffer, count, remote_addr, rkey, param)
+            },
             || plainly(ep, opcode, buffer, count, remote_addr, rkey, param),
         )
     }
@@ -344,7 +335,7 @@ unsafe fn fetch<T: Into<u64>>(
     result: *mut T,
 ) -> ucs_status_t {
     // SAFETY: the caller's promise.
-    enter(|| unsafe {
+    status(|| unsafe {
         not_null!(result);
         if op.is_none() {
             result.write(swap);
@@ -355,9 +346,8 @@ unsafe fn fetch<T: Into<u64>>(
             value: value.into(),
             reply: result.cast(),
         };
-        block_on(object(ep)?.worker(), |options| {
-            atomic.start(ep, address, rkey, &options)
-        })
+        let atomic = atomic.checked(ep, address, rkey)?;
+        block_on(object(ep)?.worker(), |guard| guard.start(atomic))
     })
 }
 

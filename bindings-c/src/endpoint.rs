@@ -19,7 +19,7 @@ use crate::{listener, socket};
 use std::cell::{Cell, RefCell};
 use std::ffi::{c_uint, c_void};
 use std::ptr;
-use ucp::raw::{Completion, EndpointId, EndpointInfo, Guard, Started};
+use ucp::raw::{EndpointId, EndpointInfo, Guard, Started};
 use ucp::{LanePlan, Memory, Operation};
 
 /// An endpoint as C holds it. The cells are used under the worker's guard.
@@ -208,6 +208,24 @@ pub unsafe extern "C" fn ucp_ep_modify_nb(
     })
 }
 
+/// Frees the handle of the endpoint `id`, and begins its close.
+fn begin_close(
+    worker: &Worker,
+    guard: &Guard<'_>,
+    (ep, id): (ucp_ep_h, EndpointId),
+    force: bool,
+) -> Started {
+    if let Err(cause) = guard.check_usable() {
+        return cause.into();
+    }
+    guard.set_user_data(id, 0);
+    worker.endpoints.remove(ep);
+    // The core ends a reply endpoint by itself, some time after its peer has gone.
+    guard
+        .endpoint_info(id)
+        .map_or(Started::DONE, |_| guard.close(id, force))
+}
+
 /// # Safety
 /// The endpoint is live, the caller gives it up, and `options` are as `Options::run` demands.
 unsafe fn close(ep: ucp_ep_h, force: bool, options: &Options) -> Result<ucs_status_ptr_t> {
@@ -215,16 +233,7 @@ unsafe fn close(ep: ucp_ep_h, force: bool, options: &Options) -> Result<ucs_stat
     unsafe {
         let (worker, id) = object(ep).map(|endpoint| (endpoint.worker(), endpoint.id))?;
         options.run(worker, |start| {
-            start.guard.check_usable().map_err(report)?;
-            start.guard.set_user_data(id, 0);
-            worker.endpoints.remove(ep);
-            // The core ends a reply endpoint by itself, some time after its peer has gone.
-            let gone = start.guard.endpoint_info(id).is_err();
-            Ok(if gone {
-                Started::Done(Completion::default())
-            } else {
-                start.guard.close(id, force)
-            })
+            Ok(begin_close(worker, start.guard, (ep, id), force))
         })
     }
 }
@@ -268,7 +277,8 @@ pub unsafe extern "C" fn ucp_disconnect_nb(ep: ucp_ep_h) -> ucs_status_ptr_t {
 pub unsafe extern "C" fn ucp_ep_destroy(ep: ucp_ep_h) {
     // SAFETY: the contract of an operation.
     enter(|| unsafe {
-        block_on(object(ep)?.worker(), |options| close(ep, false, &options)).map(drop)
+        let (worker, id) = object(ep).map(|endpoint| (endpoint.worker(), endpoint.id))?;
+        block_on(worker, |guard| begin_close(worker, guard, (ep, id), false))
     })
 }
 

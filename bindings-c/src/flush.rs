@@ -3,8 +3,9 @@
 use crate::abi::*;
 use crate::argument::object;
 use crate::boundary::{Result, enter, fast_or, report, status};
-use crate::operation::{Kind, Options, block_on, is_plain};
+use crate::operation::{Kind, Options, block_on, is_plain, mapped};
 use std::ffi::c_uint;
+use ucp::raw::Flush;
 
 /// # Safety
 /// The endpoint is null or live, and `options` are as `Options::run` demands.
@@ -14,7 +15,7 @@ unsafe fn flush_endpoint(ep: ucp_ep_h, options: &Options) -> Result<ucs_status_p
     unsafe {
         let endpoint = object(ep)?;
         options.run(endpoint.worker(), |start| {
-            Ok(start.guard.flush(endpoint.id))
+            Ok(start.guard.start(Flush(endpoint.id)))
         })
     }
 }
@@ -38,8 +39,7 @@ pub unsafe extern "C" fn ucp_ep_flush_nbx(
         fast_or(
             || {
                 let endpoint = ep.as_ref().filter(|_| is_plain(param))?;
-                let guard = endpoint.worker().core.unshared()?;
-                guard.try_flush(endpoint.id).then(std::ptr::null_mut)
+                mapped(endpoint, Flush(endpoint.id))
             },
             || enter(|| flush_endpoint(ep, &Options::read(param, Kind::Send)?)),
         )
@@ -61,7 +61,7 @@ pub unsafe extern "C" fn ucp_ep_flush_nb(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_flush(ep: ucp_ep_h) -> ucs_status_t {
     // SAFETY: the contract of an operation.
-    enter(|| unsafe { block_on(object(ep)?.worker(), |options| flush_endpoint(ep, &options)) })
+    status(|| unsafe { block_on(object(ep)?.worker(), |guard| guard.start(Flush((*ep).id))) })
 }
 
 /// Flushes every endpoint of the worker.
@@ -89,7 +89,7 @@ pub unsafe extern "C" fn ucp_worker_flush_nb(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_flush(worker: ucp_worker_h) -> ucs_status_t {
     // SAFETY: the contract of an operation.
-    enter(|| unsafe { block_on(object(worker)?, |options| flush_worker(worker, &options)) })
+    status(|| block_on(unsafe { object(worker) }?, |guard| guard.flush_all()))
 }
 
 /// On each endpoint, later puts, gets and atomics take effect after the earlier ones. It never waits.

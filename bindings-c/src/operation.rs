@@ -1,5 +1,8 @@
 //! What every operation shares: reading its parameters, and turning its start into null, an error
 //! or a request.
+//!
+//! A call first makes an [`attempt`] if its parameters are plain, and otherwise, or if that is
+//! declined, goes through [`Options::run`]. An access to 8 mapped bytes has a tier before both.
 
 use crate::abi::ucs_status_t::{self as Status, *};
 use crate::abi::{ucp_op_attr::*, *};
@@ -8,12 +11,11 @@ use crate::boundary::{Result, Returned, enter, invalid, report};
 use crate::datatype::{self, BYTES, Direction};
 use crate::endpoint::Endpoint;
 use crate::region::check_host;
-use crate::request::{Callback, PREFIX, Request};
+use crate::request::{Callback, Request};
 use crate::worker::Worker;
-use std::ffi::{c_uint, c_void};
-use std::mem::MaybeUninit;
+use std::ffi::c_void;
 use std::ptr;
-use ucp::raw::{Buffer, Guard, Hook, RequestId, Short, Started};
+use ucp::raw::{Attempt, Buffer, Guard, Outgoing, Started};
 
 /// A field of a non-null `ucp_request_param_t`, if its mask has `$flag`.
 macro_rules! named {
@@ -55,10 +57,7 @@ pub(crate) struct Options {
 /// # Safety
 /// `param` has the fields that it names.
 #[inline(always)]
-pub(crate) unsafe fn callback(
-    param: *const ucp_request_param_t,
-    kind: Kind,
-) -> (Callback, *mut c_void) {
+unsafe fn callback(param: *const ucp_request_param_t, kind: Kind) -> (Callback, *mut c_void) {
     // SAFETY: the caller's promise. The members of the union are all function pointers.
     unsafe {
         let Some(function) = named!(param.cb, UCP_OP_ATTR_FIELD_CALLBACK) else {
@@ -76,217 +75,104 @@ pub(crate) unsafe fn callback(
     }
 }
 
-/// What no fast path does.
-pub(crate) const GENERAL: u32 = UCP_OP_ATTR_FIELD_REQUEST as u32
-    | UCP_OP_ATTR_FIELD_MEMORY_TYPE as u32
+/// What an attempt does not see to.
+const GENERAL: u32 = UCP_OP_ATTR_FIELD_MEMORY_TYPE as u32
     | UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32
     | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32;
 
-/// The bytes of a buffer, if it is one range and `param` asks for nothing that a fast path lacks.
-///
-/// # Safety
-/// `param` is null or has the fields that it names.
-#[inline(always)]
-pub(crate) unsafe fn plain_length(
-    buffer: *const c_void,
-    count: usize,
-    param: *const ucp_request_param_t,
-) -> Option<usize> {
-    // SAFETY: the caller's promise.
-    unsafe { length_despite(0, buffer, count, param) }
-}
+/// What makes an operation more than plain bytes that end at once or never begin.
+pub(crate) const UNUSUAL: u32 =
+    GENERAL | UCP_OP_ATTR_FIELD_REQUEST as u32 | UCP_OP_ATTR_FIELD_DATATYPE as u32;
 
-/// [`plain_length`] for a fast path that also sees to the parameters of `handled`.
+/// Whether `param` names nothing [`UNUSUAL`].
 ///
 /// # Safety
-/// As [`plain_length`].
-#[inline(always)]
-pub(crate) unsafe fn length_despite(
-    handled: u32,
-    buffer: *const c_void,
-    count: usize,
-    param: *const ucp_request_param_t,
-) -> Option<usize> {
-    if buffer.is_null() || param.is_null() {
-        return None;
-    }
-    // SAFETY: the caller's promise.
-    unsafe {
-        match (*param).op_attr_mask & (GENERAL & !handled | UCP_OP_ATTR_FIELD_DATATYPE as u32) {
-            0 => (count <= isize::MAX as usize).then_some(count),
-            mask if mask & GENERAL == 0 => datatype::contiguous_length((*param).datatype, count),
-            _ => None,
-        }
-    }
-}
-
-/// Whether a buffer is at most `most` plain bytes, and `param` asks for nothing that a fast path lacks.
-///
-/// # Safety
-/// As [`plain_length`].
-#[inline(always)]
-pub(crate) unsafe fn is_small(
-    buffer: *const c_void,
-    count: usize,
-    most: usize,
-    param: *const ucp_request_param_t,
-) -> bool {
-    // SAFETY: the caller's promise.
-    (unsafe { is_plain(param) }) && count <= most && !buffer.is_null()
-}
-
-/// Whether `param` names no datatype, and asks for nothing that a fast path lacks.
-///
-/// # Safety
-/// `param` is null or live.
+/// For this and the two below: `param` is null or has the fields that it names.
 #[inline(always)]
 pub(crate) unsafe fn is_plain(param: *const ucp_request_param_t) -> bool {
     // SAFETY: the caller's promise.
-    let mask = (!param.is_null()).then(|| unsafe { (*param).op_attr_mask });
-    mask.is_some_and(|mask| mask & (GENERAL | UCP_OP_ATTR_FIELD_DATATYPE as u32) == 0)
+    !param.is_null() && unsafe { (*param).op_attr_mask } & UNUSUAL == 0
 }
 
-/// What the C call returns for a short send, unless that was declined.
+/// The buffer of an operation that may be attempted: one range, with nothing else to see to.
 ///
 /// # Safety
-/// The endpoint's worker is not shared, and `param` has the fields that it names.
+/// See [`is_plain`]. The buffer fits the datatype.
 #[inline(always)]
-pub(crate) unsafe fn sent_short(
+pub(crate) unsafe fn flat(
+    start: *const c_void,
+    count: usize,
+    param: *const ucp_request_param_t,
+) -> Option<Buffer> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let length = if is_plain(param) {
+            (count <= isize::MAX as usize).then_some(count)
+        } else if param.is_null() || (*param).op_attr_mask & GENERAL != 0 {
+            None
+        } else {
+            let request = named!(param.request, UCP_OP_ATTR_FIELD_REQUEST);
+            let datatype = named!(param.datatype, UCP_OP_ATTR_FIELD_DATATYPE).unwrap_or(BYTES);
+            datatype::contiguous_length(datatype, count)
+                .filter(|_| request != Some(ptr::null_mut()))
+        };
+        length
+            .filter(|_| !start.is_null())
+            .map(|length| Buffer::flat(start.cast(), length))
+    }
+}
+
+/// What the C call returns for an attempt, unless that is declined.
+///
+/// # Safety
+/// See [`is_plain`]. [`flat`] has accepted `param`.
+#[inline(always)]
+pub(crate) unsafe fn attempt(
     endpoint: &Endpoint,
-    short: Short,
+    operation: impl Outgoing,
     param: *const ucp_request_param_t,
 ) -> Option<ucs_status_ptr_t> {
     #[inline(never)]
-    unsafe fn gathered(endpoint: &Endpoint, param: *const ucp_request_param_t) -> ucs_status_ptr_t {
-        let (worker, guard) = (endpoint.worker(), endpoint.worker().core.lock());
-        // SAFETY: the caller's promise.
-        unsafe {
-            settle(
-                worker,
-                &guard,
-                guard.gathered(endpoint.id, 0),
-                param,
-                Kind::Send,
-            )
-        }
+    unsafe extern "C" fn gathered(
+        endpoint: &Endpoint,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t {
+        // SAFETY: as for `attempt`.
+        enter(|| unsafe {
+            let options = Options::read(param, Kind::Send)?;
+            // Even with no request to be had, the lane has a copy that will leave.
+            Ok(options
+                .run(endpoint.worker(), |start| {
+                    Ok(start.guard.gathered(endpoint.id))
+                })
+                .unwrap_or_default())
+        })
     }
-    match short {
-        Short::Sent => Some(ptr::null_mut()),
-        // SAFETY: the caller's promise.
-        Short::Gathered => Some(unsafe { gathered(endpoint, param) }),
-        Short::Declined => None,
-    }
-}
-
-/// Hands out the worker's next spare request, if `begin` starts an operation that ends through its hook.
-///
-/// # Safety
-/// The caller holds the worker's guard, and `param` has the fields that it names.
-#[inline(always)]
-pub(crate) unsafe fn hooked(
-    worker: &Worker,
-    param: *const ucp_request_param_t,
-    kind: Kind,
-    begin: impl FnOnce(Hook) -> Option<RequestId>,
-) -> Option<ucs_status_ptr_t> {
-    let request = worker.pool.next_spare()?;
-    // SAFETY: the caller's promise.
-    let (callback, user_data) = unsafe { callback(param, kind) };
-    request.begin(callback, user_data);
-    let id = begin(request.hook(true))?;
-    request.await_only(Some(id));
-    worker.pool.lend(request);
-    Some(request.handle())
-}
-
-/// What a fast path returns for a send that it began. The worker has a spare request.
-///
-/// # Safety
-/// `param` has the fields that it names.
-#[inline(always)]
-pub(crate) unsafe fn sent(
-    worker: &Worker,
-    started: Started,
-    param: *const ucp_request_param_t,
-) -> ucs_status_ptr_t {
-    match started {
-        Started::Done(completion) if completion.error.is_none() => ptr::null_mut(),
-        // SAFETY: the caller's promise.
-        started => unsafe { settle_send(worker, started, param) },
-    }
-}
-
-/// As [`sent`], with a new request of the caller's own. A fast path never fails.
-///
-/// # Safety
-/// As [`sent`].
-#[inline(always)]
-pub(crate) unsafe fn sent_in(
-    request: &Request,
-    guard: &Guard<'_>,
-    started: Started,
-    param: *const ucp_request_param_t,
-) -> ucs_status_ptr_t {
-    let Started::Pending(id) = started else {
-        return ptr::null_mut();
-    };
-    // SAFETY: the caller's promise.
-    let (callback, user_data) = unsafe { callback(param, Kind::Send) };
-    request.begin(callback, user_data);
-    request.follow(guard, id, true);
-    request.handle()
-}
-
-#[inline(never)]
-unsafe fn settle_send(
-    worker: &Worker,
-    started: Started,
-    param: *const ucp_request_param_t,
-) -> ucs_status_ptr_t {
-    // SAFETY: as for `sent`.
-    unsafe { settle(worker, &worker.core.lock(), started, param, Kind::Send) }
-}
-
-/// As [`sent`], for any kind of operation.
-///
-/// # Safety
-/// `param` has the fields that it names.
-#[inline(always)]
-pub(crate) unsafe fn settle(
-    worker: &Worker,
-    guard: &Guard<'_>,
-    started: Started,
-    param: *const ucp_request_param_t,
-    kind: Kind,
-) -> ucs_status_ptr_t {
+    let guard = endpoint.worker().core.lock_biased()?;
     // SAFETY: the caller's promise.
     unsafe {
-        match started {
-            Started::Pending(id) => match worker.pool.take(worker) {
-                Ok(request) => {
-                    let (callback, user_data) = callback(param, kind);
-                    request.begin(callback, user_data);
-                    request.follow(guard, id, true);
-                    request.handle()
+        match guard.attempt(&operation) {
+            Attempt::Declined => None,
+            Attempt::Gathered => Some(gathered(endpoint, param)),
+            Attempt::Done(_) => {
+                if let Some(handle) = named!(param.request, UCP_OP_ATTR_FIELD_REQUEST) {
+                    Request::in_callers(handle, endpoint.worker());
                 }
-                Err(status) => Returned::failure(status),
-            },
-            Started::Done(completion) => {
-                let info = ucp_tag_recv_info {
-                    sender_tag: completion.value,
-                    length: completion.length,
-                };
-                tell(
-                    kind,
-                    named!(param.recv_info.length, UCP_OP_ATTR_FIELD_RECV_INFO)
-                        .unwrap_or_default()
-                        .cast(),
-                    info,
-                );
-                Returned::failure(completion.error.map_or(UCS_OK, report))
+                Some(ptr::null_mut())
             }
         }
     }
+}
+
+/// Null, if an operation could be done on a mapping.
+#[inline(always)]
+pub(crate) fn mapped(endpoint: &Endpoint, operation: impl Outgoing) -> Option<ucs_status_ptr_t> {
+    let attempt = endpoint
+        .worker()
+        .core
+        .lock_biased()?
+        .attempt_mapped(&operation);
+    (attempt != Attempt::Declined).then(ptr::null_mut)
 }
 
 /// # Safety
@@ -306,7 +192,7 @@ unsafe fn tell(kind: Kind, place: *mut c_void, info: ucp_tag_recv_info) {
 /// An operation while it starts.
 pub(crate) struct Starting<'a> {
     pub(crate) guard: &'a Guard<'a>,
-    pub(crate) request: &'a Request,
+    request: &'a Request,
     options: &'a Options,
 }
 
@@ -336,26 +222,12 @@ impl Starting<'_> {
 
     /// Begins a send or an access, unless it would wait and must not.
     #[inline(always)]
-    pub(crate) fn send(&self, begin: impl FnOnce() -> Started) -> Result<Started> {
-        if self.options.now_or_never {
-            self.guard.at_once(begin).ok_or(UCS_ERR_NO_RESOURCE)
-        } else {
-            Ok(begin())
+    pub(crate) fn send(&self, operation: impl Outgoing) -> Result<Started> {
+        if !self.options.now_or_never {
+            return Ok(self.guard.start(operation));
         }
-    }
-
-    /// Adds an operation of the core to what the request stands for.
-    #[inline(always)]
-    pub(crate) fn add(&self, started: Started) {
-        self.add_part(started, false);
-    }
-
-    #[inline(always)]
-    fn add_part(&self, started: Started, last: bool) {
-        match started {
-            Started::Done(completion) => self.request.record(completion),
-            Started::Pending(id) => self.request.follow(self.guard, id, last),
-        }
+        let done = self.guard.start_now(operation).map_err(report)?;
+        done.then_some(Started::DONE).ok_or(UCS_ERR_NO_RESOURCE)
     }
 }
 
@@ -427,32 +299,35 @@ impl Options {
             // SAFETY: the caller offers `PREFIX` bytes in front of its request, until that ends.
             false => unsafe { Request::in_callers(self.request, worker) },
         };
-        request.begin(self.callback, self.user_data);
-        let (starting, handle) = (
-            Starting {
-                guard: &guard,
-                request,
-                options: self,
+        request.set_callback(self.callback, self.user_data);
+        let (guard, options, handle) = (&guard, self, request.handle());
+        let status = match start(&Starting {
+            guard,
+            request,
+            options,
+        }) {
+            Ok(Started::Pending(id)) => {
+                request.follow(guard, id);
+                return Ok(handle);
+            }
+            // SAFETY: the request is concluded, and the rest is the caller's promise.
+            Ok(Started::Done(outcome)) => unsafe {
+                let status = request.conclude(outcome);
+                // A receive that matched has ended, even if badly. A send that failed never began.
+                if self.always_request && (self.kind != Kind::Send || status == UCS_OK) {
+                    Request::end(request.into(), status);
+                    return Ok(handle);
+                }
+                tell(self.kind, self.info, request.info());
+                status
             },
-            request.handle(),
-        );
-        let began = start(&starting)
-            .map(|started| starting.add_part(started, true))
-            .map_err(|status| request.fail(status))
-            .is_ok();
-        if request.is_waiting() {
-            return Ok(handle);
-        }
-        // A receive that matched has ended, even if badly. A send that failed never began.
-        if began && self.always_request && (self.kind != Kind::Send || !request.has_failed()) {
-            request.end_with_callback();
-            return Ok(handle);
-        }
-        if began {
-            // SAFETY: the caller's promise.
-            unsafe { tell(self.kind, self.info, request.info()) };
-        }
-        Ok(Returned::failure(request.end_unseen(worker)))
+            Err(status) => {
+                request.cursor.finish();
+                status
+            }
+        };
+        request.end_unseen(worker, status);
+        Ok(Returned::failure(status))
     }
 }
 
@@ -466,24 +341,7 @@ pub(crate) fn status_of(result: ucs_status_ptr_t) -> Status {
         .unwrap_or(UCS_INPROGRESS)
 }
 
-/// Starts an operation with the options that it is given, and progresses until it has ended.
-pub(crate) fn block_on(
-    worker: &Worker,
-    start: impl FnOnce(Options) -> Result<ucs_status_ptr_t>,
-) -> Result<Status> {
-    let mut room = MaybeUninit::<[u8; PREFIX]>::uninit();
-    let request = room.as_mut_ptr().wrapping_add(1).cast();
-    let mut status = status_of(start(Options {
-        request,
-        ..Options::bytes(None)
-    })?);
-    while status == UCS_INPROGRESS {
-        // The core points into this frame, so a panic must not leave it.
-        if enter(|| Ok(worker.core.lock().progress() as c_uint)) == 0 {
-            std::thread::yield_now();
-        }
-        // SAFETY: the operation made a request in `room`.
-        status = unsafe { &*Request::place(request) }.status();
-    }
-    Ok(status)
+/// Begins an operation, and progresses until it has ended.
+pub(crate) fn block_on(worker: &Worker, begin: impl FnOnce(&Guard<'_>) -> Started) -> Result {
+    worker.core.run(|| None, begin).map(drop).map_err(report)
 }

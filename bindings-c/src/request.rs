@@ -14,8 +14,7 @@ use crate::worker::Worker;
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::Ordering;
-use ucp::raw::{Completion, Guard, Hook, Mailbox, RequestId};
+use ucp::raw::{Completion, Guard, Notify, OperationId, Outcome};
 
 /// The bytes that a request of the caller's needs in front of it, at any alignment.
 pub(crate) const PREFIX: usize = size_of::<Request>() + align_of::<Request>();
@@ -77,15 +76,11 @@ impl Callback {
 }
 
 /// All but the status is used under the worker's guard, or after the request has ended.
-#[repr(align(16))]
+#[repr(C, align(16))]
 pub(crate) struct Request {
-    pub(crate) mailbox: Mailbox,
+    /// It comes first, so that its address is the request's.
+    cell: Completion,
     pub(crate) holder: Cell<Holder>,
-    /// The first error of its parts.
-    failure: Cell<Status>,
-    /// How many operations of the core it waits for.
-    parts: Cell<usize>,
-
     callback: Cell<Callback>,
     user_data: Cell<*mut c_void>,
     handle: Cell<*mut c_void>,
@@ -99,11 +94,8 @@ impl Request {
     #[inline(always)]
     pub(crate) fn new(handle: *mut c_void, worker: &Worker, holder: Holder) -> Self {
         Self {
-            mailbox: Mailbox::default(),
+            cell: Completion::default(),
             holder: holder.into(),
-            failure: UCS_OK.into(),
-            parts: 0.into(),
-
             callback: Callback::None.into(),
             user_data: ptr::null_mut::<c_void>().into(),
             handle: handle.into(),
@@ -152,137 +144,94 @@ impl Request {
 
     #[inline(always)]
     pub(crate) fn status(&self) -> Status {
-        // SAFETY: only statuses are stored. Acquire: pairs with the store in `end`.
-        unsafe { std::mem::transmute(self.mailbox.status.load(Ordering::Acquire)) }
+        const {
+            assert!(
+                UCS_OK as i8 == Completion::SUCCEEDED
+                    && UCS_INPROGRESS as i8 == Completion::PENDING
+            )
+        };
+        // SAFETY: the core publishes only those two, since it leaves a failure to `notified`.
+        unsafe { std::mem::transmute(self.cell.status()) }
     }
 
     #[inline(always)]
     pub(crate) fn info(&self) -> ucp_tag_recv_info {
-        ucp_tag_recv_info {
-            sender_tag: self.mailbox.value.get(),
-            length: self.mailbox.length.get(),
-        }
+        let (length, sender_tag) = self.cell.numbers();
+        ucp_tag_recv_info { sender_tag, length }
     }
 
-    /// Readies it for an operation.
+    /// Says what its end is to call.
     #[inline(always)]
-    pub(crate) fn begin(&self, callback: Callback, user_data: *mut c_void) {
-        self.mailbox
-            .status
-            .store(UCS_INPROGRESS as i8, Ordering::Relaxed);
-        self.failure.set(UCS_OK);
-        self.parts.set(0);
+    pub(crate) fn set_callback(&self, callback: Callback, user_data: *mut c_void) {
         self.callback.set(callback);
         self.user_data.set(user_data);
     }
 
-    /// Makes it wait for an operation of the core, besides any others. None follows the `last`.
+    /// Makes it stand for the operation that `guard` has just begun. With nothing to call, a success
+    /// is only a store of the status, which the core makes itself.
     #[inline(always)]
-    pub(crate) fn follow(&self, guard: &Guard<'_>, id: RequestId, last: bool) {
-        let hook =
-            self.hook(last && !self.is_waiting() && !self.has_failed() && !self.cursor.is_open());
-        self.mailbox.id.set((!self.is_waiting()).then_some(id));
-        self.parts.set(self.parts.get() + 1);
-        // SAFETY: as in the hook. The worker runs every hook before its pool goes.
-        unsafe { guard.on_completion(id, hook) };
+    pub(crate) fn follow(&self, guard: &Guard<'_>, id: OperationId) {
+        let notify = match self.callback.get() {
+            Callback::None if !self.cursor.is_open() => Notify::OnFailure(Self::notified),
+            _ => Notify::Always(Self::notified),
+        };
+        // SAFETY: a request lasts until it has ended, and the worker notifies all before its pool goes.
+        unsafe { guard.attach(id, NonNull::from(self).cast(), notify) };
     }
 
-    #[inline(always)]
-    pub(crate) fn await_only(&self, id: Option<RequestId>) {
-        self.mailbox.id.set(id);
-        self.parts.set(1);
+    /// # Safety
+    /// The cell is a request's, whose operation has ended. The worker's guard is held.
+    unsafe fn notified(cell: NonNull<Completion>) {
+        // SAFETY: the caller's promise.
+        let request = unsafe { cell.cast::<Self>().as_ref() };
+        let status = request.conclude(request.cell.take());
+        // SAFETY: as above.
+        unsafe { Self::end(cell.cast(), status) };
     }
 
-    /// What ends one of its parts. If that is `alone` and has no callback, its success is only a
-    /// store of the status, which the core can make itself.
+    /// Notes how its operation has ended, and returns the status for that.
     #[inline(always)]
-    pub(crate) fn hook(&self, alone: bool) -> Hook {
-        unsafe fn call(request: *mut (), completion: Completion) {
-            // SAFETY: a request lasts until it has ended, and hooks run under the guard.
-            let request = unsafe { &*request.cast::<Request>() };
-            request.record(completion);
-            request.parts.set(request.parts.get() - 1);
-            if !request.is_waiting() {
-                request.end();
+    pub(crate) fn conclude(&self, mut outcome: Outcome) -> Status {
+        let failure = outcome
+            .error
+            .take()
+            .map(|error| self.cursor.refusal().unwrap_or_else(|| report(error)));
+        self.cell.write(outcome);
+        self.cursor.finish();
+        failure.unwrap_or(UCS_OK)
+    }
+
+    /// Publishes its status and runs its callback.
+    ///
+    /// # Safety
+    /// The request is live and [concluded](Request::conclude), and the worker's guard is held.
+    #[inline(always)]
+    pub(crate) unsafe fn end(request: NonNull<Self>, status: Status) {
+        // SAFETY: the caller's promise. A request ends before its worker is freed, one of the
+        // caller's own is not read once it has its status, and the caller gave the function for this.
+        unsafe {
+            let this = request.as_ref();
+            let (worker, callback, holder) =
+                (&*this.worker.get(), this.callback.get(), this.holder.get());
+            let (handle, info, user_data) = (this.handle(), this.info(), this.user_data.get());
+            Completion::publish(request.cast(), status as i8);
+            if !worker.is_ending() {
+                callback.call(handle, status, info, user_data);
+            }
+            if holder == Holder::Operation {
+                worker.pool.give(request.as_ref());
             }
         }
-        const { assert!(UCS_OK as i8 == 0) };
-        let quiet = alone && matches!(self.callback.get(), Callback::None);
-        Hook {
-            call,
-            argument: ptr::from_ref(self).cast_mut().cast(),
-            mailbox: if quiet { &self.mailbox } else { ptr::null() },
-        }
     }
 
+    /// Ends a request that will not be handed out.
     #[inline(always)]
-    pub(crate) fn is_waiting(&self) -> bool {
-        self.parts.get() > 0
-    }
-
-    /// Notes how an operation of the core ended.
-    #[inline(always)]
-    pub(crate) fn record(&self, completion: Completion) {
-        self.mailbox.value.set(completion.value);
-        self.mailbox.length.set(completion.length);
-        if let Some(error) = completion.error {
-            self.fail(self.cursor.refusal().unwrap_or_else(|| report(error)));
+    pub(crate) fn end_unseen(&self, worker: &Worker, status: Status) {
+        match self.holder.get() {
+            Holder::Borrower => worker.pool.give(self),
+            // SAFETY: it is live, and has no operation.
+            _ => unsafe { Completion::publish(NonNull::from(&self.cell), status as i8) },
         }
-    }
-
-    pub(crate) fn fail(&self, status: Status) {
-        if !self.has_failed() {
-            self.failure.set(status);
-        }
-    }
-
-    #[inline(always)]
-    pub(crate) fn has_failed(&self) -> bool {
-        self.failure.get() != UCS_OK
-    }
-
-    /// Stores its status and runs its callback.
-    #[inline(always)]
-    fn end(&self) {
-        self.cursor.finish();
-        if matches!(self.callback.get(), Callback::None) && self.holder.get() != Holder::Operation {
-            self.mailbox
-                .status
-                .store(self.failure.get() as i8, Ordering::Release);
-        } else {
-            self.end_with_callback();
-        }
-    }
-
-    #[inline(never)]
-    pub(crate) fn end_with_callback(&self) {
-        self.cursor.finish();
-        // SAFETY: a request ends before its worker is freed.
-        let worker = unsafe { &*self.worker.get() };
-        let (callback, user_data, holder) =
-            (self.callback.get(), self.user_data.get(), self.holder.get());
-        let (handle, status, info) = (self.handle(), self.failure.get(), self.info());
-        self.mailbox.status.store(status as i8, Ordering::Release);
-        if !worker.is_ending() {
-            // SAFETY: the caller gave the function for this.
-            unsafe { callback.call(handle, status, info, user_data) };
-        }
-        if holder == Holder::Operation {
-            worker.pool.give(self);
-        }
-    }
-
-    /// Ends a request that will not be handed out, and returns its status.
-    #[inline(always)]
-    pub(crate) fn end_unseen(&self, worker: &Worker) -> Status {
-        self.cursor.finish();
-        let status = self.failure.get();
-        if self.holder.get() == Holder::Borrower {
-            worker.pool.give(self);
-        } else {
-            self.mailbox.status.store(status as i8, Ordering::Release);
-        }
-        status
     }
 
     /// The worker, if the request is one that the caller borrowed from its pool.
@@ -298,19 +247,19 @@ impl Request {
         if self.status() != UCS_INPROGRESS {
             return worker.pool.give(self);
         }
-        self.holder.set(Holder::Operation);
-        if keep_callback && !matches!(self.callback.get(), Callback::None) {
-            return;
+        if !keep_callback {
+            self.callback.set(Callback::None);
         }
-        self.callback.set(Callback::None);
         // If the core knows that nobody listens, a failed access shows in the next flush.
-        guard.firm_up();
-        let plain = !self.cursor.is_open() && guard.check_usable().is_ok();
-        if let Some(id) = self.mailbox.id.get().filter(|&id| plain && guard.holds(id)) {
-            guard.discard(id);
-            self.parts.set(0);
-            worker.pool.give(self);
+        if matches!(self.callback.get(), Callback::None)
+            && !self.cursor.is_open()
+            && guard.detach(&self.cell)
+        {
+            return worker.pool.give(self);
         }
+        self.holder.set(Holder::Operation);
+        // SAFETY: it has not ended, and the rest is as in `follow`.
+        unsafe { guard.renotify(&self.cell, Notify::Always(Self::notified)) };
     }
 }
 
@@ -422,17 +371,8 @@ pub unsafe extern "C" fn ucp_request_cancel(worker: ucp_worker_h, request: *mut 
         else {
             return Ok(());
         };
-        let guard = worker.core.lock();
-        guard.firm_up();
-        if let Some(id) = request
-            .mailbox
-            .id
-            .get()
-            .filter(|_| request.status() == UCS_INPROGRESS)
-        {
-            // No dispatch: callers are not ready for the callbacks of other requests here.
-            guard.cancel_now(id);
-        }
+        // No dispatch: callers are not ready for the callbacks of other requests here.
+        worker.core.lock().cancel_now(&request.cell);
         Ok(())
     })
 }
@@ -451,7 +391,7 @@ pub unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
     let request = (!request.is_null()).then(|| unsafe { &*Request::place(request) });
     if let Some((request, worker)) = request.and_then(|request| Some((request, request.lender()?)))
     {
-        match worker.core.unshared() {
+        match worker.core.lock_biased() {
             Some(_guard) if request.status() != UCS_INPROGRESS => worker.pool.give(request),
             _ => let_go(request, worker),
         }

@@ -5,190 +5,151 @@ use crate::abi::{
     ucp_dt_local_sgl_field::*, ucp_dt_remote_sgl_field::*, ucp_dt_type::*, ucp_op_attr::*, *,
 };
 use crate::argument::{array, given, not_null, object, required};
-use crate::boundary::{Result, enter, fast_or, invalid, report};
+use crate::boundary::{Result, enter, fast_or, invalid, report, status};
 use crate::datatype::{self, BYTES, Cursor, Direction};
-use crate::operation::{
-    Kind, Options, block_on, hooked, is_small, named, plain_length, sent_short,
-};
+use crate::endpoint::Endpoint;
+use crate::operation::{Kind, Options, attempt, block_on, flat, is_plain, mapped, named};
 use std::ffi::c_void;
-use std::ptr;
-use ucp::raw::{Buffer, Completion, Guard, Started};
-use ucs::{View, ViewMut};
+use ucp::raw::{Buffer, Get, Guard, Outgoing, Place, Put, Started};
 
 /// One word, the commonest access of PGAS programs, is copied with no choice by size.
 const WORD: usize = 8;
 
-/// One put or get, as C names it.
-#[derive(Clone, Copy)]
-struct Access {
-    is_put: bool,
+/// The endpoint and the place that an access names, unless a handle is null.
+///
+/// # Safety
+/// The handles are null or live for `'a`.
+#[inline(always)]
+pub(crate) unsafe fn place<'a>(
     ep: ucp_ep_h,
-    buffer: *const c_void,
-    count: usize,
     address: u64,
     rkey: ucp_rkey_h,
+) -> Option<(&'a Endpoint, Place<'a>)> {
+    // SAFETY: the caller's promise.
+    let (initiator, key) = unsafe { (ep.as_ref()?, &rkey.as_ref()?.0) };
+    let endpoint = initiator.id;
+    Some((
+        initiator,
+        Place {
+            endpoint,
+            key,
+            address,
+        },
+    ))
 }
 
-impl Access {
+/// A put or a get.
+trait Transfer<'a>: Outgoing {
+    fn new(at: Place<'a>, local: Buffer) -> Self;
+}
+
+impl<'a> Transfer<'a> for Put<'a> {
     #[inline(always)]
-    fn put(
-        ep: ucp_ep_h,
-        buffer: *const c_void,
-        count: usize,
-        address: u64,
-        rkey: ucp_rkey_h,
-    ) -> Self {
-        Self {
-            is_put: true,
-            ep,
-            buffer,
-            count,
-            address,
-            rkey,
+    fn new(at: Place<'a>, data: Buffer) -> Self {
+        let notify = None;
+        Self { at, data, notify }
+    }
+}
+
+impl<'a> Transfer<'a> for Get<'a> {
+    #[inline(always)]
+    fn new(at: Place<'a>, into: Buffer) -> Self {
+        Self { at, into }
+    }
+}
+
+/// One put or get, as C names it: the endpoint, the buffer, its count, the address and the key.
+///
+/// For all its methods: the handles are null or live, the buffer lasts until the access ends, and any
+/// parameters are as the C API demands.
+#[derive(Clone, Copy)]
+struct Access(ucp_ep_h, *const c_void, usize, u64, ucp_rkey_h);
+
+impl<'a> Access {
+    /// The access to `local`. With no bytes there is none, and it needs no key.
+    #[inline(always)]
+    unsafe fn of<T: Transfer<'a>>(self, local: Buffer) -> Result<Option<T>> {
+        let Self(ep, _, _, address, rkey) = self;
+        // SAFETY: the caller's promise.
+        match unsafe { place(ep, address, rkey) } {
+            _ if local.is_empty() => Ok(None),
+            Some((_, at)) => Ok(Some(T::new(at, local))),
+            None => Err(invalid("the argument `rkey` is null")),
         }
     }
 
-    #[inline(always)]
-    fn get(
-        ep: ucp_ep_h,
-        buffer: *mut c_void,
-        count: usize,
-        address: u64,
-        rkey: ucp_rkey_h,
-    ) -> Self {
-        Self {
-            is_put: false,
-            ep,
-            buffer,
-            count,
-            address,
-            rkey,
+    /// The access to plain bytes.
+    unsafe fn of_bytes<T: Transfer<'a>>(self) -> Result<Option<T>> {
+        // SAFETY: the caller's promise. Bytes leave nothing in the cursor.
+        unsafe {
+            self.of(datatype::buffer(
+                BYTES,
+                self.1,
+                self.2,
+                Direction::Pack,
+                &Cursor::default(),
+            )?)
         }
     }
 
-    /// The copy to or from a mapping, if that applies.
-    ///
-    /// # Safety
-    /// For this and the other methods: the handles are null or live, the buffer lasts until the
-    /// access ends, and any parameters are as the C API demands.
+    /// The tier for one mapped word.
     #[inline(always)]
-    unsafe fn direct(self, length: usize) -> Option<ucs_status_ptr_t> {
+    unsafe fn word<T: Transfer<'a>>(
+        self,
+        param: *const ucp_request_param_t,
+    ) -> Option<ucs_status_ptr_t> {
+        let Self(ep, buffer, count, address, rkey) = self;
         // SAFETY: the caller's promise.
         unsafe {
-            let (endpoint, key) = (self.ep.as_ref()?, &self.rkey.as_ref()?.0);
-            let guard = endpoint.worker().core.unshared()?;
-            let done = match self.is_put {
-                true => guard.try_put(
-                    endpoint.id,
-                    View::from_raw(self.buffer.cast(), length),
-                    key,
-                    self.address,
-                ),
-                false => guard.try_get(
-                    endpoint.id,
-                    ViewMut::from_raw(self.buffer.cast_mut().cast(), length),
-                    key,
-                    self.address,
-                ),
-            };
-            done.then(ptr::null_mut)
+            (count == WORD && is_plain(param) && !buffer.is_null()).then_some(())?;
+            let (endpoint, at) = place(ep, address, rkey)?;
+            mapped(endpoint, T::new(at, Buffer::flat(buffer.cast(), WORD)))
         }
     }
 
-    /// Any fast path, if one applies.
     #[inline(always)]
-    unsafe fn plain(self, param: *const ucp_request_param_t) -> Option<ucs_status_ptr_t> {
-        // SAFETY: the caller's promise. The worker runs every hook before its pool goes.
+    unsafe fn start<T: Transfer<'a>>(self, options: &Options) -> Result<ucs_status_ptr_t> {
+        // SAFETY: the caller's promise.
         unsafe {
-            let length = plain_length(self.buffer, self.count, param)?;
-            let (endpoint, key) = (self.ep.as_ref()?, &self.rkey.as_ref()?.0);
-            if key.is_direct() {
-                return self.direct(length);
-            }
-            let (worker, start) = (endpoint.worker(), self.buffer.cast());
-            let guard = worker.fast_guard()?;
-            if self.is_put {
-                let short = guard.short_put(
-                    endpoint.id,
-                    View::from_raw(start, length),
-                    key,
-                    self.address,
-                );
-                return sent_short(endpoint, short, param);
-            }
-            hooked(
-                worker,
-                param,
-                Kind::Send,
+            options.run(
+                object(self.0)?.worker(),
                 #[inline(always)]
-                |hook| {
-                    guard.try_framed_get(
-                        endpoint.id,
-                        Buffer::flat(start, length),
-                        key,
-                        self.address,
-                        hook,
-                    )
+                |start| match self.of::<T>(start.buffer(self.1, self.2)?)? {
+                    Some(access) => start.send(access),
+                    None => Ok(Started::DONE),
                 },
             )
         }
     }
 
-    /// Hands the access to the core. With no bytes it needs no key.
-    #[inline(always)]
-    unsafe fn begin(self, guard: &Guard<'_>, buffer: Buffer) -> Started {
-        // SAFETY: the caller's promise; it has checked the endpoint.
-        let (id, key) = unsafe { ((*self.ep).id, self.rkey.as_ref()) };
-        match key {
-            _ if buffer.is_empty() => Started::Done(Completion::default()),
-            Some(key) if self.is_put => guard.put(id, buffer, &key.0, self.address, None),
-            Some(key) => guard.get(id, buffer, &key.0, self.address),
-            None => ucs::error!(InvalidInput, "the argument `rkey` is null").into(),
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn start(self, options: &Options) -> Result<ucs_status_ptr_t> {
+    unsafe fn start_old<T: Transfer<'a>>(self, callback: ucp_send_callback_t) -> ucs_status_ptr_t {
         // SAFETY: the caller's promise.
-        unsafe {
-            options.run(object(self.ep)?.worker(), |start| {
-                let buffer = start.buffer(self.buffer, self.count)?;
-                start.send(|| self.begin(start.guard, buffer))
-            })
-        }
-    }
-
-    unsafe fn start_old(self, callback: ucp_send_callback_t) -> ucs_status_ptr_t {
-        // SAFETY: the caller's promise.
-        enter(|| unsafe { self.start(&Options::bytes(callback)) })
+        enter(|| unsafe { self.start::<T>(&Options::bytes(callback)) })
     }
 
     /// Starts it with no request: only a flush tells of its end.
-    unsafe fn start_unseen(self) -> ucs_status_t {
-        // SAFETY: the caller's promise. Bytes leave nothing in the cursor.
+    unsafe fn start_unseen<T: Transfer<'a>>(self) -> ucs_status_t {
+        // SAFETY: the caller's promise.
         enter(|| unsafe {
-            let guard = object(self.ep)?.worker().core.lock();
-            let buffer = datatype::buffer(
-                BYTES,
-                self.buffer,
-                self.count,
-                Direction::Pack,
-                &Cursor::default(),
-            )?;
-            Ok(match self.begin(&guard, buffer) {
-                Started::Done(completion) => completion.error.map_or(UCS_OK, report),
-                Started::Pending(id) => {
-                    guard.discard(id);
-                    UCS_INPROGRESS
-                }
-            })
+            let guard = object(self.0)?.worker().core.lock();
+            match begin(&guard, self.of_bytes::<T>()?) {
+                Started::Pending(_) => Ok(UCS_INPROGRESS),
+                done => done.detached().map(|()| UCS_OK).map_err(report),
+            }
         })
     }
 
-    unsafe fn complete(self) -> ucs_status_t {
+    unsafe fn complete<T: Transfer<'a>>(self) -> ucs_status_t {
         // SAFETY: the caller's promise.
-        enter(|| unsafe { block_on(object(self.ep)?.worker(), |options| self.start(&options)) })
+        status(|| unsafe {
+            let (worker, access) = (object(self.0)?.worker(), self.of_bytes::<T>()?);
+            block_on(worker, |guard| begin(guard, access))
+        })
     }
+}
+
+fn begin(guard: &Guard<'_>, access: Option<impl Outgoing>) -> Started {
+    access.map_or(Started::DONE, |access| guard.start(access))
 }
 
 /// Puts each block of a list, under one request.
@@ -258,29 +219,22 @@ unsafe fn put_list(
                 return Err(UCS_ERR_NO_RESOURCE);
             }
             let all = (0..count).flat_map(|i| (0..blocks(i)).map(move |block| (i, block)));
-            for (i, block) in all.take_while(|_| !start.request.has_failed()) {
-                let from = buffers[i].wrapping_byte_add(
-                    block.wrapping_mul(strides.map_or(lengths[i], |strides| strides[i])),
-                );
+            Ok(start.guard.start_all(all.map(|(i, block)| {
+                let stride = strides.map_or(lengths[i], |strides| strides[i]);
+                let from = buffers[i].wrapping_byte_add(block.wrapping_mul(stride));
                 let to = addresses[i].saturating_add(block.saturating_mul(lengths[i]) as u64);
-                let buffer = datatype::buffer(
-                    BYTES,
-                    from,
-                    lengths[i],
-                    Direction::Pack,
-                    &start.request.cursor,
-                )?;
-                start.add(
-                    Access::put(ep, from, lengths[i], to, rkeys[i]).begin(start.guard, buffer),
-                );
-            }
-            Ok(Started::Done(Completion::default()))
+                match Access(ep, from, lengths[i], to, rkeys[i]).of_bytes::<Put<'_>>() {
+                    Ok(put) => begin(start.guard, put),
+                    Err(_) => ucs::error!(InvalidInput, "entry {i} of the list is no put").into(),
+                }
+            })))
         })
     }
 }
 
+/// The general tier. Like the next, it takes the arguments where the call had them, and so is jumped to.
 #[inline(never)]
-unsafe extern "C" fn put_in_general(
+unsafe extern "C" fn in_general<'a, T: Transfer<'a>, const PUT: bool>(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -291,96 +245,33 @@ unsafe extern "C" fn put_in_general(
     // SAFETY: the contract of an operation.
     enter(|| unsafe {
         let options = Options::read(param, Kind::Send)?;
-        if options.datatype == UCP_DATATYPE_SGL as u64 {
+        if PUT && options.datatype == UCP_DATATYPE_SGL as u64 {
             return put_list(ep, buffer.cast(), count, param, &options);
         }
-        Access::put(ep, buffer, count, address, rkey).start(&options)
+        Access(ep, buffer, count, address, rkey).start::<T>(&options)
     })
 }
 
 #[inline(never)]
-unsafe extern "C" fn get_in_general(
+unsafe extern "C" fn plainly<'a, T: Transfer<'a>, const PUT: bool>(
     ep: ucp_ep_h,
-    buffer: *mut c_void,
+    buffer: *const c_void,
     count: usize,
     address: u64,
     rkey: ucp_rkey_h,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the contract of an operation.
-    enter(|| unsafe {
-        Access::get(ep, buffer, count, address, rkey).start(&Options::read(param, Kind::Send)?)
-    })
-}
-
-/// A put into a mapping, apart from the other fast paths so that it saves few registers.
-#[inline(never)]
-unsafe extern "C" fn put_directly(
-    ep: ucp_ep_h,
-    buffer: *const c_void,
-    count: usize,
-    remote_addr: u64,
-    rkey: ucp_rkey_h,
-    param: *const ucp_request_param_t,
-) -> ucs_status_ptr_t {
-    // SAFETY: the contract of an operation.
     unsafe {
         fast_or(
             #[inline(always)]
             || {
-                is_small(buffer, count, 1024, param).then_some(())?;
-                Access::put(ep, buffer, count, remote_addr, rkey).direct(count)
+                let (local, (endpoint, at)) =
+                    (flat(buffer, count, param)?, place(ep, address, rkey)?);
+                (!local.is_empty()).then_some(())?;
+                attempt(endpoint, T::new(at, local), param)
             },
-            || put_plainly(ep, buffer, count, remote_addr, rkey, param),
-        )
-    }
-}
-
-#[inline(never)]
-unsafe extern "C" fn put_again(
-    ep: ucp_ep_h,
-    buffer: *const c_void,
-    count: usize,
-    remote_addr: u64,
-    rkey: ucp_rkey_h,
-    param: *const ucp_request_param_t,
-) -> ucs_status_ptr_t {
-    // SAFETY: the contract of an operation.
-    unsafe {
-        fast_or(
-            #[inline(always)]
-            || {
-                let endpoint = ep.as_ref().filter(|_| is_small(buffer, count, 32, param))?;
-                let key = &rkey.as_ref()?.0;
-                let data = View::from_raw(buffer.cast(), count);
-                let short =
-                    endpoint
-                        .worker()
-                        .fast_guard()?
-                        .put_again(endpoint.id, data, key, remote_addr);
-                sent_short(endpoint, short, param)
-            },
-            || put_plainly(ep, buffer, count, remote_addr, rkey, param),
-        )
-    }
-}
-
-#[inline(never)]
-unsafe extern "C" fn put_plainly(
-    ep: ucp_ep_h,
-    buffer: *const c_void,
-    count: usize,
-    remote_addr: u64,
-    rkey: ucp_rkey_h,
-    param: *const ucp_request_param_t,
-) -> ucs_status_ptr_t {
-    let access = Access::put(ep, buffer, count, remote_addr, rkey);
-    // SAFETY: the contract of an operation.
-    unsafe {
-        fast_or(
-            #[inline(always)]
-            || access.plain(param),
-            || put_in_general(ep, buffer, count, remote_addr, rkey, param),
+            || in_general::<T, PUT>(ep, buffer, count, address, rkey, param),
         )
     }
 }
@@ -400,34 +291,8 @@ pub unsafe extern "C" fn ucp_put_nbx(
     unsafe {
         fast_or(
             #[inline(always)]
-            || {
-                (count == WORD && is_small(buffer, count, WORD, param)).then_some(())?;
-                Access::put(ep, buffer, count, remote_addr, rkey).direct(WORD)
-            },
-            || match rkey.as_ref().is_some_and(|key| key.0.is_direct()) {
-                true => put_directly(ep, buffer, count, remote_addr, rkey, param),
-                false => put_again(ep, buffer, count, remote_addr, rkey, param),
-            },
-        )
-    }
-}
-
-#[inline(never)]
-unsafe extern "C" fn get_plainly(
-    ep: ucp_ep_h,
-    buffer: *mut c_void,
-    count: usize,
-    remote_addr: u64,
-    rkey: ucp_rkey_h,
-    param: *const ucp_request_param_t,
-) -> ucs_status_ptr_t {
-    let access = Access::get(ep, buffer, count, remote_addr, rkey);
-    // SAFETY: the contract of an operation.
-    unsafe {
-        fast_or(
-            #[inline(always)]
-            || access.plain(param),
-            || get_in_general(ep, buffer, count, remote_addr, rkey, param),
+            || Access(ep, buffer, count, remote_addr, rkey).word::<Put<'_>>(param),
+            || plainly::<Put<'_>, true>(ep, buffer, count, remote_addr, rkey, param),
         )
     }
 }
@@ -446,11 +311,8 @@ pub unsafe extern "C" fn ucp_get_nbx(
     unsafe {
         fast_or(
             #[inline(always)]
-            || {
-                (count == WORD && is_small(buffer, count, WORD, param)).then_some(())?;
-                Access::get(ep, buffer, count, remote_addr, rkey).direct(WORD)
-            },
-            || get_plainly(ep, buffer, count, remote_addr, rkey, param),
+            || Access(ep, buffer, count, remote_addr, rkey).word::<Get<'_>>(param),
+            || plainly::<Get<'_>, false>(ep, buffer, count, remote_addr, rkey, param),
         )
     }
 }
@@ -466,7 +328,7 @@ pub unsafe extern "C" fn ucp_put_nb(
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the contract of an operation.
-    unsafe { Access::put(ep, buffer, length, remote_addr, rkey).start_old(cb) }
+    unsafe { Access(ep, buffer, length, remote_addr, rkey).start_old::<Put<'_>>(cb) }
 }
 
 /// Deprecated: `ucp_get_nbx`.
@@ -480,7 +342,7 @@ pub unsafe extern "C" fn ucp_get_nb(
     cb: ucp_send_callback_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the contract of an operation.
-    unsafe { Access::get(ep, buffer, length, remote_addr, rkey).start_old(cb) }
+    unsafe { Access(ep, buffer, length, remote_addr, rkey).start_old::<Get<'_>>(cb) }
 }
 
 /// Deprecated: `ucp_put_nbx` with no request. After `UCS_INPROGRESS`, a flush frees the buffer.
@@ -493,7 +355,7 @@ pub unsafe extern "C" fn ucp_put_nbi(
     rkey: ucp_rkey_h,
 ) -> ucs_status_t {
     // SAFETY: the contract of an operation.
-    unsafe { Access::put(ep, buffer, length, remote_addr, rkey).start_unseen() }
+    unsafe { Access(ep, buffer, length, remote_addr, rkey).start_unseen::<Put<'_>>() }
 }
 
 /// Deprecated: `ucp_get_nbx` with no request. After `UCS_INPROGRESS`, a flush fills the buffer.
@@ -506,7 +368,7 @@ pub unsafe extern "C" fn ucp_get_nbi(
     rkey: ucp_rkey_h,
 ) -> ucs_status_t {
     // SAFETY: the contract of an operation.
-    unsafe { Access::get(ep, buffer, length, remote_addr, rkey).start_unseen() }
+    unsafe { Access(ep, buffer, length, remote_addr, rkey).start_unseen::<Get<'_>>() }
 }
 
 /// Deprecated: `ucp_put_nbx`, progressing until it has ended.
@@ -519,7 +381,7 @@ pub unsafe extern "C" fn ucp_put(
     rkey: ucp_rkey_h,
 ) -> ucs_status_t {
     // SAFETY: the contract of an operation.
-    unsafe { Access::put(ep, buffer, length, remote_addr, rkey).complete() }
+    unsafe { Access(ep, buffer, length, remote_addr, rkey).complete::<Put<'_>>() }
 }
 
 /// Deprecated: `ucp_get_nbx`, progressing until it has ended.
@@ -532,5 +394,5 @@ pub unsafe extern "C" fn ucp_get(
     rkey: ucp_rkey_h,
 ) -> ucs_status_t {
     // SAFETY: the contract of an operation.
-    unsafe { Access::get(ep, buffer, length, remote_addr, rkey).complete() }
+    unsafe { Access(ep, buffer, length, remote_addr, rkey).complete::<Get<'_>>() }
 }

@@ -11,6 +11,7 @@ use crate::operation::{Kind, Options};
 use crate::request::Callback;
 use std::ffi::{c_uint, c_void};
 use std::{iter, ptr};
+use ucp::raw::StreamSend;
 
 /// # Safety
 /// For this and the one below: the endpoint is null or live, the buffer lasts until the operation
@@ -26,7 +27,7 @@ unsafe fn send(
         let endpoint = object(ep)?;
         options.run(endpoint.worker(), |start| {
             let data = start.buffer(buffer, count)?;
-            start.send(|| start.guard.stream_send(endpoint.id, data))
+            start.send(StreamSend(endpoint.id, data))
         })
     }
 }
@@ -56,9 +57,6 @@ unsafe fn receive(
             if options.now_or_never && start.guard.stream_waiting(endpoint.id) < unit {
                 return Err(UCS_ERR_NO_RESOURCE);
             }
-            // Taking the start of an element would make the receive wait for its end.
-            let whole = start.guard.stream_waiting(endpoint.id) / unit.max(1) * unit;
-            let into = if whole > 0 { into.limited(whole) } else { into };
             Ok(start.guard.stream_receive(endpoint.id, into, unit))
         })
     }

@@ -1,18 +1,14 @@
 //! Tagged messages.
 
 use crate::abi::ucs_status_t::*;
-use crate::abi::{ucp_op_attr::*, *};
+use crate::abi::*;
 use crate::argument::{not_null, object};
 use crate::boundary::{Result, enter, fast_or};
-use crate::operation::{
-    Kind, Options, callback, hooked, is_small, length_despite, named, plain_length, sent, sent_in,
-    sent_short, settle, status_of,
-};
-use crate::request::{Callback, Request};
+use crate::operation::{Kind, Options, attempt, flat, status_of};
+use crate::request::Callback;
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use ucp::raw::{Buffer, MessageId};
-use ucs::{View, ViewMut};
+use ucp::raw::{MessageId, TagSend};
 
 /// # Safety
 /// For this and the two below: the handles are null or live, the buffer lasts until the operation
@@ -30,8 +26,13 @@ unsafe fn send(
     unsafe {
         let endpoint = object(ep)?;
         options.run(endpoint.worker(), |start| {
-            let data = start.buffer(buffer, count)?;
-            start.send(|| start.guard.tag_send(endpoint.id, tag, data, sync))
+            let (endpoint, data) = (endpoint.id, start.buffer(buffer, count)?);
+            start.send(TagSend {
+                endpoint,
+                tag,
+                data,
+                sync,
+            })
         })
     }
 }
@@ -47,14 +48,18 @@ unsafe fn receive(
 ) -> Result<ucs_status_ptr_t> {
     // SAFETY: the caller's promise.
     unsafe {
-        options.run(object(worker)?, |start| {
-            if options.now_or_never && start.guard.tag_probe(tag, mask, false).is_none() {
-                return Err(UCS_ERR_NO_RESOURCE);
-            }
-            Ok(start
-                .guard
-                .tag_receive(tag, mask, start.buffer(buffer, count)?))
-        })
+        options.run(
+            object(worker)?,
+            #[inline(always)]
+            |start| {
+                if options.now_or_never && start.guard.tag_probe(tag, mask, false).is_none() {
+                    return Err(UCS_ERR_NO_RESOURCE);
+                }
+                Ok(start
+                    .guard
+                    .tag_receive(tag, mask, start.buffer(buffer, count)?))
+            },
+        )
     }
 }
 
@@ -112,40 +117,6 @@ unsafe extern "C" fn send_in_general(
     })
 }
 
-#[inline(never)]
-unsafe extern "C" fn send_plainly(
-    ep: ucp_ep_h,
-    buffer: *const c_void,
-    count: usize,
-    tag: ucp_tag_t,
-    param: *const ucp_request_param_t,
-) -> ucs_status_ptr_t {
-    // SAFETY: the contract of an operation.
-    unsafe {
-        let one_frame = || {
-            let length = length_despite(UCP_OP_ATTR_FIELD_REQUEST as u32, buffer, count, param)?;
-            let (data, endpoint) = (View::from_raw(buffer.cast(), length), ep.as_ref()?);
-            let guard = endpoint.worker().fast_guard()?;
-            if let Some(handle) = named!(param.request, UCP_OP_ATTR_FIELD_REQUEST) {
-                let handle = ptr::NonNull::new(handle)?.as_ptr();
-                let started = guard.try_tag_send(endpoint.id, tag, data)?;
-                return Some(sent_in(
-                    Request::in_callers(handle, endpoint.worker()),
-                    &guard,
-                    started,
-                    param,
-                ));
-            }
-            Some(sent(
-                endpoint.worker(),
-                guard.try_tag_send(endpoint.id, tag, data)?,
-                param,
-            ))
-        };
-        fast_or(one_frame, || send_in_general(ep, buffer, count, tag, param))
-    }
-}
-
 /// Sends a tagged message. Those of one endpoint match in the order that they were sent. A large
 /// one ends only once it has been received.
 #[unsafe(no_mangle)]
@@ -161,15 +132,20 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
         fast_or(
             #[inline(always)]
             || {
-                let endpoint = ep.as_ref().filter(|_| is_small(buffer, count, 64, param))?;
-                let short = endpoint.worker().fast_guard()?.short_tag_send(
-                    endpoint.id,
-                    tag,
-                    View::from_raw(buffer.cast(), count),
-                );
-                sent_short(endpoint, short, param)
+                let (data, sender) = (flat(buffer, count, param)?, ep.as_ref()?);
+                let (endpoint, sync) = (sender.id, false);
+                attempt(
+                    sender,
+                    TagSend {
+                        endpoint,
+                        tag,
+                        data,
+                        sync,
+                    },
+                    param,
+                )
             },
-            || send_plainly(ep, buffer, count, tag, param),
+            || send_in_general(ep, buffer, count, tag, param),
         )
     }
 }
@@ -196,71 +172,6 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
     })
 }
 
-#[inline(never)]
-unsafe extern "C" fn receive_in_general(
-    worker: ucp_worker_h,
-    buffer: *mut c_void,
-    count: usize,
-    tag: u64,
-    mask: u64,
-    param: *const ucp_request_param_t,
-) -> ucs_status_ptr_t {
-    // SAFETY: the contract of an operation.
-    enter(|| unsafe {
-        receive(
-            worker,
-            buffer,
-            count,
-            tag,
-            mask,
-            &Options::read(param, Kind::Tag)?,
-        )
-    })
-}
-
-#[inline(never)]
-unsafe extern "C" fn receive_plainly(
-    worker: ucp_worker_h,
-    buffer: *mut c_void,
-    count: usize,
-    tag: ucp_tag_t,
-    tag_mask: ucp_tag_t,
-    param: *const ucp_request_param_t,
-) -> ucs_status_ptr_t {
-    // SAFETY: the contract of an operation.
-    unsafe {
-        let plain = || {
-            // A receive that has to wait returns a request, whether or not the caller insists on one.
-            let into = Buffer::flat(
-                buffer.cast(),
-                length_despite(UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32, buffer, count, param)?,
-            );
-            let worker = worker.as_ref()?;
-            let guard = worker.fast_guard()?;
-            hooked(
-                worker,
-                param,
-                Kind::Tag,
-                #[inline(always)]
-                |hook| guard.try_tag_receive(tag, tag_mask, into, hook),
-            )
-            .or_else(|| {
-                plain_length(buffer, count, param)?;
-                Some(settle(
-                    worker,
-                    &guard,
-                    guard.tag_receive(tag, tag_mask, into),
-                    param,
-                    Kind::Tag,
-                ))
-            })
-        };
-        fast_or(plain, || {
-            receive_in_general(worker, buffer, count, tag, tag_mask, param)
-        })
-    }
-}
-
 /// Receives the oldest message, from any peer, whose tag equals `tag` in the bits of `tag_mask`. One
 /// that is longer than the buffer gives `UCS_ERR_MESSAGE_TRUNCATED`.
 #[unsafe(no_mangle)]
@@ -272,41 +183,14 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     tag_mask: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
-    // SAFETY: the contract of an operation. The worker runs every hook before its pool goes.
-    unsafe {
-        let light = || {
-            let length = length_despite(
-                UCP_OP_ATTR_FIELD_REQUEST as u32 | UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32,
-                buffer,
-                count,
-                param,
-            )?;
-            let into = ViewMut::from_raw(buffer.cast(), length);
-            let worker = worker.as_ref()?;
-            let (guard, own) = (
-                worker.core.unshared()?,
-                named!(param.request, UCP_OP_ATTR_FIELD_REQUEST),
-            );
-            let request = match own {
-                Some(handle) => Request::in_callers(ptr::NonNull::new(handle)?.as_ptr(), worker),
-                None => worker.pool.next_spare()?,
-            };
-            let (callback, user_data) = callback(param, Kind::Tag);
-            request.begin(callback, user_data);
-            guard
-                .post_light(tag, tag_mask, into, request.hook(true), &request.mailbox)
-                .then(|| {
-                    request.await_only(None);
-                    if own.is_none() {
-                        worker.pool.lend(request);
-                    }
-                    request.handle()
-                })
-        };
-        fast_or(light, || {
-            receive_plainly(worker, buffer, count, tag, tag_mask, param)
-        })
-    }
+    // SAFETY: the contract of an operation.
+    enter(
+        #[inline(always)]
+        || unsafe {
+            let options = Options::read(param, Kind::Tag)?;
+            receive(worker, buffer, count, tag, tag_mask, &options)
+        },
+    )
 }
 
 /// Finds the message that such a receive would match now, or returns null. With `remove`, only

@@ -48,12 +48,6 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// The guard for a fast path that may need a request, if it takes no lock and no allocation.
-    #[inline(always)]
-    pub(crate) fn fast_guard(&self) -> Option<raw::Guard<'_>> {
-        self.core.unshared().filter(|_| self.pool.has_spare())
-    }
-
     /// Whether it is being destroyed.
     #[inline(always)]
     pub(crate) fn is_ending(&self) -> bool {
@@ -161,7 +155,7 @@ pub unsafe extern "C" fn ucp_worker_create(
 /// outstanding become `UCS_ERR_CANCELED`, without their callbacks.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_destroy(worker: ucp_worker_h) {
-    // SAFETY: the worker is live, and the caller gives it up. Its hooks have run before it is freed.
+    // SAFETY: the worker is live, and the caller gives it up. Its requests have ended before it is freed.
     enter(|| unsafe {
         if let Some(ending) = worker.as_ref() {
             let guard = ending.core.lock();
@@ -304,11 +298,6 @@ pub unsafe extern "C" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mu
     })
 }
 
-#[inline(never)]
-extern "C" fn progress_shared(worker: &Worker) -> c_uint {
-    enter(|| Ok(worker.core.lock().progress() as c_uint))
-}
-
 /// Takes what has arrived, sends what waits and runs the callbacks that are due. It never blocks,
 /// and returns 0 if nothing happened.
 #[unsafe(no_mangle)]
@@ -317,13 +306,10 @@ pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
     let Some(worker) = (unsafe { worker.as_ref() }) else {
         return 0;
     };
-    match worker.core.unshared() {
-        Some(guard) => enter(
-            #[inline(always)]
-            || Ok(guard.progress() as c_uint),
-        ),
-        None => progress_shared(worker),
-    }
+    enter(
+        #[inline(always)]
+        || Ok(worker.core.lock().progress() as c_uint),
+    )
 }
 
 /// Gives the descriptor to sleep on after `ucp_worker_arm`. It stays the worker's. A worker that was
@@ -356,15 +342,8 @@ pub unsafe extern "C" fn ucp_worker_arm(worker: ucp_worker_h) -> ucs_status_t {
 /// Sleeps until there is something to progress, the worker is signalled, or a signal handler runs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_wait(worker: ucp_worker_h) -> ucs_status_t {
-    status(|| {
-        // SAFETY: the worker is live.
-        let core = &unsafe { object(worker) }?.core;
-        let armed = core.lock().arm();
-        if armed {
-            ucs::event::wait_readable(core.descriptor(), None);
-        }
-        Ok(())
-    })
+    // SAFETY: the worker is live.
+    status(|| unsafe { object(worker) }.map(|worker| worker.core.sleep(None)))
 }
 
 /// A pause for a loop that watches `address`. It yields the CPU, and may return with no change.

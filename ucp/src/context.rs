@@ -1,9 +1,10 @@
 //! The context: settings, the lanes that this machine offers, and the regions that all its workers serve.
 
-use crate::memory::table::RegionTable;
+use crate::memory::region::{Maker, Region, RegionOptions};
+use crate::memory::registrar::Registrar;
 use std::sync::Arc;
 use ucs::{Error, Result, Settings, error};
-use uct::{Device, Domain, Driver};
+use uct::{Device, Driver};
 
 /// What the workers of one application share. Clones name the same context, on any thread.
 ///
@@ -19,8 +20,7 @@ pub(crate) struct Shared {
     pub settings: Settings,
     pub drivers: Vec<Arc<dyn Driver>>,
     pub missing: Vec<(&'static str, Error)>,
-    pub domain: Option<Arc<dyn Domain>>,
-    pub regions: RegionTable,
+    pub registrar: Arc<Registrar>,
 }
 
 /// A lane as a context found it.
@@ -74,6 +74,50 @@ impl Context {
                 unavailable,
             })
             .collect()
+    }
+
+    fn regions(&self) -> Maker<'_> {
+        let (registrar, atomics) = (&self.0.registrar, self.settings().atomic_mode);
+        Maker { registrar, atomics }
+    }
+
+    /// A zeroed region with every right. Peers on this host access it directly, at memory speed.
+    /// It takes one descriptor.
+    pub fn allocate(&self, len: usize) -> Result<Region> {
+        self.allocate_with(len, RegionOptions::default())
+    }
+
+    /// As [`Context::allocate`], with options.
+    pub fn allocate_with(&self, len: usize, options: RegionOptions) -> Result<Region> {
+        self.regions().allocate(len, options)
+    }
+
+    /// Makes the user's own bytes a region with every right. [`Region::into_vec`] gives them back.
+    ///
+    /// Only this process, or its RDMA device, touches them: other accesses are served by its workers.
+    pub fn register(&self, bytes: Vec<u8>) -> Result<Region> {
+        self.register_with(bytes, RegionOptions::default())
+    }
+
+    /// As [`Context::register`], with options.
+    pub fn register_with(&self, bytes: Vec<u8>, options: RegionOptions) -> Result<Region> {
+        self.regions().own(bytes, options)
+    }
+
+    /// Makes any memory a region.
+    ///
+    /// # Safety
+    /// Until the last clone of the region is dropped, the `len` bytes at `start` must stay valid
+    /// and must not be borrowed as a slice. They must be writable, unless peers have only
+    /// [`Rights::READ`](crate::Rights::READ) and nothing is written through the region.
+    pub unsafe fn register_raw(
+        &self,
+        start: *mut u8,
+        len: usize,
+        options: RegionOptions,
+    ) -> Result<Region> {
+        // SAFETY: our caller keeps the bytes for as long as the region.
+        unsafe { self.regions().borrow(start, len, options) }
     }
 }
 
@@ -163,8 +207,7 @@ impl ContextBuilder {
             settings,
             drivers,
             missing,
-            domain,
-            regions: RegionTable::default(),
+            registrar: Arc::new(Registrar::new(domain)),
         })))
     }
 }

@@ -1,6 +1,6 @@
 //! Counts what each protocol of a worker has sent.
 
-use crate::{Operation, Protocol};
+use crate::plan::{Operation, Protocol};
 
 /// The work of one protocol. An operation counts once all of it has been handed to its lane.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -32,31 +32,35 @@ mod address;
 mod api;
 mod context;
 mod counters;
-mod engine;
+#[cfg(feature = "job")]
 pub mod job;
 mod memory;
+mod net;
+mod plan;
 mod proto;
 #[doc(hidden)]
 pub mod raw;
-mod select;
+mod request;
+mod transfer;
+mod wire;
+mod worker;
 
 pub use address::Address;
 pub use api::*;
 pub use context::{Context, ContextBuilder, LaneStatus};
 pub use counters::{Count, Counters};
-pub use engine::listen::ConnectionRequest;
 pub use memory::atomic::AtomicOp;
 pub use memory::buffer::{Pack, Unpack};
 pub use memory::region::{Region, RegionOptions};
+pub use plan::{Choice, Delivery, LanePlan, Memory, Operation, Protocol};
 pub use proto::am::MAX_AM_HEADER;
+pub use proto::cm::ConnectionRequest;
 pub use proto::rma::Notification;
-pub use proto::send::Delivery;
 pub use raw::Signaller;
-pub use select::{Choice, LanePlan, Memory, Operation, Protocol};
 pub use ucs::memory::Rights;
 pub use ucs::settings::AtomicMode;
 pub use ucs::{Error, ErrorKind, Result, Settings};
-pub use uct::WorkerId;
+pub use uct::{Caps, Device, Driver, Features, Limits, WorkerId};
 
 /// The version of rucx.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -17,6 +17,8 @@ mod error;
 #[doc(hidden)]
 pub mod event;
 #[doc(hidden)]
+pub mod list;
+#[doc(hidden)]
 pub mod log;
 pub mod memory;
 #[doc(hidden)]

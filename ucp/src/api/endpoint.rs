@@ -4,7 +4,7 @@ use super::worker::Core;
 use super::{
     Destination, Fits, Local, Mode, OwnedDestination, OwnedSource, Pending, Request, Source,
 };
-use crate::raw::{EndpointId, EndpointInfo, Guard, Started};
+use crate::raw::{EndpointId, EndpointInfo, Flush, Guard, Outcome, Outgoing, Started, StreamSend};
 use crate::{Choice, Error, Notification, Operation, Result, WorkerId};
 use std::marker::PhantomData;
 use std::net::SocketAddr;
@@ -25,10 +25,9 @@ impl Drop for Life {
             return;
         }
         let guard = self.core.raw.lock();
-        if !self.owned {
-            guard.release(self.id);
-        } else if let Started::Pending(close) = guard.close(self.id, false) {
-            guard.discard(close);
+        match self.owned {
+            true => drop(guard.close(self.id, false)),
+            false => guard.release(self.id),
         }
     }
 }
@@ -79,14 +78,13 @@ impl<M: Mode> Endpoint<M> {
         }
     }
 
-    /// Begins an operation on a borrowed buffer, and waits for it without the worker's lock.
+    /// Does an operation on a borrowed buffer.
     #[inline(always)]
-    pub(super) fn run(
-        &self,
-        begin: impl FnOnce(&Guard<'_>) -> Started,
-    ) -> Result<crate::raw::Completion> {
-        let started = begin(&self.core.raw.lock());
-        self.core.finish(started)
+    pub(super) fn run(&self, operation: impl Outgoing) -> Result<Outcome> {
+        self.core.run(
+            #[inline(always)]
+            |guard| guard.start(operation),
+        )
     }
 
     fn info(&self) -> Result<EndpointInfo> {
@@ -132,12 +130,12 @@ impl<M: Mode> Endpoint<M> {
     /// peer refused. It does not wait for a message that awaits its receive.
     #[inline]
     pub fn flush(&self) -> Result<()> {
-        self.run(|guard| guard.flush(self.id)).map(drop)
+        self.run(Flush(self.id)).map(drop)
     }
 
     /// Begins an [`Endpoint::flush`].
     pub fn start_flush(&self) -> Pending<(), M> {
-        Pending::plain(&self.core, |guard| guard.flush(self.id))
+        Pending::plain(&self.core, |guard| guard.start(Flush(self.id)))
     }
 
     /// Makes its later puts, gets and atomics take effect after its earlier ones. It does not wait.
@@ -149,24 +147,24 @@ impl<M: Mode> Endpoint<M> {
         if self.life.owned {
             guard.close(self.id, force)
         } else {
-            guard.flush(self.id)
+            guard.start(Flush(self.id))
         }
     }
 
     /// Closes it, for all its clones, once its operations have completed and what it sent has left
     /// this host. It fails only if an access was lost. A reply endpoint is only flushed.
     pub fn close(self) -> Result<()> {
-        self.run(|guard| self.begin_close(guard, false)).map(drop)
+        self.core
+            .run(|guard| self.begin_close(guard, false))
+            .map(drop)
     }
 
     /// As [`Endpoint::close`]; at the deadline it closes by force and fails with `TimedOut`.
     pub fn close_until(self, deadline: Instant) -> Result<()> {
-        let started = self.begin_close(&self.core.raw.lock(), false);
-        match started {
-            Started::Pending(id) => self.core.complete(id, Some(deadline)),
-            done => self.core.finish(done),
-        }
-        .map(drop)
+        self.core
+            .raw
+            .run(|| Some(deadline), |guard| self.begin_close(guard, false))
+            .map(drop)
     }
 
     /// Begins an [`Endpoint::close`].
@@ -178,7 +176,7 @@ impl<M: Mode> Endpoint<M> {
     pub fn force_close(self) {
         if self.life.owned {
             // A forced close has no failure of its own, and the endpoint may be closed already.
-            let _ = self.run(|guard| guard.close(self.id, true));
+            let _ = self.core.run(|guard| guard.close(self.id, true));
         }
     }
 
@@ -190,29 +188,29 @@ impl<M: Mode> Endpoint<M> {
 
     /// Waits for a notification from its peer and channel, or for its failure.
     pub fn notification(&self) -> Result<Notification> {
-        self.core.wait(self.core.deadline(), |guard| {
-            guard.notification(Some(self.id)).transpose()
-        })?
+        self.core.wait(|guard| guard.notification(Some(self.id)))
     }
 
     /// Writes to its stream, which the peer reads from the endpoint that pairs with this one.
     pub fn stream_send<'a>(&self, data: impl Into<Source<'a>>) -> Result<()> {
         let data = data.into().raw();
-        self.run(|guard| guard.stream_send(self.id, data)).map(drop)
+        self.run(StreamSend(self.id, data)).map(drop)
     }
 
     /// Reads what its stream has, at least one byte, and returns how many. What the peer sent before
     /// it closed or died can still be read; after that this fails with `PeerFailed`.
     pub fn stream_recv<'a>(&self, into: impl Into<Destination<'a>>) -> Result<usize> {
         let into = into.into().raw();
-        self.run(|guard| guard.stream_receive(self.id, into, 1))
+        self.core
+            .run(|guard| guard.stream_receive(self.id, into, 1))
             .map(|done| done.length)
     }
 
     /// Reads until `into` is full. Only a time-out or a cancel makes it return fewer bytes.
     pub fn stream_recv_all<'a>(&self, into: impl Into<Destination<'a>>) -> Result<usize> {
         let into = into.into().raw();
-        self.run(|guard| guard.stream_receive(self.id, into, into.len()))
+        self.core
+            .run(|guard| guard.stream_receive(self.id, into, into.len()))
             .map(|done| done.length)
     }
 
@@ -224,7 +222,7 @@ impl<M: Mode> Endpoint<M> {
     /// Begins an [`Endpoint::stream_send`].
     pub fn start_stream_send<B: OwnedSource>(&self, data: B) -> Request<(), B, M> {
         Request::sending(&self.core, data, |guard, data| {
-            guard.stream_send(self.id, data)
+            guard.start(StreamSend(self.id, data))
         })
     }
 

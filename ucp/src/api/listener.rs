@@ -85,17 +85,16 @@ impl<M: Mode> Listener<M> {
 
     /// Waits for a client, to accept on any worker or to reject.
     pub fn request(&self) -> Result<ConnectionRequest> {
-        let core = &self.worker.core;
-        core.wait(core.deadline(), |guard| {
-            guard.next_connection(self.id).transpose()
-        })?
+        self.worker
+            .core
+            .wait(|guard| guard.next_connection(self.id))
     }
 
     /// The future of [`Listener::request`]. Dropping it loses nothing.
     pub async fn request_async(&self) -> Result<ConnectionRequest> {
         self.worker
             .core
-            .until(|guard| guard.next_connection(self.id).transpose())
+            .until(|guard| guard.next_connection(self.id))
             .await
     }
 

@@ -5,7 +5,7 @@ use super::{
     Destination, Endpoint, Fits, Local, Mode, OwnedDestination, OwnedSource, Request, Source,
     Worker,
 };
-use crate::raw::{ActiveMessage, Buffer, EndpointId, Envelope, Guard, Handler, Started};
+use crate::raw::{ActiveMessage, AmSend, Buffer, EndpointId, Envelope, Guard, Started};
 use crate::{Delivery, Result};
 use std::marker::PhantomData;
 use std::sync::{Arc, Weak};
@@ -55,15 +55,21 @@ impl<'a> Am<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn begin(self, guard: &Guard<'_>, endpoint: EndpointId, data: Buffer) -> Started {
-        guard.am_send(
+    pub(super) fn to(self, endpoint: EndpointId, data: Buffer) -> AmSend<'a> {
+        let Self {
+            id,
+            header,
+            reply,
+            delivery,
+        } = self;
+        AmSend {
             endpoint,
-            self.id,
-            self.header,
+            id,
+            header,
             data,
-            self.reply,
-            self.delivery,
-        )
+            reply,
+            delivery,
+        }
     }
 }
 
@@ -78,8 +84,7 @@ impl<M: Mode> Endpoint<M> {
     /// Sends an active message. On return the buffer is free.
     #[inline]
     pub fn send_am<'a>(&self, am: impl Into<Am<'a>>, data: impl Into<Source<'a>>) -> Result<()> {
-        let (am, data) = (am.into(), data.into().raw());
-        self.run(|guard| am.begin(guard, self.id, data)).map(drop)
+        self.run(am.into().to(self.id, data.into().raw())).map(drop)
     }
 
     /// Begins an [`Endpoint::send_am`].
@@ -91,7 +96,7 @@ impl<M: Mode> Endpoint<M> {
     ) -> Request<(), B, M> {
         let am = am.into();
         Request::sending(&self.core, data, |guard, data| {
-            am.begin(guard, self.id, data)
+            guard.start(am.to(self.id, data))
         })
     }
 }
@@ -139,62 +144,36 @@ impl<M: Mode> Worker<M> {
     fn set_handler(
         &self,
         id: u16,
-        call: impl FnMut(&mut Message<'_, M>) + Fits<M>,
+        mut call: impl FnMut(&mut Message<'_, M>) + Fits<M>,
         takes_envelopes: bool,
     ) -> Result<()> {
-        let handler = Box::new(Closure {
-            call,
-            core: Arc::downgrade(&self.core),
-            mode: PhantomData,
-        });
+        let core = Arc::downgrade(&self.core);
+        let handler = move |raw: &mut ActiveMessage| {
+            let waiting = |envelope| {
+                Some(Rendezvous {
+                    core: core.upgrade()?,
+                    envelope: Some(envelope),
+                    mode: PhantomData,
+                })
+            };
+            let rendezvous = raw.envelope().and_then(waiting);
+            call(&mut Message {
+                raw,
+                core: &core,
+                rendezvous,
+                header: None,
+            });
+        };
         self.core
             .raw
             .lock()
-            .set_message_handler(id, Some(handler), takes_envelopes)
-    }
-}
-
-struct Closure<F, M> {
-    call: F,
-    core: Weak<Core>,
-    mode: PhantomData<M>,
-}
-
-impl<M: Mode, F: FnMut(&mut Message<'_, M>)> Handler for Closure<F, M> {
-    fn message(&mut self, raw: &mut ActiveMessage) {
-        let rendezvous = raw.envelope().and_then(|envelope| {
-            Some(Rendezvous {
-                core: self.core.upgrade()?,
-                envelope: Some(envelope),
-                mode: PhantomData,
-            })
-        });
-        (self.call)(&mut Message {
-            raw: Some(raw),
-            small: &[],
-            core: &self.core,
-            rendezvous,
-            header: None,
-        });
-    }
-
-    fn small(&mut self, small: &mut [u8]) -> bool {
-        (self.call)(&mut Message {
-            raw: None,
-            small,
-            core: &self.core,
-            rendezvous: None,
-            header: None,
-        });
-        true
+            .set_message_handler(id, Some(Box::new(handler)), takes_envelopes)
     }
 }
 
 /// An active message in its handler.
 pub struct Message<'a, M: Mode = Local> {
-    /// If there is none, `small` is all of it.
-    raw: Option<&'a mut ActiveMessage>,
-    small: &'a [u8],
+    raw: &'a mut ActiveMessage,
     core: &'a Weak<Core>,
     rendezvous: Option<Rendezvous<M>>,
     /// The header, once the data has been taken from under it.
@@ -205,24 +184,18 @@ impl<M: Mode> Message<'_, M> {
     /// The sender's header.
     #[inline]
     pub fn header(&self) -> &[u8] {
-        self.header
-            .as_deref()
-            .or_else(|| Some(self.raw.as_ref()?.header()))
-            .unwrap_or_default()
+        self.header.as_deref().unwrap_or(self.raw.header())
     }
 
     /// The data; nothing if it is a rendezvous, or has been taken.
     #[inline]
     pub fn data(&self) -> &[u8] {
-        self.raw.as_ref().map_or(self.small, |raw| raw.data())
+        self.raw.data()
     }
 
     /// Keeps the data. Only a few bytes are ever copied for this.
     pub fn take_data(&mut self) -> Vec<u8> {
-        let Some(raw) = &mut self.raw else {
-            return std::mem::take(&mut self.small).to_vec();
-        };
-        let len = raw.data().len();
+        let (len, raw) = (self.raw.data().len(), &mut *self.raw);
         self.header.get_or_insert_with(|| raw.header().to_vec());
         let mut bytes = raw.take_bytes();
         bytes.truncate(len);
@@ -236,10 +209,7 @@ impl<M: Mode> Message<'_, M> {
 
     /// The endpoint that pairs with the sender's, if the sender [asked](Am::with_reply) for one.
     pub fn reply_endpoint(&self) -> Option<Endpoint<M>> {
-        Some(Endpoint::reply(
-            &self.core.upgrade()?,
-            self.raw.as_ref()?.reply()?,
-        ))
+        Some(Endpoint::reply(&self.core.upgrade()?, self.raw.reply()?))
     }
 
     /// The worker that received it, unless that is being dropped.
@@ -265,16 +235,14 @@ impl<M: Mode> Rendezvous<M> {
     fn begin(&mut self, guard: &Guard<'_>, into: Buffer) -> Started {
         self.envelope
             .take()
-            .map_or(Started::done(0, 0), |envelope| {
-                guard.am_receive(&envelope, into)
-            })
+            .map_or(Started::DONE, |envelope| guard.am_receive(&envelope, into))
     }
 
     /// Fetches the data, and returns its length. Too small a buffer is filled, and gives `Truncated`.
     pub fn recv<'a>(mut self, into: impl Into<Destination<'a>>) -> Result<usize> {
         let (core, into) = (self.core.clone(), into.into().raw());
-        let started = self.begin(&core.raw.lock(), into);
-        core.finish(started).map(|done| done.length)
+        core.run(|guard| self.begin(guard, into))
+            .map(|done| done.length)
     }
 
     /// Begins a [`Rendezvous::recv`].

@@ -1,8 +1,8 @@
-//! The safe API: blocking calls, scopes and requests over the one engine.
+//! The safe API: blocking calls, scopes and requests over the one core.
 
 mod buffer;
 mod endpoint;
-mod light;
+mod ledger;
 mod listener;
 mod message;
 mod mode;
@@ -12,7 +12,6 @@ mod scope;
 mod tag;
 #[cfg(feature = "tokio")]
 mod tokio;
-mod wait;
 mod worker;
 
 pub use buffer::{

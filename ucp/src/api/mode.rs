@@ -10,7 +10,7 @@ mod sealed {
 /// [`Local`] or [`Shared`].
 pub trait Mode: sealed::Mode + 'static {}
 
-/// The worker and all that comes from it stay on one thread, and take no lock.
+/// The worker and all that comes from it stay on one thread.
 ///
 /// ```compile_fail,E0277
 /// let worker = ucp::Context::new().unwrap().worker().unwrap();
@@ -19,7 +19,8 @@ pub trait Mode: sealed::Mode + 'static {}
 #[derive(Debug)]
 pub struct Local(PhantomData<*const ()>);
 
-/// Any thread may use the worker. Calls take one re-entrant lock, which is held through handlers.
+/// Any thread may use the worker. Calls take one re-entrant lock, which is held through handlers. It
+/// costs no more than a local worker while one thread makes all the calls.
 #[derive(Debug)]
 pub struct Shared(());
 

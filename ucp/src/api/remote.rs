@@ -3,7 +3,7 @@
 use super::{
     Destination, Endpoint, Local, Mode, OwnedDestination, OwnedSource, Pending, Request, Source,
 };
-use crate::raw::{Buffer, Completion, Guard, Key, Started, WordAtomic};
+use crate::raw::{self, Buffer, Get, Key, Outcome, Place, Put, WordAtomic};
 use crate::{AtomicOp, Choice, Operation, Result, Rights};
 use uct::{Atomic, Wide};
 
@@ -46,7 +46,7 @@ pub(super) fn word_atomic<W: Word>(op: Option<AtomicOp>, operand: W, compare: W)
 }
 
 #[inline(always)]
-pub(super) fn old_word<W: Word>(done: &Completion) -> W {
+pub(super) fn old_word<W: Word>(done: &Outcome) -> W {
     W::narrow(done.value)
 }
 
@@ -118,58 +118,39 @@ impl<M: Mode> RemoteRegion<M> {
 
     /// An offset that wraps comes out as itself when the key's base is taken off again.
     #[inline(always)]
-    fn address(&self, offset: usize) -> u64 {
-        self.key.base().wrapping_add(offset as u64)
+    fn at(&self, offset: usize) -> Place<'_> {
+        let (endpoint, key) = (self.endpoint.id, &self.key);
+        let address = key.base().wrapping_add(offset as u64);
+        Place {
+            endpoint,
+            key,
+            address,
+        }
     }
 
     #[inline(always)]
-    pub(super) fn begin_put(
-        &self,
-        guard: &Guard<'_>,
-        offset: usize,
-        data: Buffer,
-        notify: Option<u32>,
-    ) -> Started {
-        guard.put(
-            self.endpoint.id,
-            data,
-            &self.key,
-            self.address(offset),
-            notify,
-        )
+    pub(super) fn putting(&self, offset: usize, data: Buffer, notify: Option<u32>) -> Put<'_> {
+        let at = self.at(offset);
+        Put { at, data, notify }
     }
 
     #[inline(always)]
-    pub(super) fn begin_get(&self, guard: &Guard<'_>, offset: usize, into: Buffer) -> Started {
-        guard.get(self.endpoint.id, into, &self.key, self.address(offset))
+    pub(super) fn getting(&self, offset: usize, into: Buffer) -> Get<'_> {
+        let at = self.at(offset);
+        Get { at, into }
     }
 
     #[inline(always)]
-    pub(super) fn begin_fetch(
-        &self,
-        guard: &Guard<'_>,
-        offset: usize,
-        atomic: WordAtomic,
-    ) -> Started {
-        guard.atomic(
-            self.endpoint.id,
-            atomic,
-            &self.key,
-            self.address(offset),
-            Some(Buffer::EMPTY),
-        )
+    pub(super) fn fetching(&self, offset: usize, word: WordAtomic) -> raw::Atomic<'_> {
+        let (at, reply) = (self.at(offset), Some(Buffer::EMPTY));
+        raw::Atomic { at, word, reply }
     }
 
     /// Writes `data` at `offset`. On return the buffer is free; a flush says that the bytes are there.
     #[inline(always)]
     pub fn put<'a>(&self, offset: usize, data: impl Into<Source<'a>>) -> Result<()> {
-        let data = data.into().raw();
-        self.endpoint
-            .run(
-                #[inline(always)]
-                |guard| self.begin_put(guard, offset, data, None),
-            )
-            .map(drop)
+        let put = self.putting(offset, data.into().raw(), None);
+        self.endpoint.run(put).map(drop)
     }
 
     /// As [`RemoteRegion::put`]; once all of it is visible, the peer's worker gets `value` as a
@@ -180,29 +161,22 @@ impl<M: Mode> RemoteRegion<M> {
         data: impl Into<Source<'a>>,
         value: u32,
     ) -> Result<()> {
-        let data = data.into().raw();
-        self.endpoint
-            .run(|guard| self.begin_put(guard, offset, data, Some(value)))
-            .map(drop)
+        let put = self.putting(offset, data.into().raw(), Some(value));
+        self.endpoint.run(put).map(drop)
     }
 
     /// Fills `into` from `offset`.
     #[inline(always)]
     pub fn get<'a>(&self, offset: usize, into: impl Into<Destination<'a>>) -> Result<()> {
-        let into = into.into().raw();
-        self.endpoint
-            .run(
-                #[inline(always)]
-                |guard| self.begin_get(guard, offset, into),
-            )
-            .map(drop)
+        let get = self.getting(offset, into.into().raw());
+        self.endpoint.run(get).map(drop)
     }
 
     /// Begins a [`RemoteRegion::put`].
     #[inline]
     pub fn start_put<B: OwnedSource>(&self, offset: usize, data: B) -> Request<(), B, M> {
         Request::sending(&self.endpoint.core, data, |guard, data| {
-            self.begin_put(guard, offset, data, None)
+            guard.start(self.putting(offset, data, None))
         })
     }
 
@@ -214,7 +188,7 @@ impl<M: Mode> RemoteRegion<M> {
         value: u32,
     ) -> Request<(), B, M> {
         Request::sending(&self.endpoint.core, data, |guard, data| {
-            self.begin_put(guard, offset, data, Some(value))
+            guard.start(self.putting(offset, data, Some(value)))
         })
     }
 
@@ -225,7 +199,7 @@ impl<M: Mode> RemoteRegion<M> {
             &self.endpoint.core,
             into,
             |_, _| (),
-            |guard, into| self.begin_get(guard, offset, into),
+            |guard, into| guard.start(self.getting(offset, into)),
         )
     }
 
@@ -233,21 +207,13 @@ impl<M: Mode> RemoteRegion<M> {
     /// queued on return: a flush sees it through, and reports its failure.
     #[inline(always)]
     pub fn apply<W: Word>(&self, offset: usize, op: AtomicOp, operand: W) -> Result<()> {
-        let atomic = word_atomic(Some(op), operand, operand);
-        self.endpoint
-            .run(
-                #[inline(always)]
-                |guard| {
-                    guard.atomic(
-                        self.endpoint.id,
-                        atomic,
-                        &self.key,
-                        self.address(offset),
-                        None,
-                    )
-                },
-            )
-            .map(drop)
+        let (at, word) = (self.at(offset), word_atomic(Some(op), operand, operand));
+        let atomic = raw::Atomic {
+            at,
+            word,
+            reply: None,
+        };
+        self.endpoint.core.raw.lock().start(atomic).detached()
     }
 
     /// Applies `op` to the word at `offset`, and returns what it held before.
@@ -262,23 +228,15 @@ impl<M: Mode> RemoteRegion<M> {
     /// ```
     #[inline(always)]
     pub fn fetch<W: Word>(&self, offset: usize, op: AtomicOp, operand: W) -> Result<W> {
-        self.endpoint
-            .run(
-                #[inline(always)]
-                |guard| self.begin_fetch(guard, offset, word_atomic(Some(op), operand, operand)),
-            )
-            .map(|done| old_word(&done))
+        let atomic = self.fetching(offset, word_atomic(Some(op), operand, operand));
+        self.endpoint.run(atomic).map(|done| old_word(&done))
     }
 
     /// Stores `new` if the word at `offset` holds `expected`, and returns what it held before.
     #[inline(always)]
     pub fn compare_swap<W: Word>(&self, offset: usize, expected: W, new: W) -> Result<W> {
-        self.endpoint
-            .run(
-                #[inline(always)]
-                |guard| self.begin_fetch(guard, offset, word_atomic(None, new, expected)),
-            )
-            .map(|done| old_word(&done))
+        let atomic = self.fetching(offset, word_atomic(None, new, expected));
+        self.endpoint.run(atomic).map(|done| old_word(&done))
     }
 
     fn start_word<W: Word>(&self, offset: usize, atomic: WordAtomic) -> Pending<W, M> {
@@ -286,7 +244,7 @@ impl<M: Mode> RemoteRegion<M> {
             &self.endpoint.core,
             0,
             |done, _| old_word(done),
-            |guard, _| self.begin_fetch(guard, offset, atomic),
+            |guard, _| guard.start(self.fetching(offset, atomic)),
         )
     }
 
@@ -305,15 +263,7 @@ impl<M: Mode> RemoteRegion<M> {
             &self.endpoint.core,
             8 * N,
             |_, old| std::array::from_fn(|i| u64::from_ne_bytes(old.as_chunks().0[i])),
-            |guard, reply| {
-                guard.masked_atomic(
-                    self.endpoint.id,
-                    atomic,
-                    &self.key,
-                    self.address(offset),
-                    reply,
-                )
-            },
+            |guard, reply| guard.masked_atomic(self.at(offset), atomic, reply),
         )
     }
 

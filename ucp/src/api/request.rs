@@ -3,7 +3,7 @@
 use super::worker::Core;
 use super::{Local, Mode, OwnedDestination, OwnedSource};
 use crate::Result;
-use crate::raw::{Buffer, Completion, Guard, Hook, RequestId, Started};
+use crate::raw::{Buffer, Guard, Outcome, Started, Tracked};
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -11,8 +11,28 @@ use std::task::{self, Poll};
 use std::time::Instant;
 
 enum State {
-    Running(Arc<Core>, RequestId),
-    Ended(Completion),
+    Running(Arc<Core>, Tracked),
+    Ended(Outcome),
+}
+
+impl State {
+    #[inline(always)]
+    fn begin(
+        core: &Arc<Core>,
+        buffer: Buffer,
+        begin: impl FnOnce(&Guard<'_>, Buffer) -> Started,
+    ) -> Self {
+        let guard = core.raw.lock();
+        match begin(&guard, buffer) {
+            Started::Done(outcome) => Self::Ended(outcome),
+            Started::Pending(id) => Self::Running(core.clone(), guard.track(id)),
+        }
+    }
+
+    #[inline(always)]
+    fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::Ended(Outcome::default()))
+    }
 }
 
 /// An operation under way that owns its buffer `B`, and gives it back with a `T` or an error.
@@ -36,7 +56,7 @@ pub struct Request<T, B: 'static, M: Mode = Local> {
     state: State,
     /// Taken by the call that returns the result.
     buffer: Option<B>,
-    convert: fn(&Completion, &B) -> T,
+    convert: fn(&Outcome, &B) -> T,
     /// Whether dropping it should cancel it.
     receives: bool,
     mode: PhantomData<M>,
@@ -49,10 +69,8 @@ impl<B: OwnedSource, M: Mode> Request<(), B, M> {
         mut data: B,
         begin: impl FnOnce(&Guard<'_>, Buffer) -> Started,
     ) -> Self {
-        let buffer = data.source().raw();
         Self::new(
-            core,
-            begin(&core.raw.lock(), buffer),
+            State::begin(core, data.source().raw(), begin),
             data,
             |_, _| (),
             false,
@@ -65,27 +83,21 @@ impl<T, B: OwnedDestination, M: Mode> Request<T, B, M> {
     pub(super) fn receiving(
         core: &Arc<Core>,
         mut into: B,
-        convert: fn(&Completion, &B) -> T,
+        convert: fn(&Outcome, &B) -> T,
         begin: impl FnOnce(&Guard<'_>, Buffer) -> Started,
     ) -> Self {
-        let buffer = into.destination().raw();
-        Self::new(core, begin(&core.raw.lock(), buffer), into, convert, true)
+        Self::new(
+            State::begin(core, into.destination().raw(), begin),
+            into,
+            convert,
+            true,
+        )
     }
 }
 
 impl<T, B: 'static, M: Mode> Request<T, B, M> {
     #[inline(always)]
-    fn new(
-        core: &Arc<Core>,
-        started: Started,
-        buffer: B,
-        convert: fn(&Completion, &B) -> T,
-        receives: bool,
-    ) -> Self {
-        let state = match started {
-            Started::Done(completion) => State::Ended(completion),
-            Started::Pending(id) => State::Running(core.clone(), id),
-        };
+    fn new(state: State, buffer: B, convert: fn(&Outcome, &B) -> T, receives: bool) -> Self {
         Self {
             state,
             buffer: Some(buffer),
@@ -98,25 +110,23 @@ impl<T, B: 'static, M: Mode> Request<T, B, M> {
     /// Whether it has ended. It makes no progress.
     #[inline]
     pub fn is_done(&mut self) -> bool {
-        if let State::Running(core, id) = &self.state {
-            let Some(completion) = core.raw.lock().take(*id) else {
-                return false;
-            };
-            self.state = State::Ended(completion);
-        }
-        true
+        !matches!(&self.state, State::Running(_, tracked) if !tracked.cell().has_ended())
     }
 
+    /// It has ended.
     #[inline]
     fn output(&mut self) -> (Result<T>, B) {
-        let (State::Ended(completion), Some(buffer)) = (&mut self.state, self.buffer.take()) else {
+        let outcome = match self.state.take() {
+            State::Running(core, tracked) => core.raw.lock().redeem(tracked).ok(),
+            State::Ended(outcome) => Some(outcome),
+        };
+        let (Some(outcome), Some(buffer)) = (outcome, self.buffer.take()) else {
             panic!("a request was polled after it had given its result");
         };
         (
-            completion
-                .error
-                .take()
-                .map_or_else(|| Ok((self.convert)(completion, &buffer)), Err),
+            outcome
+                .into_result()
+                .map(|done| (self.convert)(&done, &buffer)),
             buffer,
         )
     }
@@ -127,25 +137,26 @@ impl<T, B: 'static, M: Mode> Request<T, B, M> {
     /// Inside a pack or unpack callback of its worker, where it could never end.
     #[inline]
     pub fn wait(mut self) -> (Result<T>, B) {
-        if let State::Running(core, id) = &self.state {
-            let completion = core
-                .wait(core.deadline(), |guard| guard.take(*id))
-                .unwrap_or_else(|cause| {
-                    assert!(cause.kind() != crate::ErrorKind::Busy, "{cause}");
-                    core.reclaim(*id, &cause, true)
-                });
-            self.state = State::Ended(completion);
+        if let State::Running(core, tracked) = &self.state
+            && let Err(cause) = core.raw.wait(core.deadline(), |_| {
+                tracked.cell().has_ended().then_some(())
+            })
+        {
+            assert!(cause.kind() != crate::ErrorKind::Busy, "{cause}");
+            core.raw.lock().reclaim(tracked.cell(), &cause, true);
         }
         self.output()
     }
 
     /// Waits for its end. If the deadline comes first, it comes back unharmed.
     pub fn wait_until(mut self, deadline: Instant) -> Result<(Result<T>, B), Self> {
-        if let State::Running(core, id) = &self.state {
-            let Ok(completion) = core.wait(Some(deadline), |guard| guard.take(*id)) else {
-                return Err(self);
-            };
-            self.state = State::Ended(completion);
+        if let State::Running(core, tracked) = &self.state
+            && core
+                .raw
+                .wait(Some(deadline), |_| tracked.cell().has_ended().then_some(()))
+                .is_err()
+        {
+            return Err(self);
         }
         Ok(self.output())
     }
@@ -155,10 +166,10 @@ impl<T, B: 'static, M: Mode> Request<T, B, M> {
     ///
     /// A send that its receiver's RDMA device may be reading waits for that peer's next progress.
     pub fn cancel(self) -> (Result<T>, B) {
-        if let State::Running(core, id) = &self.state {
+        if let State::Running(core, tracked) = &self.state {
             let guard = core.raw.lock();
-            guard.cancel(*id);
-            guard.withdraw(*id);
+            guard.cancel(tracked.cell());
+            guard.withdraw(tracked.cell());
         }
         self.wait()
     }
@@ -170,15 +181,11 @@ impl<T, B: 'static, M: Mode> Future for Request<T, B, M> {
     type Output = (Result<T>, B);
 
     fn poll(mut self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Self::Output> {
-        if let State::Running(core, id) = &self.state {
+        if let State::Running(core, tracked) = &self.state {
             let guard = core.raw.lock();
-            let Some(completion) = guard.take(*id) else {
-                return core.not_ready(&guard, task.waker(), || {
-                    guard.wake_on_completion(*id, task.waker())
-                });
-            };
-            drop(guard);
-            self.state = State::Ended(completion);
+            if !tracked.cell().has_ended() {
+                return guard.not_ready(task.waker(), || guard.wake_at_end(tracked, task.waker()));
+            }
         }
         Poll::Ready(self.output())
     }
@@ -187,48 +194,28 @@ impl<T, B: 'static, M: Mode> Future for Request<T, B, M> {
 impl<T, B: 'static, M: Mode> Drop for Request<T, B, M> {
     #[inline]
     fn drop(&mut self) {
-        if let State::Running(core, id) = &self.state {
-            abandon(core, *id, self.buffer.take(), self.receives);
+        if let State::Running(core, tracked) = self.state.take()
+            && !core.raw.is_inherited()
+        {
+            let guard = core.raw.lock();
+            if self.receives {
+                guard.cancel(tracked.cell());
+            }
+            // SAFETY: the buffer came from `sending` or `receiving`, and so is `Send`.
+            unsafe { guard.abandon(tracked, Box::new(self.buffer.take())) };
         }
-    }
-}
-
-/// Leaves the buffer to the request, which frees it when it ends.
-#[cold]
-fn abandon<B: 'static>(core: &Core, id: RequestId, buffer: B, cancel: bool) {
-    unsafe fn free<B>(buffer: *mut (), _: Completion) {
-        // SAFETY: this is the box that `abandon` leaked, and a hook runs once.
-        drop(unsafe { Box::from_raw(buffer.cast::<B>()) });
-    }
-    if core.raw.is_inherited() {
-        return;
-    }
-    let guard = core.raw.lock();
-    if cancel {
-        guard.cancel(id);
-    }
-    if guard.take(id).is_none() {
-        // SAFETY: `free` matches the box, and buffers are `Send`. If the hook is refused, it leaks.
-        unsafe {
-            guard.on_completion(
-                id,
-                Hook {
-                    call: free::<B>,
-                    mailbox: std::ptr::null(),
-                    argument: Box::into_raw(Box::new(buffer)).cast(),
-                },
-            )
-        };
     }
 }
 
 impl<T, B: 'static, M: Mode> std::fmt::Debug for Request<T, B, M> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(if matches!(self.state, State::Running(..)) {
-            "Request(running)"
-        } else {
-            "Request(ended)"
-        })
+        f.write_str(
+            if matches!(&self.state, State::Running(_, tracked) if !tracked.cell().has_ended()) {
+                "Request(running)"
+            } else {
+                "Request(ended)"
+            },
+        )
     }
 }
 
@@ -249,7 +236,7 @@ impl<T, M: Mode> Pending<T, M> {
     pub(super) fn fetching(
         core: &Arc<Core>,
         len: usize,
-        convert: fn(&Completion, &Vec<u8>) -> T,
+        convert: fn(&Outcome, &Vec<u8>) -> T,
         begin: impl FnOnce(&Guard<'_>, Buffer) -> Started,
     ) -> Self {
         let mut request = Request::receiving(core, vec![0; len], convert, begin);

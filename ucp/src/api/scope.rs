@@ -1,19 +1,16 @@
 //! Scopes: many operations in flight on borrowed buffers, all ended before the scope returns.
 
-use super::light::Mailboxes;
+use super::ledger::Ledger;
 use super::remote::{old_word, word_atomic};
-use super::worker::Core;
 use super::{
     Am, Destination, Endpoint, Local, Mode, RemoteRegion, Source, TagInfo, TagMatch, Word, Worker,
 };
-use crate::raw::{Buffer, Completion, Guard, RequestId, Started};
+use crate::raw::{Buffer, Flush, Guard, Outcome, Outgoing, Started, StreamSend};
 use crate::{AtomicOp, Result};
-use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
 use std::marker::PhantomData;
-use std::sync::Arc;
 use std::time::Instant;
 use ucs::error;
+use ucs::slab::Handle;
 
 /// Begins operations whose buffers stay borrowed until [`Worker::scope`] returns.
 ///
@@ -42,111 +39,6 @@ pub struct Scope<'scope, 'env: 'scope, M: Mode = Local> {
     ledger: &'scope Ledger<'env>,
     /// Invariant, as in `std::thread::Scope`.
     lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env (), M)>,
-}
-
-/// The requests of a scope. Dropping it takes their buffers back.
-struct Ledger<'a> {
-    core: &'a Core,
-    /// Unless one was given, it is fixed by the first wait.
-    deadline: Cell<Option<Instant>>,
-    plain: RefCell<VecDeque<RequestId>>,
-    ticketed: RefCell<VecDeque<RequestId>>,
-    mailboxes: Mailboxes,
-}
-
-impl Ledger<'_> {
-    fn deadline(&self) -> Option<Instant> {
-        self.deadline
-            .set(self.deadline.get().or_else(|| self.core.deadline()));
-        self.deadline.get()
-    }
-
-    #[inline(always)]
-    fn redeem<T>(&self, id: RequestId, convert: fn(&Completion) -> T) -> Result<T> {
-        let ended = self.core.raw.lock().take(id);
-        let result = match ended {
-            Some(completion) => completion.into_result().map(|done| convert(&done)),
-            None => self
-                .core
-                .complete(id, self.deadline())
-                .map(|done| convert(&done)),
-        };
-        let mut list = self.ticketed.borrow_mut();
-        if list.front() == Some(&id) {
-            list.pop_front();
-        }
-        result
-    }
-
-    #[inline(always)]
-    fn note(&self, list: &RefCell<VecDeque<RequestId>>, id: RequestId) {
-        let mut list = list.borrow_mut();
-        if list.capacity() == 0 {
-            *list = self.core.spare_lists.lock().pop().unwrap_or_default();
-        }
-        list.push_back(id);
-    }
-
-    /// Waits for all of a list, and returns the first error. Ids stay listed until they have ended.
-    #[inline]
-    fn wait(&self, list: &RefCell<VecDeque<RequestId>>) -> Result<()> {
-        let (mut result, mut next) = (Ok(()), 0);
-        while let Some(id) = { list.borrow().get(next).copied() } {
-            let ended = {
-                let guard = self.core.raw.lock();
-                if guard.holds(id) {
-                    guard.take(id)
-                } else {
-                    Some(Completion::default())
-                }
-            };
-            result = result.and(
-                ended
-                    .map_or_else(
-                        || self.core.complete(id, self.deadline()),
-                        Completion::into_result,
-                    )
-                    .map(drop),
-            );
-            next += 1;
-        }
-        list.borrow_mut().clear();
-        result
-    }
-
-    /// Lists the light receives that nobody has waited for, and that have not ended.
-    #[inline]
-    fn list_light(&self) {
-        self.mailboxes.empty(self.core, |started| {
-            if let Started::Pending(id) = started {
-                self.note(&self.ticketed, id);
-            }
-        });
-    }
-
-    #[cold]
-    fn abandon(&self, list: &VecDeque<RequestId>) {
-        let cause = error!(Canceled, "the scope was left early");
-        list.iter()
-            .for_each(|&id| drop(self.core.reclaim(id, &cause, false)));
-    }
-}
-
-impl Drop for Ledger<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.list_light();
-        self.mailboxes.recycle(self.core);
-        for mut list in [self.plain.take(), self.ticketed.take()] {
-            if !list.is_empty() {
-                self.abandon(&list);
-                list.clear();
-            }
-            if list.capacity() > 0 {
-                self.core.spare_lists.lock().push(list);
-            }
-        }
-    }
 }
 
 impl<M: Mode> Worker<M> {
@@ -192,43 +84,33 @@ impl<M: Mode> Worker<M> {
         deadline: Option<Instant>,
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env, M>) -> Result<R>,
     ) -> Result<R> {
-        let ledger = Ledger {
-            core: &self.core,
-            deadline: deadline.into(),
-            plain: RefCell::default(),
-            ticketed: RefCell::default(),
-            mailboxes: Mailboxes::default(),
-        };
+        let ledger = Ledger::new(&self.core, deadline);
         let value = body(&Scope {
             ledger: &ledger,
             lifetimes: PhantomData,
         })?;
-        ledger.list_light();
         ledger
-            .wait(&ledger.plain)
-            .and(ledger.wait(&ledger.ticketed))
+            .wait_for_plain()
+            .and(ledger.wait_for_ticketed())
             .map(|()| value)
     }
 }
 
 impl<'scope, M: Mode> Scope<'scope, '_, M> {
     #[inline(always)]
-    fn begin(&self, core: &Arc<Core>, begin: impl FnOnce(&Guard<'_>) -> Started) -> Started {
-        if !std::ptr::eq(&**core, self.ledger.core) {
-            return foreign();
-        }
-        begin(&core.raw.lock())
+    fn lock(&self, endpoint: &Endpoint<M>) -> Result<Guard<'_>> {
+        let core = self.ledger.core;
+        std::ptr::eq(&*endpoint.core, core)
+            .then(|| core.raw.lock())
+            .ok_or_else(foreign)
     }
 
     #[inline(always)]
-    fn plain(
-        &self,
-        endpoint: &Endpoint<M>,
-        begin: impl FnOnce(&Guard<'_>) -> Started,
-    ) -> Result<()> {
-        match self.begin(&endpoint.core, begin) {
-            Started::Done(completion) => return completion.error.map_or(Ok(()), Err),
-            Started::Pending(id) => self.ledger.note(&self.ledger.plain, id),
+    fn plain(&self, endpoint: &Endpoint<M>, operation: impl Outgoing) -> Result<()> {
+        let guard = self.lock(endpoint)?;
+        match guard.start(operation) {
+            Started::Pending(id) => self.ledger.note_plain(guard.track(id)),
+            done => return done.detached(),
         }
         Ok(())
     }
@@ -236,37 +118,36 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
     #[inline(always)]
     fn ticket<T>(
         &self,
+        guard: &Guard<'_>,
         started: Started,
-        convert: fn(&Completion) -> T,
+        convert: fn(&Outcome) -> T,
     ) -> Result<Ticket<'scope, T>> {
         let ledger = self.ledger;
-        let started = match started {
-            Started::Done(completion) => Started::Done(completion.into_result()?),
-            Started::Pending(id) => {
-                // A long scope keeps only the tickets that have not been redeemed.
-                let mut list = ledger.ticketed.borrow_mut();
-                if list.len() == list.capacity() && list.len() >= 64 {
-                    let guard = ledger.core.raw.lock();
-                    list.retain(|&id| guard.holds(id));
-                    let room = list.len();
-                    list.reserve(room);
-                }
-                drop(list);
-                ledger.note(&ledger.ticketed, id);
-                started
-            }
+        let stage = match started {
+            Started::Done(outcome) => Stage::Done(outcome.into_result()?),
+            Started::Pending(id) => Stage::Noted(ledger.note_ticketed(guard.track(id))),
         };
         Ok(Ticket {
             ledger,
-            stage: Stage::Started(started),
+            stage,
             convert,
         })
+    }
+
+    #[inline(always)]
+    fn word<W: Word>(
+        &self,
+        remote: &RemoteRegion<M>,
+        atomic: impl Outgoing,
+    ) -> Result<Ticket<'scope, W>> {
+        let guard = self.lock(&remote.endpoint)?;
+        self.ticket(&guard, guard.start(atomic), old_word)
     }
 
     /// Waits now for the operations so far that gave no ticket, and returns the first error.
     #[inline]
     pub fn wait(&self) -> Result<()> {
-        self.ledger.wait(&self.ledger.plain)
+        self.ledger.wait_for_plain()
     }
 
     /// Begins a [`RemoteRegion::put`].
@@ -277,11 +158,9 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         offset: usize,
         data: impl Into<Source<'scope>>,
     ) -> Result<()> {
-        let data = data.into().raw();
         self.plain(
             &remote.endpoint,
-            #[inline(always)]
-            |guard| remote.begin_put(guard, offset, data, None),
+            remote.putting(offset, data.into().raw(), None),
         )
     }
 
@@ -293,10 +172,8 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         data: impl Into<Source<'scope>>,
         value: u32,
     ) -> Result<()> {
-        let data = data.into().raw();
-        self.plain(&remote.endpoint, |guard| {
-            remote.begin_put(guard, offset, data, Some(value))
-        })
+        let put = remote.putting(offset, data.into().raw(), Some(value));
+        self.plain(&remote.endpoint, put)
     }
 
     /// Begins a [`RemoteRegion::get`].
@@ -307,12 +184,7 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         offset: usize,
         into: impl Into<Destination<'scope>>,
     ) -> Result<()> {
-        let into = into.into().raw();
-        self.plain(
-            &remote.endpoint,
-            #[inline(always)]
-            |guard| remote.begin_get(guard, offset, into),
-        )
+        self.plain(&remote.endpoint, remote.getting(offset, into.into().raw()))
     }
 
     /// Begins a [`RemoteRegion::fetch`].
@@ -325,12 +197,7 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         operand: W,
     ) -> Result<Ticket<'scope, W>> {
         let atomic = word_atomic(Some(op), operand, operand);
-        self.ticket(
-            self.begin(&remote.endpoint.core, |guard| {
-                remote.begin_fetch(guard, offset, atomic)
-            }),
-            old_word,
-        )
+        self.word(remote, remote.fetching(offset, atomic))
     }
 
     /// Begins a [`RemoteRegion::compare_swap`].
@@ -343,17 +210,12 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         new: W,
     ) -> Result<Ticket<'scope, W>> {
         let atomic = word_atomic(None, new, expected);
-        self.ticket(
-            self.begin(&remote.endpoint.core, |guard| {
-                remote.begin_fetch(guard, offset, atomic)
-            }),
-            old_word,
-        )
+        self.word(remote, remote.fetching(offset, atomic))
     }
 
     /// Begins an [`Endpoint::flush`].
     pub fn flush(&self, endpoint: &Endpoint<M>) -> Result<()> {
-        self.plain(endpoint, |guard| guard.flush(endpoint.id))
+        self.plain(endpoint, Flush(endpoint.id))
     }
 
     /// Begins an [`Endpoint::send`].
@@ -364,12 +226,7 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         tag: u64,
         data: impl Into<Source<'scope>>,
     ) -> Result<()> {
-        let data = data.into().raw();
-        self.plain(
-            endpoint,
-            #[inline(always)]
-            |guard| guard.tag_send(endpoint.id, tag, data, false),
-        )
+        self.plain(endpoint, endpoint.message(tag, data.into().raw(), false))
     }
 
     /// Begins an [`Endpoint::send_sync`].
@@ -379,10 +236,7 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         tag: u64,
         data: impl Into<Source<'scope>>,
     ) -> Result<()> {
-        let data = data.into().raw();
-        self.plain(endpoint, |guard| {
-            guard.tag_send(endpoint.id, tag, data, true)
-        })
+        self.plain(endpoint, endpoint.message(tag, data.into().raw(), true))
     }
 
     /// Begins a [`Worker::recv`].
@@ -393,28 +247,9 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         into: impl Into<Destination<'scope>>,
     ) -> Result<Ticket<'scope, TagInfo>> {
         let (which, into) = (which.into(), into.into().raw());
-        let (ledger, guard) = (self.ledger, self.ledger.core.raw.lock());
-        // SAFETY: the buffer is borrowed for the scope.
-        if let Some(index) = unsafe { ledger.mailboxes.post(ledger.core, &guard, which, into) } {
-            return Ok(Ticket {
-                ledger,
-                stage: Stage::Light(index),
-                convert: TagInfo::of,
-            });
-        }
-        drop(guard);
-        self.recv_heavily(which, into)
-    }
-
-    #[inline(never)]
-    fn recv_heavily(&self, which: TagMatch, into: Buffer) -> Result<Ticket<'scope, TagInfo>> {
-        let started = self
-            .ledger
-            .core
-            .raw
-            .lock()
-            .tag_receive(which.tag, which.mask, into);
-        self.ticket(started, TagInfo::of)
+        let guard = self.ledger.core.raw.lock();
+        let started = guard.tag_receive(which.tag, which.mask, into);
+        self.ticket(&guard, started, TagInfo::of)
     }
 
     /// Begins an [`Endpoint::send_am`].
@@ -425,12 +260,7 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         am: impl Into<Am<'a>>,
         data: impl Into<Source<'scope>>,
     ) -> Result<()> {
-        let (am, data) = (am.into(), data.into().raw());
-        self.plain(
-            endpoint,
-            #[inline(always)]
-            |guard| am.begin(guard, endpoint.id, data),
-        )
+        self.plain(endpoint, am.into().to(endpoint.id, data.into().raw()))
     }
 
     /// Begins an [`Endpoint::stream_send`].
@@ -439,8 +269,7 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         endpoint: &Endpoint<M>,
         data: impl Into<Source<'scope>>,
     ) -> Result<()> {
-        let data = data.into().raw();
-        self.plain(endpoint, |guard| guard.stream_send(endpoint.id, data))
+        self.plain(endpoint, StreamSend(endpoint.id, data.into().raw()))
     }
 
     fn read(
@@ -449,12 +278,9 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         into: Buffer,
         unit: usize,
     ) -> Result<Ticket<'scope, usize>> {
-        self.ticket(
-            self.begin(&endpoint.core, |guard| {
-                guard.stream_receive(endpoint.id, into, unit)
-            }),
-            |done| done.length,
-        )
+        let guard = self.lock(endpoint)?;
+        let started = guard.stream_receive(endpoint.id, into, unit);
+        self.ticket(&guard, started, |done| done.length)
     }
 
     /// Begins an [`Endpoint::stream_recv`].
@@ -478,12 +304,11 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
 }
 
 #[cold]
-fn foreign() -> Started {
+fn foreign() -> crate::Error {
     error!(
         InvalidInput,
         "the endpoint belongs to another worker than the scope"
     )
-    .into()
 }
 
 /// The result of one operation in a [`Scope`]. If it is dropped, the scope waits for the operation
@@ -491,72 +316,36 @@ fn foreign() -> Started {
 pub struct Ticket<'scope, T> {
     ledger: &'scope Ledger<'scope>,
     stage: Stage,
-    convert: fn(&Completion) -> T,
+    convert: fn(&Outcome) -> T,
 }
 
 enum Stage {
-    Started(Started),
-    /// A light receive, by the number of its mailbox.
-    Light(usize),
+    Done(Outcome),
+    /// The ledger has it under this name.
+    Noted(Handle),
 }
 
 impl<T> Ticket<'_, T> {
-    /// The request, if it has one.
-    fn id(&self) -> Option<RequestId> {
-        let Ledger {
-            core, mailboxes, ..
-        } = self.ledger;
-        match self.stage {
-            Stage::Started(Started::Pending(id)) => Some(id),
-            Stage::Light(index) => match mailboxes.outcome(core, index)? {
-                Started::Pending(id) => Some(id),
-                Started::Done(_) => None,
-            },
-            Stage::Started(Started::Done(_)) => None,
-        }
-    }
-
     /// Whether the operation has ended. It makes no progress.
     pub fn is_done(&self) -> bool {
-        let Ledger {
-            core, mailboxes, ..
-        } = self.ledger;
-        let guard = core.raw.lock();
-        match (self.id(), &self.stage) {
-            (Some(id), _) => guard.has_ended(id),
-            (None, &Stage::Light(index)) => mailboxes.outcome(core, index).is_some(),
-            (None, Stage::Started(_)) => true,
-        }
+        !matches!(self.stage, Stage::Noted(id) if !self.ledger.has_ended(id))
     }
 
     /// Waits for the operation, at most until the scope's deadline.
     #[inline(always)]
     pub fn wait(self) -> Result<T> {
-        let Ledger {
-            core, mailboxes, ..
-        } = self.ledger;
-        let started = match self.stage {
-            Stage::Started(started) => started,
-            Stage::Light(index) => match mailboxes.outcome(core, index) {
-                Some(Started::Done(done)) => {
-                    mailboxes.free(index);
-                    return Ok((self.convert)(&done));
-                }
-                _ => mailboxes.wait(core, index, self.ledger.deadline()),
-            },
+        let outcome = match self.stage {
+            Stage::Done(outcome) => outcome,
+            Stage::Noted(id) => self.ledger.redeem(id).into_result()?,
         };
-        match started {
-            Started::Done(done) => done.into_result().map(|done| (self.convert)(&done)),
-            Started::Pending(id) => self.ledger.redeem(id, self.convert),
-        }
+        Ok((self.convert)(&outcome))
     }
 
     /// Cancels the operation if nothing has moved yet, and gives its outcome.
     pub fn cancel(self) -> Result<T> {
-        let guard = self.ledger.core.raw.lock();
-        guard.firm_up();
-        self.id().into_iter().for_each(|id| guard.cancel(id));
-        drop(guard);
+        if let Stage::Noted(id) = self.stage {
+            self.ledger.cancel(id);
+        }
         self.wait()
     }
 }

@@ -5,7 +5,7 @@ use super::{
     Destination, Endpoint, Local, Mode, OwnedDestination, OwnedSource, Request, Source, Worker,
 };
 use crate::Result;
-use crate::raw::{Buffer, Completion, Guard, MessageId, Started};
+use crate::raw::{Buffer, Guard, MessageId, Outcome, Started, TagSend};
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -45,7 +45,7 @@ pub struct TagInfo {
 
 impl TagInfo {
     #[inline]
-    pub(super) fn of(done: &Completion) -> Self {
+    pub(super) fn of(done: &Outcome) -> Self {
         Self {
             tag: done.value,
             len: done.length,
@@ -54,19 +54,28 @@ impl TagInfo {
 }
 
 impl<M: Mode> Endpoint<M> {
+    #[inline(always)]
+    pub(super) fn message(&self, tag: u64, data: Buffer, sync: bool) -> TagSend {
+        let endpoint = self.id;
+        TagSend {
+            endpoint,
+            tag,
+            data,
+            sync,
+        }
+    }
+
     /// Sends a message. On return the buffer is free, and the message arrives with no further call.
     /// A large one, or any while the peer is over its cap, waits for its receive.
     #[inline]
     pub fn send<'a>(&self, tag: u64, data: impl Into<Source<'a>>) -> Result<()> {
-        let data = data.into().raw();
-        self.run(|guard| guard.tag_send(self.id, tag, data, false))
+        self.run(self.message(tag, data.into().raw(), false))
             .map(drop)
     }
 
     /// As [`Endpoint::send`], and waits until a receive has matched it.
     pub fn send_sync<'a>(&self, tag: u64, data: impl Into<Source<'a>>) -> Result<()> {
-        let data = data.into().raw();
-        self.run(|guard| guard.tag_send(self.id, tag, data, true))
+        self.run(self.message(tag, data.into().raw(), true))
             .map(drop)
     }
 
@@ -74,14 +83,14 @@ impl<M: Mode> Endpoint<M> {
     #[inline]
     pub fn start_send<B: OwnedSource>(&self, tag: u64, data: B) -> Request<(), B, M> {
         Request::sending(&self.core, data, |guard, data| {
-            guard.tag_send(self.id, tag, data, false)
+            guard.start(self.message(tag, data, false))
         })
     }
 
     /// Begins an [`Endpoint::send_sync`].
     pub fn start_send_sync<B: OwnedSource>(&self, tag: u64, data: B) -> Request<(), B, M> {
         Request::sending(&self.core, data, |guard, data| {
-            guard.tag_send(self.id, tag, data, true)
+            guard.start(self.message(tag, data, true))
         })
     }
 }
@@ -98,18 +107,37 @@ impl<M: Mode> Worker<M> {
         which: impl Into<TagMatch>,
         into: impl Into<Destination<'a>>,
     ) -> Result<TagInfo> {
-        self.recv_raw(which.into(), into.into().raw())
+        let (which, into) = (which.into(), into.into().raw());
+        self.core
+            .run(|guard| guard.tag_receive(which.tag, which.mask, into))
+            .map(|done| TagInfo::of(&done))
     }
 
-    fn recv_raw(&self, which: TagMatch, into: Buffer) -> Result<TagInfo> {
-        let deadline = self.core.deadline();
-        match self.core.receive(which, into, deadline) {
-            Started::Done(done) => done.into_result().map(|done| TagInfo::of(&done)),
-            Started::Pending(id) => self
-                .core
-                .complete(id, deadline)
-                .map(|done| TagInfo::of(&done)),
+    /// As [`Worker::recv`], but it is `attend` that waits, given a test for the end. If that fails
+    /// before a message has matched, so does this. A failed receive's outcome still has its tag.
+    #[cfg(feature = "job")]
+    pub(crate) fn recv_attended<E>(
+        &self,
+        which: TagMatch,
+        into: Destination<'_>,
+        attend: impl FnOnce(&dyn Fn() -> bool) -> Result<(), E>,
+    ) -> Result<Outcome, E> {
+        let (ledger, guard) = (
+            super::ledger::Ledger::new(&self.core, None),
+            self.core.raw.lock(),
+        );
+        let id = match guard.tag_receive(which.tag, which.mask, into.raw()) {
+            Started::Done(outcome) => return Ok(outcome),
+            Started::Pending(id) => ledger.note_ticketed(guard.track(id)),
+        };
+        drop(guard);
+        if let (Err(cause), false) = (attend(&|| ledger.has_ended(id)), ledger.has_ended(id)) {
+            ledger.cancel(id);
+            if ledger.has_ended(id) {
+                return Err(cause);
+            }
         }
+        Ok(ledger.redeem(id))
     }
 
     /// Begins a [`Worker::recv`].
@@ -157,15 +185,14 @@ impl<M: Mode> Worker<M> {
     /// Waits for a message and claims it, to learn its length before choosing a buffer.
     pub fn claim(&self, which: impl Into<TagMatch>) -> Result<Claimed<M>> {
         let which = which.into();
-        self.core
-            .wait(self.core.deadline(), |guard| self.claim_in(guard, which))
+        self.core.wait(|guard| Ok(self.claim_in(guard, which)))
     }
 
     /// The future of [`Worker::claim`]. Dropping it loses nothing.
     pub async fn claim_async(&self, which: impl Into<TagMatch>) -> Result<Claimed<M>> {
         let which = which.into();
         self.core
-            .until(|guard| self.claim_in(guard, which).map(Ok))
+            .until(|guard| Ok(self.claim_in(guard, which)))
             .await
     }
 }
@@ -187,14 +214,14 @@ impl<M: Mode> Claimed<M> {
     fn begin(&mut self, guard: &Guard<'_>, into: Buffer) -> Started {
         self.id
             .take()
-            .map_or(Started::done(0, 0), |id| guard.receive_claimed(id, into))
+            .map_or(Started::DONE, |id| guard.receive_claimed(id, into))
     }
 
     /// Receives it, as [`Worker::recv`] would.
     pub fn recv<'a>(mut self, into: impl Into<Destination<'a>>) -> Result<TagInfo> {
         let (core, into) = (self.core.clone(), into.into().raw());
-        let started = self.begin(&core.raw.lock(), into);
-        core.finish(started).map(|done| TagInfo::of(&done))
+        core.run(|guard| self.begin(guard, into))
+            .map(|done| TagInfo::of(&done))
     }
 
     /// Begins a [`Claimed::recv`].
@@ -211,10 +238,7 @@ impl<M: Mode> Claimed<M> {
 impl<M: Mode> Drop for Claimed<M> {
     fn drop(&mut self) {
         if let Some(id) = self.id.filter(|_| !self.core.raw.is_inherited()) {
-            let guard = self.core.raw.lock();
-            if let Started::Pending(request) = guard.receive_claimed(id, Buffer::EMPTY) {
-                guard.discard(request);
-            }
+            drop(self.core.raw.lock().receive_claimed(id, Buffer::EMPTY));
         }
     }
 }

@@ -1,50 +1,12 @@
 //! Drives a worker from a tokio runtime, so that its futures sleep instead of polling.
 
-use super::wait::Driving;
 use super::worker::Core;
 use super::{Mode, Worker};
-use crate::{Error, ErrorKind, Result};
+use crate::raw::{Driving, Next};
+use crate::{Error, Result};
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::task::Poll;
-use std::time::Duration;
 use tokio::io::{Interest, unix::AsyncFd};
-
-/// How many turns the driver takes before it lets other tasks run.
-const BATCH: usize = 32;
-
-enum Next {
-    Yield,
-    Sleep,
-    /// A blocked thread makes progress for now.
-    Follow,
-    Stop,
-}
-
-fn turn(core: &Core) -> Next {
-    let guard = core.raw.lock();
-    if guard
-        .check_usable()
-        .is_err_and(|error| error.kind() == ErrorKind::Closed)
-    {
-        return Next::Stop;
-    }
-    if core.watched.load(Relaxed) {
-        return Next::Follow;
-    }
-    guard.guard_sleep(false);
-    if (0..BATCH).take_while(|_| guard.progress() > 0).count() > 0 || !guard.arm() {
-        return Next::Yield;
-    }
-    guard.guard_sleep(true);
-    // tokio waits for an edge, and a descriptor that is still readable would give none.
-    if ucs::event::wait_readable(core.raw.descriptor(), Some(Duration::ZERO)) {
-        Next::Yield
-    } else {
-        Next::Sleep
-    }
-}
 
 async fn drive(core: Arc<Core>) -> Result<()> {
     let failed = |cause| Error::os("watch the worker from tokio", cause);
@@ -52,23 +14,12 @@ async fn drive(core: Arc<Core>) -> Result<()> {
     // SAFETY: the descriptor is owned, and is never replaced while it is registered.
     let descriptor = unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }
         .map_err(|cause| failed(cause.into()))?;
-    let _driving = Driving::new(&core);
+    let driving = Driving::new(&core.raw);
     loop {
-        match turn(&core) {
+        match driving.turn() {
             Next::Yield => tokio::task::yield_now().await,
             Next::Sleep => descriptor.readable().await.map_err(failed)?.clear_ready(),
-            Next::Follow => {
-                std::future::poll_fn(|task| {
-                    let guard = core.raw.lock();
-                    guard.watch(task.waker());
-                    if core.watched.load(Relaxed) {
-                        Poll::Pending
-                    } else {
-                        Poll::Ready(())
-                    }
-                })
-                .await
-            }
+            Next::Follow => std::future::poll_fn(|task| driving.poll_lead(task.waker())).await,
             Next::Stop => return Ok(()),
         }
     }

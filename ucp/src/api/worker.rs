@@ -1,29 +1,23 @@
 //! The worker: progress, sleeping, and the calls that concern all its endpoints.
 
 use super::{Endpoint, Local, Mode, Pending, Shared};
-use crate::raw::{self, RequestId};
+use crate::raw::{self, Guard, Outcome, Started};
 use crate::{Address, Context, Counters, Error, LanePlan, Notification, Result, Signaller};
 use parking_lot::Mutex;
-use std::collections::VecDeque;
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-/// What a worker shares with its endpoints and requests. The flags change under the worker's lock.
+/// What a worker shares with its endpoints and requests.
 pub(crate) struct Core {
     pub raw: raw::Worker,
     pub owner: Weak<Owner>,
     /// In nanoseconds; `u64::MAX` is none.
     timeout: AtomicU64,
-    /// Whether a waiting thread has taken on sleeping on the descriptor.
-    pub watched: AtomicBool,
-    /// How many callers make progress for futures.
-    pub drivers: AtomicUsize,
-    /// The lists of scopes that have ended, for the next ones.
-    pub spare_lists: Mutex<Vec<VecDeque<RequestId>>>,
-    pub spare_rows: Mutex<Vec<super::light::Row>>,
+    /// The books of scopes that have ended, for the next ones.
+    pub spare_books: Mutex<Vec<super::ledger::Book>>,
 }
 
 impl Core {
@@ -31,6 +25,32 @@ impl Core {
         Some(self.timeout.load(Relaxed))
             .filter(|&nanos| nanos != u64::MAX)
             .map(Duration::from_nanos)
+    }
+
+    /// When a blocking call that starts now must end.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.timeout()
+            .and_then(|timeout| Instant::now().checked_add(timeout))
+    }
+
+    /// Does an operation on a borrowed buffer, by the worker's time-out at the latest.
+    #[inline(always)]
+    pub fn run(&self, begin: impl FnOnce(&Guard<'_>) -> Started) -> Result<Outcome> {
+        self.raw.run(|| self.deadline(), begin)
+    }
+
+    /// Waits until `ready` gives a result, by the worker's time-out at the latest.
+    pub fn wait<T>(&self, mut ready: impl FnMut(&Guard<'_>) -> Result<Option<T>>) -> Result<T> {
+        self.raw
+            .wait(self.deadline(), |guard| ready(guard).transpose())?
+    }
+
+    /// The future of such a result.
+    pub async fn until<T>(
+        &self,
+        mut ready: impl FnMut(&Guard<'_>) -> Result<Option<T>>,
+    ) -> Result<T> {
+        self.raw.until(|guard| ready(guard).transpose()).await
     }
 }
 
@@ -85,10 +105,7 @@ impl<M: Mode> Worker<M> {
                 raw,
                 owner,
                 timeout,
-                watched: false.into(),
-                drivers: 0.into(),
-                spare_lists: Mutex::default(),
-                spare_rows: Mutex::default(),
+                spare_books: Mutex::default(),
             }))
         }))
     }
@@ -152,12 +169,12 @@ impl<M: Mode> Worker<M> {
         deadline: Option<Instant>,
         mut done: impl FnMut() -> bool,
     ) -> Result<()> {
-        self.core.wait(deadline, |_| done().then_some(()))
+        self.core.raw.wait(deadline, |_| done().then_some(()))
     }
 
     /// Runs a future on this thread, making progress and sleeping meanwhile.
     pub fn block_on<F: Future>(&self, future: F) -> F::Output {
-        self.core.block_on(future)
+        self.core.raw.block_on(future)
     }
 
     /// Limits every later blocking call and scope; `None`, the default, lets them wait for ever.
@@ -186,24 +203,18 @@ impl<M: Mode> Worker<M> {
 
     /// Sleeps until there may be something to progress, a [`Signaller`] fires or the deadline passes.
     pub fn wait(&self, deadline: Option<Instant>) {
-        if self.arm() {
-            ucs::event::wait_readable(
-                self.as_fd(),
-                deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
-            );
-        }
+        self.core.raw.sleep(deadline);
     }
 
     /// A way for any thread to end a [`Worker::wait`].
     pub fn signaller(&self) -> Signaller {
-        self.core.raw.signaller()
+        self.core.raw.signaller().clone()
     }
 
     /// Waits until the puts, gets and atomics of all its endpoints have taken effect. An endpoint
     /// that has failed makes this fail, once, only if it lost one.
     pub fn flush(&self) -> Result<()> {
-        let started = self.core.raw.lock().flush_all();
-        self.core.finish(started).map(drop)
+        self.core.run(|guard| guard.flush_all()).map(drop)
     }
 
     /// Begins a [`Worker::flush`].
@@ -223,16 +234,12 @@ impl<M: Mode> Worker<M> {
 
     /// Waits for a notification.
     pub fn notification(&self) -> Result<Notification> {
-        self.core.wait(self.core.deadline(), |guard| {
-            guard.notification(None).transpose()
-        })?
+        self.core.wait(|guard| guard.notification(None))
     }
 
     /// The future of [`Worker::notification`]. Dropping it loses nothing.
     pub async fn notification_async(&self) -> Result<Notification> {
-        self.core
-            .until(|guard| guard.notification(None).transpose())
-            .await
+        self.core.until(|guard| guard.notification(None)).await
     }
 
     /// What its protocols have sent so far.

@@ -44,10 +44,20 @@ impl Job {
         tag: u32,
         into: impl Into<Destination<'a>>,
     ) -> Result<usize> {
-        let claim = || self.worker().try_claim(Topic::User(tag).by(rank));
-        let message = self.peers.wait_for(rank, self.peers.deadline(), claim)?;
-        let received = message.recv(into).map_err(|cause| blame(rank, cause))?;
-        Ok(received.len)
+        let peers = &self.peers;
+        peers.check_rank(rank).and(peers.check_present())?;
+        peers.watch(rank);
+        let attend = |ended: &dyn Fn() -> bool| {
+            peers.wait_for(rank, peers.deadline(), || ended().then_some(()))
+        };
+        let received =
+            peers
+                .worker
+                .recv_attended(Topic::User(tag).by(rank).into(), into.into(), attend)?;
+        Ok(received
+            .into_result()
+            .map_err(|cause| blame(rank, cause))?
+            .length)
     }
 
     /// Receives the oldest message with this tag from any rank.
@@ -59,20 +69,35 @@ impl Job {
         if peers.is_alone() {
             peers.settle();
         }
-        let awaited = || "a message from any rank".into();
-        let message = peers.wait(peers.deadline(), awaited, || {
-            if let Some(message) = peers.worker.try_claim(Topic::User(tag).by_anyone()) {
-                return Some(Ok(message));
-            }
-            peers.watch_all();
-            if let Some(rank) = peers.next_death() {
-                return Some(Err(error!(PeerFailed, "rank {rank} has died")));
-            }
-            let alone = || Err(error!(PeerFailed, "no other rank is left to send"));
-            peers.is_alone().then(alone)
+        peers.check_present()?;
+        // A death is reported only if no message has matched meanwhile.
+        let attend = |ended: &dyn Fn() -> bool| {
+            let news = || {
+                peers.watch_all();
+                peers.has_death() || peers.is_alone()
+            };
+            let awaited = || "a message from any rank".into();
+            peers
+                .wait(peers.deadline(), awaited, || {
+                    (ended() || news()).then_some(Ok(()))
+                })
+                .map_or_else(|cause| Err(Some(cause)), |()| Err(None))
+        };
+        let received =
+            peers
+                .worker
+                .recv_attended(Topic::User(tag).by_anyone(), into.into(), attend);
+        let received = received.map_err(|cause| {
+            cause.unwrap_or_else(|| match peers.next_death() {
+                Some(rank) => error!(PeerFailed, "rank {rank} has died"),
+                None => error!(PeerFailed, "no other rank is left to send"),
+            })
         })?;
-        let rank = tag::sender(message.info().tag);
-        let len = message.recv(into).map_err(|cause| blame(rank, cause))?.len;
+        let rank = tag::sender(received.value);
+        let len = received
+            .into_result()
+            .map_err(|cause| blame(rank, cause))?
+            .length;
         Ok(Received { rank, len })
     }
 

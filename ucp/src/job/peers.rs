@@ -193,9 +193,7 @@ impl Peers {
 
     #[cold]
     fn connect(&self, rank: usize) -> Result<&Result<Endpoint>> {
-        if self.has_left.get() {
-            return Err(error!(Closed, "this rank has left the job"));
-        }
+        self.check_present()?;
         let peer = &self.all[rank];
         let made = peer
             .endpoint
@@ -271,6 +269,19 @@ impl Peers {
 
     pub fn is_alone(&self) -> bool {
         self.gone.get() + 1 >= self.size()
+    }
+
+    /// Whether a death has yet to be reported.
+    pub fn has_death(&self) -> bool {
+        self.deaths.borrow().len() > self.deaths_reported.get()
+    }
+
+    /// Fails once this rank has left.
+    pub fn check_present(&self) -> Result<()> {
+        match self.has_left.get() {
+            true => Err(error!(Closed, "this rank has left the job")),
+            false => Ok(()),
+        }
     }
 
     /// A rank that has died, each one once.
@@ -352,9 +363,7 @@ impl Peers {
         awaited: impl Fn() -> String,
         mut ready: impl FnMut() -> Option<Result<T>>,
     ) -> Result<T> {
-        if self.has_left.get() {
-            return Err(error!(Closed, "this rank has left the job"));
-        }
+        self.check_present()?;
         loop {
             let mut result = None;
             let waited = self.worker.progress_until(deadline, || {

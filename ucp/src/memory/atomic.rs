@@ -1,5 +1,6 @@
 //! What atomics mean, and how a CPU performs them.
 
+use std::borrow::Borrow;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 /// What an atomic does with its operand.
@@ -88,12 +89,41 @@ impl WordAtomic {
     }
 }
 
+/// Any atomic. In a request a masked one is boxed, so that it does not make every request large.
+pub(crate) enum AnyAtomic<M = Box<uct::Atomic>> {
+    Word(WordAtomic),
+    Masked(M),
+}
+
+impl<M: Borrow<uct::Atomic>> AnyAtomic<M> {
+    pub fn width(&self) -> usize {
+        match self {
+            Self::Word(word) => word.width(),
+            Self::Masked(masked) => masked.borrow().width(),
+        }
+    }
+
+    /// Performs it, and returns the old value.
+    ///
+    /// # Safety
+    /// `start` is aligned to the width, and valid for reads and writes of that many bytes.
+    pub unsafe fn perform(&self, start: *mut u8) -> uct::Wide {
+        // SAFETY: both ask no more of `start` than our caller promises.
+        unsafe {
+            match self {
+                Self::Word(word) => [word.perform(start), 0, 0, 0],
+                Self::Masked(masked) => perform_masked(masked.borrow(), start),
+            }
+        }
+    }
+}
+
 /// Performs a masked atomic, and returns the old value. One of 8 bytes is atomic by itself; wider
 /// ones need the region's lock.
 ///
 /// # Safety
 /// `start` is aligned to 8, and valid for reads and writes of the atomic's width.
-pub(crate) unsafe fn perform_masked(atomic: &uct::Atomic, start: *mut u8) -> uct::Wide {
+unsafe fn perform_masked(atomic: &uct::Atomic, start: *mut u8) -> uct::Wide {
     // SAFETY: the caller's promise, for each `i` below the width in words.
     let word = |i: usize| unsafe { AtomicU64::from_ptr(start.cast::<u64>().add(i)) };
     let (mut old, words) = ([0; 4], (atomic.width() / 8).min(4));

@@ -1,5 +1,6 @@
 //! The caller's side of an operation: one range, a list of ranges, or pack and unpack callbacks.
 
+use crate::plan::MOST_STAGED;
 use std::ptr::NonNull;
 use ucs::{Result, View, ViewMut, error};
 use uct::Incoming;
@@ -57,9 +58,6 @@ pub struct Buffer {
     shape: Shape,
     len: usize,
 }
-
-/// The most that is gathered or packed at once. What a zcopy frame leaves of it is staged again.
-pub(crate) const MOST_STAGED: usize = 128 << 10;
 
 /// Where lists are gathered and callbacks pack. It remembers what it holds, so that a fragment that
 /// found no room is not packed again on every turn.
@@ -192,15 +190,6 @@ impl Buffer {
         }
     }
 
-    /// Stores `from` at its start if it is one range with room for that, and says whether it is.
-    #[inline(always)]
-    pub(crate) fn store_whole(&self, from: View<'_>) -> bool {
-        let to = self.as_flat().filter(|to| to.len() >= from.len());
-        let Some(to) = to else { return false };
-        to.take(from.len()).copy_from(from);
-        true
-    }
-
     /// The unbroken memory from `offset` on; nothing at the end, or behind callbacks.
     pub(crate) fn run<'a>(&mut self, offset: usize) -> ViewMut<'a> {
         let (span, skip) = match &mut self.shape {
@@ -298,7 +287,7 @@ impl Buffer {
     }
 
     /// Stores as much of `from` at `offset` as fits.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(
         &mut self,
         offset: usize,
@@ -310,12 +299,30 @@ impl Buffer {
                 to.skip(offset).copy_from(from);
                 Ok(())
             }
-            None => self.fill(offset, from.len(), &mut Arrived::new(from), scratch),
+            None => self.scatter(offset, from.len(), &mut Arrived::new(from), scratch),
         }
     }
 
     /// Stores at `offset` up to `most` bytes of `body`, as far as they fit and have arrived.
+    #[inline(always)]
     pub(crate) fn fill(
+        &mut self,
+        offset: usize,
+        most: usize,
+        body: &mut impl Incoming,
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        let Some(to) = self.as_flat() else {
+            return self.scatter(offset, most, body, scratch);
+        };
+        let to = to.skip(offset).take(most.min(body.remaining()));
+        if !to.is_empty() {
+            body.read(to);
+        }
+        Ok(())
+    }
+
+    fn scatter(
         &mut self,
         offset: usize,
         most: usize,
@@ -353,7 +360,7 @@ impl Buffer {
     }
 }
 
-/// A callback's panic fails its request, instead of unwinding through the engine.
+/// A callback's panic fails its request, instead of unwinding through the core.
 fn contained<T>(callback: impl FnOnce() -> Result<T>) -> Result<T> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(callback))
         .unwrap_or_else(|_| Err(error!(InvalidInput, "a pack or unpack callback panicked")))
@@ -376,27 +383,52 @@ impl<'a> Arrived<'a> {
 }
 
 impl Incoming for Arrived<'_> {
+    #[inline(always)]
     fn offset(&self) -> usize {
         self.len - self.rest.len()
     }
 
+    #[inline(always)]
     fn remaining(&self) -> usize {
         self.rest.len()
     }
 
+    #[inline(always)]
     fn read(&mut self, to: ViewMut<'_>) -> usize {
         let len = to.copy_from(self.rest);
         self.rest = self.rest.skip(len);
         len
     }
 
+    #[inline(always)]
     fn discard(&mut self) {
         self.rest = View::EMPTY;
     }
 }
 
+/// A zcopy body, for code that is generic so that a whole one needs no dynamic call.
+pub(crate) struct Piece<'a>(pub &'a mut dyn Incoming);
+
+impl Incoming for Piece<'_> {
+    fn offset(&self) -> usize {
+        self.0.offset()
+    }
+
+    fn remaining(&self) -> usize {
+        self.0.remaining()
+    }
+
+    fn read(&mut self, to: ViewMut<'_>) -> usize {
+        self.0.read(to)
+    }
+
+    fn discard(&mut self) {
+        self.0.discard();
+    }
+}
+
 /// Appends what has arrived of `body` to `bytes`, within its capacity, and returns how much.
-pub(crate) fn append(bytes: &mut Vec<u8>, body: &mut dyn Incoming) -> usize {
+pub(crate) fn append(bytes: &mut Vec<u8>, body: &mut impl Incoming) -> usize {
     let start = bytes.len();
     let room = body.remaining().min(bytes.capacity() - start);
     // SAFETY: the range is spare capacity, which the view lets the lane write but we never read

@@ -5,4 +5,5 @@ pub(crate) mod buffer;
 pub(crate) mod key;
 pub(crate) mod pool;
 pub(crate) mod region;
+pub(crate) mod registrar;
 pub(crate) mod table;

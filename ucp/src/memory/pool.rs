@@ -10,14 +10,14 @@ const SPARE_BYTES: usize = 1 << 20;
 
 /// Spare vectors whose capacities are the powers of two from 64 B to 512 KiB.
 #[derive(Default)]
-pub(crate) struct Pool([Vec<Vec<u8>>; CLASSES]);
+pub(crate) struct BytePool([Vec<Vec<u8>>; CLASSES]);
 
 #[inline]
 fn class(len: usize) -> usize {
     (usize::BITS - (len.saturating_sub(1) / SMALLEST).leading_zeros()) as usize
 }
 
-impl Pool {
+impl BytePool {
     /// An empty vector with room for `len` bytes.
     #[inline]
     pub fn take(&mut self, len: usize) -> Result<Vec<u8>> {

@@ -1,8 +1,9 @@
 //! Regions: memory that peers may access, and that the owner therefore never sees as a slice.
 
 use super::key::{Description, SharedPart};
+use super::registrar::Registrar;
 use super::table::{Entry, Facts, within};
-use crate::{Context, Memory};
+use crate::plan::Memory;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering, fence};
@@ -65,7 +66,7 @@ enum Backing {
 }
 
 struct Inner {
-    context: Context,
+    registrar: Arc<Registrar>,
     facts: Arc<Facts>,
     registration: Option<Arc<dyn Registration>>,
     backing: Backing,
@@ -86,15 +87,15 @@ struct Inner {
 #[derive(Clone)]
 pub struct Region(Arc<Inner>);
 
-impl Context {
-    /// A zeroed region with every right. Peers on this host access it directly, at memory speed.
-    /// It takes one descriptor.
-    pub fn allocate(&self, len: usize) -> Result<Region> {
-        self.allocate_with(len, RegionOptions::default())
-    }
+/// Makes the regions of one context.
+pub(crate) struct Maker<'a> {
+    pub registrar: &'a Arc<Registrar>,
+    /// For a region that does not say.
+    pub atomics: AtomicMode,
+}
 
-    /// As [`Context::allocate`], with options.
-    pub fn allocate_with(&self, len: usize, options: RegionOptions) -> Result<Region> {
+impl Maker<'_> {
+    pub fn allocate(&self, len: usize, options: RegionOptions) -> Result<Region> {
         let (id, page) = (ucs::random::id()?, page_size());
         let size = len
             .max(1)
@@ -131,45 +132,21 @@ impl Context {
         )
     }
 
-    /// Makes the user's own bytes a region with every right. [`Region::into_vec`] gives them back.
-    ///
-    /// Only this process, or its RDMA device, touches them: other accesses are served by its workers.
-    pub fn register(&self, bytes: Vec<u8>) -> Result<Region> {
-        self.register_with(bytes, RegionOptions::default())
+    pub fn own(&self, mut bytes: Vec<u8>, options: RegionOptions) -> Result<Region> {
+        let (id, start) = (ucs::random::id()?, bytes.as_mut_ptr());
+        self.adopt(id, start, bytes.len(), options, None, Backing::Owned(bytes))
     }
 
-    /// As [`Context::register`], with options.
-    pub fn register_with(&self, mut bytes: Vec<u8>, options: RegionOptions) -> Result<Region> {
-        self.adopt(
-            ucs::random::id()?,
-            bytes.as_mut_ptr(),
-            bytes.len(),
-            options,
-            None,
-            Backing::Owned(bytes),
-        )
-    }
-
-    /// Makes any memory a region.
-    ///
     /// # Safety
-    /// Until the last clone of the region is dropped, the `len` bytes at `start` must stay valid
-    /// and must not be borrowed as a slice. They must be writable, unless peers have only
-    /// [`Rights::READ`] and nothing is written through the region.
-    pub unsafe fn register_raw(
+    /// The bytes stay valid, and are not borrowed as a slice, until the region has been dropped.
+    pub unsafe fn borrow(
         &self,
         start: *mut u8,
         len: usize,
         options: RegionOptions,
     ) -> Result<Region> {
-        self.adopt(
-            ucs::random::id()?,
-            start,
-            len,
-            options,
-            None,
-            Backing::Borrowed,
-        )
+        let id = ucs::random::id()?;
+        self.adopt(id, start, len, options, None, Backing::Borrowed)
     }
 
     fn adopt(
@@ -181,30 +158,28 @@ impl Context {
         file: Option<SharedFile>,
         backing: Backing,
     ) -> Result<Region> {
-        let (rights, atomics) = (
-            options.rights,
-            options.atomics.unwrap_or(self.settings().atomic_mode),
-        );
+        let (rights, atomics) = (options.rights, options.atomics.unwrap_or(self.atomics));
         let by_device = atomics == AtomicMode::Device && rights.contains(Rights::ATOMIC);
-        let (registration, writable) =
-            match self.register_with_devices(start, len, rights, by_device) {
-                Ok(Some((registration, writable))) => (Some(registration), writable),
-                Ok(None) if by_device && len > 0 => {
-                    return Err(error!(
-                        Unsupported,
-                        "device atomics need an RDMA device; use UCX_ATOMIC_MODE=cpu"
-                    ));
-                }
-                Err(cause) if by_device => return Err(cause),
-                Err(cause) => {
-                    static ONCE: std::sync::Once = std::sync::Once::new();
-                    ONCE.call_once(|| {
-                        tracing::warn!("a region is served by messages instead of RDMA: {cause}")
-                    });
-                    (None, false)
-                }
-                Ok(None) => (None, false),
-            };
+        // SAFETY: the region keeps the memory until it has dropped the registration.
+        let registered = unsafe { self.registrar.region(start, len, rights, by_device) };
+        let (registration, writable) = match registered {
+            Ok(Some((registration, writable))) => (Some(registration), writable),
+            Ok(None) if by_device && len > 0 => {
+                return Err(error!(
+                    Unsupported,
+                    "device atomics need an RDMA device; use UCX_ATOMIC_MODE=cpu"
+                ));
+            }
+            Err(cause) if by_device => return Err(cause),
+            Err(cause) => {
+                static ONCE: std::sync::Once = std::sync::Once::new();
+                ONCE.call_once(|| {
+                    tracing::warn!("a region is served by messages instead of RDMA: {cause}")
+                });
+                (None, false)
+            }
+            Ok(None) => (None, false),
+        };
         let live = AtomicBool::new(true);
         let facts = Arc::new(Facts {
             id,
@@ -221,40 +196,14 @@ impl Context {
             registration: registration.clone(),
             writable,
         };
-        self.0.regions.insert(entry);
+        self.registrar.regions.insert(entry);
         Ok(Region(Arc::new(Inner {
-            context: self.clone(),
+            registrar: self.registrar.clone(),
             facts,
             registration,
             backing,
             pid: std::process::id(),
         })))
-    }
-
-    fn register_with_devices(
-        &self,
-        start: *mut u8,
-        len: usize,
-        mut rights: Rights,
-        atomics: bool,
-    ) -> Result<Option<(Arc<dyn Registration>, bool)>> {
-        let Some(domain) = self.0.domain.as_ref().filter(|_| len > 0) else {
-            return Ok(None);
-        };
-        let read_only = !rights.intersects(Rights::WRITE | Rights::ATOMIC);
-        rights.set(Rights::ATOMIC, atomics);
-        let register = |writable| {
-            // SAFETY: the region keeps the memory until it has dropped the registration.
-            unsafe { domain.register(start, len, writable, rights) }
-                .map(|done| Some((done.into(), writable)))
-        };
-        register(true).or_else(|cause| {
-            if read_only {
-                register(false)
-            } else {
-                Err(cause)
-            }
-        })
     }
 }
 
@@ -432,7 +381,7 @@ impl Inner {
             // A forked child shares the head page and the device's objects with its parent.
             return std::mem::forget(self.registration.take());
         }
-        self.context.0.regions.remove(&self.facts);
+        self.registrar.regions.remove(&self.facts);
         self.registration = None;
         if let Backing::Library { head, .. } = &self.backing {
             head.view().copy_from([0; 8][..].into());

@@ -1,92 +1,379 @@
-//! The calls that begin operations. Each `try_` call is the fast path of the one beside it: it does
-//! the whole operation or nothing, and is small enough to inline.
+//! The operations that leave through an endpoint. Each has two forms: an attempt that does all of it
+//! or nothing and is small enough to inline, and a request that joins the endpoint's queue.
 
-use super::{
-    Buffer, EndpointId, Envelope, Guard, Hook, Key, Mailbox, MessageId, RequestId, Started,
-    WordAtomic,
-};
-use crate::engine::lifecycle;
-use crate::engine::request::{Op, Request, Waiter};
-use crate::engine::{Engine, connect};
-use crate::proto::atomic::Form;
-use crate::proto::send::{Class, Message};
-use crate::proto::{
-    am, atomic, credit, flush, get, light, put, rendezvous, rma, send, stream, tag, wire,
-};
-use crate::{Choice, Delivery, Notification, Operation};
-use ucs::{Result, View, ViewMut};
-use uct::Sent;
+use super::{AmSend, Attempt, Buffer, EndpointId, Guard, Key, Outcome, Place, Started, WordAtomic};
+use crate::memory::atomic::AnyAtomic;
+use crate::plan::{Choice, Memory, Operation};
+use crate::proto::{rma, stream, tag};
+use crate::request::RequestId;
+use crate::worker::Core;
+use ucs::{Result, error};
 
-/// What became of a short send.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[must_use]
-pub enum Short {
-    /// It is done.
-    Sent,
-    /// The lane has a copy, but has not written it: see [`Guard::gathered`].
-    Gathered,
-    /// Nothing has happened.
-    Declined,
+/// An operation that [`Guard::start`] takes.
+pub trait Outgoing: Sized {
+    /// Its endpoint.
+    fn endpoint(&self) -> EndpointId;
+
+    /// The part of [`Outgoing::attempt`] that only touches a mapping.
+    #[inline(always)]
+    fn attempt_mapped(&self, _core: &mut Core) -> Attempt {
+        Attempt::Declined
+    }
+
+    /// Does all of it, or nothing.
+    #[inline(always)]
+    fn attempt(&self, core: &mut Core) -> Attempt {
+        self.attempt_mapped(core)
+    }
+
+    /// Fails as [`Outgoing::enqueue`] would, and otherwise only prepares the way.
+    fn check(&self, core: &mut Core) -> Result<()> {
+        core.net.endpoints.usable(self.endpoint()).map(drop)
+    }
+
+    /// Makes its request.
+    fn enqueue(self, core: &mut Core) -> Result<RequestId>;
+}
+
+/// Writes to a peer's region.
+#[derive(Clone, Copy)]
+pub struct Put<'a> {
+    /// Where.
+    pub at: Place<'a>,
+    /// What.
+    pub data: Buffer,
+    /// What the target is told once all of it is visible.
+    pub notify: Option<u32>,
+}
+
+impl Outgoing for Put<'_> {
+    fn endpoint(&self) -> EndpointId {
+        self.at.endpoint
+    }
+
+    #[inline(always)]
+    fn attempt_mapped(&self, core: &mut Core) -> Attempt {
+        match (self.data.as_flat(), self.notify) {
+            (Some(data), None) => core
+                .initiator
+                .put_mapped(&mut core.net, data.view(), self.at)
+                .into(),
+            _ => Attempt::Declined,
+        }
+    }
+
+    #[inline(always)]
+    fn attempt(&self, core: &mut Core) -> Attempt {
+        match (self.data.as_flat(), self.notify) {
+            (Some(data), None) => core
+                .initiator
+                .attempt_put(&mut core.net, data.view(), self.at),
+            _ => Attempt::Declined,
+        }
+    }
+
+    fn check(&self, core: &mut Core) -> Result<()> {
+        core.initiator
+            .locate_bytes(&mut core.net, self.at, Operation::Put, &self.data)
+            .map(drop)
+    }
+
+    fn enqueue(self, core: &mut Core) -> Result<RequestId> {
+        core.initiator
+            .put(&mut core.net, self.data, self.at, self.notify)
+    }
+}
+
+/// Reads from a peer's region.
+#[derive(Clone, Copy)]
+pub struct Get<'a> {
+    /// From where.
+    pub at: Place<'a>,
+    /// Where to.
+    pub into: Buffer,
+}
+
+impl Outgoing for Get<'_> {
+    fn endpoint(&self) -> EndpointId {
+        self.at.endpoint
+    }
+
+    #[inline(always)]
+    fn attempt_mapped(&self, core: &mut Core) -> Attempt {
+        match self.into.as_flat() {
+            Some(into) => core
+                .initiator
+                .get_mapped(&mut core.net, into, self.at)
+                .into(),
+            None => Attempt::Declined,
+        }
+    }
+
+    fn check(&self, core: &mut Core) -> Result<()> {
+        core.initiator
+            .locate_bytes(&mut core.net, self.at, Operation::Get, &self.into)
+            .map(drop)
+    }
+
+    #[inline(always)]
+    fn enqueue(self, core: &mut Core) -> Result<RequestId> {
+        core.initiator.get(&mut core.net, self.into, self.at)
+    }
+}
+
+/// An atomic on a word of a peer's region.
+#[derive(Clone, Copy)]
+pub struct Atomic<'a> {
+    /// Where.
+    pub at: Place<'a>,
+    /// What.
+    pub word: WordAtomic,
+    /// If there is one, which may be empty, the old value is stored there and is the outcome's.
+    pub reply: Option<Buffer>,
+}
+
+impl Outgoing for Atomic<'_> {
+    fn endpoint(&self) -> EndpointId {
+        self.at.endpoint
+    }
+
+    #[inline(always)]
+    fn attempt_mapped(&self, core: &mut Core) -> Attempt {
+        let Some(old) = rma::atomic::mapped(&mut core.net, self.word, self.at) else {
+            return Attempt::Declined;
+        };
+        if let Some(reply) = &self.reply {
+            rma::atomic::store(reply, [old, 0, 0, 0], self.word.width());
+        }
+        Attempt::Done(old)
+    }
+
+    fn check(&self, core: &mut Core) -> Result<()> {
+        core.initiator
+            .locate_atomic(&mut core.net, &AnyAtomic::Word(self.word), self.at)
+            .map(drop)
+    }
+
+    fn enqueue(self, core: &mut Core) -> Result<RequestId> {
+        core.initiator.atomic(
+            &mut core.net,
+            AnyAtomic::Word(self.word),
+            self.at,
+            self.reply,
+        )
+    }
+}
+
+/// Completes when the endpoint's earlier puts, gets and atomics have taken effect, and its earlier
+/// messages have left or await their receive. It reports an access that was lost.
+#[derive(Clone, Copy)]
+pub struct Flush(pub EndpointId);
+
+impl Outgoing for Flush {
+    fn endpoint(&self) -> EndpointId {
+        self.0
+    }
+
+    #[inline(always)]
+    fn attempt_mapped(&self, core: &mut Core) -> Attempt {
+        core.net.attempt_flush(self.0).then_some(()).into()
+    }
+
+    fn enqueue(self, core: &mut Core) -> Result<RequestId> {
+        core.net.flush(self.0)
+    }
+}
+
+/// A tagged message.
+#[derive(Clone, Copy)]
+pub struct TagSend {
+    /// Where it goes.
+    pub endpoint: EndpointId,
+    /// Its tag.
+    pub tag: u64,
+    /// Its data.
+    pub data: Buffer,
+    /// Whether it completes only once a receive has matched it.
+    pub sync: bool,
+}
+
+impl Outgoing for TagSend {
+    fn endpoint(&self) -> EndpointId {
+        self.endpoint
+    }
+
+    #[inline(always)]
+    fn attempt(&self, core: &mut Core) -> Attempt {
+        match self.data.as_flat().filter(|_| !self.sync) {
+            Some(data) => tag::send::attempt(&mut core.net, self.endpoint, self.tag, data.view()),
+            None => Attempt::Declined,
+        }
+    }
+
+    fn enqueue(self, core: &mut Core) -> Result<RequestId> {
+        tag::send::enqueue(&mut core.net, self.endpoint, self.tag, self.data, self.sync)
+    }
+}
+
+impl Outgoing for AmSend<'_> {
+    fn endpoint(&self) -> EndpointId {
+        self.endpoint
+    }
+
+    #[inline(always)]
+    fn attempt(&self, core: &mut Core) -> Attempt {
+        self.send_whole(&mut core.net)
+    }
+
+    fn check(&self, core: &mut Core) -> Result<()> {
+        self.checked(&mut core.net).map(drop)
+    }
+
+    fn enqueue(self, core: &mut Core) -> Result<RequestId> {
+        self.submit(&mut core.net)
+    }
+}
+
+/// Writes to an endpoint's stream.
+#[derive(Clone, Copy)]
+pub struct StreamSend(pub EndpointId, pub Buffer);
+
+impl Outgoing for StreamSend {
+    fn endpoint(&self) -> EndpointId {
+        self.0
+    }
+
+    #[inline(always)]
+    fn attempt(&self, core: &mut Core) -> Attempt {
+        match self.1.as_flat() {
+            Some(data) => stream::send::attempt(&mut core.net, self.0, data.view()),
+            None => Attempt::Declined,
+        }
+    }
+
+    fn check(&self, core: &mut Core) -> Result<()> {
+        stream::send::check(&mut core.net, self.0)
+    }
+
+    fn enqueue(self, core: &mut Core) -> Result<RequestId> {
+        stream::send::enqueue(&mut core.net, self.0, self.1)
+    }
 }
 
 impl Guard<'_> {
+    /// [`Guard::attempt`], if that only touches a mapping. It calls nothing.
     #[inline(always)]
-    fn begin(&self, call: impl FnOnce(&mut Engine) -> Result<Started>) -> Started {
-        self.try_enter(call).into()
-    }
-
-    /// Runs a fast path. What it returns fits a register, which a [`Started`] does not.
-    #[inline(always)]
-    fn send(&self, call: impl FnOnce(&mut Engine) -> Option<Sent>) -> Short {
-        match self.enter(call) {
-            Some(Some(Sent::Done)) => Short::Sent,
-            Some(Some(Sent::Later)) => Short::Gathered,
-            _ => Short::Declined,
-        }
-    }
-
-    /// A message of this kind in one frame.
-    #[inline(never)]
-    fn frame<const KIND: u8>(&self, endpoint: EndpointId, word: u64, data: View<'_>) -> Short {
-        let (operation, cost) = match KIND {
-            wire::TAG => (Operation::Tag, data.len().wrapping_add(credit::OVERHEAD)),
-            _ => (Operation::ActiveMessage, 0),
-        };
-        self.send(
+    pub fn attempt_mapped(&self, operation: &impl Outgoing) -> Attempt {
+        let attempt = self.visit(
             #[inline(always)]
-            |engine| send::immediate(engine, endpoint.0, operation, (KIND, word), data, cost),
+            |core| operation.attempt_mapped(core),
+        );
+        attempt.unwrap_or(Attempt::Declined)
+    }
+
+    /// Does all of an operation, or nothing. [`Guard::gathered`] must follow [`Attempt::Gathered`].
+    #[inline(always)]
+    pub fn attempt(&self, operation: &impl Outgoing) -> Attempt {
+        let attempt = self.enter(
+            #[inline(always)]
+            |core| operation.attempt(core),
+        );
+        attempt.unwrap_or(Attempt::Declined)
+    }
+
+    /// The operation of an attempt whose lane has yet to write it. Its buffer is free already.
+    #[inline(never)]
+    pub fn gathered(&self, endpoint: EndpointId) -> Started {
+        self.request(|core| core.net.await_writing(endpoint))
+    }
+
+    /// Begins an operation that needs a request.
+    #[inline(never)]
+    pub(super) fn request(&self, make: impl FnOnce(&mut Core) -> Result<RequestId>) -> Started {
+        self.begin(
+            #[inline(always)]
+            |core| {
+                let request = make(core);
+                core.started(request)
+            },
         )
     }
 
+    /// Begins an operation.
     #[inline(always)]
-    fn one_frame<const KIND: u8>(
-        &self,
-        endpoint: EndpointId,
-        word: u64,
-        data: View<'_>,
-    ) -> Option<Started> {
-        match self.frame::<KIND>(endpoint, word, data) {
-            Short::Sent => Some(Started::done(data.len(), 0)),
-            Short::Gathered => Some(self.gathered(endpoint, data.len())),
-            Short::Declined => None,
+    pub fn start(&self, operation: impl Outgoing) -> Started {
+        match self.attempt(&operation) {
+            Attempt::Done(value) => Started::Done(Outcome::success(0, value)),
+            Attempt::Gathered => self.gathered(operation.endpoint()),
+            Attempt::Declined => self.request(
+                #[inline(always)]
+                |core| operation.enqueue(core),
+            ),
         }
     }
 
-    /// The send or access that `begin` starts, if a fast path takes it whole. Otherwise nothing has
-    /// been started. It is never pending.
-    pub fn at_once(&self, begin: impl FnOnce() -> Started) -> Option<Started> {
-        self.enter(|engine| engine.hasty = true)?;
-        let started = begin();
-        self.enter(|engine| {
-            let started = std::mem::take(&mut engine.hasty).then(|| engine.pushed(started))?;
-            // What a lane has gathered but cannot write yet is a copy, and leaves with the next progress.
-            Some(lifecycle::detach(&mut engine.state, Ok(started)).into())
-        })?
+    /// Does an operation if that needs no waiting, and says whether it has.
+    pub fn start_now(&self, operation: impl Outgoing) -> Result<bool> {
+        self.change(|core| match operation.attempt(core) {
+            Attempt::Declined => operation.check(core).map(|()| false),
+            Attempt::Done(_) => Ok(true),
+            // What the lane cannot write yet is a copy, and leaves with the next progress.
+            Attempt::Gathered => {
+                core.write_gathered();
+                Ok(true)
+            }
+        })
+    }
+
+    /// One operation that stands for all that `members` begins. That stops at the first error.
+    pub fn start_all(&self, members: impl Iterator<Item = Started>) -> Started {
+        let group = match self.ask(|core| core.net.group()) {
+            Ok(group) => group,
+            Err(cause) => return cause.into(),
+        };
+        for member in members {
+            if self.enter(|core| core.net.join(group, member)) != Some(true) {
+                break;
+            }
+        }
+        self.request(|core| {
+            core.net.release(group);
+            Ok(group)
+        })
+    }
+
+    /// A masked atomic, whose old value is stored in `reply`.
+    pub(crate) fn masked_atomic(
+        &self,
+        at: Place<'_>,
+        atomic: uct::Atomic,
+        reply: Buffer,
+    ) -> Started {
+        let atomic = AnyAtomic::Masked(Box::new(atomic));
+        self.request(|core| {
+            core.initiator
+                .atomic(&mut core.net, atomic, at, Some(reply))
+        })
+    }
+
+    /// Flushes every endpoint.
+    pub fn flush_all(&self) -> Started {
+        self.request(|core| core.net.flush_all())
+    }
+
+    /// Orders the endpoint's later accesses behind its earlier ones.
+    pub fn fence(&self, endpoint: EndpointId) -> Result<()> {
+        self.change(|core| core.net.fence(endpoint))
+    }
+
+    /// Fences every endpoint.
+    pub fn fence_all(&self) -> Result<()> {
+        self.change(|core| core.net.fence_all())
     }
 
     /// Reads a packed key for use on this endpoint. It never waits for the peer.
     pub fn unpack(&self, endpoint: EndpointId, packed: &[u8]) -> Result<Key> {
-        self.try_enter(|engine| rma::unpack(&engine.state, endpoint.0, packed))
+        self.ask(|core| rma::unpack(&core.net, endpoint, packed))
     }
 
     /// The lane and protocol that `operation` on `len` bytes would use. Accesses need their key.
@@ -97,482 +384,21 @@ impl Guard<'_> {
         operation: Operation,
         len: usize,
     ) -> Result<Choice> {
-        self.try_enter(|engine| {
-            let lane = engine.state.endpoints.usable(endpoint.0)?.lane;
-            let plan = &engine.state.plans[lane.ok_or_else(|| {
-                ucs::error!(
+        self.ask(|Core { net, .. }| {
+            net.endpoints.usable(endpoint)?;
+            let unbound = || {
+                error!(
                     Busy,
                     "the endpoint has no lane until its listener has answered"
                 )
-            })?];
+            };
+            let plan = net.plan(endpoint).ok_or_else(unbound)?;
             Ok(match key {
                 Some(key) => {
-                    plan.choose_by(operation, rma::way(Some(plan), key, operation, len), len)
+                    plan.choose_by(operation, rma::way(net, endpoint, key, operation, len), len)
                 }
-                None => plan.choose(operation, crate::Memory::User, len),
+                None => plan.choose(operation, Memory::User, len),
             })
         })
-    }
-
-    /// A put into a mapping.
-    #[inline(always)]
-    pub fn try_put(&self, endpoint: EndpointId, data: View<'_>, key: &Key, address: u64) -> bool {
-        self.visit(
-            #[inline(always)]
-            |engine| put::direct(&mut engine.state, endpoint.0, data, key, address),
-        ) == Some(true)
-    }
-
-    /// [`Guard::short_put`] in the fewest instructions, if it follows another to the same region.
-    #[inline(always)]
-    pub fn put_again(
-        &self,
-        endpoint: EndpointId,
-        data: View<'_>,
-        key: &Key,
-        address: u64,
-    ) -> Short {
-        self.send(
-            #[inline(always)]
-            |engine| put::again(engine, endpoint.0, data, key, address),
-        )
-    }
-
-    /// A put in one frame or one short work request.
-    #[inline(always)]
-    pub fn short_put(
-        &self,
-        endpoint: EndpointId,
-        data: View<'_>,
-        key: &Key,
-        address: u64,
-    ) -> Short {
-        self.send(
-            #[inline(always)]
-            |engine| put::short(engine, endpoint.0, data, key, address),
-        )
-    }
-
-    /// Writes at `address` of the key's region; then the target is told `notify`.
-    #[inline(always)]
-    pub fn put(
-        &self,
-        endpoint: EndpointId,
-        data: Buffer,
-        key: &Key,
-        address: u64,
-        notify: Option<u32>,
-    ) -> Started {
-        if notify.is_none()
-            && let Some(flat) = data.as_flat()
-            && self.try_put(endpoint, flat.view(), key, address)
-        {
-            return Started::done(data.len(), 0);
-        }
-        self.begin(|engine| put::begin(engine, endpoint.0, data, key, address, notify))
-    }
-
-    /// A get from a mapping.
-    #[inline(always)]
-    pub fn try_get(
-        &self,
-        endpoint: EndpointId,
-        into: ViewMut<'_>,
-        key: &Key,
-        address: u64,
-    ) -> bool {
-        self.visit(
-            #[inline(always)]
-            |engine| get::direct(&mut engine.state, endpoint.0, into, key, address),
-        ) == Some(true)
-    }
-
-    /// [`Guard::get`] and [`Guard::on_completion`] in one, for one range that is asked for at once.
-    ///
-    /// # Safety
-    /// As [`Guard::on_completion`].
-    #[inline(always)]
-    pub unsafe fn try_framed_get(
-        &self,
-        endpoint: EndpointId,
-        into: Buffer,
-        key: &Key,
-        address: u64,
-        hook: Hook,
-    ) -> Option<RequestId> {
-        self.enter(
-            #[inline(always)]
-            |engine| {
-                get::ask(engine, endpoint.0, into, key, address, || {
-                    Waiter::Hook(hook)
-                })
-            },
-        )?
-        .map(RequestId)
-    }
-
-    /// Reads from `address` of the key's region.
-    #[inline(always)]
-    pub fn get(&self, endpoint: EndpointId, into: Buffer, key: &Key, address: u64) -> Started {
-        if let Some(flat) = into.as_flat()
-            && self.try_get(endpoint, flat, key, address)
-        {
-            return Started::done(into.len(), 0);
-        }
-        self.begin(|engine| get::begin(engine, endpoint.0, into, key, address))
-    }
-
-    /// An atomic on a mapping. Returns the old value.
-    #[inline(always)]
-    pub fn try_atomic(
-        &self,
-        endpoint: EndpointId,
-        atomic: WordAtomic,
-        key: &Key,
-        address: u64,
-    ) -> Option<u64> {
-        self.visit(
-            #[inline(always)]
-            |engine| atomic::direct(&mut engine.state, endpoint.0, atomic, key, address),
-        )?
-    }
-
-    /// An atomic. With `reply`, which may be empty, the old value is stored there and is the
-    /// completion's value. Without, it is never pending: it may be done while still queued.
-    #[inline(always)]
-    pub fn atomic(
-        &self,
-        endpoint: EndpointId,
-        atomic: WordAtomic,
-        key: &Key,
-        address: u64,
-        reply: Option<Buffer>,
-    ) -> Started {
-        if reply.is_none_or(|reply| reply.is_empty())
-            && let Some(old) = self.try_atomic(endpoint, atomic, key, address)
-        {
-            return Started::done(atomic.width(), old);
-        }
-        self.begin(|engine| {
-            atomic::begin(engine, endpoint.0, Form::Word(atomic), key, address, reply)
-        })
-    }
-
-    /// A masked atomic, whose old value is stored in `reply`.
-    pub(crate) fn masked_atomic(
-        &self,
-        endpoint: EndpointId,
-        atomic: uct::Atomic,
-        key: &Key,
-        address: u64,
-        reply: Buffer,
-    ) -> Started {
-        self.begin(|engine| {
-            atomic::begin(
-                engine,
-                endpoint.0,
-                Form::Masked(Box::new(atomic)),
-                key,
-                address,
-                Some(reply),
-            )
-        })
-    }
-
-    /// A flush with nothing to wait for.
-    #[inline(always)]
-    pub fn try_flush(&self, endpoint: EndpointId) -> bool {
-        self.visit(|engine| flush::at_once(&engine.state, endpoint.0)) == Some(true)
-    }
-
-    /// Completes when the endpoint's earlier puts, gets and atomics have taken effect, and its
-    /// earlier messages have left or await their receive. It reports an access that was lost.
-    #[inline]
-    pub fn flush(&self, endpoint: EndpointId) -> Started {
-        self.begin(|engine| flush::endpoint(engine, endpoint.0))
-    }
-
-    /// Flushes every endpoint.
-    pub fn flush_all(&self) -> Started {
-        self.begin(flush::worker)
-    }
-
-    /// Orders the endpoint's later accesses behind its earlier ones.
-    pub fn fence(&self, endpoint: EndpointId) -> Result<()> {
-        self.try_enter(|engine| flush::fence_endpoint(engine, endpoint.0))
-    }
-
-    /// Fences every endpoint.
-    pub fn fence_all(&self) -> Result<()> {
-        self.try_enter(|engine| {
-            flush::fence_worker(engine);
-            Ok(())
-        })
-    }
-
-    /// The oldest notification, of all or from the peer and channel of one endpoint.
-    pub fn notification(&self, from: Option<EndpointId>) -> Result<Option<Notification>> {
-        self.try_enter(|engine| {
-            let taken = rma::take_notification(&mut engine.state, from.map(|id| id.0));
-            if let (Ok(None), Some(id)) = (&taken, from) {
-                connect::greet(engine, id.0);
-            }
-            taken
-        })
-    }
-
-    /// A tagged message in one frame. It is pending only if the lane gathered it, and never keeps `data`.
-    #[inline(always)]
-    pub fn try_tag_send(&self, endpoint: EndpointId, tag: u64, data: View<'_>) -> Option<Started> {
-        self.one_frame::<{ wire::TAG }>(endpoint, tag, data)
-    }
-
-    /// [`Guard::try_tag_send`] for a short frame, in the fewest instructions.
-    #[inline(always)]
-    pub fn short_tag_send(&self, endpoint: EndpointId, tag: u64, data: View<'_>) -> Short {
-        self.short(
-            endpoint,
-            Operation::Tag,
-            (wire::TAG, tag),
-            data,
-            data.len().wrapping_add(credit::OVERHEAD),
-        )
-    }
-
-    /// The same for [`Guard::try_am_send`].
-    #[inline(always)]
-    pub fn short_am_send(&self, endpoint: EndpointId, id: u16, data: View<'_>) -> Short {
-        self.short(
-            endpoint,
-            Operation::ActiveMessage,
-            (wire::AM, id.into()),
-            data,
-            0,
-        )
-    }
-
-    #[inline(always)]
-    fn short(
-        &self,
-        endpoint: EndpointId,
-        operation: Operation,
-        header: (u8, u64),
-        data: View<'_>,
-        cost: usize,
-    ) -> Short {
-        self.send(
-            #[inline(always)]
-            |engine| {
-                Some(send::short(
-                    engine, endpoint.0, operation, header, data, cost,
-                ))
-            },
-        )
-    }
-
-    /// The request of a send that was [`Short::Gathered`], which this must follow at once.
-    pub fn gathered(&self, endpoint: EndpointId, len: usize) -> Started {
-        self.begin(|engine| Ok(engine.left_as(Sent::Later, endpoint.0, len)))
-    }
-
-    /// Posts a receive that has no request yet, and says whether it could: not while a message waits.
-    /// `mailbox` names the request after [`Guard::firm_up`].
-    ///
-    /// # Safety
-    /// As [`Guard::on_completion`]. `into` and `mailbox` last until the receive ends.
-    #[inline(always)]
-    pub unsafe fn post_light(
-        &self,
-        tag: u64,
-        mask: u64,
-        into: ViewMut<'_>,
-        hook: Hook,
-        mailbox: &Mailbox,
-    ) -> bool {
-        self.visit(
-            #[inline(always)]
-            |engine| light::post(engine, into, tag, mask, hook, mailbox),
-        ) == Some(true)
-    }
-
-    /// Gives every [light](Guard::post_light) receive its request.
-    pub fn firm_up(&self) {
-        self.enter(|engine| light::firm_up(&mut engine.state));
-    }
-
-    /// [`Guard::tag_receive`] and [`Guard::on_completion`] in one, if no message waits.
-    ///
-    /// # Safety
-    /// As [`Guard::on_completion`].
-    #[inline(always)]
-    pub unsafe fn try_tag_receive(
-        &self,
-        tag: u64,
-        mask: u64,
-        into: Buffer,
-        hook: Hook,
-    ) -> Option<RequestId> {
-        self.visit(
-            #[inline(always)]
-            |engine| tag::post(engine, into, tag, mask, || Waiter::Hook(hook)),
-        )?
-        .map(RequestId)
-    }
-
-    /// Sends a tagged message. With `sync` it completes only once a receive has matched it.
-    #[inline(always)]
-    pub fn tag_send(&self, endpoint: EndpointId, tag: u64, data: Buffer, sync: bool) -> Started {
-        data.as_flat()
-            .filter(|_| !sync)
-            .and_then(|flat| self.try_tag_send(endpoint, tag, flat.view()))
-            .unwrap_or_else(|| {
-                let class = if sync { Class::SyncTag } else { Class::Tag };
-                self.begin(|engine| {
-                    send::begin(
-                        engine,
-                        endpoint.0,
-                        Message {
-                            class,
-                            word: tag,
-                            tail: Vec::new(),
-                        },
-                        data,
-                    )
-                })
-            })
-    }
-
-    /// Receives the oldest message whose tag equals `tag` under `mask`.
-    #[inline(always)]
-    pub fn tag_receive(&self, tag: u64, mask: u64, into: Buffer) -> Started {
-        match self.visit(
-            #[inline(always)]
-            |engine| tag::post(engine, into, tag, mask, || Waiter::Poll),
-        ) {
-            Some(Some(id)) => Started::Pending(RequestId(id)),
-            _ => self.begin(|engine| tag::receive(engine, into, tag, mask)),
-        }
-    }
-
-    /// The oldest waiting message that fits, with its tag and length. With `claim` only
-    /// [`Guard::receive_claimed`] can take it from then on.
-    pub fn tag_probe(&self, tag: u64, mask: u64, claim: bool) -> Option<(MessageId, u64, usize)> {
-        self.enter(|engine| {
-            let tags = &mut engine.state.tags;
-            let id = tags.find(tag, mask)?;
-            if claim {
-                tags.claim(id);
-            }
-            tags.get(id)
-                .map(|(tag, message)| (MessageId(id), tag, message.total()))
-        })?
-    }
-
-    /// Receives a claimed message.
-    pub fn receive_claimed(&self, message: MessageId, into: Buffer) -> Started {
-        self.begin(|engine| tag::receive_message(engine, message.0, into))
-    }
-
-    /// An active message in one frame, with no header and no reply endpoint. As [`Guard::try_tag_send`].
-    #[inline(always)]
-    pub fn try_am_send(&self, endpoint: EndpointId, id: u16, data: View<'_>) -> Option<Started> {
-        self.one_frame::<{ wire::AM }>(endpoint, id.into(), data)
-    }
-
-    /// Sends an active message. The header is copied.
-    #[inline(always)]
-    pub fn am_send(
-        &self,
-        endpoint: EndpointId,
-        id: u16,
-        header: &[u8],
-        data: Buffer,
-        reply: bool,
-        delivery: Delivery,
-    ) -> Started {
-        let plain = data
-            .as_flat()
-            .filter(|_| header.is_empty() && !reply && delivery != Delivery::Rendezvous);
-        plain
-            .and_then(|flat| self.try_am_send(endpoint, id, flat.view()))
-            .unwrap_or_else(|| {
-                self.begin(|engine| {
-                    am::begin(engine, endpoint.0, id, header, data, reply, delivery)
-                })
-            })
-    }
-
-    /// Fetches the data of an active message's envelope, in its handler or later.
-    pub fn am_receive(&self, envelope: &Envelope, into: Buffer) -> Started {
-        self.begin(|engine| am::receive(engine, envelope, into))
-    }
-
-    /// Stores bytes that are already here as a receive would, truncation included.
-    pub fn store(&self, bytes: &[u8], into: Buffer) -> Started {
-        self.begin(|engine| {
-            let mut request = Request::new(Op::Receiving, into);
-            request.expect(bytes.len());
-            request
-                .buffer
-                .write(0, bytes.into(), &mut engine.state.scratch)?;
-            Ok(Started::Done(request.outcome))
-        })
-    }
-
-    /// Lets the sender of an envelope complete without its data being fetched.
-    pub fn am_decline(&self, envelope: &Envelope) {
-        self.enter(|engine| {
-            rendezvous::let_go(&mut engine.state, envelope.pair, envelope.token);
-            engine.answer(envelope.pair);
-        });
-    }
-
-    /// Writes to the endpoint's stream.
-    pub fn stream_send(&self, endpoint: EndpointId, data: Buffer) -> Started {
-        self.begin(|engine| stream::send(engine, endpoint.0, data))
-    }
-
-    /// Reads from the endpoint's stream, until the buffer is full or nothing more is there and a
-    /// multiple of `unit` bytes has been read. A `unit` of the buffer's length waits for all.
-    pub fn stream_receive(&self, endpoint: EndpointId, into: Buffer, unit: usize) -> Started {
-        self.begin(|engine| stream::receive(engine, endpoint.0, into, unit))
-    }
-
-    /// The stream's next bytes without a copy, and the offset at which the unread ones start. Bytes
-    /// that are still at the sender are asked for, and come in a later call.
-    pub fn stream_take(&self, endpoint: EndpointId) -> Result<Option<(Vec<u8>, usize)>> {
-        self.try_enter(|engine| stream::take(engine, endpoint.0))
-    }
-
-    /// How many unread bytes the stream has. Past the worker's cap some may still be at the sender,
-    /// and a receive of those is pending for a round trip.
-    pub fn stream_waiting(&self, endpoint: EndpointId) -> usize {
-        self.enter(|engine| {
-            Some(
-                engine
-                    .state
-                    .endpoints
-                    .slots
-                    .get(endpoint.0)?
-                    .inbox
-                    .as_ref()?
-                    .waiting(),
-            )
-        })
-        .flatten()
-        .unwrap_or(0)
-    }
-
-    /// The next endpoint after `after`, in a fixed order, that has unread stream data.
-    pub fn next_readable(&self, after: Option<EndpointId>) -> Option<EndpointId> {
-        let from = after.map_or(0, |id| id.0.to_bits().saturating_add(1));
-        self.enter(|engine| {
-            engine
-                .state
-                .readable
-                .range(from..)
-                .next()
-                .map(|&bits| EndpointId(ucs::slab::Handle::from_bits(bits)))
-        })?
     }
 }

@@ -1,10 +1,12 @@
 //! The calls that make, describe and end endpoints and listeners.
 
 use super::{ConnectionHandler, EndpointId, Guard, ListenerId, Started};
-use crate::engine::endpoint::closed;
-use crate::engine::{connect, lifecycle, listen};
-use crate::{Address, ConnectionRequest};
+use crate::address::Address;
+use crate::net::closed;
+use crate::proto::cm::ConnectionRequest;
+use crate::worker::Core;
 use std::net::SocketAddr;
+use std::rc::Rc;
 use ucs::{Error, Result};
 use uct::WorkerId;
 
@@ -25,14 +27,12 @@ impl Guard<'_> {
     /// The next endpoint to a worker. It may be one that has already served as a reply endpoint.
     /// Each `channel` has a link of its own.
     pub fn connect(&self, address: &Address, channel: u16) -> Result<EndpointId> {
-        self.try_enter(|engine| connect::connect(engine, address, channel))
-            .map(EndpointId)
+        self.change(|core| core.net.connect(address, channel))
     }
 
     /// Two endpoints to this worker whose streams lead to each other. Closing one fails the other.
     pub fn connect_twins(&self) -> Result<[EndpointId; 2]> {
-        self.try_enter(listen::twins)
-            .map(|ends| ends.map(EndpointId))
+        self.change(|core| core.connections.twins(&mut core.net))
     }
 
     /// An endpoint to whoever accepts at the first of `targets` that answers. A refusal fails it later.
@@ -42,8 +42,12 @@ impl Guard<'_> {
         source: Option<SocketAddr>,
         client_id: u64,
     ) -> Result<EndpointId> {
-        self.try_enter(|engine| listen::dial(engine, targets, source, client_id))
-            .map(EndpointId)
+        self.change(|core| {
+            // A sleeper must arm again, for the dial's deadline.
+            core.sleep.interrupt();
+            core.connections
+                .dial(&mut core.net, targets, source, client_id)
+        })
     }
 
     /// Listens, and returns the address that was bound. Without a handler, clients wait for
@@ -53,37 +57,37 @@ impl Guard<'_> {
         address: SocketAddr,
         handler: Option<ConnectionHandler>,
     ) -> Result<(ListenerId, SocketAddr)> {
-        let (id, bound) = self.try_enter(|engine| listen::listen(engine, address))?;
+        let (id, bound) = self.ask(|core| core.connections.listen(&core.net, address))?;
+        let handler = handler.map(|handler| (id, Rc::new(handler.into())));
         self.worker
             .handlers
             .connections
             .borrow_mut()
-            .extend(handler.map(|handler| (id, Some(handler))));
-        Ok((ListenerId(id), bound))
+            .extend(handler);
+        Ok((id, bound))
     }
 
     /// Stops listening, and rejects the clients that have not been handed out.
     pub fn unlisten(&self, listener: ListenerId) {
         if !self.worker.is_inherited() {
-            self.enter(|engine| listen::unlisten(engine, listener.0));
+            self.enter(|core| core.connections.unlisten(listener));
         }
         let _handler = self
             .worker
             .handlers
             .connections
             .borrow_mut()
-            .remove(&listener.0);
+            .remove(&listener);
     }
 
     /// The client that has waited longest.
     pub fn next_connection(&self, listener: ListenerId) -> Result<Option<ConnectionRequest>> {
-        self.try_enter(|engine| engine.doors.next_request(listener.0))
+        self.ask(|core| core.connections.next_request(listener))
     }
 
     /// Accepts a client of any worker's listener.
     pub fn accept(&self, request: ConnectionRequest) -> Result<EndpointId> {
-        self.try_enter(|engine| listen::accept(engine, request))
-            .map(EndpointId)
+        self.change(|core| request.accept(&mut core.net))
     }
 
     /// Closes an endpoint once its requests have ended and what it sent has left this host.
@@ -91,74 +95,56 @@ impl Guard<'_> {
     /// an access was lost.
     pub fn close(&self, endpoint: EndpointId, force: bool) -> Started {
         if self.worker.is_inherited() {
-            return Started::done(0, 0);
+            return Started::DONE;
         }
-        let started = self.try_enter(|engine| lifecycle::close(engine, endpoint.0, force));
-        let _handler = self.worker.handlers.errors.borrow_mut().remove(&endpoint.0);
-        self.forget_removed();
-        started.into()
+        // Dropping the handler may make progress, which must not end the close before it has a cell.
+        self.drop_error_handler(endpoint);
+        self.request(|core| core.close(endpoint, force))
     }
 
     /// Keeps a reply endpoint until [`Guard::release`]. One that nobody keeps lasts until its other
     /// end and 64 more of that peer's have closed, or the peer fails; its error handler runs then.
     pub fn retain(&self, endpoint: EndpointId) {
-        self.enter(|engine| {
-            engine
-                .state
-                .endpoints
-                .slots
-                .get_mut(endpoint.0)
-                .map(|endpoint| endpoint.users += 1)
-        });
+        self.enter(|core| core.net.retain_endpoint(endpoint));
     }
 
     /// Undoes one [`Guard::retain`].
     pub fn release(&self, endpoint: EndpointId) {
-        self.enter(|engine| lifecycle::release(&mut engine.state, endpoint.0));
+        self.tell(|core| core.net.release_endpoint(endpoint));
     }
 
     /// Its state.
-    pub fn endpoint_info(&self, endpoint: EndpointId) -> Result<EndpointInfo> {
-        self.try_enter(|engine| {
-            let endpoint = engine
-                .state
-                .endpoints
-                .slots
-                .get(endpoint.0)
-                .ok_or_else(closed)?;
+    pub fn endpoint_info(&self, id: EndpointId) -> Result<EndpointInfo> {
+        self.ask(|Core { net, .. }| {
+            let endpoint = net.endpoints.get(id).ok_or_else(closed)?;
             Ok(EndpointInfo {
-                lane: endpoint.lane.map(|lane| engine.state.plans[lane].name),
-                peer: endpoint.peer,
-                sockets: endpoint.sockets.as_deref().copied(),
-                failure: endpoint.failure.clone(),
+                lane: net.plan(id).map(|plan| plan.name),
+                peer: endpoint.about.peer.map(|(worker, _)| worker),
+                sockets: endpoint.about.sockets.as_deref().copied(),
+                failure: endpoint.failure().cloned(),
             })
         })
     }
 
     /// A word that the caller keeps with the endpoint; zero at first.
     #[inline]
-    pub fn user_data(&self, endpoint: EndpointId) -> usize {
-        self.enter(|engine| {
-            engine
-                .state
+    pub fn user_data(&self, id: EndpointId) -> usize {
+        let read = |core: &mut Core| {
+            core.net
                 .endpoints
-                .slots
-                .get(endpoint.0)
-                .map(|endpoint| endpoint.user_data)
-        })
-        .flatten()
-        .unwrap_or(0)
+                .get(id)
+                .map(|endpoint| endpoint.about.user_data)
+        };
+        self.visit(read).flatten().unwrap_or(0)
     }
 
     /// Sets that word.
-    pub fn set_user_data(&self, endpoint: EndpointId, data: usize) {
-        self.enter(|engine| {
-            engine
-                .state
+    pub fn set_user_data(&self, id: EndpointId, data: usize) {
+        self.visit(|core| {
+            core.net
                 .endpoints
-                .slots
-                .get_mut(endpoint.0)
-                .map(|endpoint| endpoint.user_data = data)
+                .get_mut(id)
+                .map(|endpoint| endpoint.about.user_data = data)
         });
     }
 }

@@ -1,0 +1,90 @@
+//! The one place that registers memory with RDMA devices, and the regions that it may use instead.
+//!
+//! There is no cache, since nothing would tell it that memory was unmapped.
+
+use super::buffer::Buffer;
+use super::table::RegionTable;
+use crate::plan::LanePlan;
+use std::sync::{Arc, Once};
+use ucs::Result;
+use ucs::memory::Rights;
+use uct::{Domain, Registration};
+
+/// What the workers and regions of one context share.
+pub(crate) struct Registrar {
+    pub regions: RegionTable,
+    domain: Option<Arc<dyn Domain>>,
+}
+
+impl Registrar {
+    pub fn new(domain: Option<Arc<dyn Domain>>) -> Self {
+        let regions = RegionTable::default();
+        Self { regions, domain }
+    }
+
+    /// Whether the devices of `domain` reach what this registers.
+    pub fn serves(&self, domain: &Arc<dyn Domain>) -> bool {
+        self.domain
+            .as_ref()
+            .is_some_and(|ours| Arc::ptr_eq(ours, domain))
+    }
+
+    /// Opens a region to the devices, if there are any, and says whether they may write it.
+    ///
+    /// # Safety
+    /// The memory stays valid until the registration is dropped.
+    pub unsafe fn region(
+        &self,
+        start: *mut u8,
+        len: usize,
+        mut rights: Rights,
+        atomics: bool,
+    ) -> Result<Option<(Arc<dyn Registration>, bool)>> {
+        let Some(domain) = self.domain.as_ref().filter(|_| len > 0) else {
+            return Ok(None);
+        };
+        let read_only = !rights.intersects(Rights::WRITE | Rights::ATOMIC);
+        rights.set(Rights::ATOMIC, atomics);
+        let register = |writable| {
+            // SAFETY: the caller keeps the memory for as long as the registration.
+            let done = unsafe { domain.register(start, len, writable, rights) };
+            done.map(|done| Some((done.into(), writable)))
+        };
+        register(true).or_else(|cause| {
+            if read_only {
+                register(false)
+            } else {
+                Err(cause)
+            }
+        })
+    }
+
+    /// A registration that holds a request's buffer: its region's, or for a large one a new one.
+    /// The request drops it before it completes.
+    pub fn buffer(
+        &self,
+        plan: &LanePlan,
+        buffer: &Buffer,
+        writable: bool,
+        remote: Rights,
+    ) -> Option<Arc<dyn Registration>> {
+        let bytes = buffer
+            .as_flat()
+            .filter(|bytes| plan.native && !bytes.is_empty())?;
+        self.regions.covering(bytes, writable, remote).or_else(|| {
+            let domain = self
+                .domain
+                .as_ref()
+                .filter(|_| bytes.len() >= plan.register_from)?;
+            // SAFETY: the buffer lasts until its request completes, and peers may only read.
+            let done = unsafe { domain.register(bytes.as_ptr(), bytes.len(), writable, remote) };
+            let warn = |cause: &ucs::Error| {
+                static ONCE: Once = Once::new();
+                ONCE.call_once(|| {
+                    tracing::warn!("a buffer is copied instead of registered: {cause}")
+                });
+            };
+            done.inspect_err(warn).ok().map(Arc::from)
+        })
+    }
+}

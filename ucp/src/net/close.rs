@@ -1,0 +1,299 @@
+//! How endpoints and peers end: by a close, by a failure, or because nobody wants them any more.
+//!
+//! Every path here ends each affected request once, and frees what the endpoint or peer held.
+
+use super::peer::Peers;
+use super::{LISTENED, Net, Notice, closed};
+use crate::memory::buffer::Buffer;
+use crate::request::{EndpointId, Op, PeerId, Request, RequestId};
+use crate::wire::{self, Frame};
+use std::collections::VecDeque;
+use ucs::{Error, ErrorKind, Result};
+
+/// The closes that no longer wait for a request.
+#[derive(Default)]
+pub(super) struct Closes {
+    /// Closing endpoints whose last request has just ended.
+    drained: Vec<EndpointId>,
+    /// The peers with closes that wait for their link to deliver, which no event announces.
+    undelivered: VecDeque<PeerId>,
+}
+
+impl Closes {
+    /// Zero unless one needs a turn.
+    #[inline(always)]
+    pub fn work(&self) -> usize {
+        self.drained.len() | self.undelivered.len()
+    }
+}
+
+impl Net {
+    /// Closes an endpoint, after all its requests have ended and what it sent has left this host.
+    /// With a cause it is forced: that ends them now, and waits for nothing but this side's device.
+    /// It may follow a close that is under way, which then ends too.
+    pub fn close(&mut self, endpoint: EndpointId, force: Option<&Error>) -> Result<RequestId> {
+        let forced = force.is_some();
+        if !forced {
+            self.endpoints.unclosed(endpoint)?;
+            self.flush_unheard(endpoint, false)?;
+        }
+        let closing = self.endpoints.get_mut(endpoint).ok_or_else(closed)?;
+        self.requests.reserve()?;
+        let id = self
+            .requests
+            .insert(|| Request::new(Op::Close { endpoint, forced }, Buffer::EMPTY));
+        closing.close(id);
+        match force {
+            Some(cause) => self.fail_endpoint(endpoint, cause),
+            None => self.review(endpoint),
+        }
+        Ok(id)
+    }
+
+    /// Refuses new operations, and books the error handler if this is the first failure.
+    fn mark_failed(&mut self, id: EndpointId, cause: &Error) {
+        if self
+            .endpoints
+            .get_mut(id)
+            .is_some_and(|endpoint| endpoint.fail(cause))
+        {
+            self.announce_failure(id);
+        }
+    }
+
+    /// Books the error handler, if the endpoint has failed and is not being closed.
+    pub fn announce_failure(&mut self, id: EndpointId) {
+        let endpoint = self.endpoints.get(id);
+        if endpoint.is_some_and(|endpoint| endpoint.failure().is_some() && !endpoint.is_closing()) {
+            self.retain_endpoint(id);
+            self.notices.push_back(Notice::Failed(id));
+        }
+    }
+
+    fn requests_of(&self, id: EndpointId) -> Vec<RequestId> {
+        let list = self.endpoints.get(id).map(|endpoint| endpoint.requests);
+        self.endpoints
+            .request_links
+            .iter(list.unwrap_or_default())
+            .map(RequestId)
+            .collect()
+    }
+
+    /// Fails an endpoint and all its requests. What its stream has received stays readable.
+    #[cold]
+    pub fn fail_endpoint(&mut self, id: EndpointId, cause: &Error) {
+        self.mark_failed(id, cause);
+        if let Some(endpoint) = self
+            .endpoints
+            .get(id)
+            .filter(|endpoint| endpoint.peer() == PeerId::NONE)
+        {
+            let number = endpoint.number();
+            self.endpoints.dialling.remove(&number);
+        }
+        for request in self.requests_of(id) {
+            self.abort(request, cause.clone());
+        }
+        self.say_goodbye(id);
+        self.review(id);
+    }
+
+    fn say_goodbye(&mut self, id: EndpointId) {
+        // A peer that never got a frame is not connected just to say goodbye.
+        if let Some(endpoint) = self.endpoints.get_mut(id)
+            && let Some(peer) = self.peers.get(endpoint.peer())
+            && (peer.spoken || endpoint.handshake.hello_sent || endpoint.number() & LISTENED != 0)
+            && !std::mem::replace(&mut endpoint.handshake.close_sent, true)
+        {
+            self.peers.tell(
+                endpoint.peer(),
+                Frame::Close {
+                    endpoint: endpoint.opposite(),
+                },
+            );
+        }
+    }
+
+    /// Keeps an endpoint that was made on arrival until [`Net::release_endpoint`].
+    pub fn retain_endpoint(&mut self, id: EndpointId) {
+        if let Some(endpoint) = self.endpoints.get_mut(id) {
+            endpoint.holders.users += 1;
+        }
+    }
+
+    pub fn release_endpoint(&mut self, id: EndpointId) {
+        if let Some(endpoint) = self.endpoints.get_mut(id) {
+            endpoint.holders.users = endpoint.holders.users.saturating_sub(1);
+            self.review(id);
+        }
+    }
+
+    /// Lets an endpoint with no requests go, if it is closing or nobody can want it any more.
+    pub(super) fn review(&mut self, id: EndpointId) {
+        let Some(endpoint) = self
+            .endpoints
+            .get(id)
+            .filter(|endpoint| endpoint.requests.is_empty())
+        else {
+            return;
+        };
+        let (holders, peer) = (&endpoint.holders, self.peers.get(endpoint.peer()));
+        let claimable = peer.is_some_and(|peer| peer.pairing.is_claimable(endpoint.number()));
+        let failed = endpoint.failure().is_some();
+        match () {
+            _ if endpoint.is_closing() => self.closes.drained.push(id),
+            _ if holders.owned || holders.users > 0 => {}
+            _ if !failed && (!holders.retired || (holders.unread && claimable)) => {}
+            // Whoever was given it as a reply endpoint hears of its end first.
+            _ if !failed && holders.exposed => {
+                self.mark_failed(id, &wire::failure(ErrorKind::PeerFailed))
+            }
+            _ => self.remove(id),
+        }
+    }
+
+    fn remove(&mut self, id: EndpointId) {
+        let Some(endpoint) = self.endpoints.slots.remove(id.0) else {
+            return;
+        };
+        if !endpoint.is_closing() || endpoint.peer() == PeerId::NONE {
+            self.notices.push_back(Notice::Gone(id));
+        }
+        if let Some(pairing) = self
+            .peers
+            .get_mut(endpoint.peer())
+            .map(|peer| &mut peer.pairing)
+        {
+            pairing.endpoints.remove(&endpoint.number());
+            if endpoint.is_closed_by_peer() {
+                pairing.note_closed(endpoint.number());
+            }
+        }
+    }
+
+    /// Removes a closing endpoint, and completes its closes. An access that was lost is the concern
+    /// of a graceful one, even if a force has lost it.
+    fn conclude(&mut self, id: EndpointId) -> usize {
+        // A worker's flush may have joined it since it drained.
+        let Some(endpoint) = self
+            .endpoints
+            .get_mut(id)
+            .filter(|endpoint| endpoint.requests.is_empty())
+        else {
+            return 0;
+        };
+        let (closes, mut lost) = (endpoint.closes().to_vec(), endpoint.order.take_fault());
+        self.say_goodbye(id);
+        self.remove(id);
+        for close in closes {
+            if let Some(Request {
+                op: Op::Close { forced: false, .. },
+                outcome,
+                ..
+            }) = self.requests.active(close)
+            {
+                outcome.error = outcome.error.take().or(lost.take());
+            }
+            self.release(close);
+        }
+        1
+    }
+
+    /// Finishes the closes that can, and returns how many. Of the links that have yet to deliver it
+    /// asks one, or `all`.
+    pub fn finish_closes(&mut self, all: bool) -> usize {
+        let mut count = 0;
+        while let Some(id) = self.closes.drained.pop() {
+            let working = self
+                .endpoints
+                .get(id)
+                .filter(|endpoint| endpoint.failure().is_none());
+            let peer_id = working.map_or(PeerId::NONE, |endpoint| endpoint.peer());
+            match self.peers.get_mut(peer_id) {
+                Some(peer) if !self.lanes[peer.lane].is_delivered(peer.link) => {
+                    self.closes
+                        .undelivered
+                        .extend(peer.closing.is_empty().then_some(peer_id));
+                    peer.closing.push(id);
+                }
+                _ => count += self.conclude(id),
+            }
+        }
+        for _ in 0..self
+            .closes
+            .undelivered
+            .len()
+            .min(if all { usize::MAX } else { 1 })
+        {
+            let id = self.closes.undelivered.pop_front().unwrap_or_default();
+            let Some(peer) = self.peers.get_mut(id) else {
+                continue;
+            };
+            while peer
+                .closing
+                .pop_if(|forced| self.endpoints.get(*forced).is_none())
+                .is_some()
+            {}
+            if peer.closing.is_empty() || self.lanes[peer.lane].is_delivered(peer.link) {
+                let closing = std::mem::take(&mut peer.closing);
+                count += closing
+                    .into_iter()
+                    .map(|id| self.conclude(id))
+                    .sum::<usize>();
+            } else {
+                self.closes.undelivered.push_back(id);
+            }
+        }
+        count
+    }
+
+    /// Whether a close waits for something that no event announces.
+    pub fn awaits_delivery(&self) -> bool {
+        !self.closes.undelivered.is_empty()
+    }
+
+    /// Ends the links of a peer that has failed, and then its endpoints and requests.
+    pub fn tear_down(&mut self, id: PeerId, cause: &Error) {
+        for (lane, link) in self.peers.links(id) {
+            self.lanes[lane].disconnect(link);
+            self.peers.link_down((lane, link));
+        }
+        let Some(peer) = self.peers.slots.remove(id.0) else {
+            return;
+        };
+        tracing::debug!("worker {} is gone: {cause}", peer.worker);
+        self.peers.gathering -= usize::from(peer.gathered);
+        self.budget.forget(&peer.credit);
+        let endpoints = peer.pairing.endpoints.values().copied();
+        let mut requests: Vec<_> = self
+            .peers
+            .request_links
+            .iter(peer.requests)
+            .map(RequestId)
+            .collect();
+        // The endpoints fail first, so that nothing below takes a lost access for a done one.
+        for endpoint in endpoints.clone() {
+            self.mark_failed(endpoint, cause);
+            requests.extend(self.requests_of(endpoint));
+        }
+        requests
+            .into_iter()
+            .for_each(|request| self.end(request, cause));
+        endpoints.for_each(|endpoint| self.review(endpoint));
+    }
+
+    /// Drops the lanes, and fails every endpoint and request.
+    pub fn shut_down(&mut self, cause: &Error) {
+        self.lanes = Box::default();
+        self.peers = Peers::new(0);
+        for (_, endpoint) in self.endpoints.slots.iter_mut() {
+            endpoint.fail(cause);
+        }
+        self.requests
+            .all()
+            .into_iter()
+            .for_each(|request| self.end(request, cause));
+        self.finish_closes(true);
+        self.notices.clear();
+    }
+}

@@ -1,0 +1,156 @@
+//! Bounds the memory that unreceived messages take.
+//!
+//! Tagged messages and stream data travel at once only against credit from their receiver, who
+//! grants it while it is under its cap. A sender with too little asks; if it is refused, it sends
+//! envelopes, which need none.
+
+use super::{Control, Net};
+use crate::request::PeerId;
+use crate::wire::{self, Frame, Verdict};
+use ucs::{Result, error};
+
+/// What every peer starts with, beyond the cap.
+const INITIAL: usize = 128 << 10;
+const WINDOW: std::ops::RangeInclusive<usize> = 32 << 10..=8 << 20;
+/// What the bookkeeping of one waiting message is counted as.
+pub(crate) const OVERHEAD: usize = 256;
+
+/// Both directions of one peer.
+pub(super) struct Credit {
+    /// What this side may still send.
+    pub left: usize,
+    /// Whether it has asked for more, and awaits the answer.
+    pub asked: bool,
+    /// Whether the answer was no. That holds until the peer's queues are empty.
+    pub refused: bool,
+    /// What the peer may still send, and the level at which it gets more unasked.
+    allowed: usize,
+    refill_below: usize,
+    /// How much of the budget the last grant set aside.
+    promised: usize,
+}
+
+impl Default for Credit {
+    fn default() -> Self {
+        Self {
+            left: INITIAL,
+            asked: false,
+            refused: false,
+            allowed: INITIAL,
+            refill_below: INITIAL * 3 / 4,
+            promised: 0,
+        }
+    }
+}
+
+/// A worker's cap, and what counts against it.
+pub(crate) struct Budget {
+    cap: usize,
+    held: usize,
+    promised: usize,
+}
+
+impl Budget {
+    pub fn new(cap: usize) -> Self {
+        Self {
+            cap,
+            held: 0,
+            promised: 0,
+        }
+    }
+
+    pub fn held(&self) -> usize {
+        self.held
+    }
+
+    #[inline(always)]
+    pub fn hold(&mut self, bytes: usize) {
+        self.held += bytes;
+    }
+
+    #[inline(always)]
+    pub fn free(&mut self, bytes: usize) {
+        self.held -= bytes;
+    }
+
+    pub(super) fn forget(&mut self, credit: &Credit) {
+        self.promised -= credit.promised;
+    }
+
+    /// Bounds what no credit covers: dropping its sender is better than dropping it silently.
+    pub fn check_uncredited(&self, held: usize, what: &str) -> Result<()> {
+        if held > self.cap.max(1 << 20) {
+            return Err(error!(Exhausted, "{what} exceed UCX_MAX_UNEXPECTED"));
+        }
+        Ok(())
+    }
+}
+
+impl Net {
+    /// Charges a peer for what it has sent.
+    #[inline(always)]
+    pub fn charge(&mut self, id: PeerId, cost: usize) -> Result<()> {
+        match self.peers.get_mut(id).map(|peer| &mut peer.credit) {
+            Some(credit) if credit.allowed >= credit.refill_below.saturating_add(cost) => {
+                credit.allowed -= cost;
+                Ok(())
+            }
+            _ => self.charge_and_refill(id, cost),
+        }
+    }
+
+    #[cold]
+    fn charge_and_refill(&mut self, id: PeerId, cost: usize) -> Result<()> {
+        let credit = self.peers.get_mut(id).map(|peer| &mut peer.credit);
+        let Some(credit) = credit.filter(|credit| credit.allowed >= cost) else {
+            return Err(wire::violation("more than its credit"));
+        };
+        (credit.allowed, credit.refill_below) = (credit.allowed - cost, 0);
+        // The amount is worked out in its turn, when what the peer sent has been stored.
+        self.peers.post(id, Control::Refill);
+        Ok(())
+    }
+
+    /// Tops the peer's credit up as far as the budget goes. `need` is what it asked for, if it did.
+    pub fn grant(&mut self, id: PeerId, need: Option<usize>) {
+        let (budget, peers) = (&mut self.budget, self.peers.count().max(1));
+        let Some(credit) = self.peers.get_mut(id).map(|peer| &mut peer.credit) else {
+            return;
+        };
+        // Small windows keep idle peers from holding the whole budget.
+        let window = (budget.cap / 16 / peers).clamp(*WINDOW.start(), *WINDOW.end());
+        budget.forget(credit);
+        // A pooled vector may be twice as large as its message, so a promise counts double.
+        let free = (budget.cap.saturating_sub(budget.held) / 2).saturating_sub(budget.promised);
+        let wanted = need.filter(|&need| need <= free).unwrap_or(0).max(window);
+        let goal = wanted.min(free).max(credit.allowed);
+        let amount = goal - credit.allowed;
+        (credit.allowed, credit.promised) = (goal, goal.min(free));
+        credit.refill_below = if amount > 0 { goal / 2 } else { 0 };
+        budget.promised += credit.promised;
+        let verdict = match need {
+            None if amount == 0 => return,
+            None => Verdict::Unasked,
+            Some(need) if need <= goal => Verdict::Enough,
+            Some(_) => Verdict::Refused,
+        };
+        self.peers.tell(id, Frame::Grant { amount, verdict });
+    }
+
+    /// Asks for `cost`, unless a question is under way.
+    pub(super) fn ask(&mut self, id: PeerId, cost: usize) {
+        if let Some(peer) = self.peers.get_mut(id)
+            && !std::mem::replace(&mut peer.credit.asked, true)
+        {
+            self.peers.tell(id, Frame::WantCredit { cost });
+        }
+    }
+
+    pub fn granted(&mut self, id: PeerId, amount: usize, verdict: Verdict) {
+        if let Some(credit) = self.peers.make_ready(id).map(|peer| &mut peer.credit) {
+            credit.left = credit.left.saturating_add(amount);
+            credit.refused = verdict == Verdict::Refused;
+            credit.asked &= verdict == Verdict::Unasked;
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! What an endpoint knows of its accesses: which may not have taken effect, and whether one was lost.
+
+use crate::request::{Flush, Listener, Op, Request};
+use ucs::{Error, ErrorKind};
+
+#[derive(Default)]
+pub(crate) struct Order {
+    /// Whether puts or atomics have gone in frames since the last flush.
+    unconfirmed: bool,
+    /// How many gets, atomics and flushes await their answer in frames.
+    awaited: usize,
+    /// How many operations it has given to a device, and how many of those are known to be done.
+    device_posts: u64,
+    device_flushed: u64,
+    /// An access was lost; the next flush says so.
+    fault: Option<Error>,
+}
+
+impl Order {
+    /// An access has gone in a frame that gets no answer.
+    #[inline(always)]
+    pub fn sent_unconfirmed(&mut self) {
+        self.unconfirmed = true;
+    }
+
+    #[inline(always)]
+    pub fn posted_to_device(&mut self) {
+        self.device_posts += 1;
+    }
+
+    /// Has a request wait for its answer in frames, where a flush will wait behind it.
+    #[inline(always)]
+    pub fn await_answer(&mut self, request: &mut Request) {
+        self.awaited += 1;
+        request.awaited = true;
+        request.holds += 1;
+    }
+
+    /// Whether a flush has to ask the peer.
+    #[inline(always)]
+    pub(super) fn has_frames(&self) -> bool {
+        self.unconfirmed || self.awaited > 0
+    }
+
+    /// Whether an access that went later in frames could still take effect first.
+    #[inline(always)]
+    pub(super) fn can_be_overtaken(&self) -> bool {
+        self.awaited > 0 || self.on_device().is_some()
+    }
+
+    /// How many operations a device has been given, if some may not be done.
+    #[inline(always)]
+    pub(super) fn on_device(&self) -> Option<u64> {
+        Some(self.device_posts).filter(|&posts| posts != self.device_flushed)
+    }
+
+    /// A flush has asked the peer.
+    pub(super) fn asked(&mut self, flush: &mut Request) {
+        self.unconfirmed = false;
+        self.await_answer(flush);
+    }
+
+    pub(super) fn lose(&mut self, cause: &Error) {
+        self.fault.get_or_insert_with(|| cause.clone());
+    }
+
+    #[inline(always)]
+    pub(super) fn has_fault(&self) -> bool {
+        self.fault.is_some()
+    }
+
+    pub(super) fn take_fault(&mut self) -> Option<Error> {
+        self.fault.take()
+    }
+
+    /// The endpoint has failed, and so has whatever nobody has confirmed.
+    pub(super) fn fail(&mut self, cause: &Error) {
+        if self.unconfirmed || self.on_device().is_some() {
+            self.lose(cause);
+        }
+    }
+
+    /// One of its requests is finishing. A lost access is reported once, to somebody who listens.
+    #[inline(always)]
+    pub(super) fn finish(&mut self, request: &mut Request, endpoint_failed: bool) {
+        self.awaited -= usize::from(request.awaited);
+        match (&request.op, &request.outcome.error) {
+            (&Op::Flush(flush), _) => self.finish_flush(flush, request, endpoint_failed),
+            (op, Some(lost)) if request.listener == Listener::Nobody => {
+                let access = matches!(op, Op::Put { .. } | Op::Get { .. } | Op::Atomic { .. });
+                if (access || request.awaited) && lost.kind() != ErrorKind::Canceled {
+                    self.lose(lost);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn finish_flush(&mut self, flush: Flush, request: &mut Request, endpoint_failed: bool) {
+        super::flush::drain_stores();
+        let (heard, error) = (
+            request.listener != Listener::Nobody,
+            &mut request.outcome.error,
+        );
+        match &error {
+            None => self.device_flushed = self.device_flushed.max(flush.device_posts),
+            Some(_) if !endpoint_failed => self.unconfirmed |= flush.unanswered,
+            Some(cause) if !heard && flush.unanswered => self.lose(cause),
+            Some(_) => {}
+        }
+        if heard && (error.is_none() || endpoint_failed) {
+            *error = self.fault.take().or(error.take());
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! What a protocol gets for one step: the way out to its peer, and nothing else of the worker.
+
+use super::peer::Peer;
+use super::send::send;
+use super::{Endpoint, Wait};
+use crate::counters::Counters;
+use crate::memory::{buffer::Scratch, pool::BytePool, registrar::Registrar};
+use crate::plan::{LanePlan, Protocol};
+use crate::request::{Request, RequestId};
+use crate::wire::Frame;
+use std::sync::Arc;
+use ucs::memory::SharedFile;
+use ucs::{Result, View, ViewMut, error};
+use uct::{Atomic, Lane, MemoryKey, Sent, Target, Token};
+
+/// What one step of a request came to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Step {
+    /// A fragment went, and more follow.
+    More,
+    /// All of it has been handed over; the next request may go.
+    Issued,
+    /// As `Issued`, but the next request must wait for its completion.
+    Barrier,
+    /// The lane is full.
+    NoRoom,
+    /// Nothing went, and other endpoints may go meanwhile.
+    Waits(Wait),
+}
+
+/// What any step or arrival may use.
+pub(crate) struct Tools {
+    pub registrar: Arc<Registrar>,
+    pub counters: Counters,
+    pub pool: BytePool,
+    pub scratch: Scratch,
+}
+
+impl Tools {
+    /// Notes that `len` more bytes of a request have moved, as one fragment.
+    #[inline]
+    pub fn moved(&mut self, request: &mut Request, len: usize) {
+        if let Some((operation, protocol)) = request.tally.kind {
+            self.counters.fragment(operation, protocol);
+        }
+        request.started = true;
+        request.moved += len;
+    }
+}
+
+/// One step of the first request in an endpoint's queue.
+pub(crate) struct Turn<'a> {
+    pub out: Outlet<'a>,
+    pub tools: &'a mut Tools,
+    pub endpoint: &'a mut Endpoint,
+    pub request: &'a mut Request,
+    pub id: RequestId,
+}
+
+/// The link to one peer. Calls that may find no room say whether they found it.
+pub(crate) struct Outlet<'a> {
+    pub(super) lane: &'a mut dyn Lane,
+    pub(super) peer: &'a mut Peer,
+    pub(super) gathering: &'a mut usize,
+    pub plan: &'a LanePlan,
+}
+
+#[inline(always)]
+fn taken(sent: Sent) -> Result<bool> {
+    match sent {
+        Sent::Done | Sent::Later => Ok(true),
+        Sent::NoRoom => Ok(false),
+        Sent::Invalid => Err(error!(
+            Io,
+            "the lane refused an operation within its stated limits"
+        )),
+    }
+}
+
+impl Peer {
+    /// Notes what the lane has made of a frame.
+    #[inline(always)]
+    pub(super) fn note(&mut self, sent: Sent, gathering: &mut usize) -> Sent {
+        self.spoken = true;
+        if sent == Sent::Later && !std::mem::replace(&mut self.gathered, true) {
+            *gathering += 1;
+        }
+        sent
+    }
+}
+
+impl Outlet<'_> {
+    #[inline(always)]
+    fn copy(&mut self, may_be_short: bool, frame: Frame, body: View<'_>) -> Result<bool> {
+        let more_words = usize::from(frame.header().count.saturating_sub(1));
+        let room = self.plan.caps.send.short;
+        let short = may_be_short && room > 0 && body.len() + 8 * more_words <= room;
+        let sent = send(self.lane, self.peer.link, short, frame, body);
+        taken(self.peer.note(sent, self.gathering))
+    }
+
+    /// Sends a control frame in the cheapest way.
+    #[inline(always)]
+    pub fn control(&mut self, frame: Frame, body: View<'_>) -> Result<bool> {
+        self.copy(true, frame, body)
+    }
+
+    /// Sends `body`, or by zcopy its start, and returns how much; `None` if there was no room.
+    #[inline(always)]
+    pub fn data(
+        &mut self,
+        protocol: Protocol,
+        frame: Frame,
+        body: View<'_>,
+    ) -> Result<Option<usize>> {
+        if protocol != Protocol::Zcopy || body.is_empty() {
+            let sent = self.copy(protocol == Protocol::Short, frame, body)?;
+            return Ok(sent.then_some(body.len()));
+        }
+        let (sent, len) = self.lane.send_zcopy(self.peer.link, &frame.header(), body);
+        Ok(taken(self.peer.note(sent, self.gathering))?.then_some(len.min(body.len())))
+    }
+
+    /// Hands the peer a region's file. If the lane cannot, the peer goes on using frames.
+    pub fn file(&mut self, region: u64, file: &SharedFile) -> bool {
+        self.lane.send_file(self.peer.link, region, file) != Sent::NoRoom
+    }
+
+    /// Keeps a request incomplete until the frames sent so far need no further call to arrive.
+    #[inline]
+    pub fn hold_until_written(&mut self, id: RequestId, request: &mut Request) {
+        if self.peer.gathered {
+            request.holds += 1;
+            self.peer.unwritten.push(id);
+        }
+    }
+
+    /// The credit that is left, and whether the peer has refused more.
+    #[inline]
+    pub fn credit(&self) -> (usize, bool) {
+        (self.peer.credit.left, self.peer.credit.refused)
+    }
+
+    /// Spends credit that is left.
+    #[inline]
+    pub fn spend(&mut self, cost: usize) {
+        self.peer.credit.left -= cost;
+    }
+
+    /// The request whose message is under way in fragments.
+    pub fn fragmenting(&mut self) -> &mut Option<RequestId> {
+        &mut self.peer.turns.fragmenting
+    }
+
+    pub fn rails(&self) -> usize {
+        self.lane.rails(self.peer.link)
+    }
+
+    /// A place in the peer's registered memory.
+    pub fn target(&self, rail: usize, address: u64, key: MemoryKey) -> Target {
+        let link = self.peer.link;
+        Target {
+            link,
+            rail,
+            address,
+            key,
+        }
+    }
+
+    /// A device's put that is `short`, or through the lane's buffers.
+    pub fn put_copy(
+        &mut self,
+        short: bool,
+        to: &Target,
+        data: View<'_>,
+        notify: Option<u32>,
+    ) -> Result<bool> {
+        taken(match short {
+            true => self.lane.put_short(to, data, notify),
+            false => self.lane.put_bcopy(to, data, notify),
+        })
+    }
+
+    /// A device's get, whose bytes come with its completion.
+    pub fn get_copy(&mut self, from: &Target, len: usize, token: Token) -> Result<bool> {
+        taken(self.lane.get_bcopy(from, len, token))
+    }
+
+    /// A device's put from `bytes`, with its notification; or else its get into them.
+    ///
+    /// # Safety
+    /// The bytes lie in the registration of `key`, until `token` completes or the link is gone.
+    pub unsafe fn zcopy(
+        &mut self,
+        put: Option<Option<u32>>,
+        at: &Target,
+        (bytes, key): (ViewMut<'_>, MemoryKey),
+        token: Token,
+    ) -> Result<bool> {
+        // SAFETY: our caller keeps the registered bytes for as long as the lane may touch them.
+        taken(unsafe {
+            match put {
+                Some(notify) => self.lane.put_zcopy(at, bytes.view(), key, notify, token),
+                None => self.lane.get_zcopy(at, bytes, key, token),
+            }
+        })
+    }
+
+    pub fn atomic(&mut self, at: &Target, atomic: &Atomic, token: Token) -> Result<bool> {
+        taken(self.lane.atomic(at, atomic, token))
+    }
+
+    /// Flushes the device's operations, and says whether `token` will complete; `None` if there was no room.
+    pub(super) fn flush(&mut self, token: Token) -> Result<Option<bool>> {
+        let sent = self.lane.flush(self.peer.link, token);
+        Ok(taken(sent)?.then_some(sent == Sent::Later))
+    }
+}

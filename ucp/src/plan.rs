@@ -1,0 +1,348 @@
+//! Chooses a protocol by size. The thresholds are worked out once per lane, from its capabilities
+//! and the settings.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+use ucs::Settings;
+use uct::{Caps, Features};
+
+/// The most that is gathered or packed at once. What a zcopy frame leaves of it is staged again.
+pub(crate) const MOST_STAGED: usize = 128 << 10;
+
+macro_rules! named {
+    ($(#[$doc:meta])* $type:ident { $($(#[$each:meta])* $variant:ident = $name:literal,)+ }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum $type { $($(#[$each])* $variant,)+ }
+
+        impl $type {
+            /// Every one.
+            pub const ALL: &[Self] = &[$(Self::$variant),+];
+        }
+
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self { $(Self::$variant => $name,)+ })
+            }
+        }
+    };
+}
+
+named! {
+    /// A kind of operation.
+    Operation {
+        /// A write to a peer's region.
+        Put = "put",
+        /// A read from a peer's region.
+        Get = "get",
+        /// A 32- or 64-bit atomic.
+        Atomic = "atomic",
+        /// A masked atomic of 8, 16 or 32 bytes.
+        MaskedAtomic = "masked atomic",
+        /// A tagged message.
+        Tag = "tag",
+        /// An active message.
+        ActiveMessage = "am",
+        /// A write to a stream.
+        Stream = "stream",
+    }
+}
+
+named! {
+    /// How an operation travels.
+    Protocol {
+        /// Inside the lane's own descriptor, or as a direct store.
+        Short = "short",
+        /// Copied through the lane's buffers, or straight into a mapping.
+        Bcopy = "bcopy",
+        /// From and into the user's memory.
+        Zcopy = "zcopy",
+        /// Only an envelope travels until the message is received.
+        Rendezvous = "rendezvous",
+        /// An atomic by the initiator's CPU, on a mapping.
+        Direct = "direct",
+        /// An atomic by the owner's CPU, on receiving a message.
+        Message = "message",
+        /// An atomic by the owner's RDMA device.
+        Device = "device",
+    }
+}
+
+named! {
+    /// Whose memory a region is.
+    Memory {
+        /// Allocated by rucx. Peers on the same host map it.
+        Library = "library",
+        /// The user's own. Only its owner, or the owner's device, touches it.
+        User = "user",
+    }
+}
+
+/// Whether a message waits for its receive.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Delivery {
+    /// By its size and `UCX_RNDV_THRESH`.
+    #[default]
+    Auto,
+    /// It travels at once.
+    Eager,
+    /// Only an envelope travels until the receiver asks for the data.
+    Rendezvous,
+}
+
+/// What an operation of some size will use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Choice {
+    /// The lane's name.
+    pub lane: &'static str,
+    /// The protocol.
+    pub protocol: Protocol,
+    /// The most bytes in one fragment.
+    pub fragment: usize,
+}
+
+/// How an access reaches a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Way {
+    Mapped,
+    Device,
+    Frames,
+}
+
+/// Where short ends and zcopy begins.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ranges {
+    pub short_below: usize,
+    pub zcopy_from: usize,
+}
+
+impl Ranges {
+    /// Stores of up to this size need no call.
+    const DIRECT_SHORT: usize = 32;
+    const DIRECT_ZCOPY: usize = 8 << 10;
+
+    fn new(settings: &Settings, short: usize, zcopy_from: Option<usize>) -> Self {
+        let zcopy_from = zcopy_from.map_or(usize::MAX, |auto| {
+            settings.zcopy_thresh.unwrap_or(auto).max(1)
+        });
+        let short_below = if short == 0 { 0 } else { short + 1 };
+        Self {
+            short_below: short_below
+                .min(settings.bcopy_thresh.unwrap_or(usize::MAX))
+                .min(zcopy_from),
+            zcopy_from,
+        }
+    }
+
+    /// For a put into a mapping, whatever the lane.
+    pub fn mapped(settings: &Settings) -> Self {
+        Self::new(settings, Self::DIRECT_SHORT, Some(Self::DIRECT_ZCOPY))
+    }
+
+    /// The same for a get, which has no short form.
+    #[inline]
+    pub fn for_get(self) -> Self {
+        Self {
+            short_below: 0,
+            ..self
+        }
+    }
+
+    #[inline]
+    pub fn pick(&self, len: usize) -> Protocol {
+        if len < self.short_below {
+            Protocol::Short
+        } else if len < self.zcopy_from {
+            Protocol::Bcopy
+        } else {
+            Protocol::Zcopy
+        }
+    }
+}
+
+/// The sizes that travel whole in one frame, which is not zcopy. The default takes none.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Whole {
+    pub short_below: usize,
+    pub below: usize,
+}
+
+/// One open lane of a worker: what it can do, and which protocol each size takes on it.
+#[derive(Clone, Debug)]
+pub struct LanePlan {
+    pub(crate) name: &'static str,
+    pub(crate) caps: Caps,
+    /// Whether its devices reach the memory that the context registers.
+    pub(crate) native: bool,
+    pub(crate) mapped: Ranges,
+    pub(crate) device: Ranges,
+    pub(crate) framed_put: Ranges,
+    pub(crate) message: Ranges,
+    pub(crate) rendezvous_from: usize,
+    pub(crate) register_from: usize,
+}
+
+impl LanePlan {
+    pub(crate) fn new(name: &'static str, caps: Caps, native: bool, settings: &Settings) -> Self {
+        let zcopy = |limit: usize| (limit > 0).then_some(caps.zcopy_from);
+        let framed = |extra_words: usize| {
+            Ranges::new(
+                settings,
+                caps.send.short.saturating_sub(8 * extra_words),
+                zcopy(caps.send.zcopy),
+            )
+        };
+        Self {
+            name,
+            native: native && caps.put.bcopy > 0 && caps.get.bcopy > 0,
+            mapped: Ranges::mapped(settings),
+            device: Ranges::new(
+                settings,
+                caps.put.short,
+                zcopy(caps.put.zcopy.min(caps.get.zcopy)),
+            ),
+            framed_put: framed(2),
+            message: framed(0),
+            rendezvous_from: settings.rndv_thresh.unwrap_or(caps.rendezvous_from).max(1),
+            register_from: settings
+                .register_thresh
+                .min(settings.zcopy_thresh.unwrap_or(usize::MAX)),
+            caps,
+        }
+    }
+
+    /// The lane's name.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// Its limits and abilities.
+    pub fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    pub(crate) fn maps_memory(&self) -> bool {
+        self.caps.features.contains(Features::SHARED_MEMORY)
+    }
+
+    /// The most that one frame carries of a transfer of `total` bytes.
+    #[inline]
+    pub(crate) fn frame_size(&self, protocol: Protocol, total: usize) -> usize {
+        let send = &self.caps.send;
+        match protocol {
+            Protocol::Short => total,
+            Protocol::Zcopy => send.zcopy,
+            // Whole cache lines, which also keeps the elements of a user's datatype whole.
+            _ if self.caps.pipeline == 0 => send.bcopy & !63,
+            _ => ((total.div_ceil(2))
+                .max(self.caps.pipeline)
+                .next_multiple_of(64))
+            .min(send.bcopy & !63),
+        }
+    }
+
+    /// How the bytes of a get or a rendezvous come back in frames.
+    pub(crate) fn reply_protocol(&self, len: usize) -> Protocol {
+        self.message.for_get().pick(len)
+    }
+
+    /// The protocol and frame size for the answer to a get or a pull of `total` bytes.
+    #[inline]
+    pub(crate) fn answer(&self, zcopy: bool, total: usize) -> (Protocol, usize) {
+        let protocol = match zcopy && self.caps.send.zcopy > 0 {
+            true => Protocol::Zcopy,
+            false if total <= self.caps.send.short => Protocol::Short,
+            false => Protocol::Bcopy,
+        };
+        (protocol, self.frame_size(protocol, total))
+    }
+
+    /// The sizes of `ranges` below `limit` that go in one frame.
+    fn whole(&self, ranges: Ranges, limit: usize) -> Whole {
+        let frame = self.frame_size(Protocol::Bcopy, 0).min(MOST_STAGED);
+        let below = (frame + 1).min(ranges.zcopy_from).min(limit);
+        let short_below = ranges.short_below.min(below);
+        Whole { short_below, below }
+    }
+
+    pub(crate) fn whole_message(&self) -> Whole {
+        self.whole(self.message, self.rendezvous_from)
+    }
+
+    pub(crate) fn whole_put(&self) -> Whole {
+        self.whole(self.framed_put, usize::MAX)
+    }
+
+    pub(crate) fn choose_by(&self, operation: Operation, way: Way, len: usize) -> Choice {
+        let get = operation == Operation::Get;
+        let sized = |ranges: Ranges| if get { ranges.for_get() } else { ranges }.pick(len);
+        let framed = |protocol| (protocol, self.frame_size(protocol, len));
+        let (protocol, fragment) = match (operation, way) {
+            (Operation::Put | Operation::Get, Way::Mapped) => (sized(self.mapped), len),
+            (Operation::Put | Operation::Get, Way::Device) => {
+                let limits = if get { self.caps.get } else { self.caps.put };
+                match sized(self.device) {
+                    Protocol::Short => (Protocol::Short, len),
+                    Protocol::Zcopy if len >= self.register_from => (Protocol::Zcopy, limits.zcopy),
+                    _ => (Protocol::Bcopy, limits.bcopy),
+                }
+            }
+            (Operation::Put | Operation::Get, Way::Frames) => framed(sized(self.framed_put)),
+            (Operation::Atomic | Operation::MaskedAtomic, Way::Device) => (Protocol::Device, len),
+            (Operation::Atomic | Operation::MaskedAtomic, Way::Mapped) if len <= 8 => {
+                (Protocol::Direct, len)
+            }
+            (Operation::Atomic | Operation::MaskedAtomic, _) => (Protocol::Message, len),
+            (Operation::Tag | Operation::ActiveMessage, _) if len >= self.rendezvous_from => (
+                Protocol::Rendezvous,
+                self.frame_size(self.reply_protocol(len), len),
+            ),
+            _ => framed(self.message.pick(len)),
+        };
+        Choice {
+            lane: self.name,
+            protocol,
+            fragment,
+        }
+    }
+
+    /// What `operation` on `len` bytes of an unregistered buffer uses. `memory` is the kind of the
+    /// peer's region, and atomics are those of a `cpu` region.
+    pub fn choose(&self, operation: Operation, memory: Memory, len: usize) -> Choice {
+        let way = match operation {
+            _ if memory == Memory::Library && self.maps_memory() => Way::Mapped,
+            Operation::Put | Operation::Get if self.native => Way::Device,
+            _ => Way::Frames,
+        };
+        self.choose_by(operation, way, len)
+    }
+
+    /// The sizes that each protocol of `operation` takes, from 0 to `usize::MAX`.
+    pub fn ranges(
+        &self,
+        operation: Operation,
+        memory: Memory,
+    ) -> Vec<(RangeInclusive<usize>, Protocol)> {
+        let mut starts = vec![0, 9, self.rendezvous_from, self.register_from];
+        for ranges in [self.mapped, self.device, self.framed_put, self.message] {
+            starts.extend([ranges.short_below, ranges.zcopy_from]);
+        }
+        starts.retain(|&start| start != usize::MAX);
+        starts.sort_unstable();
+        let protocol = |len| self.choose(operation, memory, len).protocol;
+        starts.dedup_by_key(|start| protocol(*start));
+        let ends = starts
+            .iter()
+            .skip(1)
+            .map(|next| next - 1)
+            .chain([usize::MAX]);
+        starts
+            .iter()
+            .zip(ends)
+            .map(|(&start, end)| (start..=end, protocol(start)))
+            .collect()
+    }
+}

@@ -1,0 +1,244 @@
+//! Active messages. Each is copied out of its lane into one queue, since handlers run outside the core.
+
+mod label;
+mod message;
+pub(crate) mod send;
+
+pub use label::MAX_AM_HEADER;
+pub use message::ActiveMessage;
+
+use crate::memory::buffer::{Buffer, append};
+use crate::net::{Net, OVERHEAD};
+use crate::request::{EndpointId, PeerId};
+use crate::transfer::eager::Reassembly;
+use crate::transfer::rendezvous::Envelope;
+use crate::wire;
+use foldhash::HashMap;
+use label::Label;
+use std::collections::VecDeque;
+use ucs::slab::{Handle, Slab};
+use ucs::{Result, View, ViewMut};
+use uct::Incoming;
+
+/// The active messages that have come to a worker, and whose handlers have not run.
+#[derive(Default)]
+pub(crate) struct Arrivals {
+    queue: VecDeque<ActiveMessage>,
+    /// How many have come so far.
+    count: u64,
+    fragments: Reassembly<(u64, Vec<u8>)>,
+    /// Those whose data is being fetched.
+    fetching: Slab<ActiveMessage>,
+    /// By id, those that came before their handler, and what they all weigh.
+    parked: HashMap<u16, Vec<ActiveMessage>>,
+    parked_bytes: usize,
+}
+
+fn weight(message: &ActiveMessage) -> usize {
+    OVERHEAD + message.heap.capacity()
+}
+
+impl Arrivals {
+    /// How many are due.
+    #[inline(always)]
+    pub fn due(&self) -> usize {
+        self.queue.len()
+    }
+
+    /// Tells those that have come so far from later ones.
+    #[inline(always)]
+    pub fn mark(&self) -> u64 {
+        self.count
+    }
+
+    /// The oldest, if it came before `mark`.
+    #[inline(always)]
+    pub fn next_before(&mut self, mark: u64) -> Option<ActiveMessage> {
+        self.queue.front().filter(|first| first.serial < mark)?;
+        self.queue.pop_front()
+    }
+
+    /// A message that is all in one frame.
+    #[inline(always)]
+    pub fn arrive(
+        &mut self,
+        net: &mut Net,
+        peer: PeerId,
+        label: u64,
+        body: View<'_>,
+    ) -> Result<()> {
+        if body.len() <= ActiveMessage::INLINE {
+            return self.push(net, peer, label, Vec::new(), body);
+        }
+        self.arrive_large(net, peer, label, body)
+    }
+
+    #[inline(never)]
+    fn arrive_large(
+        &mut self,
+        net: &mut Net,
+        peer: PeerId,
+        label: u64,
+        body: View<'_>,
+    ) -> Result<()> {
+        let mut bytes = net.tools.pool.take(body.len())?;
+        body.append_to(&mut bytes);
+        self.push(net, peer, label, bytes, View::EMPTY)
+    }
+
+    #[inline(always)]
+    fn push(
+        &mut self,
+        net: &mut Net,
+        peer: PeerId,
+        label: u64,
+        heap: Vec<u8>,
+        inline: View<'_>,
+    ) -> Result<()> {
+        self.queue.push_back(ActiveMessage {
+            inline: [0; ActiveMessage::INLINE],
+            inline_len: inline.len(),
+            heap,
+            label: Label(label),
+            peer,
+            reply: EndpointId::NONE,
+            serial: self.count,
+        });
+        self.count += 1;
+        let Some(message) = self.queue.back_mut() else {
+            return Ok(());
+        };
+        ViewMut::from(&mut message.inline[..]).copy_from(inline);
+        if message.is_bare() || examine(net, message) {
+            return Ok(());
+        }
+        self.queue.pop_back();
+        Err(wire::violation("a damaged active message"))
+    }
+
+    /// The start of a message in fragments, unless this is a further piece of that frame.
+    pub fn arrive_first(
+        &mut self,
+        net: &mut Net,
+        peer: PeerId,
+        label: u64,
+        total: usize,
+    ) -> Result<()> {
+        if self.fragments.place(peer).is_none() {
+            self.fragments
+                .begin(peer, (label, net.tools.pool.take(total)?), total);
+        }
+        Ok(())
+    }
+
+    /// The next bytes of the message under way.
+    pub fn arrive_more(
+        &mut self,
+        net: &mut Net,
+        peer: PeerId,
+        body: &mut impl Incoming,
+    ) -> Result<()> {
+        let whole = self
+            .fragments
+            .feed(peer, body, |(_, bytes), body| _ = append(bytes, body))?;
+        whole.map_or(Ok(()), |(label, bytes)| {
+            self.push(net, peer, label, bytes, View::EMPTY)
+        })
+    }
+
+    /// The message under way will not be finished.
+    pub fn abort(&mut self, peer: PeerId) {
+        self.fragments.abort(peer);
+    }
+
+    /// Makes room for the data of a rendezvous, for a handler that takes only whole messages. The
+    /// buffer lasts until [`Arrivals::fetched`].
+    pub fn make_room(
+        &mut self,
+        net: &mut Net,
+        mut message: ActiveMessage,
+    ) -> Option<(Handle, Envelope, Buffer)> {
+        let envelope = message.envelope()?;
+        let room = net.tools.pool.take(envelope.len + message.header().len());
+        let Ok(mut bytes) = room.map_err(|cause| net.peers.expel(message.peer, cause)) else {
+            retire(net, &mut message);
+            return None;
+        };
+        bytes.resize(envelope.len, 0);
+        bytes.extend_from_slice(message.header());
+        net.tools
+            .pool
+            .give(std::mem::replace(&mut message.heap, bytes));
+        message.label.0 &= !Label::RENDEZVOUS;
+        // SAFETY: the bytes are on the heap, where they stay until the fetching has ended.
+        let room = unsafe { Buffer::flat(message.heap.as_mut_ptr(), envelope.len) };
+        Some((self.fetching.insert(message), envelope, room))
+    }
+
+    /// The message whose fetching has ended, if well. One that its sender gave up was never sent.
+    pub fn fetched(&mut self, net: &mut Net, id: Handle, well: bool) -> Option<ActiveMessage> {
+        let mut message = self.fetching.remove(id)?;
+        if !well {
+            retire(net, &mut message);
+        }
+        well.then_some(message)
+    }
+
+    /// Keeps a message until its id has a handler.
+    #[cold]
+    pub fn park(&mut self, net: &mut Net, mut message: ActiveMessage) {
+        if self.parked_bytes == 0 {
+            tracing::debug!(
+                "an active message waits for a handler of id {}",
+                message.id()
+            );
+        }
+        if let Err(cause) = net
+            .budget
+            .check_uncredited(self.parked_bytes, "active messages that have no handler")
+        {
+            net.peers.expel(message.peer, cause);
+            return retire(net, &mut message);
+        }
+        net.budget.hold(weight(&message));
+        self.parked_bytes += weight(&message);
+        self.parked.entry(message.id()).or_default().push(message);
+    }
+
+    /// Makes the messages that have waited for this id the next ones.
+    pub fn unpark(&mut self, net: &mut Net, id: u16) {
+        for message in self
+            .parked
+            .remove(&id)
+            .unwrap_or_default()
+            .into_iter()
+            .rev()
+        {
+            net.budget.free(weight(&message));
+            self.parked_bytes -= weight(&message);
+            self.queue.push_front(message);
+        }
+    }
+}
+
+/// Takes note of a message's envelope and reply endpoint, and says whether it makes sense.
+#[inline(never)]
+fn examine(net: &mut Net, message: &mut ActiveMessage) -> bool {
+    let (label, envelope) = (message.label, message.envelope());
+    if label.header_len() > message.bytes().len() || label.is_rendezvous() != envelope.is_some() {
+        return false;
+    }
+    envelope.inspect(|envelope| envelope.note(net));
+    if let Some(number) = label.reply() {
+        message.reply = net.reply_endpoint(message.peer, number);
+    }
+    true
+}
+
+/// Frees what a message holds.
+pub(crate) fn retire(net: &mut Net, message: &mut ActiveMessage) {
+    net.tools.pool.give(std::mem::take(&mut message.heap));
+    if let Some(reply) = message.reply() {
+        net.release_endpoint(reply);
+    }
+}

@@ -1,0 +1,269 @@
+//! Atomics. On a `cpu` region a CPU performs them: this one on a mapping, else the owner's, on a
+//! frame. On a `device` region only the owner's NIC does, through a compare-and-swap loop for what
+//! it lacks.
+
+use super::{Initiator, Place};
+use crate::memory::atomic::{AnyAtomic, AtomicOp, WordAtomic};
+use crate::memory::buffer::Buffer;
+use crate::net::{Net, Step, Turn};
+use crate::plan::{LanePlan, Operation, Protocol};
+use crate::request::{EndpointId, Op, Path, PeerId, Remote, Request, RequestId};
+use crate::transfer::device::FETCHED;
+use crate::wire::{self, Frame};
+use ucs::memory::Rights;
+use ucs::{Result, View, error};
+use uct::{Atomic, Features, Incoming, Token, Wide};
+
+/// The channels of the peers that are made only for their devices' atomics, one for each width.
+const FIRST_RESERVED_CHANNEL: u32 = u32::MAX - 15;
+
+fn operation(atomic: &AnyAtomic) -> Operation {
+    match atomic {
+        AnyAtomic::Word(_) => Operation::Atomic,
+        AnyAtomic::Masked(_) => Operation::MaskedAtomic,
+    }
+}
+
+/// Stores the old value of an atomic of `width` bytes, as far as it fits.
+#[inline(always)]
+pub(crate) fn store(reply: &Buffer, old: Wide, width: usize) {
+    match (reply.as_flat(), width) {
+        (Some(to), 4) => to.copy_from((old[0] as u32).to_ne_bytes()[..].into()),
+        (Some(to), _) => to
+            .take(width)
+            .copy_from(old.map(u64::to_ne_bytes).as_flattened().into()),
+        (None, _) => 0,
+    };
+}
+
+/// An atomic on a mapping, if that applies. Returns the old value.
+#[inline(always)]
+pub(crate) fn mapped(net: &mut Net, atomic: WordAtomic, at: Place<'_>) -> Option<u64> {
+    let width = atomic.width();
+    let word = at.key.direct(at.address, width, Rights::ATOMIC)?;
+    (at.address & (width as u64 - 1) == 0 && net.is_direct(at.endpoint)).then_some(())?;
+    net.tools
+        .counters
+        .immediate(Operation::Atomic, Protocol::Direct, width);
+    // SAFETY: the word is mapped, and a mapping is aligned as the owner's address is.
+    Some(unsafe { atomic.perform(word.as_ptr()) })
+}
+
+impl Initiator {
+    /// Checks an atomic and finds its path.
+    pub fn locate_atomic(
+        &mut self,
+        net: &mut Net,
+        atomic: &AnyAtomic,
+        at: Place<'_>,
+    ) -> Result<Remote> {
+        let (width, address) = (atomic.width(), at.address);
+        if !matches!((atomic, width), (AnyAtomic::Word(_), _) | (_, 8 | 16 | 32)) {
+            return Err(error!(
+                InvalidInput,
+                "a masked atomic has 8, 16 or 32 bytes, not {width}"
+            ));
+        }
+        if !address.is_multiple_of(width as u64) {
+            return Err(error!(
+                Misaligned,
+                "the address {address:#x} of an atomic of {width} bytes is not a multiple of {width}"
+            ));
+        }
+        self.locate(net, at, operation(atomic), width)
+    }
+
+    /// With `reply`, the old value is the outcome's, and is stored there as far as it fits.
+    pub fn atomic(
+        &mut self,
+        net: &mut Net,
+        atomic: AnyAtomic,
+        at: Place<'_>,
+        reply: Option<Buffer>,
+    ) -> Result<RequestId> {
+        let (remote, width, mut peer) = (
+            self.locate_atomic(net, &atomic, at)?,
+            atomic.width(),
+            PeerId::NONE,
+        );
+        if let Path::Device(_) = remote.path {
+            // A device has only 64-bit atomics, so a narrower one rewrites the word around it.
+            at.key
+                .check(at.address & !7, width.max(8), Rights::ATOMIC)?;
+            peer = device_peer(
+                net,
+                at.endpoint,
+                matches!(atomic, AnyAtomic::Masked(_)).then_some(width),
+            )?;
+        }
+        let op = Op::Atomic {
+            remote,
+            atomic,
+            fetch: reply.is_some(),
+            seen: 0,
+        };
+        let mut request = Request::new(op, reply.unwrap_or(Buffer::EMPTY));
+        (request.peer, request.outcome.length) = (peer, width);
+        net.submit(at.endpoint, || request, step)
+    }
+}
+
+/// A second peer for the same worker, unless the device of the endpoint's own lane can do it.
+fn device_peer(net: &mut Net, endpoint: EndpointId, masked: Option<usize>) -> Result<PeerId> {
+    let able = |plan: &LanePlan| match masked {
+        Some(width) => plan.native && plan.caps.masked_widths & width != 0,
+        None => plan.native && plan.caps.features.contains(Features::ATOMICS),
+    };
+    if !net.plans().iter().any(able) {
+        let what = masked.map_or("atomics".into(), |width| {
+            format!("masked atomics of {width} bytes")
+        });
+        return Err(error!(
+            Unsupported,
+            "the region's atomics belong to its device, but no lane here has proved that it does {what}; use a cpu region"
+        ));
+    }
+    let own = net.endpoints.usable(endpoint)?.peer();
+    if net.peer_plan(own).is_some_and(able) {
+        return Ok(PeerId::NONE);
+    }
+    let Some(address) = net.peers.get(own).and_then(|peer| peer.address.clone()) else {
+        return Err(error!(
+            Unsupported,
+            "device atomics need the peer's address: connect to it, or flush a dialled endpoint, first"
+        ));
+    };
+    net.reach(
+        &address,
+        FIRST_RESERVED_CHANNEL + masked.unwrap_or(0) as u32 / 8,
+        able,
+    )
+}
+
+fn fetch(request: &mut Request, old: Wide) {
+    request.outcome.value = old[0];
+    store(&request.buffer, old, request.outcome.length);
+}
+
+/// What a device is asked for, and whether that is a turn of a loop. `seen` is the word as last seen.
+fn for_device(atomic: &AnyAtomic, address: u64, seen: u64) -> (Atomic, bool) {
+    let swap = |compare, swap| Atomic::CompareSwap { compare, swap };
+    match atomic {
+        AnyAtomic::Masked(masked) => (**masked, false),
+        AnyAtomic::Word(word) => match (word.op, word.wide) {
+            (Some(AtomicOp::Add), true) => (Atomic::Add(word.operand), false),
+            (None, true) => (swap(word.compare, word.operand), false),
+            _ => (swap(seen, word.within(seen, address).0), true),
+        },
+    }
+}
+
+pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
+    let Turn {
+        out,
+        tools,
+        endpoint,
+        request,
+        id,
+    } = turn;
+    let Op::Atomic {
+        ref remote,
+        ref atomic,
+        fetch: fetches,
+        seen,
+    } = request.op
+    else {
+        return Ok(Step::Issued);
+    };
+    let (operation, mut step) = (operation(atomic), Step::Issued);
+    let protocol = match remote.path {
+        Path::Mapped { start, .. } => {
+            // SAFETY: the word was checked and is kept mapped; only 8 bytes or fewer come this way.
+            let old = unsafe { atomic.perform(start) };
+            fetch(request, old);
+            Protocol::Direct
+        }
+        Path::Device(key) => {
+            let (asked, looping) = for_device(atomic, remote.address, seen);
+            let target = out.target(0, remote.address & !7, key);
+            if !out.atomic(&target, &asked, Token(id.token(), FETCHED))? {
+                return Ok(Step::NoRoom);
+            }
+            request.holds += 1;
+            // A flush of the endpoint's own link would cover neither a loop nor another peer.
+            match looping || request.peer != endpoint.peer() {
+                true => step = Step::Barrier,
+                false => endpoint.order.posted_to_device(),
+            }
+            Protocol::Device
+        }
+        Path::Frames => {
+            let (form, operands, count) =
+                wire::atomic::encode(atomic, fetches, endpoint.opposite());
+            let (region, address, operands) =
+                (remote.region, remote.address, wire::encode(operands));
+            if 8 * count > out.plan.caps.send.bcopy {
+                return Err(error!(
+                    Unsupported,
+                    "the lane's frames are too small for this atomic"
+                ));
+            }
+            let frame = Frame::Atomic {
+                region,
+                address,
+                form,
+                token: id.token(),
+            };
+            if !out.control(frame, operands[..count].as_flattened().into())? {
+                return Ok(Step::NoRoom);
+            }
+            match fetches {
+                true => endpoint.order.await_answer(request),
+                false => endpoint.order.sent_unconfirmed(),
+            }
+            Protocol::Message
+        }
+    };
+    request.tally.kind = Some((operation, protocol));
+    tools.moved(request, 0);
+    Ok(step)
+}
+
+/// The owner's worker has sent the old value.
+pub(crate) fn answered(net: &mut Net, id: RequestId, body: &mut impl Incoming) {
+    let mut old = [0; 32];
+    body.read((&mut old[..]).into());
+    body.discard();
+    if let Some(request) = net.requests.active(id) {
+        fetch(request, wire::decode(old[..].into()));
+        request.op = Op::Waiting;
+    }
+    net.release(id);
+}
+
+/// A device has fetched the old value.
+pub(crate) fn fetched(net: &mut Net, id: RequestId, old: View<'_>) {
+    let Some(request) = net.requests.active(id) else {
+        return;
+    };
+    let mut old = wire::decode::<4>(old).map(u64::to_le);
+    if let Op::Atomic {
+        remote,
+        atomic,
+        seen,
+        ..
+    } = &mut request.op
+        && let (AnyAtomic::Word(word), (_, true)) =
+            (&*atomic, for_device(atomic, remote.address, 0))
+    {
+        let (wanted, value) = word.within(old[0], remote.address);
+        // The loop ends when the swap happened, or when it would have changed nothing.
+        if old[0] != std::mem::replace(seen, old[0]) && old[0] != wanted {
+            let owner = request.endpoint;
+            return net.repeat(owner, id);
+        }
+        old[0] = value;
+    }
+    fetch(request, old);
+    net.release(id);
+}

@@ -1,0 +1,81 @@
+//! Get: a copy out of a mapping, a device's read, or one frame that the owner's worker answers in fragments.
+
+use super::{Initiator, Place};
+use crate::memory::buffer::Buffer;
+use crate::net::{Net, Step, Turn};
+use crate::plan::{Operation, Protocol};
+use crate::request::{Op, Path, Request, RequestId};
+use crate::transfer::device;
+use crate::wire::{Ask, Frame};
+use std::sync::atomic::{Ordering, fence};
+use ucs::memory::Rights;
+use ucs::{Result, View, ViewMut};
+
+impl Initiator {
+    /// A get from a mapping, if that applies: a bounds check and a copy.
+    #[inline(always)]
+    pub fn get_mapped(&self, net: &mut Net, into: ViewMut<'_>, at: Place<'_>) -> Option<()> {
+        let from = at.key.direct(at.address, into.len(), Rights::READ)?.view();
+        net.is_direct(at.endpoint).then_some(())?;
+        let counters = &mut net.tools.counters;
+        match into.len() < self.mapped.zcopy_from {
+            true => counters.immediate(Operation::Get, Protocol::Bcopy, into.copy_from(from)),
+            false => counters.immediate(Operation::Get, Protocol::Zcopy, into.stream_from(from)),
+        }
+        // A get that has completed comes before the accesses that follow it.
+        fence(Ordering::Acquire);
+        Some(())
+    }
+
+    #[inline(always)]
+    pub fn get(&mut self, net: &mut Net, into: Buffer, at: Place<'_>) -> Result<RequestId> {
+        let remote = self.locate_bytes(net, at, Operation::Get, &into)?;
+        net.submit(at.endpoint, || Request::new(Op::Get { remote }, into), step)
+    }
+}
+
+#[inline(always)]
+pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
+    let Turn {
+        out,
+        tools,
+        endpoint,
+        request,
+        id,
+    } = turn;
+    let (Op::Get { remote }, len) = (&request.op, request.until) else {
+        return Ok(Step::Issued);
+    };
+    if let Path::Device(_) = remote.path {
+        return device::step_access(turn);
+    } else if let Some(from) = remote.mapped(len) {
+        request.tally.kind = Some((Operation::Get, out.plan.mapped.for_get().pick(len)));
+        request.buffer.write(0, from.view(), &mut tools.scratch)?;
+        tools.moved(request, len);
+        fence(Ordering::Acquire);
+        return Ok(Step::Issued);
+    }
+    let (region, address, protocol) = (remote.region, remote.address, out.plan.reply_protocol(len));
+    request.tally.kind = Some((Operation::Get, protocol));
+    if len > 0 {
+        let ask = Ask {
+            len,
+            zcopy: protocol == Protocol::Zcopy,
+            last: false,
+        };
+        if !out.control(
+            Frame::Get {
+                region,
+                address,
+                ask,
+                token: id.token(),
+            },
+            View::EMPTY,
+        )? {
+            return Ok(Step::NoRoom);
+        }
+        request.op = Op::Receiving;
+        endpoint.order.await_answer(request);
+    }
+    Ok(Step::Issued)
+}

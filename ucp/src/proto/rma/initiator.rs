@@ -1,0 +1,197 @@
+//! The initiator's side of all accesses: keys, the way to their regions, and what each peer has been told.
+
+use super::Place;
+use crate::memory::buffer::Buffer;
+use crate::memory::key::{Description, Key, Mapped};
+use crate::net::{Net, PerPeer};
+use crate::plan::{LanePlan, Operation, Ranges, Way};
+use crate::request::{EndpointId, Path, PeerId, Remote};
+use crate::wire::{self, Frame};
+use foldhash::HashMap;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Once, OnceLock, Weak};
+use ucs::memory::{Mapping, Rights, SharedFile};
+use ucs::settings::AtomicMode;
+use ucs::{ErrorKind, Result, Settings, error};
+
+/// By region, the keys that wait for its file.
+type Wanted = HashMap<u64, Vec<(Description, Weak<OnceLock<Mapping>>)>>;
+
+pub(crate) struct Initiator {
+    /// The protocols of an access to a mapping.
+    pub(super) mapped: Ranges,
+    /// The region and the endpoint of the last `Put` frame to each peer.
+    pub(super) aims: PerPeer<Option<(u64, u32)>>,
+    wanted: PerPeer<Wanted>,
+}
+
+/// Reads a key, and maps its region if that needs no help from the owner.
+pub(crate) fn unpack(net: &Net, endpoint: EndpointId, bytes: &[u8]) -> Result<Key> {
+    let key = Key::new(Description::parse(bytes)?);
+    let maps = net.plan(endpoint).is_some_and(LanePlan::maps_memory);
+    if let (true, Some(part), Some(cell)) = (maps, key.description.shared, &key.mapped) {
+        match SharedFile::open(part.file).and_then(|file| key.description.map(&file)) {
+            Ok(mapping) => drop(cell.set(mapping)),
+            Err(cause) => {
+                static ONCE: Once = Once::new();
+                ONCE.call_once(|| {
+                    tracing::info!(
+                        "a region is reached by messages until its owner sends its file: {cause}"
+                    )
+                });
+            }
+        }
+        key.go_direct();
+    }
+    Ok(key)
+}
+
+/// How `operation` on `len` bytes reaches the key's region.
+#[inline(always)]
+pub(crate) fn way(
+    net: &Net,
+    endpoint: EndpointId,
+    key: &Key,
+    operation: Operation,
+    len: usize,
+) -> Way {
+    let native =
+        || key.description.device.is_some() && net.plan(endpoint).is_some_and(|plan| plan.native);
+    match operation {
+        Operation::Put | Operation::Get if key.is_direct() => Way::Mapped,
+        Operation::Put | Operation::Get if native() => Way::Device,
+        Operation::Put | Operation::Get => Way::Frames,
+        _ if key.description.atomics == AtomicMode::Device => Way::Device,
+        _ if key.is_direct() && len <= 8 => Way::Mapped,
+        _ => Way::Frames,
+    }
+}
+
+/// The cell for the mapping of a key that is not direct, if it could be.
+#[inline(always)]
+pub(super) fn awaited_mapping<'a>(net: &Net, at: Place<'a>) -> Option<&'a Mapped> {
+    let maps = || net.plan(at.endpoint).is_some_and(LanePlan::maps_memory);
+    at.key
+        .mapped
+        .as_ref()
+        .filter(|_| !at.key.is_direct() && maps())
+}
+
+impl Initiator {
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            mapped: Ranges::mapped(settings),
+            aims: PerPeer::default(),
+            wanted: PerPeer::default(),
+        }
+    }
+
+    /// Asks the owner for a region's file, and switches to the mapping once it has come.
+    #[cold]
+    fn map_late(&mut self, net: &mut Net, at: Place<'_>, cell: &Mapped) -> Result<()> {
+        let endpoint = net.endpoints.usable(at.endpoint)?;
+        let (peer, region) = (endpoint.peer(), at.key.region());
+        if at.key.go_direct() {
+            // What went in frames must not be overtaken.
+            endpoint.set_fence_open(true);
+        } else if !at.key.asked.swap(true, Ordering::Relaxed) {
+            let wanted = self.wanted.entry(peer);
+            if wanted.len() == wanted.capacity() {
+                wanted.retain(|_, keys| keys.iter().any(|(_, cell)| cell.strong_count() > 0));
+                wanted.reserve(wanted.len());
+            }
+            let keys = wanted.entry(region).or_default();
+            keys.retain(|(_, cell)| cell.strong_count() > 0);
+            keys.push((at.key.description, Arc::downgrade(cell)));
+            net.peers.tell(peer, Frame::WantFile { region });
+        }
+        Ok(())
+    }
+
+    pub fn file_arrived(&mut self, peer: PeerId, region: u64, file: &SharedFile) {
+        let keys = self
+            .wanted
+            .get_mut(peer)
+            .and_then(|wanted| wanted.remove(&region));
+        for (description, cell) in keys.unwrap_or_default() {
+            match (cell.upgrade(), description.map(file)) {
+                (Some(cell), Ok(mapping)) => drop(cell.set(mapping)),
+                (_, Err(cause)) => tracing::debug!("a region stays reached by messages: {cause}"),
+                (None, _) => {}
+            }
+        }
+    }
+
+    pub fn forget(&mut self, peer: PeerId) {
+        self.aims.take(peer);
+        self.wanted.take(peer);
+    }
+
+    /// [`Initiator::locate`] for a put or a get, which take memory and no callbacks.
+    #[inline(always)]
+    pub fn locate_bytes(
+        &mut self,
+        net: &mut Net,
+        at: Place<'_>,
+        operation: Operation,
+        local: &Buffer,
+    ) -> Result<Remote> {
+        if local.has_callbacks() {
+            return Err(error!(
+                Unsupported,
+                "pack and unpack callbacks work for messages, not for puts and gets"
+            ));
+        }
+        self.locate(net, at, operation, local.len())
+    }
+
+    /// Checks an access and finds its path, behind any fence that the path needs.
+    #[inline(always)]
+    pub(super) fn locate(
+        &mut self,
+        net: &mut Net,
+        at: Place<'_>,
+        operation: Operation,
+        len: usize,
+    ) -> Result<Remote> {
+        let Place {
+            endpoint,
+            key,
+            address,
+        } = at;
+        let right = match operation {
+            Operation::Put => Rights::WRITE,
+            Operation::Get => Rights::READ,
+            _ => Rights::ATOMIC,
+        };
+        net.endpoints.usable(endpoint)?;
+        key.check(address, len, right)?;
+        if let Some(cell) = awaited_mapping(net, at) {
+            self.map_late(net, at, cell)?;
+        }
+        let path = match way(net, endpoint, key, operation, len) {
+            Way::Mapped => {
+                let bytes = key
+                    .direct(address, len, right)
+                    .ok_or_else(|| wire::failure(ErrorKind::StaleKey))?;
+                Path::Mapped {
+                    start: bytes.as_ptr(),
+                    _keeps: key.mapped.clone(),
+                }
+            }
+            Way::Device => {
+                let lacking = || error!(Malformed, "the key lacks its device's part");
+                Path::Device(key.description.device.ok_or_else(lacking)?)
+            }
+            Way::Frames => Path::Frames,
+        };
+        if !matches!(path, Path::Frames) {
+            net.enforce_fence(endpoint)?;
+        }
+        Ok(Remote {
+            region: key.region(),
+            address,
+            path,
+        })
+    }
+}

@@ -1,0 +1,149 @@
+//! Put: a copy into a mapping, a device's write, or frames that the owner's worker applies.
+
+use super::initiator::awaited_mapping;
+use super::{Initiator, Place, way};
+use crate::memory::buffer::Buffer;
+use crate::net::{Attempt, Endpoint, Net, Step, Turn};
+use crate::plan::{Operation, Protocol, Way};
+use crate::request::{Op, Path, PeerId, Request, RequestId};
+use crate::transfer::device;
+use crate::wire::Frame;
+use std::sync::atomic::{Ordering, fence};
+use ucs::memory::Rights;
+use ucs::{Result, View};
+
+impl Initiator {
+    /// A put into a mapping, if that applies: a bounds check and a copy.
+    #[inline(always)]
+    pub fn put_mapped(&self, net: &mut Net, data: View<'_>, at: Place<'_>) -> Option<()> {
+        let to = at.key.direct(at.address, data.len(), Rights::WRITE)?;
+        net.is_direct(at.endpoint).then_some(())?;
+        let counters = &mut net.tools.counters;
+        match data.len() < self.mapped.short_below {
+            true => counters.immediate(Operation::Put, Protocol::Short, to.copy_from(data)),
+            false => counters.immediate(
+                Operation::Put,
+                self.mapped.pick(data.len()),
+                to.stream_from(data),
+            ),
+        }
+        Some(())
+    }
+
+    #[inline(always)]
+    pub fn attempt_put(&mut self, net: &mut Net, data: View<'_>, at: Place<'_>) -> Attempt {
+        let Place {
+            endpoint,
+            key,
+            address,
+        } = at;
+        let unfit = |net: &Net| {
+            data.is_empty()
+                || !key.allows(address, data.len(), Rights::WRITE)
+                || awaited_mapping(net, at).is_some()
+        };
+        match (
+            way(net, endpoint, key, Operation::Put, data.len()),
+            key.description.device,
+        ) {
+            (Way::Mapped, _) => self.put_mapped(net, data, at).into(),
+            _ if unfit(net) => Attempt::Declined,
+            (Way::Device, Some(key)) => net.attempt_on_device(endpoint, data, address, key).into(),
+            _ => {
+                let (region, mut new_aim) = (key.region(), None::<(PeerId, u32)>);
+                let attempt =
+                    net.attempt(endpoint, Operation::Put, 0, data, |sender: &Endpoint| {
+                        let endpoint = sender.opposite();
+                        if self.aims.get(sender.peer()) == Some(&Some((region, endpoint))) {
+                            return Frame::PutAgain { address };
+                        }
+                        new_aim = Some((sender.peer(), endpoint));
+                        Frame::Put {
+                            region,
+                            address,
+                            endpoint,
+                        }
+                    });
+                if let Some((peer, endpoint)) = new_aim.filter(|_| attempt != Attempt::Declined) {
+                    *self.aims.entry(peer) = Some((region, endpoint));
+                }
+                attempt
+            }
+        }
+    }
+
+    /// With `notify`, the target hears that value once all of the put is visible.
+    pub fn put(
+        &mut self,
+        net: &mut Net,
+        data: Buffer,
+        at: Place<'_>,
+        notify: Option<u32>,
+    ) -> Result<RequestId> {
+        let remote = self.locate_bytes(net, at, Operation::Put, &data)?;
+        let make = || Request::new(Op::Put { remote, notify }, data);
+        net.submit(at.endpoint, make, |turn| self.step_put(turn))
+    }
+
+    pub fn step_put(&mut self, turn: &mut Turn<'_>) -> Result<Step> {
+        let Turn {
+            out,
+            tools,
+            endpoint: sender,
+            request,
+            id,
+        } = turn;
+        let Op::Put { ref remote, notify } = request.op else {
+            return Ok(Step::Issued);
+        };
+        let (len, region, endpoint) = (request.until, remote.region, sender.opposite());
+        if let Path::Device(_) = remote.path {
+            return device::step_access(turn);
+        } else if let Some(to) = remote.mapped(len).filter(|_| !request.started) {
+            request.tally.kind = Some((Operation::Put, self.mapped.pick(len)));
+            request.buffer.gather(0, to);
+            tools.moved(request, len);
+            // The notification must not be seen before the bytes.
+            fence(Ordering::Release);
+        } else if !request.started || request.moved < len {
+            let (protocol, address) = (
+                out.plan.framed_put.pick(len),
+                remote.address + request.moved as u64,
+            );
+            request.tally.kind = Some((Operation::Put, protocol));
+            if len > 0 {
+                let most = out.plan.frame_size(protocol, len);
+                let body =
+                    request
+                        .buffer
+                        .read(request.moved, most, id.token(), &mut tools.scratch)?;
+                let Some(sent) = out.data(
+                    protocol,
+                    Frame::Put {
+                        region,
+                        address,
+                        endpoint,
+                    },
+                    body,
+                )?
+                else {
+                    return Ok(Step::NoRoom);
+                };
+                *self.aims.entry(sender.peer()) = Some((region, endpoint));
+                sender.order.sent_unconfirmed();
+                tools.moved(request, sent);
+                if request.moved < len {
+                    return Ok(Step::More);
+                }
+            }
+        }
+        if let Some(value) = notify {
+            if !out.control(Frame::Notify { region, value }, View::EMPTY)? {
+                return Ok(Step::NoRoom);
+            }
+            sender.order.sent_unconfirmed();
+        }
+        out.hold_until_written(*id, request);
+        Ok(Step::Issued)
+    }
+}

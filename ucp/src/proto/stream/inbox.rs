@@ -1,0 +1,261 @@
+//! The reading side of one stream: what has come, and the receives that wait for it.
+
+use crate::memory::buffer::{Arrived, Buffer, append};
+use crate::net::{Net, OVERHEAD};
+use crate::request::{EndpointId, Op, Request, RequestId};
+use crate::transfer::landing::absorb;
+use crate::transfer::rendezvous::{self, Envelope};
+use crate::wire::Frame;
+use std::collections::VecDeque;
+use ucs::{Error, ErrorKind, Result};
+use uct::Incoming;
+
+/// The most that [`Inbox::take`] pulls at once.
+const LARGEST_PULL: usize = 256 << 10;
+
+enum Segment {
+    Bytes {
+        bytes: Vec<u8>,
+        read: usize,
+    },
+    /// Its `len` is what has not been pulled.
+    Envelope(Envelope),
+}
+
+impl Segment {
+    /// How many bytes are unread, and what it counts as in the budget.
+    fn size(&self) -> (usize, usize) {
+        match self {
+            Self::Bytes { bytes, read } => (bytes.len() - read, OVERHEAD + bytes.capacity()),
+            Self::Envelope(envelope) => (envelope.len, OVERHEAD),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    segments: VecDeque<Segment>,
+    /// The unread bytes of all segments. Each envelope may claim nearly a word's worth.
+    unread: u128,
+    /// Oldest first. Some may have ended meanwhile.
+    receives: VecDeque<RequestId>,
+    /// The receive that pulls from an envelope for [`Inbox::take`], and the bytes that it fills.
+    pulling: Option<(RequestId, Vec<u8>)>,
+}
+
+/// Completes a receive that is full or, if the stream is `dry`, has something and ends on its unit.
+fn conclude(net: &mut Net, id: RequestId, dry: bool) -> bool {
+    let Some(Request {
+        op: Op::StreamReceive { unit, .. },
+        buffer,
+        moved,
+        outcome,
+        ..
+    }) = net.requests.active(id)
+    else {
+        return true;
+    };
+    let done = *moved >= buffer.len() || (dry && *moved > 0 && moved.is_multiple_of(*unit));
+    if done {
+        outcome.length = *moved;
+        net.release(id);
+    }
+    done
+}
+
+/// Fails the send that an envelope stands for, since nobody will read it.
+pub(super) fn refuse(net: &mut Net, envelope: &Envelope) {
+    let (token, cause) = (envelope.offer, ErrorKind::PeerFailed);
+    net.peers.tell(envelope.peer, Frame::Fail { token, cause });
+}
+
+impl Inbox {
+    /// How many bytes a receive could take now, without waiting for the writer's next send.
+    pub fn unread(&self) -> usize {
+        self.unread.try_into().unwrap_or(usize::MAX)
+    }
+
+    fn count(&mut self, net: &mut Net, segment: Segment) -> Segment {
+        let (unread, footprint) = segment.size();
+        self.unread += unread as u128;
+        net.budget.hold(footprint);
+        segment
+    }
+
+    fn put_back(&mut self, net: &mut Net, segment: Segment) {
+        let segment = self.count(net, segment);
+        self.segments.push_front(segment);
+    }
+
+    fn pop(&mut self, net: &mut Net) -> Option<Segment> {
+        let segment = self.segments.pop_front()?;
+        let (unread, footprint) = segment.size();
+        self.unread -= unread as u128;
+        net.budget.free(footprint);
+        Some(segment)
+    }
+
+    /// The receive whose turn it is, unless it is busy pulling. Afterwards the first of `receives` is active.
+    fn next_receive(&mut self, net: &mut Net) -> Option<RequestId> {
+        while let Some(&id) = self.receives.front() {
+            match net.requests.active(id) {
+                Some(Request {
+                    op: Op::StreamReceive { pulling: true, .. },
+                    ..
+                }) => break,
+                Some(request) => {
+                    request.until = request.buffer.len();
+                    return Some(id);
+                }
+                None => self.receives.pop_front(),
+            };
+        }
+        None
+    }
+
+    /// Queues a receive of at least one multiple of `unit` bytes.
+    pub fn post(
+        &mut self,
+        net: &mut Net,
+        owner: EndpointId,
+        into: Buffer,
+        unit: usize,
+    ) -> Result<RequestId> {
+        net.requests.reserve()?;
+        if self.receives.len() == self.receives.capacity() {
+            self.receives
+                .retain(|&id| net.requests.active(id).is_some());
+            self.receives.reserve(self.receives.len());
+        }
+        let op = Op::StreamReceive {
+            unit,
+            pulling: false,
+        };
+        let id = net.adopt(owner, || Request::new(op, into));
+        self.receives.push_back(id);
+        Ok(id)
+    }
+
+    /// Stores bytes that have arrived. A receive has its turn only when no segment waits.
+    pub fn store(&mut self, net: &mut Net, body: &mut impl Incoming) -> Result<()> {
+        while let Some(id) = self.next_receive(net) {
+            if let Some(request) = net.requests.active(id) {
+                absorb(request, body, &mut net.tools.scratch);
+            }
+            if !conclude(net, id, true) || body.remaining() == 0 {
+                return Ok(());
+            }
+        }
+        let room = match self.segments.back() {
+            Some(Segment::Bytes { bytes, .. }) => bytes.capacity() - bytes.len(),
+            _ => 0,
+        };
+        if room < body.remaining() {
+            let bytes = net.tools.pool.take(body.remaining())?;
+            let segment = self.count(net, Segment::Bytes { bytes, read: 0 });
+            self.segments.push_back(segment);
+        }
+        if let Some(Segment::Bytes { bytes, .. }) = self.segments.back_mut() {
+            self.unread += append(bytes, body) as u128;
+        }
+        Ok(())
+    }
+
+    pub fn store_envelope(&mut self, net: &mut Net, envelope: Envelope) {
+        let segment = self.count(net, Segment::Envelope(envelope));
+        self.segments.push_back(segment);
+    }
+
+    /// Moves segments into the receives.
+    pub fn advance(&mut self, net: &mut Net) {
+        while let Some(id) = self.next_receive(net) {
+            match (self.pop(net), net.requests.active(id)) {
+                (Some(Segment::Bytes { bytes, read }), Some(request)) => {
+                    let mut body = Arrived::new(bytes[read..].into());
+                    absorb(request, &mut body, &mut net.tools.scratch);
+                    match bytes.len() - body.remaining() {
+                        read if read < bytes.len() => {
+                            self.put_back(net, Segment::Bytes { bytes, read })
+                        }
+                        _ => net.tools.pool.give(bytes),
+                    }
+                    conclude(net, id, false);
+                }
+                (Some(Segment::Envelope(mut envelope)), Some(request)) => {
+                    let len = envelope.len.min(request.until - request.moved);
+                    if let Op::StreamReceive { pulling, .. } = &mut request.op {
+                        *pulling = true;
+                    }
+                    envelope.len -= len;
+                    rendezvous::pull(net, id, &envelope, len, envelope.len == 0);
+                    if envelope.len > 0 {
+                        self.put_back(net, Segment::Envelope(envelope));
+                    }
+                }
+                _ => {
+                    if !conclude(net, id, true) {
+                        break;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Fails the receives whose turn it is, since nothing more will come.
+    pub fn dry_up(&mut self, net: &mut Net, cause: &Error) {
+        while let Some(id) = self.next_receive(net) {
+            net.abort(id, cause.clone());
+        }
+    }
+
+    /// A receive has got all that it pulled.
+    pub fn pulled(&mut self, net: &mut Net, id: RequestId) {
+        if let Some(Request {
+            op: Op::StreamReceive { pulling, .. },
+            ..
+        }) = net.requests.active(id)
+        {
+            *pulling = false;
+        }
+        conclude(net, id, false);
+        if let Some((_, bytes)) = self.pulling.take_if(|(puller, _)| *puller == id) {
+            self.put_back(net, Segment::Bytes { bytes, read: 0 });
+        }
+    }
+
+    /// Takes the first segment and the offset of its unread bytes, unless a receive waits. An envelope
+    /// is pulled from instead, and what comes is then the first segment.
+    pub fn take(&mut self, net: &mut Net, owner: EndpointId) -> Result<Option<(Vec<u8>, usize)>> {
+        self.next_receive(net);
+        match self.segments.front().filter(|_| self.receives.is_empty()) {
+            Some(Segment::Envelope(envelope)) => {
+                let len = envelope.len.min(LARGEST_PULL);
+                let mut bytes = net.tools.pool.take(len)?;
+                bytes.resize(len, 0);
+                // SAFETY: the inbox keeps the bytes until the receive has ended, and ends that before it goes.
+                let into = unsafe { Buffer::flat(bytes.as_mut_ptr(), len) };
+                let id = self.post(net, owner, into, len)?;
+                self.pulling = Some((id, bytes));
+                self.advance(net);
+                net.requests.started(id).detached().map(|()| None)
+            }
+            Some(_) => Ok(match self.pop(net) {
+                Some(Segment::Bytes { bytes, read }) => Some((bytes, read)),
+                _ => None,
+            }),
+            None => Ok(None),
+        }
+    }
+
+    /// Fails the receives, and the sends that wait for one.
+    pub fn end(mut self, net: &mut Net, cause: &Error) {
+        self.receives
+            .drain(..)
+            .for_each(|id| net.abort(id, cause.clone()));
+        while let Some(segment) = self.pop(net) {
+            if let Segment::Envelope(envelope) = segment {
+                refuse(net, &envelope);
+            }
+        }
+    }
+}

@@ -1,0 +1,348 @@
+//! Tagged messages. A message meets the oldest receive that it fits, and a receive the oldest message.
+//!
+//! A posted receive has no request. It gets one only if its message comes in pieces or by rendezvous.
+
+mod posted;
+pub(crate) mod send;
+mod unexpected;
+
+pub(crate) use posted::Receive;
+
+use crate::memory::buffer::{Arrived, Buffer, append};
+use crate::net::{Net, OVERHEAD, shut_down};
+use crate::request::{Listener, Outcome, PeerId, RequestId, out_of_memory};
+use crate::transfer::eager::Reassembly;
+use crate::transfer::landing;
+use crate::transfer::rendezvous::{self, Envelope};
+use crate::wire::Frame;
+use posted::Posted;
+use ucs::slab::Handle;
+use ucs::{Error, Result, View, error};
+use uct::Incoming;
+use unexpected::{Message, Unexpected};
+
+/// Names a message that waits for its receive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MessageId(Handle);
+
+impl MessageId {
+    /// As a number, which is never all ones.
+    pub fn to_bits(self) -> u64 {
+        self.0.to_bits()
+    }
+
+    /// The id that gave `bits`. Any other number names no message.
+    pub fn from_bits(bits: u64) -> Self {
+        Self(Handle::from_bits(bits))
+    }
+}
+
+/// Where the fragments of a message go.
+#[derive(Clone, Copy)]
+enum Place {
+    Receive(RequestId),
+    Unexpected(Handle),
+}
+
+/// What a receive has made of a message that waited.
+pub(crate) enum Taken {
+    Whole(Outcome),
+    /// The rest of it is under way.
+    Partly(RequestId),
+    /// Its data is yet to be fetched. This is its tag too.
+    Envelope(Envelope, u64),
+}
+
+#[derive(Default)]
+pub(crate) struct Tags {
+    posted: Posted,
+    unexpected: Unexpected,
+    fragments: Reassembly<Place>,
+}
+
+impl Receive {
+    fn listener(&self) -> Listener {
+        self.cell.map_or(Listener::Nobody, Listener::Cell)
+    }
+
+    #[inline(always)]
+    fn complete(self, net: &mut Net, outcome: Outcome) {
+        if let Some(cell) = self.cell {
+            // SAFETY: the receive was given the cell, and has left the posted ones for good.
+            unsafe { net.notifier.complete(cell, outcome) };
+        }
+    }
+}
+
+impl Tags {
+    /// The oldest waiting message that fits.
+    #[inline(always)]
+    pub fn find(&mut self, tag: u64, mask: u64) -> Option<MessageId> {
+        self.unexpected.find(tag, mask).map(MessageId)
+    }
+
+    /// The same, with its tag and length. With `claim` nothing finds it from then on.
+    #[inline]
+    pub fn probe(&mut self, tag: u64, mask: u64, claim: bool) -> Option<(MessageId, u64, usize)> {
+        let id = self.unexpected.find(tag, mask)?;
+        if claim {
+            self.unexpected.claim(id);
+        }
+        self.unexpected
+            .describe(id)
+            .map(|(tag, len)| (MessageId(id), tag, len))
+    }
+
+    /// Posts a receive for which no message waits.
+    #[inline(always)]
+    pub fn post(&mut self, net: &Net, tag: u64, mask: u64, buffer: Buffer) -> Result<Handle> {
+        net.check_open()?;
+        self.posted
+            .post(tag, mask, Receive { buffer, cell: None })
+            .ok_or_else(out_of_memory)
+    }
+
+    /// The receive, while it is posted.
+    #[inline(always)]
+    pub fn posted(&mut self, id: Handle) -> Option<&mut Receive> {
+        self.posted.get_mut(id)
+    }
+
+    pub fn posted_count(&self) -> usize {
+        self.posted.all().count()
+    }
+
+    /// Fails a receive, if it is still posted.
+    pub fn fail(&mut self, net: &mut Net, id: Handle, cause: Error) {
+        if let Some(receive) = self.posted.remove(id) {
+            *net.unreported() = true;
+            receive.complete(net, cause.into());
+        }
+    }
+
+    /// Fails every posted receive.
+    pub fn fail_all(&mut self, net: &mut Net, cause: &Error) {
+        for id in Vec::from_iter(self.posted.all()) {
+            self.fail(net, id, cause.clone());
+        }
+    }
+
+    #[inline(always)]
+    fn keep(&mut self, net: &mut Net, tag: u64, message: Message) -> Handle {
+        net.budget.hold(message.footprint());
+        self.unexpected.push(tag, message)
+    }
+
+    #[inline(always)]
+    fn remove(&mut self, net: &mut Net, id: Handle) -> Option<(u64, Message)> {
+        let (tag, message) = self.unexpected.remove(id)?;
+        net.budget.free(message.footprint());
+        Some((tag, message))
+    }
+
+    /// Receives a message that has arrived, or begun to.
+    #[inline(always)]
+    pub fn take(&mut self, net: &mut Net, id: MessageId, into: Buffer) -> Result<Taken> {
+        net.requests.reserve()?;
+        let gone = || {
+            error!(
+                PeerFailed,
+                "the message is gone: its sender failed, or it has been received"
+            )
+        };
+        let (tag, peer, bytes, total, sync) = match self.remove(net, id.0).ok_or_else(gone)? {
+            (tag, Message::Envelope(envelope)) => return Ok(Taken::Envelope(envelope, tag)),
+            (
+                tag,
+                Message::Eager {
+                    peer,
+                    bytes,
+                    total,
+                    sync,
+                },
+            ) => (tag, peer, bytes, total, sync),
+        };
+        let taken = match bytes.len() == total {
+            true => Ok(Taken::Whole(landing::store(
+                into,
+                bytes[..].into(),
+                tag,
+                &mut net.tools.scratch,
+            ))),
+            false => self.take_over(net, peer, &bytes, into, (total, tag)),
+        };
+        net.tools.pool.give(bytes);
+        if let Some(token) = sync {
+            net.peers.tell(peer, Frame::Ack { token });
+        }
+        taken
+    }
+
+    /// A message that is not whole is the one under way from its peer: any other was withdrawn.
+    #[inline(never)]
+    fn take_over(
+        &mut self,
+        net: &mut Net,
+        peer: PeerId,
+        start: &[u8],
+        into: Buffer,
+        message: (usize, u64),
+    ) -> Result<Taken> {
+        net.check_open()?;
+        let place = self.fragments.place(peer).ok_or_else(shut_down)?;
+        let id = landing::expect(net, peer, into, message, Listener::Starter);
+        *place = Place::Receive(id);
+        if let Some(request) = net.requests.active(id) {
+            landing::absorb(
+                request,
+                &mut Arrived::new(start.into()),
+                &mut net.tools.scratch,
+            );
+        }
+        Ok(Taken::Partly(id))
+    }
+
+    /// A message that is all in one frame. Says `false` if it has met the last posted receive.
+    #[inline(always)]
+    pub fn arrive(
+        &mut self,
+        net: &mut Net,
+        peer: PeerId,
+        tag: u64,
+        body: View<'_>,
+        sync: Option<u64>,
+    ) -> Result<bool> {
+        net.charge(peer, body.len() + OVERHEAD)?;
+        let Some(receive) = self.posted.take(tag) else {
+            return self.keep_whole(net, peer, tag, body, sync);
+        };
+        let outcome = landing::store(receive.buffer, body, tag, &mut net.tools.scratch);
+        receive.complete(net, outcome);
+        if let Some(token) = sync {
+            net.peers.tell(peer, Frame::Ack { token });
+        }
+        Ok(!self.posted.is_empty())
+    }
+
+    #[inline(never)]
+    fn keep_whole(
+        &mut self,
+        net: &mut Net,
+        peer: PeerId,
+        tag: u64,
+        body: View<'_>,
+        sync: Option<u64>,
+    ) -> Result<bool> {
+        let (mut bytes, total) = (net.tools.pool.take(body.len())?, body.len());
+        body.append_to(&mut bytes);
+        self.keep(
+            net,
+            tag,
+            Message::Eager {
+                peer,
+                bytes,
+                total,
+                sync,
+            },
+        );
+        Ok(true)
+    }
+
+    /// The start of a message in fragments, unless this is a further piece of that frame.
+    pub fn arrive_first(
+        &mut self,
+        net: &mut Net,
+        peer: PeerId,
+        tag: u64,
+        total: usize,
+    ) -> Result<()> {
+        if self.fragments.place(peer).is_some() {
+            return Ok(());
+        }
+        net.charge(peer, total.saturating_add(OVERHEAD))?;
+        let place = match self.posted.take(tag) {
+            Some(receive) => Place::Receive(landing::expect(
+                net,
+                peer,
+                receive.buffer,
+                (total, tag),
+                receive.listener(),
+            )),
+            None => {
+                let (bytes, sync) = (net.tools.pool.take(total)?, None);
+                Place::Unexpected(self.keep(
+                    net,
+                    tag,
+                    Message::Eager {
+                        peer,
+                        bytes,
+                        total,
+                        sync,
+                    },
+                ))
+            }
+        };
+        self.fragments.begin(peer, place, total);
+        Ok(())
+    }
+
+    /// The next bytes of the message under way.
+    pub fn arrive_more(
+        &mut self,
+        net: &mut Net,
+        peer: PeerId,
+        body: &mut impl Incoming,
+    ) -> Result<()> {
+        let whole = self
+            .fragments
+            .feed(peer, body, |place, body| match *place {
+                Place::Receive(id) => {
+                    let full = net.requests.active(id).is_none_or(|request| {
+                        landing::absorb(request, body, &mut net.tools.scratch);
+                        request.moved == request.until
+                    });
+                    if full {
+                        body.discard();
+                    }
+                }
+                Place::Unexpected(id) => match self.unexpected.bytes(id) {
+                    Some(bytes) => drop(append(bytes, body)),
+                    None => body.discard(),
+                },
+            })?;
+        if let Some(Place::Receive(id)) = whole {
+            net.release(id);
+        }
+        Ok(())
+    }
+
+    pub fn arrive_envelope(&mut self, net: &mut Net, tag: u64, envelope: Envelope) {
+        envelope.note(net);
+        match self.posted.take(tag) {
+            Some(receive) => drop(rendezvous::receive(
+                net,
+                &envelope,
+                receive.buffer,
+                tag,
+                receive.listener(),
+            )),
+            None => drop(self.keep(net, tag, Message::Envelope(envelope))),
+        }
+    }
+
+    /// The message under way will not be finished. A receive that has matched it fails.
+    pub fn abort(&mut self, net: &mut Net, peer: PeerId, cause: &Error) {
+        match self.fragments.abort(peer) {
+            Some(Place::Receive(id)) => net.abort(id, cause.clone()),
+            Some(Place::Unexpected(id)) => drop(self.remove(net, id)),
+            None => {}
+        }
+    }
+
+    /// Forgets the message that the peer calls `offer`, if it still waits for a receive.
+    pub fn revoke(&mut self, net: &mut Net, peer: PeerId, offer: u64) {
+        if let Some(id) = self.unexpected.offered(peer, offer) {
+            self.remove(net, id);
+        }
+    }
+}

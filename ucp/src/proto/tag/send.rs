@@ -1,0 +1,88 @@
+//! The sending side of tagged messages: at once against credit, or as an envelope.
+
+use crate::memory::buffer::Buffer;
+use crate::net::{Attempt, Net, OVERHEAD, Step, Turn, Wait};
+use crate::plan::{Operation, Protocol};
+use crate::request::{EndpointId, Offer, Op, Request, RequestId};
+use crate::transfer::eager::{self, Frames};
+use crate::transfer::rendezvous;
+use crate::wire::{self, Frame};
+use ucs::{Result, View};
+
+#[inline(always)]
+pub(crate) fn attempt(net: &mut Net, endpoint: EndpointId, tag: u64, data: View<'_>) -> Attempt {
+    let cost = data.len().wrapping_add(OVERHEAD);
+    net.attempt(endpoint, Operation::Tag, cost, data, |_| Frame::Tag { tag })
+}
+
+/// With `sync` it completes only once a receive has matched it.
+pub(crate) fn enqueue(
+    net: &mut Net,
+    endpoint: EndpointId,
+    tag: u64,
+    data: Buffer,
+    sync: bool,
+) -> Result<RequestId> {
+    let protocol = None;
+    net.endpoints.usable(endpoint)?;
+    wire::check_length(data.len())?;
+    net.submit(
+        endpoint,
+        || {
+            Request::new(
+                Op::Tag {
+                    tag,
+                    sync,
+                    protocol,
+                },
+                data,
+            )
+        },
+        step,
+    )
+}
+
+pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
+    let Op::Tag {
+        tag,
+        sync,
+        protocol: chosen,
+    } = turn.request.op
+    else {
+        return Ok(Step::Issued);
+    };
+    let (request, plan) = (&mut *turn.request, turn.out.plan);
+    let (total, (credit, refused)) = (request.until, turn.out.credit());
+    let (cost, whole) = (total + OVERHEAD, total < plan.whole_message().below);
+    let protocol = match chosen {
+        Some(chosen) if request.started || chosen == Protocol::Rendezvous => chosen,
+        _ if total >= plan.rendezvous_from || (credit < cost && refused) => Protocol::Rendezvous,
+        _ if sync && (!whole || request.buffer.has_callbacks()) => Protocol::Rendezvous,
+        _ if credit < cost => return Ok(Step::Waits(Wait::Credit(cost))),
+        _ => plan.message.pick(total),
+    };
+    request.op = Op::Tag {
+        tag,
+        sync,
+        protocol: Some(protocol),
+    };
+    request.tally.kind = Some((Operation::Tag, protocol));
+    if protocol == Protocol::Rendezvous {
+        return rendezvous::send(turn, Frame::TagEnvelope { tag }, Offer::Message);
+    }
+    let whole = match sync {
+        true => Frame::TagSync {
+            tag,
+            token: turn.id.token(),
+        },
+        false => Frame::Tag { tag },
+    };
+    let (first, more) = (Frame::TagFirst { tag, total }, Frame::TagMore {});
+    let step = eager::step(turn, protocol, cost, Frames { whole, first, more })?;
+    match step {
+        Step::Issued if sync => turn.request.offer(Offer::Sync),
+        Step::Issued => turn.out.hold_until_written(turn.id, turn.request),
+        _ => {}
+    }
+    Ok(step)
+}

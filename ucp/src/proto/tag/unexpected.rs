@@ -1,0 +1,166 @@
+//! The messages that came before their receives, in the order of their arrival.
+//!
+//! A receive looks at the first few. If there are more, they are indexed under its mask, and that
+//! index is kept up until none is left. So reading many in any order costs the same for each.
+
+use crate::net::OVERHEAD;
+use crate::request::PeerId;
+use crate::transfer::rendezvous::Envelope;
+use foldhash::HashMap;
+use ucs::list::{Chains, Links, List};
+use ucs::slab::{Handle, Slab};
+
+/// How many are looked at without an index.
+const NEAR: usize = 8;
+/// The most masks that have an index. The oldest makes way.
+const INDEXES: usize = 8;
+
+pub(super) enum Message {
+    /// `bytes` grows to `total`. `sync` is the sender's request, if it awaits the receive.
+    Eager {
+        peer: PeerId,
+        bytes: Vec<u8>,
+        total: usize,
+        sync: Option<u64>,
+    },
+    Envelope(Envelope),
+}
+
+impl Message {
+    /// What it counts as in the budget.
+    #[inline]
+    pub fn footprint(&self) -> usize {
+        match self {
+            Self::Eager { bytes, .. } => OVERHEAD + bytes.capacity(),
+            Self::Envelope(_) => OVERHEAD,
+        }
+    }
+
+    /// The name under which its sender may revoke it.
+    #[inline]
+    fn offer(&self) -> Option<(PeerId, u64)> {
+        match *self {
+            Self::Eager { peer, sync, .. } => Some((peer, sync?)),
+            Self::Envelope(envelope) => Some((envelope.peer, envelope.offer)),
+        }
+    }
+}
+
+struct Entry {
+    tag: u64,
+    claimed: bool,
+    message: Message,
+}
+
+#[derive(Default)]
+pub(super) struct Unexpected {
+    entries: Slab<Entry>,
+    /// These hold only the messages that no probe has claimed.
+    arrivals: List,
+    links: Links,
+    indexes: Vec<(u64, Chains<u64>)>,
+    offers: HashMap<(PeerId, u64), Handle>,
+}
+
+impl Unexpected {
+    #[inline(always)]
+    pub fn push(&mut self, tag: u64, message: Message) -> Handle {
+        let (offer, claimed) = (message.offer(), false);
+        let id = self.entries.insert(Entry {
+            tag,
+            claimed,
+            message,
+        });
+        self.links.push(&mut self.arrivals, id);
+        for (mask, index) in &mut self.indexes {
+            index.push(tag & *mask, id);
+        }
+        if let Some(offer) = offer {
+            self.offers.insert(offer, id);
+        }
+        id
+    }
+
+    /// The oldest unclaimed message that fits.
+    #[inline(always)]
+    pub fn find(&mut self, tag: u64, mask: u64) -> Option<Handle> {
+        self.arrivals
+            .first()
+            .and_then(|first| self.search(first, tag, mask))
+    }
+
+    fn search(&mut self, mut id: Handle, tag: u64, mask: u64) -> Option<Handle> {
+        for _ in 0..NEAR {
+            if (self.entries.get(id)?.tag ^ tag) & mask == 0 {
+                return Some(id);
+            }
+            id = self.links.after(id);
+        }
+        self.index(mask)?.first(tag & mask)
+    }
+
+    #[inline(never)]
+    fn index(&mut self, mask: u64) -> Option<&Chains<u64>> {
+        if self.indexes.iter().all(|(known, _)| *known != mask) {
+            let mut index = Chains::default();
+            for id in self.links.iter(self.arrivals) {
+                index.push(self.entries.get(id)?.tag & mask, id);
+            }
+            self.indexes.truncate(INDEXES - 1);
+            self.indexes.insert(0, (mask, index));
+        }
+        self.indexes
+            .iter()
+            .find(|(known, _)| *known == mask)
+            .map(|(_, index)| index)
+    }
+
+    /// The unclaimed message that its sender calls `offer`.
+    pub fn offered(&self, peer: PeerId, offer: u64) -> Option<Handle> {
+        self.offers.get(&(peer, offer)).copied()
+    }
+
+    /// Hides a message from [`Unexpected::find`].
+    #[inline(always)]
+    pub fn claim(&mut self, id: Handle) {
+        let Some(entry) = self.entries.get_mut(id).filter(|entry| !entry.claimed) else {
+            return;
+        };
+        entry.claimed = true;
+        self.links.unlink(&mut self.arrivals, id);
+        if self.arrivals.is_empty() && !self.indexes.is_empty() {
+            self.indexes.clear();
+        }
+        for (mask, index) in &mut self.indexes {
+            index.unlink(entry.tag & *mask, id);
+        }
+        if let Some(offer) = entry.message.offer() {
+            self.offers.remove(&offer);
+        }
+    }
+
+    /// A message's tag and whole length.
+    #[inline]
+    pub fn describe(&self, id: Handle) -> Option<(u64, usize)> {
+        self.entries.get(id).map(|entry| match entry.message {
+            Message::Eager { total, .. } => (entry.tag, total),
+            Message::Envelope(envelope) => (entry.tag, envelope.len),
+        })
+    }
+
+    /// What has arrived of a message.
+    pub fn bytes(&mut self, id: Handle) -> Option<&mut Vec<u8>> {
+        match &mut self.entries.get_mut(id)?.message {
+            Message::Eager { bytes, .. } => Some(bytes),
+            Message::Envelope(_) => None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, id: Handle) -> Option<(u64, Message)> {
+        self.claim(id);
+        self.entries
+            .remove(id)
+            .map(|entry| (entry.tag, entry.message))
+    }
+}

@@ -1,0 +1,195 @@
+//! The calls on an operation that goes on. Each names it by its cell.
+
+use super::{Completion, Guard, Notify, OperationId, Outcome};
+use crate::worker::Core;
+use std::any::Any;
+use std::cell::{Cell, RefCell};
+use std::ptr::NonNull;
+use std::task::Waker;
+use ucs::{Error, Result};
+
+/// A cell on the heap, and what its operation's end is to free if nobody waits for that any more.
+#[derive(Default)]
+#[repr(C)]
+struct Slot {
+    cell: Completion,
+    orphan: Cell<Option<Box<dyn Any>>>,
+}
+
+/// An operation with a cell of its own, for a caller that may move. Dropping it leaks the cell.
+pub(crate) struct Tracked(NonNull<Slot>);
+
+// SAFETY: the cell is used under its worker's guard until its status says that the worker has let
+// go, and then only by whoever gives this up.
+unsafe impl Send for Tracked {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Tracked {}
+
+impl Tracked {
+    #[inline(always)]
+    pub fn cell(&self) -> &Completion {
+        // SAFETY: the slot is freed only by the calls that take `self`.
+        unsafe { &self.0.as_ref().cell }
+    }
+}
+
+/// The slots that no operation uses.
+#[derive(Default)]
+pub(super) struct Spares(RefCell<Vec<NonNull<Slot>>>);
+
+impl Drop for Spares {
+    fn drop(&mut self) {
+        for slot in self.0.take() {
+            // SAFETY: it came from a box, and is listed once.
+            drop(unsafe { Box::from_raw(slot.as_ptr()) });
+        }
+    }
+}
+
+impl Guard<'_> {
+    /// Has the operation that this guard has just begun write `cell`.
+    ///
+    /// # Safety
+    /// The cell holds no error, and stays valid until its status is published or it is
+    /// [detached](Guard::detach). A function in `notify` is safe to call once with it, as late as the
+    /// worker's drop.
+    #[inline(always)]
+    pub unsafe fn attach(&self, id: OperationId, cell: NonNull<Completion>, notify: Notify) {
+        // SAFETY: the caller's promise.
+        unsafe { cell.as_ref() }.expect(id, notify);
+        self.visit(
+            #[inline(always)]
+            |core| core.listen(id, Some(cell)),
+        );
+    }
+
+    /// Runs `call` on the operation of a cell that has not ended.
+    fn on(&self, cell: &Completion, call: impl FnOnce(&mut Core, OperationId)) {
+        if let Some(id) = cell.operation().get().filter(|_| !cell.has_ended()) {
+            self.tell(|core| call(core, id));
+        }
+    }
+
+    /// Lets an operation run on without its cell, and says whether it could: not once that has been
+    /// written. A failed access then shows in the next flush.
+    pub fn detach(&self, cell: &Completion) -> bool {
+        let mut detached = false;
+        self.on(cell, |core, id| detached = core.listen(id, None));
+        detached
+    }
+
+    /// Changes whom the end of a cell's operation notifies.
+    ///
+    /// # Safety
+    /// The cell has not ended, and `notify` is as for [`Guard::attach`].
+    pub unsafe fn renotify(&self, cell: &Completion, notify: Notify) {
+        if let Notify::Waker(old) = cell.notify().replace(notify) {
+            let _old = self.worker.handlers.wakers.borrow_mut().remove(old);
+        }
+    }
+
+    /// Ends with `Canceled` an operation of which nothing has left or arrived. Any other goes on, but
+    /// a stream receive that has some bytes completes with them.
+    pub fn cancel(&self, cell: &Completion) {
+        self.on(cell, Core::cancel);
+    }
+
+    /// [`Guard::cancel`]; if that ends the operation, its cell is notified now, and no other.
+    pub fn cancel_now(&self, cell: &Completion) {
+        let mut own = None;
+        self.on(cell, |core, id| {
+            let before = core.net.notifier.count();
+            core.cancel(id);
+            own = core.net.notifier.take_since(before, cell.into());
+        });
+        own.into_iter().for_each(|due| self.notify_now(due));
+    }
+
+    /// Cancels a send that waits for its receive, unless the receiver has begun to take it. If a
+    /// device serves its data, it ends only when the receiver has answered.
+    pub(crate) fn withdraw(&self, cell: &Completion) {
+        self.on(cell, |core, id| {
+            if let OperationId::Request(id) = id {
+                core.net.withdraw(id);
+            }
+        });
+    }
+
+    /// Ends an operation whose cell notifies no function: at once, or when this side's device has
+    /// drained it. If part of it has left, its endpoint fails too: always with `strict`, and
+    /// otherwise for a stream.
+    #[cold]
+    pub(crate) fn reclaim(&self, cell: &Completion, cause: &Error, strict: bool) {
+        if cell.has_ended() {
+            return;
+        }
+        self.cancel(cell);
+        self.on(cell, |core, id| core.give_up(id, cause.clone(), strict));
+        while !cell.has_ended() {
+            self.enter(Core::progress);
+            std::thread::yield_now();
+        }
+        let mut outcome = cell.take();
+        let blame = |error: Error| {
+            if error.kind() == ucs::ErrorKind::Canceled {
+                cause.clone()
+            } else {
+                error
+            }
+        };
+        outcome.error = outcome.error.map(blame);
+        cell.write(outcome);
+    }
+
+    /// Gives the operation that this guard has just begun a cell of its own.
+    #[inline(always)]
+    pub(crate) fn track(&self, id: OperationId) -> Tracked {
+        let spare = self.worker.cells.0.borrow_mut().pop();
+        let slot = spare.unwrap_or_else(|| Box::leak(Box::<Slot>::default()).into());
+        // SAFETY: a spare slot's error has been taken, and only `redeem` and `abandon` let go of it.
+        unsafe { self.attach(id, slot.cast(), Notify::Status) };
+        Tracked(slot)
+    }
+
+    /// The outcome of a tracked operation, if it has ended.
+    #[inline(always)]
+    pub(crate) fn redeem(&self, tracked: Tracked) -> Result<Outcome, Tracked> {
+        if !tracked.cell().has_ended() {
+            return Err(tracked);
+        }
+        let outcome = tracked.cell().take();
+        self.worker.cells.0.borrow_mut().push(tracked.0);
+        Ok(outcome)
+    }
+
+    /// Wakes `waker` when a tracked operation has ended, which it has not yet.
+    pub(crate) fn wake_at_end(&self, tracked: &Tracked, waker: &Waker) {
+        // Cloning runs the user's code, which may make progress.
+        let waker = waker.clone();
+        if tracked.cell().has_ended() {
+            return waker.wake();
+        }
+        let id = self.worker.handlers.wakers.borrow_mut().push(waker);
+        // SAFETY: the cell has not ended, and a waker needs no promise.
+        unsafe { self.renotify(tracked.cell(), Notify::Waker(id)) };
+    }
+
+    /// Leaves `buffer` to a tracked operation, which frees it when it ends.
+    ///
+    /// # Safety
+    /// The buffer may be dropped on any thread that uses the worker.
+    #[cold]
+    pub(crate) unsafe fn abandon(&self, tracked: Tracked, buffer: Box<dyn Any>) {
+        unsafe fn free(cell: NonNull<Completion>) {
+            // SAFETY: the cell starts a slot that came from a box, and that nobody else has any more.
+            drop(unsafe { Box::from_raw(cell.cast::<Slot>().as_ptr()) });
+        }
+        if let Err(tracked) = self.redeem(tracked) {
+            // SAFETY: the cell has not ended, and `free` matches its slot.
+            unsafe {
+                tracked.0.as_ref().orphan.set(Some(buffer));
+                self.renotify(tracked.cell(), Notify::Always(free));
+            }
+        }
+    }
+}

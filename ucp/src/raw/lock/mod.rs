@@ -1,0 +1,157 @@
+//! The lock of every worker: re-entrant, and biased to one thread.
+//!
+//! A thread holds it for as long as the depth of its seat is above zero. The thread with the bias
+//! raises that depth with a plain store, and checks with a plain load that it still has the bias. Any
+//! other thread pays: it takes the bias away, makes every thread of the process pass a barrier, and
+//! waits for the holder to leave. From then on the lock changes hands under a mutex, until one thread
+//! has it for long enough to get the bias.
+//!
+//! Each biased thread has a seat of its own, since it may still write there after it has lost the bias.
+
+#[cfg_attr(all(test, loom), path = "tests.rs")]
+mod system;
+
+use std::marker::PhantomData;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, PoisonError};
+use system::{AtomicPtr, AtomicUsize, Mutex};
+
+#[derive(Default)]
+struct Seat {
+    /// Zero in the seat that stands for no bias.
+    thread: AtomicUsize,
+    depth: AtomicUsize,
+}
+
+/// The first two seats: for no bias, and for whoever holds the lock without it.
+const NOBODY: usize = 0;
+const COMMON: usize = 1;
+
+struct Handover {
+    /// They last as long as the lock.
+    seats: Vec<Arc<Seat>>,
+    /// The thread that came last, and how often in a row.
+    streak: (usize, u32),
+}
+
+pub(super) struct Lock {
+    bias: AtomicPtr<Seat>,
+    /// The seat of the present holder, or else of the last.
+    holder: AtomicPtr<Seat>,
+    handover: Mutex<Handover>,
+    /// Whether threads may ask for it at the same time.
+    contended: bool,
+}
+
+/// One level of holding the lock, on this thread.
+pub(super) struct Held<'a>(&'a Seat, PhantomData<*const ()>);
+
+impl<'a> Held<'a> {
+    #[inline(always)]
+    fn enter(seat: &'a Seat) -> Self {
+        // Release: whoever sees this depth sees the seat's thread too.
+        seat.depth.store(seat.depth.load(Relaxed) + 1, Release);
+        Self(seat, PhantomData)
+    }
+}
+
+impl Drop for Held<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // Release: pairs with the load of the next holder.
+        self.0.depth.store(self.0.depth.load(Relaxed) - 1, Release);
+    }
+}
+
+impl Lock {
+    /// Unless it is `contended`, its users must never overlap, and the bias follows them for free.
+    pub fn new(contended: bool) -> Self {
+        let seats: Vec<Arc<Seat>> = vec![Arc::default(), Arc::default()];
+        let nobody = Arc::as_ptr(&seats[NOBODY]).cast_mut();
+        // The first thread to come gets the bias.
+        let streak = (system::thread(), system::STREAK);
+        Self {
+            bias: AtomicPtr::new(nobody),
+            holder: AtomicPtr::new(nobody),
+            handover: Mutex::new(Handover { seats, streak }),
+            contended,
+        }
+    }
+
+    #[inline(always)]
+    fn seat<'a>(&'a self, pointer: &AtomicPtr<Seat>) -> &'a Seat {
+        // SAFETY: both pointers name only our seats, which are never dropped before us. Acquire:
+        // pairs with the stores in `take_over`.
+        unsafe { &*pointer.load(Acquire) }
+    }
+
+    /// The lock, if this thread has the bias. It calls nothing.
+    #[inline(always)]
+    pub fn lock_biased(&self) -> Option<Held<'_>> {
+        let seat = self.seat(&self.bias);
+        let held = (seat.thread.load(Relaxed) == system::thread()).then(|| Held::enter(seat))?;
+        // Either we see that the bias is gone, or whoever took it sees our depth.
+        system::light_barrier();
+        std::ptr::eq(self.seat(&self.bias), seat).then_some(held)
+    }
+
+    #[inline(always)]
+    pub fn lock(&self) -> Held<'_> {
+        self.lock_biased().unwrap_or_else(|| self.lock_unbiased())
+    }
+
+    fn own_seat(&self) -> Option<&Seat> {
+        let seat = self.seat(&self.holder);
+        (seat.depth.load(Acquire) > 0 && seat.thread.load(Relaxed) == system::thread())
+            .then_some(seat)
+    }
+
+    /// Whether this thread holds it.
+    pub fn is_held(&self) -> bool {
+        self.own_seat().is_some()
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn lock_unbiased(&self) -> Held<'_> {
+        self.own_seat()
+            .map_or_else(|| self.take_over(), Held::enter)
+    }
+
+    fn take_over(&self) -> Held<'_> {
+        let mut handover = self.handover.lock().unwrap_or_else(PoisonError::into_inner);
+        let (Handover { seats, streak }, thread) = (&mut *handover, system::thread());
+        let pointer = |seat: &Arc<Seat>| Arc::as_ptr(seat).cast_mut();
+        if self.bias.load(Relaxed) != pointer(&seats[NOBODY]) {
+            self.bias.store(pointer(&seats[NOBODY]), Release);
+            if self.contended {
+                system::heavy_barrier();
+            }
+        }
+        system::wait_until(|| self.seat(&self.holder).depth.load(Acquire) == 0);
+        *streak = (
+            thread,
+            if streak.0 == thread {
+                streak.1.saturating_add(1)
+            } else {
+                0
+            },
+        );
+        let biased = !self.contended || (streak.1 >= system::STREAK && system::has_heavy_barrier());
+        let own = |seat: &Arc<Seat>| seat.thread.load(Relaxed) == thread;
+        let index = match biased {
+            true => (COMMON + 1..seats.len()).find(|&index| own(&seats[index])),
+            false => Some(COMMON),
+        };
+        let index = index.unwrap_or_else(|| {
+            seats.push(Default::default());
+            seats.len() - 1
+        });
+        seats[index].thread.store(thread, Relaxed);
+        self.holder.store(pointer(&seats[index]), Release);
+        if biased {
+            self.bias.store(pointer(&seats[index]), Release);
+        }
+        Held::enter(self.seat(&self.holder))
+    }
+}

@@ -1,0 +1,89 @@
+//! The calls that take what peers send: tagged messages, rendezvous data, streams and notifications.
+
+use super::{Buffer, EndpointId, Envelope, Guard, MessageId, Started};
+use crate::proto::rma::Notification;
+use crate::transfer::landing;
+use ucs::Result;
+
+impl Guard<'_> {
+    /// Receives the oldest message whose tag equals `tag` under `mask`.
+    #[inline(always)]
+    pub fn tag_receive(&self, tag: u64, mask: u64, into: Buffer) -> Started {
+        self.begin(
+            #[inline(always)]
+            |core| core.tag_receive(tag, mask, into),
+        )
+    }
+
+    /// The oldest waiting message that fits, with its tag and length. With `claim` only
+    /// [`Guard::receive_claimed`] can take it from then on.
+    #[inline]
+    pub fn tag_probe(&self, tag: u64, mask: u64, claim: bool) -> Option<(MessageId, u64, usize)> {
+        self.enter(|core| core.tags.probe(tag, mask, claim))?
+    }
+
+    /// Receives a claimed message.
+    #[inline]
+    pub fn receive_claimed(&self, message: MessageId, into: Buffer) -> Started {
+        self.begin(|core| core.receive_message(message, into))
+    }
+
+    /// Fetches the data of an active message's envelope, in its handler or later.
+    pub fn am_receive(&self, envelope: &Envelope, into: Buffer) -> Started {
+        self.request(|core| core.fetch(envelope, into, 0))
+    }
+
+    /// Stores bytes that are already here as a receive would, truncation included.
+    pub fn store(&self, bytes: &[u8], into: Buffer) -> Started {
+        self.begin(|core| {
+            Started::Done(landing::store(
+                into,
+                bytes.into(),
+                0,
+                &mut core.net.tools.scratch,
+            ))
+        })
+    }
+
+    /// Lets the sender of an envelope complete without its data being fetched.
+    pub fn am_decline(&self, envelope: &Envelope) {
+        self.tell(|core| core.net.let_go(envelope.peer, envelope.offer));
+    }
+
+    /// Reads from the endpoint's stream, until the buffer is full or nothing more is there and a
+    /// multiple of `unit` bytes has been read. A `unit` of the buffer's length waits for all.
+    pub fn stream_receive(&self, endpoint: EndpointId, into: Buffer, unit: usize) -> Started {
+        self.begin(|core| core.stream_receive(endpoint, into, unit))
+    }
+
+    /// The stream's next bytes without a copy, and the offset at which the unread ones start. Bytes
+    /// that are still at the sender are asked for, and come in a later call.
+    pub fn stream_take(&self, endpoint: EndpointId) -> Result<Option<(Vec<u8>, usize)>> {
+        self.change(|core| core.streams.take(&mut core.net, endpoint))
+    }
+
+    /// How many unread bytes the stream has. Past the worker's cap some may still be at the sender,
+    /// and a receive of those is pending for a round trip.
+    pub fn stream_waiting(&self, endpoint: EndpointId) -> usize {
+        self.enter(|core| core.streams.unread(endpoint))
+            .unwrap_or(0)
+    }
+
+    /// The next endpoint after `after`, in a fixed order, that has unread stream data.
+    pub fn next_readable(&self, after: Option<EndpointId>) -> Option<EndpointId> {
+        self.enter(|core| core.streams.next_readable(after))?
+    }
+
+    /// The oldest notification, of all or from the peer and channel of one endpoint. Once that
+    /// endpoint has failed and none is left, this is its error.
+    pub fn notification(&self, from: Option<EndpointId>) -> Result<Option<Notification>> {
+        self.ask(|core| {
+            let taken = core.target.notification(&core.net, from);
+            if let (None, Some(endpoint)) = (taken, from) {
+                core.net.endpoints.usable(endpoint)?;
+                core.greet(endpoint);
+            }
+            Ok(taken)
+        })
+    }
+}

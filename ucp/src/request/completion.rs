@@ -1,0 +1,280 @@
+//! The one way in which a caller learns that an operation has ended: a cell that the operation writes.
+
+use super::RequestId;
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicI8, Ordering};
+use ucs::slab::Handle;
+use ucs::{Error, Result, error};
+
+/// How an operation ended.
+// With the error between them, the two numbers are never copied as one vector. Such a load cannot
+// be forwarded from the two stores that made it, and waits for every earlier store.
+#[derive(Clone, Debug, Default)]
+#[repr(C)]
+pub struct Outcome {
+    /// A message's whole length, even if it was truncated; or the bytes that a stream gave.
+    pub length: usize,
+    /// Why it failed, if it did.
+    pub error: Option<Error>,
+    /// A received message's tag, or the first word of an atomic's old value.
+    pub value: u64,
+}
+
+impl Outcome {
+    #[inline(always)]
+    pub(crate) fn success(length: usize, value: u64) -> Self {
+        let error = None;
+        Self {
+            length,
+            error,
+            value,
+        }
+    }
+
+    /// For a message of `length` bytes in a buffer of `room`.
+    #[inline(always)]
+    pub(crate) fn received(length: usize, value: u64, room: usize) -> Self {
+        let error = (length > room).then(|| truncated(length, room));
+        Self {
+            length,
+            error,
+            value,
+        }
+    }
+
+    /// Itself, or its error.
+    #[inline(always)]
+    pub fn into_result(mut self) -> Result<Self> {
+        self.error.take().map_or(Ok(self), Err)
+    }
+}
+
+impl From<Error> for Outcome {
+    #[cold]
+    fn from(error: Error) -> Self {
+        Self {
+            error: Some(error),
+            ..Self::default()
+        }
+    }
+}
+
+#[cold]
+fn truncated(total: usize, room: usize) -> Error {
+    error!(
+        Truncated,
+        "the message has {total} bytes, but the receive has room for {room}"
+    )
+}
+
+/// Names an operation that goes on. Once that has ended it names nothing.
+#[derive(Clone, Copy, Debug)]
+pub enum OperationId {
+    /// One that has a request.
+    Request(RequestId),
+    /// A posted receive, which needs none until its message comes in pieces or by rendezvous.
+    Receive(Handle),
+}
+
+/// What became of an operation in the call that began it.
+#[derive(Debug)]
+#[must_use]
+pub enum Started {
+    /// It has ended, well or not, and its buffer is free.
+    Done(Outcome),
+    /// It goes on. Unless it gets a cell before the worker's guard is dropped, nobody hears of its end.
+    Pending(OperationId),
+}
+
+impl Started {
+    /// An operation that has ended well, with nothing to report.
+    pub const DONE: Self = Self::Done(Outcome {
+        length: 0,
+        error: None,
+        value: 0,
+    });
+
+    /// Lets an operation that goes on do so with nobody to hear of its end. A failed access then shows
+    /// in the next flush.
+    #[inline(always)]
+    pub fn detached(self) -> Result<()> {
+        match self {
+            Self::Done(outcome) => outcome.error.map_or(Ok(()), Err),
+            Self::Pending(_) => Ok(()),
+        }
+    }
+}
+
+impl From<Error> for Started {
+    #[inline(always)]
+    fn from(error: Error) -> Self {
+        Self::Done(error.into())
+    }
+}
+
+/// Whom a cell's operation notifies of its end. Functions run outside the core, and it is they who
+/// [publish](Completion::publish) the status, if anybody is to read it.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Notify {
+    /// Whoever looks at the status.
+    #[default]
+    Status,
+    /// The same after a success. After a failure, this function.
+    OnFailure(unsafe fn(NonNull<Completion>)),
+    /// This function.
+    Always(unsafe fn(NonNull<Completion>)),
+    /// The status, and one of the worker's wakers.
+    Waker(Handle),
+}
+
+/// Where an operation writes its outcome. Until the status says that it has, the rest is used only
+/// under the worker's guard. From then on the worker does not touch it.
+#[derive(Default)]
+pub struct Completion {
+    status: AtomicI8,
+    length: Cell<usize>,
+    error: Cell<Option<Error>>,
+    value: Cell<u64>,
+    notify: Cell<Notify>,
+    operation: Cell<Option<OperationId>>,
+}
+
+impl Completion {
+    /// The status while the operation goes on.
+    pub const PENDING: i8 = 1;
+    /// The status after a success.
+    pub const SUCCEEDED: i8 = 0;
+    const FAILED: i8 = -1;
+
+    /// Readies it for the operation that is about to write it.
+    #[inline(always)]
+    pub(crate) fn expect(&self, operation: OperationId, notify: Notify) {
+        self.status.store(Self::PENDING, Ordering::Relaxed);
+        self.operation.set(Some(operation));
+        self.notify.set(notify);
+    }
+
+    /// The operation that writes it, or did so last.
+    #[inline(always)]
+    pub(crate) fn operation(&self) -> &Cell<Option<OperationId>> {
+        &self.operation
+    }
+
+    #[inline(always)]
+    pub(crate) fn notify(&self) -> &Cell<Notify> {
+        &self.notify
+    }
+
+    /// What was published last.
+    #[inline(always)]
+    pub fn status(&self) -> i8 {
+        // Acquire: pairs with `publish`.
+        self.status.load(Ordering::Acquire)
+    }
+
+    /// Whether the outcome is there, and the worker has let go of the cell.
+    #[inline(always)]
+    pub fn has_ended(&self) -> bool {
+        self.status() != Self::PENDING
+    }
+
+    /// Stores the status, after which another thread may free or reuse the cell.
+    ///
+    /// # Safety
+    /// The cell is valid when the call begins, and no operation will write it any more.
+    #[inline(always)]
+    pub unsafe fn publish(cell: NonNull<Self>, status: i8) {
+        // SAFETY: the cell is valid, and the only reference to it is to the word that is stored.
+        unsafe { &(*cell.as_ptr()).status }.store(status, Ordering::Release);
+    }
+
+    /// Writes an outcome, but not the status. The cell holds no error before.
+    #[inline(always)]
+    pub fn write(&self, outcome: Outcome) {
+        self.length.set(outcome.length);
+        self.value.set(outcome.value);
+        if outcome.error.is_some() {
+            self.error.set(outcome.error);
+        }
+    }
+
+    /// The length and the value that were written last.
+    #[inline(always)]
+    pub fn numbers(&self) -> (usize, u64) {
+        (self.length.get(), self.value.get())
+    }
+
+    /// The outcome that was written last. Its error is there only once.
+    #[inline(always)]
+    pub fn take(&self) -> Outcome {
+        let ((length, value), error) = (self.numbers(), self.error.take());
+        Outcome {
+            length,
+            error,
+            value,
+        }
+    }
+}
+
+/// A notification to make once the core is no longer borrowed.
+#[derive(Clone, Copy)]
+pub(crate) enum Due {
+    Call(NonNull<Completion>),
+    Wake(Handle),
+}
+
+/// Writes cells, and queues the notifications that this makes due.
+#[derive(Default)]
+pub(crate) struct Notifier {
+    due: VecDeque<Due>,
+}
+
+impl Notifier {
+    /// # Safety
+    /// The cell was given to an operation that has now ended, and is written this once.
+    #[inline(always)]
+    pub unsafe fn complete(&mut self, cell: NonNull<Completion>, outcome: Outcome) {
+        let failed = outcome.error.is_some();
+        // SAFETY: a cell stays valid until its status is published, which nothing here outlasts.
+        unsafe {
+            cell.as_ref().write(outcome);
+            match cell.as_ref().notify.get() {
+                Notify::Status => {}
+                Notify::OnFailure(_) if !failed => {}
+                Notify::OnFailure(_) | Notify::Always(_) => {
+                    return self.due.push_back(Due::Call(cell));
+                }
+                Notify::Waker(waker) => self.due.push_back(Due::Wake(waker)),
+            }
+            Completion::publish(
+                cell,
+                if failed {
+                    Completion::FAILED
+                } else {
+                    Completion::SUCCEEDED
+                },
+            );
+        }
+    }
+
+    #[inline(always)]
+    pub fn count(&self) -> usize {
+        self.due.len()
+    }
+
+    #[inline(always)]
+    pub fn next(&mut self) -> Option<Due> {
+        self.due.pop_front()
+    }
+
+    /// Takes the call for `cell` out of its turn, if it was not among the first `count`.
+    pub fn take_since(&mut self, count: usize, cell: NonNull<Completion>) -> Option<Due> {
+        let later = self
+            .due
+            .range(count..)
+            .position(|due| matches!(due, &Due::Call(its) if its == cell));
+        self.due.remove(count + later?)
+    }
+}

@@ -1,0 +1,273 @@
+//! Requests: operations that did not finish in the call that began them, as plain data.
+//!
+//! A request counts what it still waits for in `holds`, and finishes when the last is released or
+//! when it is aborted. Finishing happens once, whichever comes first.
+
+mod completion;
+mod table;
+
+pub use completion::{Completion, Notify, OperationId, Outcome, Started};
+pub(crate) use completion::{Due, Notifier};
+pub(crate) use table::{Requests, out_of_memory};
+
+use crate::memory::atomic::AnyAtomic;
+use crate::memory::buffer::Buffer;
+use crate::memory::key::Mapped;
+use crate::plan::{Delivery, Operation, Protocol};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use ucs::slab::Handle;
+use ucs::{Error, ViewMut, error};
+use uct::{MemoryKey, Registration};
+
+macro_rules! ids {
+    ($($(#[$doc:meta])* $name:ident;)+) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub struct $name(pub(crate) Handle);
+
+        impl $name {
+            pub(crate) const NONE: Self = Self(Handle::NONE);
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self::NONE
+            }
+        }
+    )+};
+}
+
+ids! {
+    /// Names an endpoint of one worker. After the endpoint's end it names nothing.
+    EndpointId;
+    /// Names a peer of one worker, until that has been torn down.
+    PeerId;
+    /// Names a request until it has finished.
+    RequestId;
+}
+
+impl RequestId {
+    /// What frames call it.
+    #[inline(always)]
+    pub(crate) fn token(self) -> u64 {
+        self.0.to_bits()
+    }
+}
+
+/// The place that a request accesses.
+pub(crate) struct Remote {
+    pub region: u64,
+    pub address: u64,
+    pub path: Path,
+}
+
+pub(crate) enum Path {
+    Mapped {
+        start: *mut u8,
+        _keeps: Option<Mapped>,
+    },
+    Device(MemoryKey),
+    Frames,
+}
+
+impl Remote {
+    /// The `len` bytes that were checked when the request was made, if they are mapped.
+    pub fn mapped(&self, len: usize) -> Option<ViewMut<'_>> {
+        match self.path {
+            // SAFETY: the range was checked against the mapping, which the path keeps.
+            Path::Mapped { start, .. } => Some(unsafe { ViewMut::from_raw(start, len) }),
+            _ => None,
+        }
+    }
+}
+
+/// What a send that waits for its receiver has left there.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Offer {
+    /// All of a synchronous message.
+    Sync,
+    /// An envelope for a message.
+    Message,
+    /// An envelope for the rest of a write to a stream.
+    Stream,
+}
+
+/// What a request does next. A `protocol` is chosen by the first step.
+pub(crate) enum Op {
+    Put {
+        remote: Remote,
+        notify: Option<u32>,
+    },
+    Get {
+        remote: Remote,
+    },
+    /// `seen` is the word as a device's loop last saw it.
+    Atomic {
+        remote: Remote,
+        atomic: AnyAtomic,
+        fetch: bool,
+        seen: u64,
+    },
+    Flush(Flush),
+    Tag {
+        tag: u64,
+        sync: bool,
+        protocol: Option<Protocol>,
+    },
+    /// `tail` follows the buffer's bytes: any envelope, and then the user's header.
+    Active {
+        label: u64,
+        tail: Vec<u8>,
+        delivery: Delivery,
+        protocol: Option<Protocol>,
+    },
+    Stream,
+    Offered(Offer),
+    /// Frames are filling the buffer up to `until`.
+    Receiving,
+    /// The device is reading a rendezvous, whose sender calls it `offer`.
+    Reading {
+        remote: Remote,
+        offer: u64,
+    },
+    /// It ends on a multiple of `unit` bytes.
+    StreamReceive {
+        unit: usize,
+        pulling: bool,
+    },
+    Close {
+        endpoint: EndpointId,
+        forced: bool,
+    },
+    /// It only waits for its holds.
+    Waiting,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Flush {
+    /// Whether it holds its endpoint's queue back.
+    pub fence: bool,
+    /// Whether the peer has been asked, and has not answered.
+    pub unanswered: bool,
+    /// How many of the endpoint's device operations it covers.
+    pub device_posts: u64,
+}
+
+/// Who hears of a request's end.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Listener {
+    /// The call that makes it, which has not returned yet.
+    Starter,
+    Cell(NonNull<Completion>),
+    /// A request that stands for several, and takes their first error.
+    Group(RequestId),
+    /// The handler of this active message, whose data the request fetches.
+    Message(Handle),
+    /// The failure of an access is kept for the next flush.
+    Nobody,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stage {
+    Active,
+    /// It has failed, but a device still uses its buffer.
+    Draining,
+    /// Only its outcome is left, for its starter.
+    Finished,
+}
+
+/// What a request adds to the counters. No protocol decides anything by it.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Tally {
+    pub kind: Option<(Operation, Protocol)>,
+    /// Whether it had to wait in its endpoint's queue.
+    pub queued: bool,
+    pub counted: bool,
+}
+
+pub(crate) struct Request {
+    pub op: Op,
+    pub buffer: Buffer,
+    /// How many bytes have been sent or stored, and where that ends for now.
+    pub moved: usize,
+    pub until: usize,
+    pub endpoint: EndpointId,
+    pub peer: PeerId,
+    /// Whether it is on its peer's list, since no endpoint's leads there.
+    pub on_peer: bool,
+    pub holds: u32,
+    /// The holds under which a device uses the buffer, or that of a rendezvous's sender.
+    pub pinned: u32,
+    pub stage: Stage,
+    /// Whether any of it has left, after which it cannot be cancelled.
+    pub started: bool,
+    /// Whether a flush of its endpoint has to wait behind its answer.
+    pub awaited: bool,
+    pub tally: Tally,
+    /// Set once registering has been tried.
+    pub registration: Option<Option<Arc<dyn Registration>>>,
+    pub outcome: Outcome,
+    pub listener: Listener,
+}
+
+impl Request {
+    /// A request with one hold, on no endpoint.
+    #[inline(always)]
+    pub fn new(op: Op, buffer: Buffer) -> Self {
+        Self {
+            op,
+            buffer,
+            moved: 0,
+            until: buffer.len(),
+            endpoint: EndpointId::NONE,
+            peer: PeerId::NONE,
+            on_peer: false,
+            holds: 1,
+            pinned: 0,
+            stage: Stage::Active,
+            started: false,
+            awaited: false,
+            tally: Tally::default(),
+            registration: None,
+            outcome: Outcome::success(buffer.len(), 0),
+            listener: Listener::Starter,
+        }
+    }
+
+    /// A receive that has matched a message of `total` bytes, and reports `value` with it.
+    #[inline]
+    pub fn receiving(buffer: Buffer, total: usize, value: u64) -> Self {
+        Self {
+            until: total.min(buffer.len()),
+            outcome: Outcome::received(total, value, buffer.len()),
+            ..Self::new(Op::Receiving, buffer)
+        }
+    }
+
+    /// Leaves a send waiting for its receiver.
+    pub fn offer(&mut self, offer: Offer) {
+        if offer != Offer::Stream {
+            self.moved = 0;
+        }
+        (self.op, self.holds) = (Op::Offered(offer), self.holds + 1);
+    }
+
+    /// The registration that holds its buffer.
+    pub fn registered(&self) -> Option<&dyn Registration> {
+        self.registration.as_ref()?.as_deref()
+    }
+
+    /// Whether it is part of a stream, whose reader cannot tell that bytes are missing.
+    pub fn is_stream(&self) -> bool {
+        matches!(
+            self.op,
+            Op::Stream | Op::Offered(Offer::Stream) | Op::StreamReceive { pulling: true, .. }
+        )
+    }
+}
+
+#[cold]
+pub(crate) fn canceled() -> Error {
+    error!(Canceled, "the request was cancelled")
+}

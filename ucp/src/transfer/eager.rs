@@ -1,0 +1,108 @@
+//! Messages that travel at once: cut into fragments at the sender, and put together at the receiver.
+
+use crate::net::{PerPeer, Step, Turn, Wait};
+use crate::plan::Protocol;
+use crate::request::{Op, PeerId};
+use crate::wire::{self, Frame};
+use ucs::{Result, View};
+use uct::Incoming;
+
+/// The frames of one message.
+pub(crate) struct Frames {
+    pub whole: Frame,
+    pub first: Frame,
+    pub more: Frame,
+}
+
+/// Sends the next frame of a request's `until` bytes, the last of which are an active message's
+/// tail. The first frame spends `cost` in credit, which the caller has seen to be there.
+pub(crate) fn step(
+    turn: &mut Turn<'_>,
+    protocol: Protocol,
+    cost: usize,
+    frames: Frames,
+) -> Result<Step> {
+    let Turn {
+        out,
+        tools,
+        request,
+        id,
+        ..
+    } = turn;
+    let tail = match &request.op {
+        Op::Active { tail, .. } => &tail[..],
+        _ => &[],
+    };
+    let (total, at) = (request.until, request.moved);
+    let (most, own) = (out.plan.frame_size(protocol, total), total - tail.len());
+    let fits = total <= most && protocol != Protocol::Zcopy;
+    let body = match request.buffer.as_flat() {
+        _ if at >= own => View::from(&tail[at - own..]).take(most),
+        Some(data) if fits && own < total => tools.scratch.join(data.view(), tail),
+        _ => request
+            .buffer
+            .read(at, most, id.token(), &mut tools.scratch)?,
+    };
+    let whole = fits && body.len() == total;
+    let (frame, cost) = match request.started {
+        true => (frames.more, 0),
+        false if whole => (frames.whole, cost),
+        false if out.fragmenting().is_some() => return Ok(Step::Waits(Wait::Fragments)),
+        false => (frames.first, cost),
+    };
+    let Some(sent) = out.data(protocol, frame, body)? else {
+        return Ok(Step::NoRoom);
+    };
+    out.spend(cost);
+    tools.moved(request, sent);
+    let more = request.moved < total;
+    if !whole {
+        *out.fragmenting() = more.then_some(*id);
+    }
+    Ok(if more { Step::More } else { Step::Issued })
+}
+
+/// For each peer, the place of the message that it has under way, and how many bytes are to come.
+pub(crate) struct Reassembly<T>(PerPeer<Option<(T, usize)>>);
+
+impl<T> Default for Reassembly<T> {
+    fn default() -> Self {
+        Self(PerPeer::default())
+    }
+}
+
+impl<T> Reassembly<T> {
+    pub fn place(&mut self, peer: PeerId) -> Option<&mut T> {
+        self.0.get_mut(peer)?.as_mut().map(|(place, _)| place)
+    }
+
+    pub fn begin(&mut self, peer: PeerId, place: T, total: usize) {
+        *self.0.entry(peer) = Some((place, total));
+    }
+
+    /// Has `store` take what has arrived of a fragment. Returns the place once the message is whole.
+    pub fn feed<B: Incoming>(
+        &mut self,
+        peer: PeerId,
+        body: &mut B,
+        store: impl FnOnce(&mut T, &mut B),
+    ) -> Result<Option<T>> {
+        let (before, under_way) = (body.remaining(), self.0.entry(peer));
+        match under_way {
+            Some((place, left)) if before <= *left => {
+                store(place, body);
+                *left -= before - body.remaining();
+            }
+            Some(_) => return Err(wire::violation("more of a message than it announced")),
+            None => return Err(wire::violation("a fragment of no message")),
+        }
+        Ok(under_way
+            .take_if(|(_, left)| *left == 0)
+            .map(|(place, _)| place))
+    }
+
+    /// The place of a message that will never be whole.
+    pub fn abort(&mut self, peer: PeerId) -> Option<T> {
+        self.0.take(peer).map(|(place, _)| place)
+    }
+}

@@ -1,0 +1,272 @@
+//! Rendezvous: an envelope travels, and the data follows when the receiver has a place for it.
+//! The receiver's device reads it where it can; otherwise the sender streams it in frames.
+//!
+//! A sender cannot see a device's read. So it asks before it cancels, and a receiver reads only
+//! what has not been revoked: the bytes may have changed, and a dead key would end the link.
+
+use super::landing;
+use crate::memory::buffer::Buffer;
+use crate::net::{Control, Flow, Net, Outlet, Reply, Served, Step, Tools, Turn};
+use crate::plan::Protocol;
+use crate::request::{Listener, Offer, Op, Path, PeerId, Remote, Request, RequestId, Requests};
+use crate::wire::{self, Ask, Frame, MAX_LENGTH};
+use ucs::memory::Rights;
+use ucs::{ErrorKind, Result, View, error};
+use uct::{MAX_RAILS, MemoryKey};
+
+/// Stands for data that is still at its sender.
+#[derive(Clone, Copy, Debug)]
+pub struct Envelope {
+    pub(crate) peer: PeerId,
+    pub(crate) offer: u64,
+    pub(crate) len: usize,
+    /// Zero, unless the sender's device serves the data there.
+    address: u64,
+    rails: [u32; MAX_RAILS],
+}
+
+impl Envelope {
+    /// The sender's request, the length, the address and the device's key.
+    pub(crate) const WIRE_LEN: usize = 40;
+
+    /// How many bytes wait.
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    /// Whether a device may read it.
+    pub(crate) fn is_served(&self) -> bool {
+        self.address != 0
+    }
+
+    /// The envelope for what is left of a request. A device serves only a message.
+    pub(crate) fn write(turn: &mut Turn<'_>, offer: Offer) -> [[u8; 8]; 5] {
+        let Turn {
+            out,
+            tools,
+            request,
+            id,
+            ..
+        } = turn;
+        if offer == Offer::Message && request.registration.is_none() {
+            request.registration = Some(tools.registrar.buffer(
+                out.plan,
+                &request.buffer,
+                false,
+                Rights::READ,
+            ));
+        }
+        let served = request.registered().zip(request.buffer.as_flat());
+        let place = served
+            .map(|(registration, bytes)| (bytes.as_ptr().addr() as u64, registration.remote_key()));
+        let (address, key) = place.unwrap_or_default();
+        let (len, [a, b, c, d]) = (
+            request.buffer.len() - request.moved,
+            key.rails.map(u64::from),
+        );
+        // With the shift in the address, an envelope still fits a slot.
+        let address = address.wrapping_add(key.shift);
+        wire::encode([id.token(), len as u64, address, a | b << 32, c | d << 32])
+    }
+
+    pub(crate) fn read(peer: PeerId, body: View<'_>) -> Result<Self> {
+        let [offer, len, address, low, high] = wire::decode(body);
+        let (len, rails) = (
+            len as usize,
+            [low, low >> 32, high, high >> 32].map(|key| key as u32),
+        );
+        if body.len() != Self::WIRE_LEN || len > MAX_LENGTH {
+            return Err(wire::violation("a damaged envelope"));
+        }
+        Ok(Self {
+            peer,
+            offer,
+            len,
+            address,
+            rails,
+        })
+    }
+
+    /// Notes that it has just arrived.
+    pub(crate) fn note(&self, net: &mut Net) {
+        if let Some(peer) = net.peers.get_mut(self.peer).filter(|_| self.is_served()) {
+            peer.served.insert(self.offer, None);
+        }
+    }
+}
+
+/// Sends an envelope as the body of `frame`.
+pub(crate) fn send(turn: &mut Turn<'_>, frame: Frame, offer: Offer) -> Result<Step> {
+    let envelope = Envelope::write(turn, offer);
+    if !turn.out.control(frame, envelope.as_flattened().into())? {
+        return Ok(Step::NoRoom);
+    }
+    turn.request.offer(offer);
+    Ok(Step::Issued)
+}
+
+/// The sender has given its message up or, if it `asks`, would like to. Says whether that stands.
+pub(crate) fn revoke(net: &mut Net, id: PeerId, offer: u64, asks: bool) -> bool {
+    let unread = |served: Option<&Option<RequestId>>| served == Some(&None);
+    let Some(peer) = net
+        .peers
+        .get_mut(id)
+        .filter(|peer| !asks || unread(peer.served.get(&offer)))
+    else {
+        return false;
+    };
+    if let Some(Some(reader)) = peer.served.remove(&offer) {
+        net.abort(reader, wire::failure(ErrorKind::Canceled));
+    }
+    if asks {
+        net.peers.tell(id, refusal(offer));
+    }
+    true
+}
+
+fn refusal(token: u64) -> Frame {
+    Frame::Fail {
+        token,
+        cause: ErrorKind::Canceled,
+    }
+}
+
+/// Has a request pull the envelope's next `len` bytes, and with `last` let its sender go.
+pub(crate) fn pull(net: &mut Net, id: RequestId, envelope: &Envelope, len: usize, last: bool) {
+    let Some(protocol) = net
+        .peer_plan(envelope.peer)
+        .map(|plan| plan.reply_protocol(len))
+    else {
+        return net.abort(
+            id,
+            error!(PeerFailed, "the sender has gone, and its message with it"),
+        );
+    };
+    if let Some(request) = net.requests.active(id) {
+        (request.peer, request.until, request.started) = (envelope.peer, request.moved + len, true);
+        let zcopy = protocol == Protocol::Zcopy && !request.buffer.has_callbacks();
+        let (offer, ask) = (envelope.offer, Ask { len, zcopy, last });
+        net.peers.tell(
+            envelope.peer,
+            Frame::Pull {
+                offer,
+                token: id.token(),
+                ask,
+            },
+        );
+    }
+}
+
+/// Receives a whole rendezvous, or as much as fits, and reports `value` with it. This is the one
+/// choice of how to fetch.
+pub(crate) fn receive(
+    net: &mut Net,
+    envelope: &Envelope,
+    into: Buffer,
+    value: u64,
+    listener: Listener,
+) -> RequestId {
+    let &Envelope {
+        peer,
+        offer,
+        len,
+        address,
+        rails,
+    } = envelope;
+    let id = landing::expect(net, peer, into, (len, value), listener);
+    let able = net.peer_plan(peer).is_some_and(|plan| plan.native) && !into.has_callbacks();
+    // One that has been revoked is pulled, which its sender refuses.
+    let served = net
+        .peers
+        .get_mut(peer)
+        .filter(|_| envelope.is_served())
+        .map(|peer| &mut peer.served);
+    let reader =
+        served.and_then(|served| (served.remove(&offer).is_some() && able).then_some(served));
+    match (len.min(into.len()), reader.zip(net.requests.active(id))) {
+        (0, _) => {
+            net.let_go(peer, offer);
+            net.release(id);
+        }
+        (_, Some((served, request))) => {
+            served.insert(offer, Some(id));
+            let path = Path::Device(MemoryKey { rails, shift: 0 });
+            request.op = Op::Reading {
+                remote: Remote {
+                    region: 0,
+                    address,
+                    path,
+                },
+                offer,
+            };
+            net.peers.post(peer, Control::Read(id));
+        }
+        (len, None) => pull(net, id, envelope, len, true),
+    }
+    id
+}
+
+fn has_envelope(request: &Request) -> bool {
+    matches!(request.op, Op::Offered(Offer::Message | Offer::Stream))
+}
+
+/// The receiver's request `token` asks for the next bytes of the send `offer`.
+pub(crate) fn pulled(net: &mut Net, peer: PeerId, offer: u64, token: u64, ask: Ask) {
+    match net
+        .requests
+        .named(peer, offer)
+        .filter(|(_, request)| has_envelope(request))
+    {
+        Some((id, request)) if ask.len == 0 && ask.last => {
+            request.op = Op::Waiting;
+            net.release(id);
+        }
+        _ if ask.len == 0 => {}
+        Some((id, _)) => net
+            .peers
+            .post(peer, Control::Pull(id, Reply::new(token, ask))),
+        None => net.peers.tell(peer, refusal(token)),
+    }
+}
+
+/// Sends the next frame of what was pulled from the send `id`.
+pub(crate) fn serve(
+    out: &mut Outlet<'_>,
+    tools: &mut Tools,
+    requests: &mut Requests,
+    id: RequestId,
+    reply: &mut Reply,
+) -> Result<Served> {
+    let has_them = |request: &&mut Request| {
+        has_envelope(request) && reply.left <= request.buffer.len() - request.moved
+    };
+    let Some(request) = requests.active(id).filter(has_them) else {
+        return out
+            .control(refusal(reply.token), View::EMPTY)
+            .map(Served::once);
+    };
+    let (protocol, most) = out.plan.answer(reply.ask.zcopy, reply.ask.len);
+    let body = match request.buffer.read(
+        request.moved,
+        most.min(reply.left),
+        id.token(),
+        &mut tools.scratch,
+    ) {
+        Ok(body) => body,
+        Err(cause) => return Ok(Served::Fails(id, cause)),
+    };
+    let Some(sent) = out.data(protocol, Frame::Data { token: reply.token }, body)? else {
+        return Ok(Served::Stays(Flow::NoRoom));
+    };
+    tools.moved(request, sent);
+    reply.left -= sent;
+    Ok(match reply.left {
+        1.. => Served::Stays(Flow::Moved),
+        0 if !reply.ask.last => Served::Done,
+        0 => {
+            request.op = Op::Waiting;
+            out.hold_until_written(id, request);
+            Served::Releases(id)
+        }
+    })
+}

@@ -1,0 +1,184 @@
+//! The single-threaded core of a worker: the net, the protocols, and the only code that sees them all.
+//! It queues what is due to the user and never calls the user itself, pack and unpack callbacks aside.
+
+mod calls;
+mod open;
+mod receive;
+mod send;
+mod sleep;
+
+pub(crate) use calls::Event;
+pub(crate) use open::Missing;
+
+use crate::net::{Net, shut_down};
+use crate::proto::am::Arrivals;
+use crate::proto::cm::{ConnectionManager, FIRST_TOKEN};
+use crate::proto::rma::{Initiator, Target};
+use crate::proto::stream::Streams;
+use crate::proto::tag::Tags;
+use crate::request::PeerId;
+use receive::Receiver;
+use sleep::Sleep;
+use ucs::Error;
+use ucs::clock::Pacer;
+use uct::Lane;
+
+/// How often a failed peer's other lanes are polled for what it sent before it left.
+const LAST_POLLS: usize = 1024;
+
+/// All that a worker's lock protects, but for the user's handlers.
+pub struct Core {
+    /// It comes first, so that the lanes go before any buffer that a protocol owns.
+    pub(crate) net: Net,
+    pub(crate) tags: Tags,
+    pub(crate) arrivals: Arrivals,
+    pub(crate) streams: Streams,
+    pub(crate) initiator: Initiator,
+    pub(crate) target: Target,
+    pub(crate) connections: ConnectionManager,
+    pub(crate) sleep: Sleep,
+    pacer: Pacer,
+}
+
+impl Core {
+    /// Lets each lane that has its bit in `which` report, and adds up what `call` returns.
+    #[inline(always)]
+    fn each_lane(
+        &mut self,
+        mut which: u32,
+        mut call: impl FnMut(&mut dyn Lane, &mut Receiver<'_>) -> usize,
+    ) -> usize {
+        let (mut lanes, mut count) = (self.net.lend_lanes(), 0);
+        while let Some(lane) = lanes.get_mut(which.trailing_zeros() as usize) {
+            count += call(
+                &mut **lane,
+                &mut Receiver::new(self, which.trailing_zeros() as usize),
+            );
+            which &= which - 1;
+            if which == 0 {
+                break;
+            }
+        }
+        self.net.restore_lanes(lanes);
+        self.target.leave();
+        count
+    }
+
+    /// One turn: takes what has arrived, sends what waits, and returns how much happened.
+    #[inline(always)]
+    pub(crate) fn progress(&mut self) -> usize {
+        let serviced = if self.pacer.due() { self.service() } else { 0 };
+        let polled = self.each_lane(
+            self.net.peers.linked(),
+            #[inline(always)]
+            |lane, sink| lane.poll(sink),
+        );
+        serviced + polled + self.finish_turn()
+    }
+
+    #[inline(always)]
+    fn finish_turn(&mut self) -> usize {
+        let count = if self.net.has_work() { self.work() } else { 0 };
+        count + usize::from(std::mem::take(self.net.unreported()))
+    }
+
+    /// The work that needs a system call, done by the clock.
+    #[inline(never)]
+    fn service(&mut self) -> usize {
+        self.sleep.disarm();
+        let (mut readable, mut sockets) = (0u64, Vec::new());
+        for token in self.sleep.set.ready() {
+            match token {
+                FIRST_TOKEN.. => sockets.push(token),
+                lane => readable |= 1 << lane,
+            }
+        }
+        let count = self.each_lane(u32::MAX, |lane, sink| {
+            let readable = readable >> sink.lane & 1 != 0;
+            lane.service(sink, readable) + lane.poll(sink)
+        });
+        count + self.tear_down() + self.connections.service(&mut self.net, sockets)
+    }
+
+    #[inline(never)]
+    fn work(&mut self) -> usize {
+        let mut count = self.tear_down();
+        loop {
+            count += self.send_ready() + self.push() + self.tear_down();
+            self.net.peers.take_last_posted();
+            // A close that finishes has a goodbye to send before its caller stops making progress.
+            match self.net.finish_closes(false) {
+                0 => return count,
+                closed => count += closed,
+            }
+        }
+    }
+
+    /// Writes what the lanes have gathered, and returns for how many peers.
+    #[inline]
+    fn push(&mut self) -> usize {
+        let before = self.net.peers.gathering();
+        if before > 0 {
+            self.each_lane(self.net.peers.linked(), |lane, sink| {
+                lane.push(sink);
+                0
+            });
+        }
+        before.saturating_sub(self.net.peers.gathering())
+    }
+
+    /// Polls the lanes on which a peer has a link.
+    fn poll_peer(&mut self, id: PeerId) -> usize {
+        let lanes = self
+            .net
+            .peers
+            .links(id)
+            .iter()
+            .fold(0, |bits, (lane, _)| bits | 1 << lane);
+        self.each_lane(lanes, |lane, sink| lane.poll(sink))
+    }
+
+    /// Ends the peers that have failed, and returns how many.
+    #[inline(always)]
+    fn tear_down(&mut self) -> usize {
+        let mut count = 0;
+        while let Some((id, cause)) = self.net.peers.next_broken() {
+            self.tear_down_peer(id, &cause);
+            count += 1;
+        }
+        count
+    }
+
+    #[cold]
+    fn tear_down_peer(&mut self, id: PeerId, cause: &Error) {
+        (0..LAST_POLLS).find(|_| self.poll_peer(id) == 0);
+        self.tags.abort(&mut self.net, id, cause);
+        self.arrivals.abort(id);
+        self.initiator.forget(id);
+        self.target.forget(id);
+        self.net.tear_down(id, cause);
+    }
+
+    /// Whether a notification or a handler is due.
+    #[inline(always)]
+    pub(crate) fn has_calls(&self) -> bool {
+        self.net.notifier.count() | self.net.notices.len() | self.arrivals.due() != 0
+    }
+
+    /// Ends every link and fails every operation. Their notifications become due.
+    pub(crate) fn shut_down(&mut self) {
+        self.finish_turn();
+        self.end(&shut_down());
+    }
+
+    /// As [`Core::shut_down`], and sends nothing more.
+    #[cold]
+    pub(crate) fn end(&mut self, cause: &Error) {
+        self.target.leave();
+        self.connections.clear();
+        self.net.shut_down(cause);
+        self.tags.fail_all(&mut self.net, cause);
+        self.arrivals = Arrivals::default();
+        self.sleep.interrupt();
+    }
+}
