@@ -1,7 +1,10 @@
-/* instructions COUNT
+/* instructions COUNT [shared|wildcard|reversed]
  *
  * Performs COUNT 8-byte puts and tagged messages between two workers of one process, so that no
- * loop spins and callgrind counts the same each time. The counted_ functions are what it counts. */
+ * loop spins and callgrind counts the same each time. The counted_ functions are what it counts.
+ *
+ * With `shared` any thread may use the workers. With `wildcard` a receive from any source stays
+ * posted throughout. With `reversed` the messages come in eights, against the order of their receives. */
 #include "peers.h"
 
 #define COUNTED __attribute__((noipa)) static
@@ -15,14 +18,14 @@ COUNTED ucs_status_ptr_t counted_put(uint64_t address, ucp_rkey_h key)
     return ucp_put_nbx(endpoint, &word, sizeof word, address, key, &plain);
 }
 
-COUNTED ucs_status_ptr_t counted_send(void)
+COUNTED ucs_status_ptr_t counted_send(ucp_tag_t tag)
 {
-    return ucp_tag_send_nbx(endpoint, &word, sizeof word, 1, &plain);
+    return ucp_tag_send_nbx(endpoint, &word, sizeof word, tag, &plain);
 }
 
-COUNTED ucs_status_ptr_t counted_receive_post(void)
+COUNTED ucs_status_ptr_t counted_receive_post(ucp_tag_t tag)
 {
-    return post_receive(receiver, &word, sizeof word, 1);
+    return post_receive(receiver, &word, sizeof word, tag);
 }
 
 COUNTED void counted_receive_finish(ucs_status_ptr_t request)
@@ -45,11 +48,16 @@ int main(int argc, char **argv)
     size_t len;
     void *memory = NULL;
     ucp_rkey_h key;
-    require(argc == 2, "read the arguments: COUNT");
+    require(argc == 2 || argc == 3, "read the arguments: COUNT [shared|wildcard|reversed]");
+    const char *variant = argc == 3 ? argv[2] : "";
+    ucp_worker_params_t params = {
+        .field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+        .thread_mode = strcmp(variant, "shared") ? UCS_THREAD_MODE_SINGLE : UCS_THREAD_MODE_MULTI,
+    };
     check_library();
     ucp_context_h context = new_context();
-    sender = new_worker(context);
-    receiver = new_worker(context);
+    check(ucp_worker_create(context, &params, &sender), "make a worker");
+    check(ucp_worker_create(context, &params, &receiver), "make a worker");
     endpoint = new_endpoint(sender, address_of(receiver, &len));
     check(ucp_ep_rkey_unpack(endpoint, expose(context, &memory, 4096, &len), &key), "unpack a key");
     for (long i = atol(argv[1]); i > 0; i--)
@@ -59,10 +67,17 @@ int main(int argc, char **argv)
     ucs_status_ptr_t greeting = post_receive(receiver, &word, sizeof word, 1);
     settle(ucp_tag_send_nbx(endpoint, &word, sizeof word, 1, &plain));
     finish(receiver, greeting);
-    for (long i = atol(argv[1]); i > 0; i--) {
-        ucs_status_ptr_t receive = counted_receive_post();
-        settle(counted_send());
-        counted_receive_finish(receive);
+    if (!strcmp(variant, "wildcard"))
+        ucp_tag_recv_nbx(receiver, &word, sizeof word, 1ull << 40, ~0xffffffffull, &plain);
+    int batch = strcmp(variant, "reversed") ? 1 : 8;
+    for (long i = atol(argv[1]); i > 0; i -= batch) {
+        ucs_status_ptr_t receives[8];
+        for (int tag = 0; tag < batch; tag++)
+            receives[tag] = counted_receive_post(tag);
+        for (int tag = batch - 1; tag >= 0; tag--) {
+            settle(counted_send(tag));
+            counted_receive_finish(receives[tag]);
+        }
     }
     _exit(0);
 }

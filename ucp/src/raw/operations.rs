@@ -180,7 +180,7 @@ impl Outgoing for Flush {
     }
 
     fn enqueue(self, core: &mut Core) -> Result<RequestId> {
-        core.net.flush(self.0)
+        core.net.flush(self.0).inspect(|_| core.write_gathered())
     }
 }
 
@@ -358,7 +358,7 @@ impl Guard<'_> {
 
     /// Flushes every endpoint.
     pub fn flush_all(&self) -> Started {
-        self.request(|core| core.net.flush_all())
+        self.request(|core| core.net.flush_all().inspect(|_| core.write_gathered()))
     }
 
     /// Orders the endpoint's later accesses behind its earlier ones.
