@@ -8,7 +8,7 @@ use crate::boundary::{Result, enter, fast_or, invalid, report, status};
 use crate::endpoint::Endpoint;
 use crate::library::status_number;
 use crate::loans::Loan;
-use crate::operation::{Kind, Options, attempt, flat, named};
+use crate::operation::{Kind, OWN_REQUEST, Options, attempt, flat, named};
 use crate::worker::Worker;
 use std::ffi::{c_uint, c_void};
 use std::mem::MaybeUninit;
@@ -269,7 +269,7 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
             || {
                 const GENERAL: u32 = UCP_AM_SEND_FLAG_REPLY as u32 | UCP_AM_SEND_FLAG_RNDV as u32;
                 let (data, sender, id) = (
-                    flat(buffer, count, param)?,
+                    flat(buffer, count, param, OWN_REQUEST)?,
                     ep.as_ref()?,
                     id.try_into().ok()?,
                 );

@@ -14,7 +14,7 @@ use crate::region::check_host;
 use crate::request::{Callback, Request};
 use crate::worker::Worker;
 use std::ffi::c_void;
-use std::ptr;
+use std::ptr::{self, NonNull};
 use ucp::raw::{Attempt, Buffer, Guard, Outgoing, Started};
 
 /// A field of a non-null `ucp_request_param_t`, if its mask has `$flag`.
@@ -57,7 +57,10 @@ pub(crate) struct Options {
 /// # Safety
 /// `param` has the fields that it names.
 #[inline(always)]
-unsafe fn callback(param: *const ucp_request_param_t, kind: Kind) -> (Callback, *mut c_void) {
+pub(crate) unsafe fn callback(
+    param: *const ucp_request_param_t,
+    kind: Kind,
+) -> (Callback, *mut c_void) {
     // SAFETY: the caller's promise. The members of the union are all function pointers.
     unsafe {
         let Some(function) = named!(param.cb, UCP_OP_ATTR_FIELD_CALLBACK) else {
@@ -75,14 +78,15 @@ unsafe fn callback(param: *const ucp_request_param_t, kind: Kind) -> (Callback, 
     }
 }
 
-/// What an attempt does not see to.
-const GENERAL: u32 = UCP_OP_ATTR_FIELD_MEMORY_TYPE as u32
-    | UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32
-    | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32;
+/// The caller's own request.
+pub(crate) const OWN_REQUEST: u32 = UCP_OP_ATTR_FIELD_REQUEST as u32;
 
 /// What makes an operation more than plain bytes that end at once or never begin.
-pub(crate) const UNUSUAL: u32 =
-    GENERAL | UCP_OP_ATTR_FIELD_REQUEST as u32 | UCP_OP_ATTR_FIELD_DATATYPE as u32;
+pub(crate) const UNUSUAL: u32 = OWN_REQUEST
+    | UCP_OP_ATTR_FIELD_DATATYPE as u32
+    | UCP_OP_ATTR_FIELD_MEMORY_TYPE as u32
+    | UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32
+    | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL as u32;
 
 /// Whether `param` names nothing [`UNUSUAL`].
 ///
@@ -94,7 +98,8 @@ pub(crate) unsafe fn is_plain(param: *const ucp_request_param_t) -> bool {
     !param.is_null() && unsafe { (*param).op_attr_mask } & UNUSUAL == 0
 }
 
-/// The buffer of an operation that may be attempted: one range, with nothing else to see to.
+/// The buffer of an operation that may be attempted: one range, with nothing else to see to but
+/// what `param` names of `handled`. Its length is left to the attempt, which takes no absurd one.
 ///
 /// # Safety
 /// See [`is_plain`]. The buffer fits the datatype.
@@ -103,29 +108,29 @@ pub(crate) unsafe fn flat(
     start: *const c_void,
     count: usize,
     param: *const ucp_request_param_t,
+    handled: u32,
 ) -> Option<Buffer> {
     // SAFETY: the caller's promise.
     unsafe {
-        let length = if is_plain(param) {
-            (count <= isize::MAX as usize).then_some(count)
-        } else if param.is_null() || (*param).op_attr_mask & GENERAL != 0 {
-            None
-        } else {
-            let request = named!(param.request, UCP_OP_ATTR_FIELD_REQUEST);
-            let datatype = named!(param.datatype, UCP_OP_ATTR_FIELD_DATATYPE).unwrap_or(BYTES);
-            datatype::contiguous_length(datatype, count)
-                .filter(|_| request != Some(ptr::null_mut()))
+        let (mask, start) = (
+            (*NonNull::new(param.cast_mut())?.as_ptr()).op_attr_mask,
+            NonNull::new(start.cast_mut())?,
+        );
+        let length = match mask & UNUSUAL & !handled {
+            0 => count,
+            unusual if unusual == UCP_OP_ATTR_FIELD_DATATYPE as u32 => {
+                datatype::contiguous_length((*param).datatype, count)?
+            }
+            _ => return None,
         };
-        length
-            .filter(|_| !start.is_null())
-            .map(|length| Buffer::flat(start.cast(), length))
+        Some(Buffer::flat(start.as_ptr().cast(), length))
     }
 }
 
 /// What the C call returns for an attempt, unless that is declined.
 ///
 /// # Safety
-/// See [`is_plain`]. [`flat`] has accepted `param`.
+/// See [`is_plain`]. [`flat`] has accepted `param`, with at most [`OWN_REQUEST`].
 #[inline(always)]
 pub(crate) unsafe fn attempt(
     endpoint: &Endpoint,
@@ -148,6 +153,12 @@ pub(crate) unsafe fn attempt(
                 .unwrap_or_default())
         })
     }
+    /// With nothing to report, a null request is no error.
+    #[inline(never)]
+    unsafe extern "C" fn succeeded(handle: *mut c_void, endpoint: &Endpoint) {
+        // SAFETY: as for `attempt`.
+        (!handle.is_null()).then(|| unsafe { Request::in_callers(handle, endpoint.worker()) });
+    }
     let guard = endpoint.worker().core.lock_biased()?;
     // SAFETY: the caller's promise.
     unsafe {
@@ -156,7 +167,7 @@ pub(crate) unsafe fn attempt(
             Attempt::Gathered => Some(gathered(endpoint, param)),
             Attempt::Done(_) => {
                 if let Some(handle) = named!(param.request, UCP_OP_ATTR_FIELD_REQUEST) {
-                    Request::in_callers(handle, endpoint.worker());
+                    succeeded(handle, endpoint);
                 }
                 Some(ptr::null_mut())
             }
@@ -299,7 +310,6 @@ impl Options {
             // SAFETY: the caller offers `PREFIX` bytes in front of its request, until that ends.
             false => unsafe { Request::in_callers(self.request, worker) },
         };
-        request.set_callback(self.callback, self.user_data);
         let (guard, options, handle) = (&guard, self, request.handle());
         let status = match start(&Starting {
             guard,
@@ -307,7 +317,12 @@ impl Options {
             options,
         }) {
             Ok(Started::Pending(id)) => {
-                request.follow(guard, id);
+                request.follow(
+                    guard,
+                    id,
+                    (self.callback, self.user_data),
+                    request.cursor.is_open(),
+                );
                 return Ok(handle);
             }
             // SAFETY: the request is concluded, and the rest is the caller's promise.
@@ -315,6 +330,7 @@ impl Options {
                 let status = request.conclude(outcome);
                 // A receive that matched has ended, even if badly. A send that failed never began.
                 if self.always_request && (self.kind != Kind::Send || status == UCS_OK) {
+                    request.set_callback((self.callback, self.user_data));
                     Request::end(request.into(), status);
                     return Ok(handle);
                 }

@@ -80,9 +80,22 @@ impl Pool {
                 .map_or_else(|| self.grow(worker), Ok)?
                 .as_ref()
         };
+        self.lend(request);
+        Ok(request)
+    }
+
+    /// The request that would be taken next, if that needs no allocation.
+    #[inline(always)]
+    pub(crate) fn next_spare(&self) -> Option<&Request> {
+        // SAFETY: a block lasts as long as the pool.
+        self.spare.get().map(|request| unsafe { request.as_ref() })
+    }
+
+    /// Takes the [next spare](Pool::next_spare) request.
+    #[inline(always)]
+    pub(crate) fn lend(&self, request: &Request) {
         self.spare.set(request.next_spare.get());
         request.holder.set(Holder::Borrower);
-        Ok(request)
     }
 
     /// Takes back one of its requests that has ended.

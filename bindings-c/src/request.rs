@@ -160,19 +160,28 @@ impl Request {
         ucp_tag_recv_info { sender_tag, length }
     }
 
-    /// Says what its end is to call.
+    /// Says what its end is to call, and with what.
     #[inline(always)]
-    pub(crate) fn set_callback(&self, callback: Callback, user_data: *mut c_void) {
+    pub(crate) fn set_callback(&self, (callback, user_data): (Callback, *mut c_void)) {
         self.callback.set(callback);
-        self.user_data.set(user_data);
+        if !matches!(callback, Callback::None) {
+            self.user_data.set(user_data);
+        }
     }
 
-    /// Makes it stand for the operation that `guard` has just begun. With nothing to call, a success
-    /// is only a store of the status, which the core makes itself.
+    /// Makes it stand for the operation that `guard` has just begun, which may use its cursor if it is
+    /// `generic`. With nothing to call, a success is only a store of the status, which the core makes itself.
     #[inline(always)]
-    pub(crate) fn follow(&self, guard: &Guard<'_>, id: OperationId) {
-        let notify = match self.callback.get() {
-            Callback::None if !self.cursor.is_open() => Notify::OnFailure(Self::notified),
+    pub(crate) fn follow(
+        &self,
+        guard: &Guard<'_>,
+        id: OperationId,
+        callback: (Callback, *mut c_void),
+        generic: bool,
+    ) {
+        self.set_callback(callback);
+        let notify = match callback.0 {
+            Callback::None if !generic => Notify::OnFailure(Self::notified),
             _ => Notify::Always(Self::notified),
         };
         // SAFETY: a request lasts until it has ended, and the worker notifies all before its pool goes.

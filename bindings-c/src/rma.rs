@@ -8,7 +8,9 @@ use crate::argument::{array, given, not_null, object, required};
 use crate::boundary::{Result, enter, fast_or, invalid, report, status};
 use crate::datatype::{self, BYTES, Cursor, Direction};
 use crate::endpoint::Endpoint;
-use crate::operation::{Kind, Options, attempt, block_on, flat, is_plain, mapped, named};
+use crate::operation::{
+    Kind, OWN_REQUEST, Options, attempt, block_on, flat, is_plain, mapped, named,
+};
 use std::ffi::c_void;
 use ucp::raw::{Buffer, Get, Guard, Outgoing, Place, Put, Started};
 
@@ -40,10 +42,14 @@ pub(crate) unsafe fn place<'a>(
 
 /// A put or a get.
 trait Transfer<'a>: Outgoing {
+    const TAKES_LISTS: bool = false;
+
     fn new(at: Place<'a>, local: Buffer) -> Self;
 }
 
 impl<'a> Transfer<'a> for Put<'a> {
+    const TAKES_LISTS: bool = true;
+
     #[inline(always)]
     fn new(at: Place<'a>, data: Buffer) -> Self {
         let notify = None;
@@ -92,18 +98,24 @@ impl<'a> Access {
         }
     }
 
-    /// The tier for one mapped word.
+    /// The tier for one mapped word, and then the next.
     #[inline(always)]
-    unsafe fn word<T: Transfer<'a>>(
-        self,
-        param: *const ucp_request_param_t,
-    ) -> Option<ucs_status_ptr_t> {
+    unsafe fn call<T: Transfer<'a>>(self, param: *const ucp_request_param_t) -> ucs_status_ptr_t {
         let Self(ep, buffer, count, address, rkey) = self;
         // SAFETY: the caller's promise.
         unsafe {
-            (count == WORD && is_plain(param) && !buffer.is_null()).then_some(())?;
-            let (endpoint, at) = place(ep, address, rkey)?;
-            mapped(endpoint, T::new(at, Buffer::flat(buffer.cast(), WORD)))
+            if count != WORD {
+                return plainly::<T>(ep, buffer, count, address, rkey, param);
+            }
+            fast_or(
+                #[inline(always)]
+                || {
+                    (is_plain(param) && !buffer.is_null()).then_some(())?;
+                    let (endpoint, at) = place(ep, address, rkey)?;
+                    mapped(endpoint, T::new(at, Buffer::flat(buffer.cast(), WORD)))
+                },
+                || plainly::<T>(ep, buffer, WORD, address, rkey, param),
+            )
         }
     }
 
@@ -234,7 +246,7 @@ unsafe fn put_list(
 
 /// The general tier. Like the next, it takes the arguments where the call had them, and so is jumped to.
 #[inline(never)]
-unsafe extern "C" fn in_general<'a, T: Transfer<'a>, const PUT: bool>(
+unsafe extern "C" fn in_general<'a, T: Transfer<'a>>(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -245,7 +257,7 @@ unsafe extern "C" fn in_general<'a, T: Transfer<'a>, const PUT: bool>(
     // SAFETY: the contract of an operation.
     enter(|| unsafe {
         let options = Options::read(param, Kind::Send)?;
-        if PUT && options.datatype == UCP_DATATYPE_SGL as u64 {
+        if T::TAKES_LISTS && options.datatype == UCP_DATATYPE_SGL as u64 {
             return put_list(ep, buffer.cast(), count, param, &options);
         }
         Access(ep, buffer, count, address, rkey).start::<T>(&options)
@@ -253,7 +265,7 @@ unsafe extern "C" fn in_general<'a, T: Transfer<'a>, const PUT: bool>(
 }
 
 #[inline(never)]
-unsafe extern "C" fn plainly<'a, T: Transfer<'a>, const PUT: bool>(
+unsafe extern "C" fn plainly<'a, T: Transfer<'a>>(
     ep: ucp_ep_h,
     buffer: *const c_void,
     count: usize,
@@ -266,12 +278,14 @@ unsafe extern "C" fn plainly<'a, T: Transfer<'a>, const PUT: bool>(
         fast_or(
             #[inline(always)]
             || {
-                let (local, (endpoint, at)) =
-                    (flat(buffer, count, param)?, place(ep, address, rkey)?);
+                let (local, (endpoint, at)) = (
+                    flat(buffer, count, param, OWN_REQUEST)?,
+                    place(ep, address, rkey)?,
+                );
                 (!local.is_empty()).then_some(())?;
                 attempt(endpoint, T::new(at, local), param)
             },
-            || in_general::<T, PUT>(ep, buffer, count, address, rkey, param),
+            || in_general::<T>(ep, buffer, count, address, rkey, param),
         )
     }
 }
@@ -288,13 +302,7 @@ pub unsafe extern "C" fn ucp_put_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the contract of an operation.
-    unsafe {
-        fast_or(
-            #[inline(always)]
-            || Access(ep, buffer, count, remote_addr, rkey).word::<Put<'_>>(param),
-            || plainly::<Put<'_>, true>(ep, buffer, count, remote_addr, rkey, param),
-        )
-    }
+    unsafe { Access(ep, buffer, count, remote_addr, rkey).call::<Put<'_>>(param) }
 }
 
 /// Reads from `remote_addr` of a peer's region. The datatype is contiguous or a vector.
@@ -308,13 +316,7 @@ pub unsafe extern "C" fn ucp_get_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the contract of an operation.
-    unsafe {
-        fast_or(
-            #[inline(always)]
-            || Access(ep, buffer, count, remote_addr, rkey).word::<Get<'_>>(param),
-            || plainly::<Get<'_>, false>(ep, buffer, count, remote_addr, rkey, param),
-        )
-    }
+    unsafe { Access(ep, buffer, count, remote_addr, rkey).call::<Get<'_>>(param) }
 }
 
 /// Deprecated: `ucp_put_nbx`.

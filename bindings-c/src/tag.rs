@@ -1,11 +1,11 @@
 //! Tagged messages.
 
 use crate::abi::ucs_status_t::*;
-use crate::abi::*;
+use crate::abi::{ucp_op_attr::*, *};
 use crate::argument::{not_null, object};
 use crate::boundary::{Result, enter, fast_or};
-use crate::operation::{Kind, Options, attempt, flat, status_of};
-use crate::request::Callback;
+use crate::operation::{Kind, OWN_REQUEST, Options, attempt, callback, flat, named, status_of};
+use crate::request::{Callback, Request};
 use std::ffi::{c_int, c_void};
 use std::ptr;
 use ucp::raw::{MessageId, TagSend};
@@ -132,7 +132,7 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
         fast_or(
             #[inline(always)]
             || {
-                let (data, sender) = (flat(buffer, count, param)?, ep.as_ref()?);
+                let (data, sender) = (flat(buffer, count, param, OWN_REQUEST)?, ep.as_ref()?);
                 let (endpoint, sync) = (sender.id, false);
                 attempt(
                     sender,
@@ -172,6 +172,22 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
     })
 }
 
+#[inline(never)]
+unsafe extern "C" fn receive_in_general(
+    worker: ucp_worker_h,
+    buffer: *mut c_void,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the contract of an operation.
+    enter(|| unsafe {
+        let options = Options::read(param, Kind::Tag)?;
+        receive(worker, buffer, count, tag, mask, &options)
+    })
+}
+
 /// Receives the oldest message, from any peer, whose tag equals `tag` in the bits of `tag_mask`. One
 /// that is longer than the buffer gives `UCS_ERR_MESSAGE_TRUNCATED`.
 #[unsafe(no_mangle)]
@@ -184,13 +200,33 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     // SAFETY: the contract of an operation.
-    enter(
-        #[inline(always)]
-        || unsafe {
-            let options = Options::read(param, Kind::Tag)?;
-            receive(worker, buffer, count, tag, tag_mask, &options)
-        },
-    )
+    unsafe {
+        fast_or(
+            #[inline(always)]
+            || {
+                // A receive that has to wait returns a request, whether or not the caller insists on one.
+                let handled = OWN_REQUEST | UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32;
+                let into = flat(buffer, count, param, handled)
+                    .filter(|into| into.len() <= isize::MAX as usize)?;
+                let worker = worker.as_ref()?;
+                let guard = worker.core.lock_biased()?;
+                let own = named!(param.request, UCP_OP_ATTR_FIELD_REQUEST);
+                let request = match own {
+                    Some(handle) => {
+                        Request::in_callers(ptr::NonNull::new(handle)?.as_ptr(), worker)
+                    }
+                    None => worker.pool.next_spare()?,
+                };
+                let id = guard.attempt_tag_receive(tag, tag_mask, into)?;
+                if own.is_none() {
+                    worker.pool.lend(request);
+                }
+                request.follow(&guard, id, callback(param, Kind::Tag), false);
+                Some(request.handle())
+            },
+            || receive_in_general(worker, buffer, count, tag, tag_mask, param),
+        )
+    }
 }
 
 /// Finds the message that such a receive would match now, or returns null. With `remove`, only

@@ -18,6 +18,7 @@ use crate::{blob, request};
 use std::cell::Cell;
 use std::ffi::{CString, c_int, c_uint, c_void};
 use std::os::fd::AsRawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use ucp::raw::{self, EndpointId};
 
 /// A lane as queries name it.
@@ -302,14 +303,23 @@ pub unsafe extern "C" fn ucp_worker_print_info(worker: ucp_worker_h, stream: *mu
 /// and returns 0 if nothing happened.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
+    #[inline(never)]
+    extern "C" fn unbiased(worker: ucp_worker_h) -> c_uint {
+        // SAFETY: the worker is null or live.
+        enter(|| {
+            Ok(unsafe { worker.as_ref() }
+                .map_or(0, |worker| worker.core.lock().progress() as c_uint))
+        })
+    }
     // SAFETY: the worker is live.
-    let Some(worker) = (unsafe { worker.as_ref() }) else {
-        return 0;
-    };
-    enter(
-        #[inline(always)]
-        || Ok(worker.core.lock().progress() as c_uint),
-    )
+    match unsafe { worker.as_ref() }.and_then(|worker| worker.core.lock_biased()) {
+        Some(guard) => catch_unwind(AssertUnwindSafe(
+            #[inline(always)]
+            || guard.progress(),
+        ))
+        .unwrap_or(0) as c_uint,
+        None => unbiased(worker),
+    }
 }
 
 /// Gives the descriptor to sleep on after `ucp_worker_arm`. It stays the worker's. A worker that was

@@ -34,7 +34,7 @@ unsafe fn list<T>(spans: &[T]) -> Buffer {
             spans.len(),
         ))
     };
-    list.expect("the list has more than 2^63 bytes or 2^32 entries")
+    list.expect("the list has more than 2^63 bytes")
 }
 
 impl<'a> Source<'a> {

@@ -37,13 +37,15 @@ pub struct Span {
 }
 static_assertions::assert_eq_size!(Span, libc::iovec);
 
+/// Every field is a word, so that a copy is never made in smaller pieces.
 #[derive(Clone, Copy, Debug)]
+#[repr(usize)]
 enum Shape {
     Flat(*mut u8),
     /// `current` is the span that begins at byte `base`.
     List {
         first: *const Span,
-        current: u32,
+        current: usize,
         base: usize,
     },
     Packed(NonNull<dyn Pack>),
@@ -118,7 +120,7 @@ impl Buffer {
                 shape: Shape::Flat(only.start),
                 len: only.len,
             }),
-            (_, Some(len)) if u32::try_from(spans.len()).is_ok() => Ok(Self {
+            (_, Some(len)) => Ok(Self {
                 shape: Shape::List {
                     first: spans.as_ptr(),
                     current: 0,
@@ -210,7 +212,7 @@ impl Buffer {
                 }
                 loop {
                     // SAFETY: the spans add up to more than `offset`, so the walk ends inside the list.
-                    let span = unsafe { *first.add(*current as usize) };
+                    let span = unsafe { *first.add(*current) };
                     if offset - *base < span.len {
                         break (span, offset - *base);
                     }

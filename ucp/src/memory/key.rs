@@ -1,7 +1,7 @@
 //! Keys: what a region's owner tells a peer, and the checks that the peer makes with it.
 
 use super::table::within;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use ucs::codec::{self, Seal};
 use ucs::memory::{FileLocation, Mapping, Rights, SharedFile};
@@ -131,8 +131,10 @@ pub(crate) type Mapped = Arc<OnceLock<Mapping>>;
 #[derive(Debug)]
 pub struct Key {
     pub(crate) description: Description,
-    /// The rights that may use `start` and `head`; none until they are set.
-    direct: AtomicU8,
+    /// For a read, a write and an atomic: one more than the size if `start` and `head` may be used
+    /// for it, and otherwise zero.
+    ends_below: [AtomicUsize; 3],
+    is_direct: AtomicBool,
     start: AtomicPtr<u8>,
     head: AtomicPtr<AtomicU64>,
     pub(crate) mapped: Option<Mapped>,
@@ -141,10 +143,13 @@ pub struct Key {
 }
 
 impl Key {
+    const RIGHTS: [Rights; 3] = [Rights::READ, Rights::WRITE, Rights::ATOMIC];
+
     pub(crate) fn new(description: Description) -> Self {
         Self {
             description,
-            direct: AtomicU8::new(0),
+            ends_below: Default::default(),
+            is_direct: AtomicBool::new(false),
             start: AtomicPtr::default(),
             head: AtomicPtr::default(),
             mapped: description.shared.map(|_| Mapped::default()),
@@ -184,12 +189,11 @@ impl Key {
     /// Whether its region is mapped in this process.
     #[inline(always)]
     pub fn is_direct(&self) -> bool {
-        self.direct.load(Ordering::Acquire) != 0
+        self.is_direct.load(Ordering::Acquire)
     }
 
     /// Starts using the mapping if it has come, and says whether that happened now.
     pub(crate) fn go_direct(&self) -> bool {
-        const MAPPED: u8 = 0x80;
         let (Some(mapping), Some(part)) = (
             self.mapped.as_ref().and_then(|cell| cell.get()),
             self.description.shared,
@@ -207,17 +211,26 @@ impl Key {
         );
         self.head.store(mapping.as_ptr().cast(), Ordering::Relaxed);
         // Release: pairs with the loads in `direct` and `is_direct`.
-        self.direct.swap(rights.bits() | MAPPED, Ordering::Release) == 0
+        for (end, right) in self.ends_below.iter().zip(Self::RIGHTS) {
+            end.store(
+                if rights.contains(right) {
+                    self.size() + 1
+                } else {
+                    0
+                },
+                Ordering::Release,
+            );
+        }
+        !self.is_direct.swap(true, Ordering::Release)
     }
 
     /// The bytes themselves, if they are mapped, in bounds, allowed and still a region.
     #[inline(always)]
     pub(crate) fn direct(&self, address: u64, len: usize, right: Rights) -> Option<ViewMut<'_>> {
-        if self.direct.load(Ordering::Acquire) & right.bits() == 0 {
-            return None;
-        }
-        let offset = within(self.base(), self.size(), address, len)?;
-        // SAFETY: `direct` was set after both pointers, into a mapping that `self.mapped` keeps,
+        let offset = address.wrapping_sub(self.base()) as usize;
+        let end = &self.ends_below[Self::RIGHTS.iter().position(|known| *known == right)?];
+        (end.load(Ordering::Acquire).checked_sub(offset)? > len).then_some(())?;
+        // SAFETY: the end was set after both pointers, into a mapping that `self.mapped` keeps,
         // that starts with the aligned head word and that holds the key's whole range.
         unsafe {
             let live = (*self.head.load(Ordering::Relaxed)).load(Ordering::Relaxed) != 0;

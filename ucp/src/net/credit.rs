@@ -87,16 +87,22 @@ impl Budget {
 }
 
 impl Net {
+    /// [`Net::charge`], if no refill is due afterwards.
+    #[inline(always)]
+    pub fn charge_plenty(&mut self, id: PeerId, cost: usize) -> Option<()> {
+        let credit = &mut self.peers.get_mut(id)?.credit;
+        credit.allowed = credit
+            .allowed
+            .checked_sub(cost)
+            .filter(|&left| left >= credit.refill_below)?;
+        Some(())
+    }
+
     /// Charges a peer for what it has sent.
     #[inline(always)]
     pub fn charge(&mut self, id: PeerId, cost: usize) -> Result<()> {
-        match self.peers.get_mut(id).map(|peer| &mut peer.credit) {
-            Some(credit) if credit.allowed >= credit.refill_below.saturating_add(cost) => {
-                credit.allowed -= cost;
-                Ok(())
-            }
-            _ => self.charge_and_refill(id, cost),
-        }
+        self.charge_plenty(id, cost)
+            .map_or_else(|| self.charge_and_refill(id, cost), Ok)
     }
 
     #[cold]

@@ -57,7 +57,7 @@ impl Net {
             self.requests.forget(id);
             match listener {
                 Listener::Cell(cell) => {
-                    self.unreported = true;
+                    self.unreported = 1;
                     // SAFETY: the request was given the cell, and finishes only once.
                     unsafe { self.notifier.complete(cell, outcome) };
                 }

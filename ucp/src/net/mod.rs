@@ -21,7 +21,7 @@ pub(crate) use credit::{Budget, OVERHEAD};
 pub(crate) use endpoint::{Endpoint, closed};
 pub(crate) use outlet::{Outlet, Step, Tools, Turn};
 pub(crate) use pairing::{LISTENED, SERVER, opposite};
-pub(crate) use peer::PerPeer;
+pub(crate) use peer::{LaneLink, PerPeer};
 pub(crate) use queue::{BURST, Control, Flow, Reply, Served, Wait};
 pub use send::Attempt;
 
@@ -66,9 +66,9 @@ pub(crate) struct Net {
     pub tools: Tools,
     pub notifier: Notifier,
     pub notices: VecDeque<Notice>,
-    /// Whether a cell has been written since the last turn. The next one then counts that, or a
+    /// One if a cell has been written since the last turn. The next one then counts that, or a
     /// caller who looked at its cell just before would sleep on.
-    unreported: bool,
+    pub unreported: usize,
 }
 
 impl Net {
@@ -89,7 +89,7 @@ impl Net {
             closes: Closes::default(),
             notifier: Notifier::default(),
             notices: VecDeque::new(),
-            unreported: false,
+            unreported: 0,
             lanes,
             plans,
         }
@@ -141,16 +141,10 @@ impl Net {
         self.plans.get(self.endpoints.get(id)?.about.lane?)
     }
 
-    /// Whether a turn has anything to do besides polling.
+    /// Zero unless a turn has anything to do besides polling.
     #[inline(always)]
-    pub fn has_work(&self) -> bool {
-        self.peers.work() | self.closes.work() != 0
-    }
-
-    /// Whether a cell has been written that no turn has counted.
-    #[inline(always)]
-    pub fn unreported(&mut self) -> &mut bool {
-        &mut self.unreported
+    pub fn work(&self) -> usize {
+        self.peers.work() | self.closes.work()
     }
 }
 

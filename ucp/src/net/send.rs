@@ -66,15 +66,46 @@ impl Net {
         body: View<'_>,
         frame: impl FnOnce(&Endpoint) -> Frame,
     ) -> Attempt {
-        let Some(endpoint) = self.endpoints.slots.get_mut(id.0) else {
+        let Some(gate) = self.endpoints.get(id).map(Endpoint::gate) else {
             return Attempt::Declined;
         };
-        let (gate, is_put) = (endpoint.gate(), operation == Operation::Put);
-        let whole = if is_put { &gate.put } else { &gate.message };
-        let protocol = match body.len() {
-            len if len < whole.short_below => Protocol::Short,
-            len if len < whole.below => Protocol::Bcopy,
-            _ => return Attempt::Declined,
+        let whole = if operation == Operation::Put {
+            &gate.put
+        } else {
+            &gate.message
+        };
+        match body.len() {
+            len if len < whole.short_below => {
+                self.send_whole(id, (operation, Protocol::Short), cost, body, frame)
+            }
+            len if len < whole.below => self.send_bcopy(id, operation, cost, body, frame),
+            _ => Attempt::Declined,
+        }
+    }
+
+    #[inline(never)]
+    fn send_bcopy(
+        &mut self,
+        id: EndpointId,
+        operation: Operation,
+        cost: usize,
+        body: View<'_>,
+        frame: impl FnOnce(&Endpoint) -> Frame,
+    ) -> Attempt {
+        self.send_whole(id, (operation, Protocol::Bcopy), cost, body, frame)
+    }
+
+    #[inline(always)]
+    fn send_whole(
+        &mut self,
+        id: EndpointId,
+        (operation, protocol): (Operation, Protocol),
+        cost: usize,
+        body: View<'_>,
+        frame: impl FnOnce(&Endpoint) -> Frame,
+    ) -> Attempt {
+        let Some(endpoint) = self.endpoints.slots.get_mut(id.0) else {
+            return Attempt::Declined;
         };
         let peer = self.peers.slots.get_mut(endpoint.peer().0);
         let Some(peer) = peer.filter(|peer| peer.credit.left >= cost) else {
@@ -85,22 +116,29 @@ impl Net {
         };
         let short = protocol == Protocol::Short;
         let sent = send(&mut **lane, peer.link, short, frame(endpoint), body);
-        let attempt = match peer.note(sent, &mut self.peers.gathering) {
-            Sent::Done => Attempt::Done(0),
-            Sent::Later => Attempt::Gathered,
-            Sent::NoRoom | Sent::Invalid => return Attempt::Declined,
-        };
+        match sent {
+            Sent::Done => peer.spoken = true,
+            Sent::Later => _ = peer.note(sent, &mut self.peers.gathering),
+            Sent::NoRoom | Sent::Invalid => {
+                peer.spoken = true;
+                return Attempt::Declined;
+            }
+        }
         peer.credit.left -= cost;
         self.tools
             .counters
             .immediate(operation, protocol, body.len());
-        if is_put {
+        if operation == Operation::Put {
             endpoint.order.sent_unconfirmed();
             if !endpoint.is_marked_used() {
                 self.endpoints.mark_used(id);
             }
         }
-        attempt
+        if sent == Sent::Done {
+            Attempt::Done(0)
+        } else {
+            Attempt::Gathered
+        }
     }
 
     /// Puts `data` inside one work request of a device. Returns whether it did.

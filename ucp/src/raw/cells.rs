@@ -50,17 +50,20 @@ impl Guard<'_> {
     /// Has the operation that this guard has just begun write `cell`.
     ///
     /// # Safety
-    /// The cell holds no error, and stays valid until its status is published or it is
+    /// Nothing has happened to the worker since. The cell is only ever named to this worker, holds no
+    /// error, and stays valid until its status is published or it is
     /// [detached](Guard::detach). A function in `notify` is safe to call once with it, as late as the
     /// worker's drop.
     #[inline(always)]
     pub unsafe fn attach(&self, id: OperationId, cell: NonNull<Completion>, notify: Notify) {
         // SAFETY: the caller's promise.
-        unsafe { cell.as_ref() }.expect(id, notify);
-        self.visit(
-            #[inline(always)]
-            |core| core.listen(id, Some(cell)),
-        );
+        unsafe {
+            self.visit(
+                #[inline(always)]
+                |core| core.attach(id, cell),
+            );
+            cell.as_ref().expect(id, notify);
+        }
     }
 
     /// Runs `call` on the operation of a cell that has not ended.
@@ -74,7 +77,8 @@ impl Guard<'_> {
     /// written. A failed access then shows in the next flush.
     pub fn detach(&self, cell: &Completion) -> bool {
         let mut detached = false;
-        self.on(cell, |core, id| detached = core.listen(id, None));
+        // SAFETY: here and below, `attach` has promised that the cell is this worker's.
+        self.on(cell, |core, id| detached = unsafe { core.detach(id, cell) });
         detached
     }
 
@@ -91,7 +95,8 @@ impl Guard<'_> {
     /// Ends with `Canceled` an operation of which nothing has left or arrived. Any other goes on, but
     /// a stream receive that has some bytes completes with them.
     pub fn cancel(&self, cell: &Completion) {
-        self.on(cell, Core::cancel);
+        // SAFETY: as in `detach`.
+        self.on(cell, |core, id| unsafe { core.cancel(id, cell) });
     }
 
     /// [`Guard::cancel`]; if that ends the operation, its cell is notified now, and no other.
@@ -99,7 +104,8 @@ impl Guard<'_> {
         let mut own = None;
         self.on(cell, |core, id| {
             let before = core.net.notifier.count();
-            core.cancel(id);
+            // SAFETY: as in `detach`.
+            unsafe { core.cancel(id, cell) };
             own = core.net.notifier.take_since(before, cell.into());
         });
         own.into_iter().for_each(|due| self.notify_now(due));
@@ -124,10 +130,15 @@ impl Guard<'_> {
             return;
         }
         self.cancel(cell);
-        self.on(cell, |core, id| core.give_up(id, cause.clone(), strict));
+        self.on(cell, |core, id| {
+            if let OperationId::Request(id) = id {
+                core.net.give_up(id, cause.clone(), strict);
+            }
+        });
         while !cell.has_ended() {
-            self.enter(Core::progress);
-            std::thread::yield_now();
+            if self.enter(|core| core.poll() + core.finish_turn()) == Some(0) {
+                std::thread::yield_now();
+            }
         }
         let mut outcome = cell.take();
         let blame = |error: Error| {

@@ -301,17 +301,30 @@ impl Guard<'_> {
     /// One turn of the core, and then what it made due. Returns how much happened.
     #[inline(always)]
     pub fn progress(&self) -> usize {
-        let turn = self.enter(
+        let polled = self.enter(
             #[inline(always)]
-            |core| (core.progress(), core.has_calls()),
+            |core| (core.poll(), core.is_idle()),
         );
-        match turn {
-            Some((count, true)) => count + self.dispatch(),
-            None | Some((0, false)) => 0,
-            Some((count, false)) => {
+        match polled {
+            Some((count, true)) if !self.is_watched() => count,
+            Some((count, _)) => self.finish_turn(count),
+            None => 0,
+        }
+    }
+
+    #[inline(never)]
+    fn finish_turn(&self, polled: usize) -> usize {
+        let finished = self.enter(
+            #[inline(always)]
+            |core| (polled + core.finish_turn(), core.calls()),
+        );
+        match finished.unwrap_or_default() {
+            (0, 0) => 0,
+            (count, 0) => {
                 self.wake_watchers();
                 count
             }
+            (count, _) => count + self.dispatch(),
         }
     }
 

@@ -1,6 +1,6 @@
 //! The calls that take what peers send: tagged messages, rendezvous data, streams and notifications.
 
-use super::{Buffer, EndpointId, Envelope, Guard, MessageId, Started};
+use super::{Buffer, EndpointId, Envelope, Guard, MessageId, OperationId, Started};
 use crate::proto::rma::Notification;
 use crate::transfer::landing;
 use ucs::Result;
@@ -13,6 +13,16 @@ impl Guard<'_> {
             #[inline(always)]
             |core| core.tag_receive(tag, mask, into),
         )
+    }
+
+    /// [`Guard::tag_receive`] if no message waits and nothing has to grow, or nothing. It calls nothing.
+    #[inline(always)]
+    pub fn attempt_tag_receive(&self, tag: u64, mask: u64, into: Buffer) -> Option<OperationId> {
+        let posted = self.visit(
+            #[inline(always)]
+            |core| core.tags.attempt_post(tag, mask, into),
+        );
+        posted?.map(OperationId::Receive)
     }
 
     /// The oldest waiting message that fits, with its tag and length. With `claim` only

@@ -249,8 +249,13 @@ impl Guard<'_> {
     }
 
     #[inline(always)]
+    pub(super) fn is_watched(&self) -> bool {
+        self.worker.waiters.watched.get()
+    }
+
+    #[inline(always)]
     pub(super) fn wake_watchers(&self) {
-        if self.worker.waiters.watched.get() {
+        if self.is_watched() {
             self.wake_each_watcher();
         }
     }

@@ -75,8 +75,12 @@ pub enum OperationId {
     /// One that has a request.
     Request(RequestId),
     /// A posted receive, which needs none until its message comes in pieces or by rendezvous.
-    Receive(Handle),
+    Receive(ReceiveId),
 }
+
+/// Names a posted receive of one worker, together with its cell.
+#[derive(Clone, Copy, Debug)]
+pub struct ReceiveId(pub(crate) NonNull<()>);
 
 /// What became of an operation in the call that began it.
 #[derive(Debug)]
@@ -117,6 +121,7 @@ impl From<Error> for Started {
 /// Whom a cell's operation notifies of its end. Functions run outside the core, and it is they who
 /// [publish](Completion::publish) the status, if anybody is to read it.
 #[derive(Clone, Copy, Debug, Default)]
+#[repr(u8)]
 pub enum Notify {
     /// Whoever looks at the status.
     #[default]
@@ -167,6 +172,12 @@ impl Completion {
         &self.notify
     }
 
+    /// Whether a success is only a store of the status.
+    #[inline(always)]
+    pub(crate) fn succeeds_quietly(&self) -> bool {
+        matches!(self.notify.get(), Notify::Status | Notify::OnFailure(_))
+    }
+
     /// What was published last.
     #[inline(always)]
     pub fn status(&self) -> i8 {
@@ -188,6 +199,19 @@ impl Completion {
     pub unsafe fn publish(cell: NonNull<Self>, status: i8) {
         // SAFETY: the cell is valid, and the only reference to it is to the word that is stored.
         unsafe { &(*cell.as_ptr()).status }.store(status, Ordering::Release);
+    }
+
+    /// Writes and publishes a success.
+    ///
+    /// # Safety
+    /// As [`Completion::publish`].
+    #[inline(always)]
+    pub(crate) unsafe fn succeed(cell: NonNull<Self>, length: usize, value: u64) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            cell.as_ref().write(Outcome::success(length, value));
+            Self::publish(cell, Self::SUCCEEDED);
+        }
     }
 
     /// Writes an outcome, but not the status. The cell holds no error before.
@@ -236,13 +260,25 @@ impl Notifier {
     /// The cell was given to an operation that has now ended, and is written this once.
     #[inline(always)]
     pub unsafe fn complete(&mut self, cell: NonNull<Completion>, outcome: Outcome) {
-        let failed = outcome.error.is_some();
         // SAFETY: a cell stays valid until its status is published, which nothing here outlasts.
         unsafe {
+            if outcome.error.is_none() && cell.as_ref().succeeds_quietly() {
+                return Completion::succeed(cell, outcome.length, outcome.value);
+            }
+            let failed = outcome.error.is_some();
             cell.as_ref().write(outcome);
+            self.notify(cell, failed);
+        }
+    }
+
+    /// # Safety
+    /// As [`Notifier::complete`], which has written the cell.
+    #[inline(never)]
+    unsafe fn notify(&mut self, cell: NonNull<Completion>, failed: bool) {
+        // SAFETY: as there.
+        unsafe {
             match cell.as_ref().notify.get() {
                 Notify::Status => {}
-                Notify::OnFailure(_) if !failed => {}
                 Notify::OnFailure(_) | Notify::Always(_) => {
                     return self.due.push_back(Due::Call(cell));
                 }

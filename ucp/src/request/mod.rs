@@ -6,7 +6,7 @@
 mod completion;
 mod table;
 
-pub use completion::{Completion, Notify, OperationId, Outcome, Started};
+pub use completion::{Completion, Notify, OperationId, Outcome, ReceiveId, Started};
 pub(crate) use completion::{Due, Notifier};
 pub(crate) use table::{Requests, out_of_memory};
 

@@ -9,7 +9,7 @@ use crate::proto::tag::{MessageId, Taken};
 use crate::request::{Completion, EndpointId, Listener, OperationId, RequestId, Started, canceled};
 use crate::transfer::rendezvous::{self, Envelope};
 use std::ptr::NonNull;
-use ucs::{Error, Result, error};
+use ucs::{Result, error};
 
 /// What a notice means for the user's handlers.
 pub(crate) enum Event {
@@ -28,34 +28,39 @@ impl Core {
         request.map_or_else(Started::from, |id| self.net.requests.started(id))
     }
 
-    /// Has an operation write its outcome to `cell`, or to none. Says whether that is still to come.
+    /// Has an operation write its outcome to `cell`.
+    ///
+    /// # Safety
+    /// This worker has just begun it.
     #[inline(always)]
-    pub(crate) fn listen(&mut self, id: OperationId, cell: Option<NonNull<Completion>>) -> bool {
+    pub(crate) unsafe fn attach(&mut self, id: OperationId, cell: NonNull<Completion>) {
         match id {
-            OperationId::Request(id) => self
-                .net
-                .listen(id, cell.map_or(Listener::Nobody, Listener::Cell)),
-            OperationId::Receive(id) => self
-                .tags
-                .posted(id)
-                .map(|receive| receive.cell = cell)
-                .is_some(),
+            OperationId::Request(id) => _ = self.net.listen(id, Listener::Cell(cell)),
+            // SAFETY: the caller's promise.
+            OperationId::Receive(id) => _ = unsafe { self.tags.listen(id, None, Some(cell)) },
         }
     }
 
-    pub(crate) fn cancel(&mut self, id: OperationId) {
+    /// Takes `cell` from its operation, and says whether that has yet to write it.
+    ///
+    /// # Safety
+    /// For this and the next: the cell was attached to this worker's operation `id`.
+    pub(crate) unsafe fn detach(&mut self, id: OperationId, cell: &Completion) -> bool {
+        match id {
+            OperationId::Request(id) => self.net.listen(id, Listener::Nobody),
+            // SAFETY: the caller's promise.
+            OperationId::Receive(id) => unsafe { self.tags.listen(id, Some(cell.into()), None) },
+        }
+    }
+
+    pub(crate) unsafe fn cancel(&mut self, id: OperationId, cell: &Completion) {
         match id {
             OperationId::Request(id) => self.net.cancel(id),
-            OperationId::Receive(id) => self.tags.fail(&mut self.net, id, canceled()),
+            // SAFETY: the caller's promise.
+            OperationId::Receive(id) => unsafe {
+                self.tags.fail(&mut self.net, id, cell, canceled())
+            },
         }
-    }
-
-    pub(crate) fn give_up(&mut self, id: OperationId, cause: Error, strict: bool) {
-        match id {
-            OperationId::Request(id) => self.net.give_up(id, cause, strict),
-            OperationId::Receive(id) => self.tags.fail(&mut self.net, id, cause),
-        }
-        self.net.finish_closes(false);
     }
 
     /// Receives the oldest message that fits, or posts a receive for the next.
@@ -93,7 +98,7 @@ impl Core {
     ) -> Result<RequestId> {
         // Before a device reads, take what has arrived, which may revoke the envelope.
         if envelope.is_served() && self.poll_peer(envelope.peer) + self.tear_down() > 0 {
-            *self.net.unreported() = true;
+            self.net.unreported = 1;
         }
         self.net.requests.reserve()?;
         Ok(rendezvous::receive(

@@ -49,37 +49,43 @@ impl Core {
         mut call: impl FnMut(&mut dyn Lane, &mut Receiver<'_>) -> usize,
     ) -> usize {
         let (mut lanes, mut count) = (self.net.lend_lanes(), 0);
-        while let Some(lane) = lanes.get_mut(which.trailing_zeros() as usize) {
-            count += call(
-                &mut **lane,
-                &mut Receiver::new(self, which.trailing_zeros() as usize),
-            );
-            which &= which - 1;
-            if which == 0 {
+        while which != 0 {
+            let index = which.trailing_zeros() as usize;
+            let Some(lane) = lanes.get_mut(index) else {
                 break;
-            }
+            };
+            count += call(&mut **lane, &mut Receiver::new(self, index));
+            which &= which - 1;
         }
         self.net.restore_lanes(lanes);
         self.target.leave();
         count
     }
 
-    /// One turn: takes what has arrived, sends what waits, and returns how much happened.
+    /// The first half of a turn: takes what has arrived, and returns how much that was.
     #[inline(always)]
-    pub(crate) fn progress(&mut self) -> usize {
-        let serviced = if self.pacer.due() { self.service() } else { 0 };
-        let polled = self.each_lane(
+    pub(crate) fn poll(&mut self) -> usize {
+        if self.pacer.due() {
+            return self.service();
+        }
+        self.each_lane(
             self.net.peers.linked(),
             #[inline(always)]
             |lane, sink| lane.poll(sink),
-        );
-        serviced + polled + self.finish_turn()
+        )
     }
 
+    /// Whether there is nothing to send, to report or to call.
     #[inline(always)]
-    fn finish_turn(&mut self) -> usize {
-        let count = if self.net.has_work() { self.work() } else { 0 };
-        count + usize::from(std::mem::take(self.net.unreported()))
+    pub(crate) fn is_idle(&self) -> bool {
+        self.net.work() | self.calls() | self.net.unreported == 0
+    }
+
+    /// The second half: sends what waits, and returns how much happened.
+    #[inline(always)]
+    pub(crate) fn finish_turn(&mut self) -> usize {
+        let count = if self.net.work() > 0 { self.work() } else { 0 };
+        count + std::mem::take(&mut self.net.unreported)
     }
 
     /// The work that needs a system call, done by the clock.
@@ -159,10 +165,10 @@ impl Core {
         self.net.tear_down(id, cause);
     }
 
-    /// Whether a notification or a handler is due.
+    /// Zero unless a notification or a handler is due.
     #[inline(always)]
-    pub(crate) fn has_calls(&self) -> bool {
-        self.net.notifier.count() | self.net.notices.len() | self.arrivals.due() != 0
+    pub(crate) fn calls(&self) -> usize {
+        self.net.notifier.count() | self.net.notices.len() | self.arrivals.due()
     }
 
     /// Ends every link and fails every operation. Their notifications become due.

@@ -14,6 +14,9 @@ use ucs::memory::SharedFile;
 use ucs::{Error, ErrorKind, Result, View};
 use uct::{Header, Incoming, Link, Sink, Token, WorkerId};
 
+/// Bodies up to this size are copied without a call.
+const SMALL: usize = 32;
+
 pub(super) struct Receiver<'a> {
     core: &'a mut Core,
     pub lane: usize,
@@ -54,18 +57,15 @@ impl Sink for Receiver<'_> {
         }
     }
 
-    /// Each common kind has a function of its own, and so saves only the registers that it needs.
+    /// A few tagged bytes are the commonest of all, and are tried first, in code that calls nothing.
     fn word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> bool {
-        let Some(peer) = self.peer(link) else {
-            return true;
-        };
-        match Frame::read(&Header::new(kind, [word])) {
-            Some(Frame::Tag { tag }) => self.core.tag(peer, tag, body),
-            Some(Frame::Am { label }) => self.core.active(peer, label, body),
-            Some(Frame::PutAgain { address }) => self.core.put(peer, address, body),
-            Some(Frame::Data { token }) => self.core.whole_data(peer, token, body),
-            _ => self.other_word(link, kind, word, body),
+        if kind == (Frame::Tag { tag: word }).header().kind && body.len() <= SMALL {
+            let Core { net, tags, .. } = self.core;
+            if let Some(more) = tags.attempt_arrival(net, (self.lane, link), word, body) {
+                return more;
+            }
         }
+        self.any_word(link, kind, word, body)
     }
 
     fn piece(&mut self, link: Link, header: &Header, body: &mut dyn Incoming) {
@@ -114,6 +114,21 @@ impl Sink for Receiver<'_> {
 }
 
 impl Receiver<'_> {
+    /// Each common kind has a function of its own, and so saves only the registers that it needs.
+    #[inline(never)]
+    fn any_word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> bool {
+        let Some(peer) = self.peer(link) else {
+            return true;
+        };
+        match Frame::read(&Header::new(kind, [word])) {
+            Some(Frame::Tag { tag }) => self.core.tag(peer, tag, body),
+            Some(Frame::Am { label }) => self.core.active(peer, label, body),
+            Some(Frame::PutAgain { address }) => self.core.put(peer, address, body),
+            Some(Frame::Data { token }) => self.core.whole_data(peer, token, body),
+            _ => self.other_word(link, kind, word, body),
+        }
+    }
+
     #[inline(never)]
     fn other_word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> bool {
         self.frame(link, &Header::new(kind, [word]), body);

@@ -71,12 +71,7 @@ impl Core {
     /// After a call that may have left work: a sleeper must see to it, or arm again.
     #[inline(always)]
     pub(super) fn wake_sleeper(&mut self) {
-        if self.sleep.armed
-            && (self.sleep.guarded
-                || *self.net.unreported()
-                || self.net.has_work()
-                || self.has_calls())
-        {
+        if self.sleep.armed && (self.sleep.guarded || !self.is_idle()) {
             self.sleep.interrupt();
         }
     }
@@ -98,7 +93,7 @@ impl Core {
         if self.sleep.signal.clear() || self.finish_turn() > 0 {
             return false;
         }
-        if self.net.notifier.count() > 0 || (!in_handler && self.has_calls()) {
+        if self.net.notifier.count() > 0 || (!in_handler && self.calls() > 0) {
             return false;
         }
         let delivery = self.net.awaits_delivery().then_some(DELIVERY_CHECK);

@@ -40,8 +40,8 @@ pub(crate) fn store(reply: &Buffer, old: Wide, width: usize) {
 #[inline(always)]
 pub(crate) fn mapped(net: &mut Net, atomic: WordAtomic, at: Place<'_>) -> Option<u64> {
     let width = atomic.width();
-    let word = at.key.direct(at.address, width, Rights::ATOMIC)?;
     (at.address & (width as u64 - 1) == 0 && net.is_direct(at.endpoint)).then_some(())?;
+    let word = at.key.direct(at.address, width, Rights::ATOMIC)?;
     net.tools
         .counters
         .immediate(Operation::Atomic, Protocol::Direct, width);

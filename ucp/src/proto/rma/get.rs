@@ -15,8 +15,8 @@ impl Initiator {
     /// A get from a mapping, if that applies: a bounds check and a copy.
     #[inline(always)]
     pub fn get_mapped(&self, net: &mut Net, into: ViewMut<'_>, at: Place<'_>) -> Option<()> {
-        let from = at.key.direct(at.address, into.len(), Rights::READ)?.view();
         net.is_direct(at.endpoint).then_some(())?;
+        let from = at.key.direct(at.address, into.len(), Rights::READ)?.view();
         let counters = &mut net.tools.counters;
         match into.len() < self.mapped.zcopy_from {
             true => counters.immediate(Operation::Get, Protocol::Bcopy, into.copy_from(from)),

@@ -16,8 +16,8 @@ impl Initiator {
     /// A put into a mapping, if that applies: a bounds check and a copy.
     #[inline(always)]
     pub fn put_mapped(&self, net: &mut Net, data: View<'_>, at: Place<'_>) -> Option<()> {
-        let to = at.key.direct(at.address, data.len(), Rights::WRITE)?;
         net.is_direct(at.endpoint).then_some(())?;
+        let to = at.key.direct(at.address, data.len(), Rights::WRITE)?;
         let counters = &mut net.tools.counters;
         match data.len() < self.mapped.short_below {
             true => counters.immediate(Operation::Put, Protocol::Short, to.copy_from(data)),

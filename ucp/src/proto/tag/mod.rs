@@ -6,16 +6,15 @@ mod posted;
 pub(crate) mod send;
 mod unexpected;
 
-pub(crate) use posted::Receive;
-
 use crate::memory::buffer::{Arrived, Buffer, append};
-use crate::net::{Net, OVERHEAD, shut_down};
-use crate::request::{Listener, Outcome, PeerId, RequestId, out_of_memory};
+use crate::net::{LaneLink, Net, OVERHEAD, shut_down};
+use crate::request::{Completion, Listener, Outcome, PeerId, ReceiveId, RequestId, out_of_memory};
 use crate::transfer::eager::Reassembly;
 use crate::transfer::landing;
 use crate::transfer::rendezvous::{self, Envelope};
 use crate::wire::Frame;
-use posted::Posted;
+use posted::{Posted, Receive};
+use std::ptr::NonNull;
 use ucs::slab::Handle;
 use ucs::{Error, Result, View, error};
 use uct::Incoming;
@@ -72,6 +71,11 @@ impl Receive {
             unsafe { net.notifier.complete(cell, outcome) };
         }
     }
+
+    fn fail(self, net: &mut Net, cause: Error) {
+        net.unreported = 1;
+        self.complete(net, cause.into());
+    }
 }
 
 impl Tags {
@@ -93,38 +97,61 @@ impl Tags {
             .map(|(tag, len)| (MessageId(id), tag, len))
     }
 
-    /// Posts a receive for which no message waits.
+    /// Posts a receive if no message waits at all, and nothing has to grow.
     #[inline(always)]
-    pub fn post(&mut self, net: &Net, tag: u64, mask: u64, buffer: Buffer) -> Result<Handle> {
-        net.check_open()?;
-        self.posted
-            .post(tag, mask, Receive { buffer, cell: None })
-            .ok_or_else(out_of_memory)
+    pub fn attempt_post(&mut self, tag: u64, mask: u64, buffer: Buffer) -> Option<ReceiveId> {
+        self.unexpected
+            .is_empty()
+            .then(|| self.posted.post(tag, mask, buffer))?
     }
 
-    /// The receive, while it is posted.
+    /// Posts a receive for which no message waits.
     #[inline(always)]
-    pub fn posted(&mut self, id: Handle) -> Option<&mut Receive> {
-        self.posted.get_mut(id)
+    pub fn post(&mut self, net: &Net, tag: u64, mask: u64, buffer: Buffer) -> Result<ReceiveId> {
+        loop {
+            if let Some(id) = self.posted.post(tag, mask, buffer) {
+                return Ok(id);
+            }
+            net.check_open()?;
+            self.posted.grow().ok_or_else(out_of_memory)?;
+        }
     }
 
     pub fn posted_count(&self) -> usize {
-        self.posted.all().count()
+        self.posted.count()
     }
 
-    /// Fails a receive, if it is still posted.
-    pub fn fail(&mut self, net: &mut Net, id: Handle, cause: Error) {
-        if let Some(receive) = self.posted.remove(id) {
-            *net.unreported() = true;
-            receive.complete(net, cause.into());
+    /// Changes the cell of a receive from `old` to `new`, and says whether that is still posted.
+    ///
+    /// # Safety
+    /// For this and the next: this worker gave the id.
+    #[inline(always)]
+    pub unsafe fn listen(
+        &mut self,
+        id: ReceiveId,
+        old: Option<NonNull<Completion>>,
+        new: Option<NonNull<Completion>>,
+    ) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { self.posted.get(id, old) }
+            .map(|receive| receive.cell = new)
+            .is_some()
+    }
+
+    /// Fails the receive of `cell`, if it is still posted.
+    pub unsafe fn fail(&mut self, net: &mut Net, id: ReceiveId, cell: &Completion, cause: Error) {
+        // SAFETY: the caller's promise.
+        if let Some(receive) = unsafe { self.posted.withdraw(id, cell.into()) } {
+            receive.fail(net, cause);
         }
     }
 
     /// Fails every posted receive.
     pub fn fail_all(&mut self, net: &mut Net, cause: &Error) {
-        for id in Vec::from_iter(self.posted.all()) {
-            self.fail(net, id, cause.clone());
-        }
+        self.posted
+            .clear()
+            .into_iter()
+            .for_each(|receive| receive.fail(net, cause.clone()));
     }
 
     #[inline(always)]
@@ -200,6 +227,32 @@ impl Tags {
             );
         }
         Ok(Taken::Partly(id))
+    }
+
+    /// [`Tags::arrive`] for a few bytes that meet a receive which only has to be told by its status,
+    /// or nothing. It calls nothing.
+    #[inline(always)]
+    pub fn attempt_arrival(
+        &mut self,
+        net: &mut Net,
+        link: LaneLink,
+        tag: u64,
+        body: View<'_>,
+    ) -> Option<bool> {
+        let found = self.posted.find_near(tag)?;
+        let &Receive { buffer, cell } = found.receive();
+        let (into, cell) = (
+            buffer.as_flat().filter(|into| body.len() <= into.len())?,
+            cell?,
+        );
+        // SAFETY: a cell is valid until its status is published.
+        unsafe { cell.as_ref() }.succeeds_quietly().then_some(())?;
+        net.charge_plenty(net.peers.heard_on(link), body.len() + OVERHEAD)?;
+        let more = found.remove();
+        into.take(body.len()).copy_from(body);
+        // SAFETY: the receive was given the cell, and has left the posted ones for good.
+        unsafe { Completion::succeed(cell, body.len(), tag) };
+        Some(more)
     }
 
     /// A message that is all in one frame. Says `false` if it has met the last posted receive.

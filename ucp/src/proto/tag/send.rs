@@ -12,7 +12,9 @@ use ucs::{Result, View};
 #[inline(always)]
 pub(crate) fn attempt(net: &mut Net, endpoint: EndpointId, tag: u64, data: View<'_>) -> Attempt {
     let cost = data.len().wrapping_add(OVERHEAD);
-    net.attempt(endpoint, Operation::Tag, cost, data, |_| Frame::Tag { tag })
+    net.attempt(endpoint, Operation::Tag, cost, data, move |_| Frame::Tag {
+        tag,
+    })
 }
 
 /// With `sync` it completes only once a receive has matched it.

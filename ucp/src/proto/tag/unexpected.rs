@@ -81,6 +81,12 @@ impl Unexpected {
         id
     }
 
+    /// Whether no unclaimed message waits.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.arrivals.is_empty()
+    }
+
     /// The oldest unclaimed message that fits.
     #[inline(always)]
     pub fn find(&mut self, tag: u64, mask: u64) -> Option<Handle> {

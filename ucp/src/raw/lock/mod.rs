@@ -16,16 +16,19 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, PoisonError};
 use system::{AtomicPtr, AtomicUsize, Mutex};
 
-#[derive(Default)]
 struct Seat {
-    /// Zero in the seat that stands for no bias.
-    thread: AtomicUsize,
+    /// Zero in the common one.
+    thread: usize,
     depth: AtomicUsize,
 }
 
-/// The first two seats: for no bias, and for whoever holds the lock without it.
-const NOBODY: usize = 0;
-const COMMON: usize = 1;
+fn seat(thread: usize) -> Arc<Seat> {
+    let depth = AtomicUsize::new(0);
+    Arc::new(Seat { thread, depth })
+}
+
+/// The seat of whoever holds the lock without the bias. It also stands for no bias.
+const COMMON: usize = 0;
 
 struct Handover {
     /// They last as long as the lock.
@@ -38,6 +41,8 @@ pub(super) struct Lock {
     bias: AtomicPtr<Seat>,
     /// The seat of the present holder, or else of the last.
     holder: AtomicPtr<Seat>,
+    /// That holder's thread.
+    thread: AtomicUsize,
     handover: Mutex<Handover>,
     /// Whether threads may ask for it at the same time.
     contended: bool,
@@ -49,7 +54,7 @@ pub(super) struct Held<'a>(&'a Seat, PhantomData<*const ()>);
 impl<'a> Held<'a> {
     #[inline(always)]
     fn enter(seat: &'a Seat) -> Self {
-        // Release: whoever sees this depth sees the seat's thread too.
+        // Release: whoever sees this depth sees the holder's thread too.
         seat.depth.store(seat.depth.load(Relaxed) + 1, Release);
         Self(seat, PhantomData)
     }
@@ -66,13 +71,14 @@ impl Drop for Held<'_> {
 impl Lock {
     /// Unless it is `contended`, its users must never overlap, and the bias follows them for free.
     pub fn new(contended: bool) -> Self {
-        let seats: Vec<Arc<Seat>> = vec![Arc::default(), Arc::default()];
-        let nobody = Arc::as_ptr(&seats[NOBODY]).cast_mut();
-        // The first thread to come gets the bias.
+        let seats = vec![seat(0)];
+        let nobody = Arc::as_ptr(&seats[COMMON]).cast_mut();
+        // The thread that makes it gets the bias.
         let streak = (system::thread(), system::STREAK);
         Self {
             bias: AtomicPtr::new(nobody),
             holder: AtomicPtr::new(nobody),
+            thread: AtomicUsize::new(0),
             handover: Mutex::new(Handover { seats, streak }),
             contended,
         }
@@ -89,7 +95,7 @@ impl Lock {
     #[inline(always)]
     pub fn lock_biased(&self) -> Option<Held<'_>> {
         let seat = self.seat(&self.bias);
-        let held = (seat.thread.load(Relaxed) == system::thread()).then(|| Held::enter(seat))?;
+        let held = system::is_thread(&seat.thread).then(|| Held::enter(seat))?;
         // Either we see that the bias is gone, or whoever took it sees our depth.
         system::light_barrier();
         std::ptr::eq(self.seat(&self.bias), seat).then_some(held)
@@ -102,8 +108,14 @@ impl Lock {
 
     fn own_seat(&self) -> Option<&Seat> {
         let seat = self.seat(&self.holder);
-        (seat.depth.load(Acquire) > 0 && seat.thread.load(Relaxed) == system::thread())
-            .then_some(seat)
+        let owner = || {
+            if seat.thread == 0 {
+                self.thread.load(Relaxed)
+            } else {
+                seat.thread
+            }
+        };
+        (seat.depth.load(Acquire) > 0 && owner() == system::thread()).then_some(seat)
     }
 
     /// Whether this thread holds it.
@@ -122,8 +134,8 @@ impl Lock {
         let mut handover = self.handover.lock().unwrap_or_else(PoisonError::into_inner);
         let (Handover { seats, streak }, thread) = (&mut *handover, system::thread());
         let pointer = |seat: &Arc<Seat>| Arc::as_ptr(seat).cast_mut();
-        if self.bias.load(Relaxed) != pointer(&seats[NOBODY]) {
-            self.bias.store(pointer(&seats[NOBODY]), Release);
+        if self.bias.load(Relaxed) != pointer(&seats[COMMON]) {
+            self.bias.store(pointer(&seats[COMMON]), Release);
             if self.contended {
                 system::heavy_barrier();
             }
@@ -138,16 +150,13 @@ impl Lock {
             },
         );
         let biased = !self.contended || (streak.1 >= system::STREAK && system::has_heavy_barrier());
-        let own = |seat: &Arc<Seat>| seat.thread.load(Relaxed) == thread;
-        let index = match biased {
-            true => (COMMON + 1..seats.len()).find(|&index| own(&seats[index])),
-            false => Some(COMMON),
-        };
-        let index = index.unwrap_or_else(|| {
-            seats.push(Default::default());
-            seats.len() - 1
-        });
-        seats[index].thread.store(thread, Relaxed);
+        let owner = if biased { thread } else { 0 };
+        let index = seats
+            .iter()
+            .position(|seat| seat.thread == owner)
+            .unwrap_or(seats.len());
+        seats.extend((index == seats.len()).then(|| seat(thread)));
+        self.thread.store(thread, Relaxed);
         self.holder.store(pointer(&seats[index]), Release);
         if biased {
             self.bias.store(pointer(&seats[index]), Release);

@@ -30,6 +30,12 @@ pub fn thread() -> usize {
     id
 }
 
+#[inline(always)]
+pub fn is_thread(id: &usize) -> bool {
+    let own = thread();
+    *id == own
+}
+
 /// Against [`heavy_barrier`], and only against that, it acts as a full fence.
 #[inline(always)]
 pub fn light_barrier() {

@@ -18,6 +18,10 @@ pub fn thread() -> usize {
     ID.with(|id| *id)
 }
 
+pub fn is_thread(id: &usize) -> bool {
+    *id == thread()
+}
+
 pub fn light_barrier() {
     fence(Ordering::SeqCst);
 }
