@@ -1,21 +1,21 @@
-//! Reads untrusted bytes, and seals the blobs that users carry between processes.
-//!
-//! Numbers are little-endian. A sealed blob is a kind byte, the wire version, its length (2 bytes),
-//! a check of those four bytes (2), the payload, and a CRC-32 of all before it. The head has a check
-//! of its own because C callers pass a blob without its length: a damaged length must not be followed.
+//! Reads untrusted bytes, in which numbers are little-endian.
 
 use crate::{Result, error};
 
 /// The version of every address, key, handshake and frame. Peers must have the same one.
+#[doc(hidden)]
 pub const WIRE_VERSION: u8 = 1;
 
 /// How many bytes [`sealed_len`] needs.
+#[doc(hidden)]
 pub const HEAD_LEN: usize = 6;
 const CRC_LEN: usize = 4;
 /// How much longer a blob is than its payload.
+#[doc(hidden)]
 pub const OVERHEAD: usize = HEAD_LEN + CRC_LEN;
 
 /// An error that names both versions, unless `theirs` is ours.
+#[doc(hidden)]
 pub fn check_version(what: &str, theirs: u8) -> Result<()> {
     if theirs != WIRE_VERSION {
         return Err(error!(
@@ -26,8 +26,13 @@ pub fn check_version(what: &str, theirs: u8) -> Result<()> {
     Ok(())
 }
 
-/// A kind of sealed blob.
+/// A kind of sealed blob, which users carry between processes.
+///
+/// A blob is a kind byte, the wire version, its length (2 bytes), a check of those four bytes (2),
+/// the payload, and a CRC-32 of all before it. The head has a check of its own because C callers
+/// pass a blob without its length: a damaged length must not be followed.
 #[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
 pub struct Seal {
     /// The blob's first byte.
     pub tag: u8,
@@ -40,6 +45,7 @@ fn head_check(head: &[u8]) -> [u8; 2] {
 }
 
 /// Wraps `payload`, which must leave the whole below 64 KiB.
+#[doc(hidden)]
 pub fn seal(kind: Seal, payload: &[u8]) -> Result<Vec<u8>> {
     let len = u16::try_from(HEAD_LEN + payload.len() + CRC_LEN)
         .map_err(|_| error!(InvalidInput, "the {} exceeds 64 KiB", kind.name))?;
@@ -53,6 +59,7 @@ pub fn seal(kind: Seal, payload: &[u8]) -> Result<Vec<u8>> {
 }
 
 /// The whole length of the blob that starts with `head`.
+#[doc(hidden)]
 pub fn sealed_len(kind: Seal, head: &[u8; HEAD_LEN]) -> Result<usize> {
     let len = usize::from(u16::from_le_bytes([head[2], head[3]]));
     if head[0] != kind.tag || head[4..] != head_check(head) || len < HEAD_LEN + CRC_LEN {
@@ -66,6 +73,7 @@ pub fn sealed_len(kind: Seal, head: &[u8; HEAD_LEN]) -> Result<usize> {
 }
 
 /// Checks a blob and reads its payload. Bytes after its end are ignored, since exchanges often pad.
+#[doc(hidden)]
 pub fn unseal(kind: Seal, bytes: &[u8]) -> Result<Reader<'_>> {
     let len = sealed_len(kind, &Reader::new(kind.name, bytes).array()?)?;
     let (covered, crc) = Reader::new(kind.name, bytes)
@@ -102,9 +110,7 @@ impl<'a> Reader<'a> {
 
     /// The next `N` bytes.
     pub fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
-        let mut out = [0; N];
-        out.copy_from_slice(self.bytes(N)?);
-        Ok(out)
+        self.layout()
     }
 
     /// The next byte.
@@ -125,6 +131,13 @@ impl<'a> Reader<'a> {
     /// The next 64-bit number.
     pub fn u64(&mut self) -> Result<u64> {
         self.array().map(u64::from_le_bytes)
+    }
+
+    /// The next value of a wire layout.
+    #[doc(hidden)]
+    pub fn layout<T: zerocopy::TryFromBytes>(&mut self) -> Result<T> {
+        T::try_read_from_bytes(self.bytes(size_of::<T>())?)
+            .map_err(|_| error!(Malformed, "the {} makes no sense", self.name))
     }
 
     /// What has not been read.

@@ -1,12 +1,21 @@
-//! Copy routines, chosen by size and by what the CPU offers at run time.
+//! Copy routines, chosen by size and by the process's [`Tuning`].
 //!
 //! All allow overlap, and all treat the bytes as plain data that another process may be changing.
 
-#[cfg(target_arch = "x86_64")]
-use crate::cpu::CPU;
+use crate::settings::{Tricks, Tuning};
+use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering::Relaxed};
 
 /// From here libc may use `rep movsb`, which on most CPUs is erratic on lines that another CPU wrote.
-pub(crate) const LOOP_FROM: usize = 2 << 10;
+const LOOP_FROM: usize = 2 << 10;
+
+static TRICKS: AtomicU16 = AtomicU16::new(0);
+static STREAM_FROM: AtomicUsize = AtomicUsize::new(usize::MAX);
+
+/// Chooses the routines for the whole process, since a view belongs to no context.
+pub fn tune_copies(tuning: Tuning) {
+    TRICKS.store(tuning.tricks.bits(), Relaxed);
+    STREAM_FROM.store(tuning.stream_from, Relaxed);
+}
 
 /// A unit of copying. Its accesses are opaque to the compiler, which may therefore neither repeat
 /// nor omit one on the assumption that nobody else writes the bytes.
@@ -90,17 +99,14 @@ pub fn prefetch_for_write(place: *const u8) {
     let _ = place;
 }
 
-/// Hints that the first lines of `len` bytes at `start` are about to be read, unless their
-/// copy does better without.
+/// Hints that the first lines of `len` bytes at `start` are about to be read.
 #[inline(always)]
 pub(crate) fn prefetch(start: *const u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len <= 4 << 10 || !CPU.moves_shared_strings_well {
-        for at in (0..len.min(x86::PREFETCH)).step_by(64) {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            // SAFETY: a prefetch cannot fault.
-            unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(at).cast()) };
-        }
+    for at in (0..len.min(x86::PREFETCH)).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(at).cast()) };
     }
     let _ = (start, len);
 }
@@ -125,15 +131,26 @@ unsafe fn ends<T: Unit>(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// Where the bytes of a long copy have been, or are to go.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Use {
+    /// Another CPU may have just used them.
+    Shared,
+    /// None has, and they may outgrow the cache.
+    Private,
+    /// They are to be left in memory, not in this CPU's cache.
+    PastCache,
+}
+
 /// # Safety
 /// `from` must be readable and `to` writable for `len` bytes.
 #[inline(always)]
-pub(crate) unsafe fn bytes(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: each arm gets a length in its range; the rest is the caller's promise.
+pub(crate) unsafe fn bytes(from: *const u8, to: *mut u8, len: usize, usage: Use) {
+    // SAFETY: each arm gets a length in its range, for which the caller vouches for both pointers.
     unsafe {
         match len {
             8..=16 => ends::<u64>(from, to, len),
-            LOOP_FROM.. => long(from, to, len),
+            LOOP_FROM.. => long(from, to, len, usage),
             33.. => std::ptr::copy(from, to, len),
             17..=32 => ends::<Sixteen>(from, to, len),
             4..=7 => ends::<u32>(from, to, len),
@@ -147,41 +164,27 @@ pub(crate) unsafe fn bytes(from: *const u8, to: *mut u8, len: usize) {
 /// # Safety
 /// As [`bytes`], with `len` at least [`LOOP_FROM`].
 #[inline(never)]
-unsafe fn long(from: *const u8, to: *mut u8, len: usize) {
-    #[cfg(target_arch = "x86_64")]
-    if !CPU.moves_shared_strings_well && x86::suits(from, to, len) {
-        // SAFETY: `suits` found AVX2 and no overlap.
-        return unsafe { x86::copy::<false>(from, to, len) };
+unsafe fn long(from: *const u8, to: *mut u8, len: usize, usage: Use) {
+    let tricks = Tricks::from_bits_retain(TRICKS.load(Relaxed));
+    let (loops, streams) = match usage {
+        Use::Shared => (tricks.contains(Tricks::LOOP_SHARED), false),
+        Use::Private if len < STREAM_FROM.load(Relaxed) => {
+            (tricks.contains(Tricks::LOOP_PRIVATE), false)
+        }
+        Use::Private | Use::PastCache => (true, true),
+    };
+    // SAFETY: the caller vouches for both ranges, and the loop runs only with AVX2 and no overlap.
+    unsafe {
+        match loops && from.addr().abs_diff(to.addr()) >= len {
+            #[cfg(target_arch = "x86_64")]
+            true if is_x86_feature_detected!("avx2") => match streams {
+                true => x86::copy::<true>(from, to, len),
+                false => x86::copy::<false>(from, to, len),
+            },
+            _ => std::ptr::copy(from, to, len),
+        }
     }
-    // SAFETY: the caller's promise.
-    unsafe { std::ptr::copy(from, to, len) }
-}
-
-/// For bytes that no other CPU has just written.
-///
-/// # Safety
-/// As [`bytes`].
-#[inline(always)]
-pub(crate) unsafe fn resting(from: *const u8, to: *mut u8, len: usize) {
-    #[cfg(target_arch = "x86_64")]
-    if len >= LOOP_FROM && CPU.moves_strings_well {
-        // SAFETY: the caller's promise.
-        return unsafe { std::ptr::copy(from, to, len) };
-    }
-    // SAFETY: the caller's promise.
-    unsafe { bytes(from, to, len) }
-}
-
-/// # Safety
-/// As [`bytes`].
-pub(crate) unsafe fn past_cache(from: *const u8, to: *mut u8, len: usize) {
-    #[cfg(target_arch = "x86_64")]
-    if len >= LOOP_FROM && x86::suits(from, to, len) && !CPU.streams_badly {
-        // SAFETY: `suits` found AVX2 and no overlap.
-        return unsafe { x86::copy::<true>(from, to, len) };
-    }
-    // SAFETY: the caller's promise.
-    unsafe { bytes(from, to, len) }
+    let _ = streams;
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -190,10 +193,6 @@ mod x86 {
 
     const STEP: usize = 128;
     pub const PREFETCH: usize = 1024;
-
-    pub fn suits(from: *const u8, to: *mut u8, len: usize) -> bool {
-        from.addr().abs_diff(to.addr()) >= len && is_x86_feature_detected!("avx2")
-    }
 
     /// # Safety
     /// The CPU has AVX2, and the ranges are valid, apart and longer than 64 bytes.
@@ -240,21 +239,17 @@ mod tests {
     #[test]
     fn every_routine_copies_exactly_its_range() {
         let source: Vec<u8> = (0..(8 << 20) + 200).map(|i| (i % 251) as u8).collect();
-        for len in (0..70).chain([2047, 2048, 2049, 5000, (8 << 20) + 77]) {
-            for shift in [0, 1, 33] {
-                let mut target = vec![0xff; len + 70];
-                let from = &source[3..3 + len];
+        let mut settings = crate::Settings::default();
+        for tuning in ["none", "loop_private,stream=8M"] {
+            settings.set("TUNING", tuning).unwrap();
+            super::tune_copies(settings.tuning.unwrap());
+            let lens = (0..70).chain([2047, 2048, 2049, 5000, (8 << 20) + 77]);
+            for (len, shift) in lens.flat_map(|len| [0, 1, 33].map(|shift| (len, shift))) {
+                let (mut target, from) = (vec![0xff; len + 70], &source[3..3 + len]);
                 ViewMut::from(&mut target[shift..]).stream_from(from.into());
-                assert!(
-                    target[shift..shift + len] == *from,
-                    "{len} bytes at {shift}"
-                );
-                assert!(
-                    target[..shift]
-                        .iter()
-                        .chain(&target[shift + len..])
-                        .all(|&b| b == 0xff)
-                );
+                let copied: Vec<_> = target.drain(shift..shift + len).collect();
+                assert!(copied == from, "{len} bytes at {shift}");
+                assert!(target.iter().all(|&byte| byte == 0xff));
             }
         }
     }

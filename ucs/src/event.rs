@@ -1,49 +1,30 @@
 //! Descriptors to sleep on: a set of them, a signal and a timer. All close on exec.
 
 use crate::{Error, Result};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+use std::mem::MaybeUninit;
+use std::ops::Deref;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
-/// Takes ownership of what a call that makes a descriptor has just returned.
-///
-/// # Safety
-/// `fd` is negative, or open and owned by nobody.
-unsafe fn own(fd: libc::c_int, action: &str) -> Result<OwnedFd> {
-    if fd < 0 {
-        return Err(Error::last_os(action));
-    }
-    // SAFETY: the caller's promise.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+/// For `map_err` on a system call that was to do `action`.
+pub fn failed<E: Into<std::io::Error>>(action: &str) -> impl Fn(E) -> Error {
+    move |cause| Error::os(action, cause.into())
 }
 
-/// Resets an event or timer descriptor, and says whether it had fired.
-fn drain(fd: &OwnedFd) -> bool {
-    let mut count = 0u64;
-    // SAFETY: `count` has room for the eight bytes.
-    unsafe { libc::read(fd.as_raw_fd(), (&raw mut count).cast(), 8) == 8 }
+fn wait(fd: BorrowedFd<'_>, flags: PollFlags, timeout: Option<Duration>) -> bool {
+    // A time that is too long to express is as good as none.
+    let timeout = timeout.and_then(|span| Timespec::try_from(span).ok());
+    poll(&mut [PollFd::new(&fd, flags)], timeout.as_ref()) == Ok(1)
 }
 
 /// Sleeps until `fd` is readable, `timeout` has passed or a signal handler has run, and says
 /// whether it is readable.
 pub fn wait_readable(fd: BorrowedFd<'_>, timeout: Option<Duration>) -> bool {
-    let mut entry = libc::pollfd {
-        fd: fd.as_raw_fd(),
-        events: libc::POLLIN,
-        revents: 0,
-    };
-    let timeout = timeout.map(timespec);
-    let timeout = timeout
-        .as_ref()
-        .map_or(std::ptr::null(), std::ptr::from_ref);
-    // SAFETY: there is one entry, and the time-out is null or valid.
-    unsafe { libc::ppoll(&mut entry, 1, timeout, std::ptr::null()) > 0 }
-}
-
-fn timespec(span: Duration) -> libc::timespec {
-    libc::timespec {
-        tv_sec: span.as_secs().min(i32::MAX as u64) as _,
-        tv_nsec: span.subsec_nanos().into(),
-    }
+    wait(fd, PollFlags::IN, timeout)
 }
 
 /// What to watch a descriptor for. Errors and hang-ups are always reported.
@@ -57,6 +38,16 @@ pub enum Interest {
     Both,
 }
 
+impl Interest {
+    fn flags(self) -> EventFlags {
+        match self {
+            Self::Read => EventFlags::IN,
+            Self::Write => EventFlags::OUT,
+            Self::Both => EventFlags::IN | EventFlags::OUT,
+        }
+    }
+}
+
 /// Level-triggered readiness of many descriptors. It is itself readable while any of them is ready.
 #[derive(Debug)]
 pub struct EventSet(OwnedFd);
@@ -67,65 +58,100 @@ impl EventSet {
 
     /// An empty set.
     pub fn new() -> Result<Self> {
-        // SAFETY: the descriptor is new.
-        unsafe {
-            own(
-                libc::epoll_create1(libc::EPOLL_CLOEXEC),
-                "create an event set",
-            )
-        }
-        .map(Self)
+        let fd = epoll::create(epoll::CreateFlags::CLOEXEC);
+        fd.map(Self).map_err(failed("create an event set"))
     }
 
     /// Starts watching `fd`, which [`EventSet::ready`] will call `token`.
     pub fn add(&self, fd: BorrowedFd<'_>, interest: Interest, token: u64) -> Result<()> {
-        self.control(libc::EPOLL_CTL_ADD, fd, interest, token)
+        epoll::add(self, fd, EventData::new_u64(token), interest.flags())
+            .map_err(failed("watch a descriptor"))
     }
 
     /// Changes how a watched `fd` is watched.
     pub fn modify(&self, fd: BorrowedFd<'_>, interest: Interest, token: u64) -> Result<()> {
-        self.control(libc::EPOLL_CTL_MOD, fd, interest, token)
+        epoll::modify(self, fd, EventData::new_u64(token), interest.flags())
+            .map_err(failed("watch a descriptor"))
     }
 
     /// Stops watching `fd`. Closing it is not enough while a forked child holds a copy.
     pub fn remove(&self, fd: BorrowedFd<'_>) {
         // It fails only if the descriptor was not in the set, which is the state that we want.
-        let _ = self.control(libc::EPOLL_CTL_DEL, fd, Interest::Read, 0);
-    }
-
-    fn control(&self, op: i32, fd: BorrowedFd<'_>, interest: Interest, token: u64) -> Result<()> {
-        let events = match interest {
-            Interest::Read => libc::EPOLLIN,
-            Interest::Write => libc::EPOLLOUT,
-            Interest::Both => libc::EPOLLIN | libc::EPOLLOUT,
-        };
-        let mut event = libc::epoll_event {
-            events: events as u32,
-            u64: token,
-        };
-        // SAFETY: both descriptors are open, and `event` is valid.
-        if unsafe { libc::epoll_ctl(self.0.as_raw_fd(), op, fd.as_raw_fd(), &mut event) } < 0 {
-            return Err(Error::last_os("watch a descriptor"));
-        }
-        Ok(())
+        let _ = epoll::delete(self, fd);
     }
 
     /// The tokens of descriptors that are ready now. It never waits.
     pub fn ready(&self) -> impl Iterator<Item = u64> + use<> {
-        let mut events = [libc::epoll_event { events: 0, u64: 0 }; Self::BATCH];
-        // SAFETY: `events` has room for `BATCH` entries.
-        let count = unsafe {
-            libc::epoll_wait(
-                self.0.as_raw_fd(),
-                events.as_mut_ptr(),
-                Self::BATCH as i32,
-                0,
-            )
-        };
-        events
-            .into_iter()
-            .take(count.max(0) as usize)
-            .map(|event| event.u64)
+        let (mut space, mut tokens) = ([MaybeUninit::uninit(); Self::BATCH], [0; Self::BATCH]);
+        let events = epoll::wait(self, &mut space, Some(&Timespec::default()));
+        let events = events.map_or(&[][..], |(filled, _)| filled);
+        for (token, event) in tokens.iter_mut().zip(events) {
+            *token = event.data.u64();
+        }
+        tokens.into_iter().take(events.len())
+    }
+}
+
+/// A descriptor that knows its place in an event set, and leaves the set when it is dropped.
+pub struct Watched<T: AsFd> {
+    fd: T,
+    events: Arc<EventSet>,
+    place: Option<(Interest, u64)>,
+}
+
+impl<T: AsFd> Watched<T> {
+    /// It is not in `events` yet.
+    pub fn new(fd: T, events: &Arc<EventSet>) -> Self {
+        let (events, place) = (events.clone(), None);
+        Self { fd, events, place }
+    }
+
+    /// The set that it belongs to.
+    pub fn events(&self) -> &Arc<EventSet> {
+        &self.events
+    }
+
+    /// Enters the set, or changes how it is watched there.
+    pub fn watch(&mut self, interest: Interest, token: u64) -> Result<()> {
+        match self.place {
+            Some(place) if place == (interest, token) => {}
+            Some(_) => self.events.modify(self.fd.as_fd(), interest, token)?,
+            None => self.events.add(self.fd.as_fd(), interest, token)?,
+        }
+        self.place = Some((interest, token));
+        Ok(())
+    }
+
+    /// Leaves the set, if it is in it.
+    pub fn unwatch(&mut self) {
+        if self.place.take().is_some() {
+            self.events.remove(self.fd.as_fd());
+        }
+    }
+
+    /// Whether there is something to read or accept, or an end to report.
+    pub fn is_readable(&self) -> bool {
+        wait(self.fd.as_fd(), PollFlags::IN, Some(Duration::ZERO))
+    }
+
+    /// Whether there is room to write, or a write would fail.
+    pub fn is_writable(&self) -> bool {
+        wait(self.fd.as_fd(), PollFlags::OUT, Some(Duration::ZERO))
+    }
+}
+
+impl<T: AsFd> Deref for Watched<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.fd
+    }
+}
+
+impl<T: AsFd> Drop for Watched<T> {
+    fn drop(&mut self) {
+        self.unwatch();
     }
 }
 
@@ -136,25 +162,19 @@ pub struct Signal(OwnedFd);
 impl Signal {
     /// A signal that is not raised.
     pub fn new() -> Result<Self> {
-        // SAFETY: the descriptor is new.
-        unsafe {
-            own(
-                libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK),
-                "create an event",
-            )
-        }
-        .map(Self)
+        let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        fd.map(Self).map_err(failed("create an event"))
     }
 
     /// Makes it readable until it is cleared.
     pub fn raise(&self) {
-        // SAFETY: the descriptor is open. It can fail only if it is raised already.
-        unsafe { libc::eventfd_write(self.0.as_raw_fd(), 1) };
+        // It can fail only if it is raised already.
+        let _ = rustix::io::write(self, &1u64.to_ne_bytes());
     }
 
     /// Lowers it, and says whether it was raised.
     pub fn clear(&self) -> bool {
-        drain(&self.0)
+        rustix::io::read(self, &mut [0; 8]).is_ok()
     }
 }
 
@@ -165,26 +185,20 @@ pub struct Timer(OwnedFd);
 impl Timer {
     /// A timer that is not running.
     pub fn new() -> Result<Self> {
-        let flags = libc::TFD_CLOEXEC | libc::TFD_NONBLOCK;
-        // SAFETY: the descriptor is new.
-        unsafe {
-            own(
-                libc::timerfd_create(libc::CLOCK_MONOTONIC, flags),
-                "create a timer",
-            )
-        }
-        .map(Self)
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        let fd = time::timerfd_create(TimerfdClockId::Monotonic, flags);
+        fd.map(Self).map_err(failed("create a timer"))
     }
 
     /// Makes it unreadable until `after` has passed; with `None`, for good.
     pub fn set(&self, after: Option<Duration>) {
-        let after = after.map_or(Duration::ZERO, |after| after.max(Duration::from_nanos(1)));
-        let value = libc::itimerspec {
-            it_interval: timespec(Duration::ZERO),
-            it_value: timespec(after),
+        let after = after.and_then(|after| after.max(Duration::from_nanos(1)).try_into().ok());
+        let value = Itimerspec {
+            it_interval: Timespec::default(),
+            it_value: after.unwrap_or_default(),
         };
-        // SAFETY: the descriptor is a timer and `value` is valid, so the call cannot fail.
-        unsafe { libc::timerfd_settime(self.0.as_raw_fd(), 0, &value, std::ptr::null_mut()) };
+        // The descriptor is a timer and `value` is valid, so this cannot fail.
+        let _ = time::timerfd_settime(self, TimerfdTimerFlags::empty(), &value);
     }
 }
 
@@ -205,11 +219,8 @@ mod tests {
 
     #[test]
     fn a_set_reports_a_signal_and_a_timer_until_they_are_reset() {
-        let (set, signal, timer) = (
-            EventSet::new().unwrap(),
-            Signal::new().unwrap(),
-            Timer::new().unwrap(),
-        );
+        let set = EventSet::new().unwrap();
+        let (signal, timer) = (Signal::new().unwrap(), Timer::new().unwrap());
         set.add(signal.as_fd(), Interest::Read, 1).unwrap();
         set.add(timer.as_fd(), Interest::Read, 2).unwrap();
         signal.raise();

@@ -8,11 +8,8 @@ compile_error!("rucx runs on 64-bit Linux only");
 
 #[doc(hidden)]
 pub mod clock;
-#[doc(hidden)]
 pub mod codec;
 mod copy;
-#[doc(hidden)]
-pub mod cpu;
 mod error;
 #[doc(hidden)]
 pub mod event;
@@ -29,7 +26,7 @@ pub mod slab;
 mod view;
 
 #[doc(hidden)]
-pub use copy::prefetch_for_write;
+pub use copy::{prefetch_for_write, tune_copies};
 pub use error::{Error, ErrorKind, Result};
 pub use settings::Settings;
 pub use view::{View, ViewMut};

@@ -3,11 +3,12 @@
 //! A shared file cannot shrink, so a mapping of it never raises `SIGBUS`, and it has no name, so
 //! it ends with the last process that holds it.
 
+use crate::event::failed;
 use crate::{Error, Result, ViewMut, error};
+use rustix::fs::{self, FileType, MemfdFlags, Mode, OFlags, SealFlags};
+use rustix::process::{Resource, getrlimit};
 use std::ffi::CStr;
-use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 bitflags::bitflags! {
     /// What peers may do with a region.
@@ -103,105 +104,75 @@ pub struct FileLocation {
 /// A nameless file of fixed size, closed on exec.
 #[derive(Debug)]
 pub struct SharedFile {
-    file: File,
+    file: OwnedFd,
     size: usize,
 }
 
 impl SharedFile {
     /// A new file of `size` zeroed bytes. `label` shows in `/proc/PID/maps`.
     pub fn create(label: &CStr, size: usize) -> Result<Self> {
-        check_file_size_limit(size)?;
-        let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
-        // SAFETY: `label` is a C string.
-        let fd = unsafe { libc::memfd_create(label.as_ptr(), flags) };
-        if fd < 0 {
-            return Err(Error::last_os("create shared memory"));
+        // Growing a file past the limit would raise `SIGXFSZ`.
+        let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
+        if size as u64 > limit.min(i64::MAX as u64) {
+            return Err(error!(
+                Exhausted,
+                "cannot share {size} bytes: above the file-size limit, see `ulimit -f`"
+            ));
         }
-        // SAFETY: the descriptor is new, and nobody else owns it.
-        let file = unsafe { File::from_raw_fd(fd) };
-        file.set_len(size as u64)
-            .map_err(|e| Error::os(format_args!("share {size} bytes"), e))?;
-        let seals = libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL;
-        // SAFETY: the descriptor is open, and neither call takes a pointer.
-        if unsafe { libc::fchmod(fd, 0o600) < 0 || libc::fcntl(fd, libc::F_ADD_SEALS, seals) < 0 } {
-            return Err(Error::last_os("seal shared memory"));
-        }
+        let file = fs::memfd_create(label, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+            .map_err(failed("create shared memory"))?;
+        fs::ftruncate(&file, size as u64)
+            .map_err(|cause| Error::os(format_args!("share {size} bytes"), cause.into()))?;
+        let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
+        fs::fchmod(&file, Mode::RUSR | Mode::WUSR)
+            .and_then(|()| fs::fcntl_add_seals(&file, seals))
+            .map_err(failed("seal shared memory"))?;
         Ok(Self { file, size })
     }
 
     /// Takes a descriptor from a peer, provided that mapping it can never raise `SIGBUS`.
     pub fn adopt(fd: OwnedFd) -> Result<Self> {
-        let file = File::from(fd);
-        // SAFETY: `statfs` is plain data, for which zeroes are valid.
-        let mut system: libc::statfs = unsafe { std::mem::zeroed() };
-        // SAFETY: the descriptor is open, and `system` is a valid place for the result.
-        let (seals, status) = unsafe {
-            (
-                libc::fcntl(file.as_raw_fd(), libc::F_GET_SEALS),
-                libc::fstatfs(file.as_raw_fd(), &mut system),
-            )
-        };
+        let sealed = fs::fcntl_get_seals(&fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
         // A file of huge pages can be sealed too, but faults when the pool runs dry.
-        if seals < 0
-            || seals & libc::F_SEAL_SHRINK == 0
-            || status < 0
-            || system.f_type != libc::TMPFS_MAGIC
+        if !sealed || !fs::fstatfs(&fd).is_ok_and(|it| it.f_type == libc::TMPFS_MAGIC as fs::FsWord)
         {
             return Err(error!(
                 Malformed,
                 "the peer's descriptor is not sealed shared memory"
             ));
         }
-        let size = file
-            .metadata()
-            .map_err(|e| Error::os("inspect shared memory", e))?
-            .len();
-        Ok(Self {
-            file,
-            size: size as usize,
-        })
+        let facts = fs::fstat(&fd).map_err(failed("inspect shared memory"))?;
+        let size = facts.st_size as usize;
+        Ok(Self { file: fd, size })
     }
 
     /// Opens another process's file through `/proc`.
     pub fn open(at: FileLocation) -> Result<Self> {
         let path = format!("/proc/{}/fd/{}", at.pid, at.fd);
-        let failed = |cause| Error::os(format_args!("open {path}"), cause);
+        let action = format!("open {path}");
+        let open = |path, how| fs::open(path, how | OFlags::CLOEXEC, Mode::empty());
         // In another PID namespace the path may name anything, and opening a device or a pipe has
         // effects. `O_PATH` has none.
-        let found = File::options()
-            .read(true)
-            .custom_flags(libc::O_PATH)
-            .open(&path)
-            .map_err(failed)?;
-        let facts = found.metadata().map_err(failed)?;
-        if !facts.is_file() || (facts.dev(), facts.ino()) != at.inode {
+        let found = open(&path, OFlags::PATH).map_err(failed(&action))?;
+        let facts = fs::fstat(&found).map_err(failed(&action))?;
+        let is_file = FileType::from_raw_mode(facts.st_mode).is_file();
+        if !is_file || (facts.st_dev, facts.st_ino) != at.inode {
             return Err(error!(
                 Unreachable,
                 "{path} is another file than the peer's"
             ));
         }
         let ours = format!("/proc/self/fd/{}", found.as_raw_fd());
-        Self::adopt(
-            File::options()
-                .read(true)
-                .write(true)
-                .open(ours)
-                .map_err(failed)?
-                .into(),
-        )
+        Self::adopt(open(&ours, OFlags::RDWR).map_err(failed(&action))?)
     }
 
     /// Where others can [`open`](Self::open) it while this value lives.
     pub fn location(&self) -> Result<FileLocation> {
-        let facts = self
-            .file
-            .metadata()
-            .map_err(|e| Error::os("inspect shared memory", e))?;
-        let fd = self.file.as_raw_fd() as u32;
+        let facts = fs::fstat(self).map_err(failed("inspect shared memory"))?;
         Ok(FileLocation {
             pid: std::process::id(),
-            fd,
-            inode: (facts.dev(), facts.ino()),
+            fd: self.file.as_raw_fd() as u32,
+            inode: (facts.st_dev, facts.st_ino),
         })
     }
 
@@ -219,13 +190,8 @@ impl SharedFile {
                 "shared memory of {} bytes is too small", self.size
             ));
         }
-        Mapping::new(
-            len,
-            address,
-            libc::MAP_SHARED,
-            self.file.as_raw_fd(),
-            offset,
-        )
+        let fd = self.file.as_raw_fd();
+        Mapping::new(len, address, libc::MAP_SHARED, fd, offset)
     }
 }
 
@@ -235,52 +201,27 @@ impl AsFd for SharedFile {
     }
 }
 
-/// Growing a file past the limit would raise `SIGXFSZ`.
-fn check_file_size_limit(size: usize) -> Result<()> {
-    let mut limit = libc::rlimit {
-        rlim_cur: libc::RLIM_INFINITY,
-        rlim_max: 0,
-    };
-    // SAFETY: `limit` is a valid place for the result.
-    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
-    if size as u64 > limit.rlim_cur.min(i64::MAX as u64) {
-        return Err(error!(
-            Exhausted,
-            "cannot share {size} bytes: above the file-size limit, see `ulimit -f`"
-        ));
-    }
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use std::fs::File;
 
     #[test]
     fn a_file_opened_by_location_shares_its_bytes() {
         let file = SharedFile::create(c"test", 4096).unwrap();
         let other = SharedFile::open(file.location().unwrap()).unwrap();
-        file.map(0, 4096, None)
-            .unwrap()
-            .view()
-            .copy_from(b"shared"[..].into());
-        assert_eq!(
-            other.map(0, 6, None).unwrap().view().view().to_vec(),
-            b"shared"
-        );
+        let [ours, theirs] = [&file, &other].map(|it| it.map(0, 6, None).unwrap());
+        ours.view().copy_from(b"shared"[..].into());
+        assert_eq!(theirs.view().view().to_vec(), b"shared");
         assert!(other.map(0, 4097, None).is_err());
     }
 
     #[test]
     fn other_files_are_refused() {
         let file = SharedFile::create(c"test", 4096).unwrap();
-        assert!(
-            SharedFile::open(FileLocation {
-                inode: (0, 0),
-                ..file.location().unwrap()
-            })
-            .is_err()
-        );
+        let mut elsewhere = file.location().unwrap();
+        elsewhere.inode = (0, 0);
+        assert!(SharedFile::open(elsewhere).is_err());
         assert!(SharedFile::adopt(File::open("/dev/null").unwrap().into()).is_err());
     }
 }

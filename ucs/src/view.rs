@@ -1,6 +1,6 @@
 //! Byte ranges that a peer may change at any moment. They offer copies and never a slice.
 
-use crate::copy;
+use crate::copy::{self, Use};
 use std::marker::PhantomData;
 
 /// Bytes that stay readable for `'a`, but whose values may change between two reads.
@@ -74,7 +74,8 @@ impl<'a> View<'a> {
         out.reserve(self.len);
         // SAFETY: the spare capacity holds `len` bytes, which the copy initialises.
         unsafe {
-            copy::bytes(self.start, out.as_mut_ptr().add(out.len()), self.len);
+            let end = out.as_mut_ptr().add(out.len());
+            copy::bytes(self.start, end, self.len, Use::Shared);
             out.set_len(out.len() + self.len);
         }
     }
@@ -96,11 +97,8 @@ impl<'a> View<'a> {
 impl<'a> From<&'a [u8]> for View<'a> {
     #[inline]
     fn from(bytes: &'a [u8]) -> Self {
-        Self {
-            start: bytes.as_ptr(),
-            len: bytes.len(),
-            borrow: PhantomData,
-        }
+        // SAFETY: the slice is borrowed for `'a`.
+        unsafe { Self::from_raw(bytes.as_ptr(), bytes.len()) }
     }
 }
 
@@ -116,13 +114,9 @@ impl<'a> ViewMut<'a> {
     /// reference to them in use. With no bytes, any pointer will do.
     #[inline]
     pub const unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
-        Self {
-            view: View {
-                start,
-                len,
-                borrow: PhantomData,
-            },
-        }
+        // SAFETY: the caller vouches that the bytes are readable too.
+        let view = unsafe { View::from_raw(start, len) };
+        Self { view }
     }
 
     /// The first byte's address.
@@ -168,39 +162,25 @@ impl<'a> ViewMut<'a> {
     /// Copies as much of `from` as fits, and returns how much that was. The two may overlap.
     #[inline(always)]
     pub fn copy_from(self, from: View<'_>) -> usize {
-        let len = self.len().min(from.len);
-        // SAFETY: both views are valid for `len` bytes.
-        unsafe { copy::bytes(from.start, self.as_ptr(), len) };
-        len
+        self.copy(from, Use::Shared)
     }
 
     /// [`ViewMut::copy_from`] that leaves the bytes in memory rather than in this CPU's cache.
     pub fn copy_past_cache(self, from: View<'_>) -> usize {
-        let len = self.len().min(from.len);
-        // SAFETY: both views are valid for `len` bytes.
-        unsafe { copy::past_cache(from.start, self.as_ptr(), len) };
-        len
+        self.copy(from, Use::PastCache)
     }
 
     /// [`ViewMut::copy_from`] for a transfer that may exceed the cache: a huge one bypasses it.
     #[inline(always)]
     pub fn stream_from(self, from: View<'_>) -> usize {
-        match from.len < copy::LOOP_FROM {
-            true => self.copy_from(from),
-            false => self.stream_long(from),
-        }
+        self.copy(from, Use::Private)
     }
 
-    #[inline(never)]
-    fn stream_long(self, from: View<'_>) -> usize {
-        /// From here source and destination together outgrow a typical last-level cache.
-        const HUGE: usize = 8 << 20;
+    #[inline(always)]
+    fn copy(self, from: View<'_>, usage: Use) -> usize {
         let len = self.len().min(from.len);
-        if len >= HUGE {
-            return self.copy_past_cache(from);
-        }
-        // SAFETY: both views hold `len` bytes.
-        unsafe { copy::resting(from.start, self.as_ptr(), len) };
+        // SAFETY: both views are valid for `len` bytes.
+        unsafe { copy::bytes(from.start, self.as_ptr(), len, usage) };
         len
     }
 }

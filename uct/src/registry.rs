@@ -24,8 +24,9 @@ const ALIASES: [&[&str]; 5] = [
     &["dc", "dc_x", "dc_mlx5", "ib"],
 ];
 
-/// Looks for every lane.
+/// Looks for every lane, and has the process copy bytes as the settings' tuning says.
 pub fn probe(settings: &Settings) -> Vec<Probe> {
+    ucs::tune_copies(settings.tuning());
     #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
     let fabric = std::cell::LazyCell::new(|| crate::verbs::Fabric::open(settings));
     let probe = |aliases: &[&'static str]| {
@@ -45,7 +46,7 @@ pub fn probe(settings: &Settings) -> Vec<Probe> {
 
             "self" => Ok(Arc::new(crate::loopback::LoopbackDriver) as Arc<dyn Driver>),
 
-            "shm" => Ok(Arc::new(crate::shm::ShmDriver::new(settings)) as Arc<dyn Driver>),
+            "shm" => Ok(Arc::new(crate::shm::ShmDriver(settings.clone())) as Arc<dyn Driver>),
 
             "tcp" => crate::tcp::driver(settings),
 

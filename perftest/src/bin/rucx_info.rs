@@ -13,7 +13,7 @@ const HELP: &str = "\
 Shows what rucx finds on this machine. With no option it shows all four parts.
 
   -v, --version  the release, and the version of UCX's API that it implements
-  -d             lanes and devices with their limits, and why a lane is unavailable
+  -d             the CPU's tuning, lanes and devices with their limits, and why a lane is unavailable
   -p             the size from which each protocol is chosen
   -c             settings, with their values and meanings
   -t LANE        only this lane, in -d and -p
@@ -86,6 +86,9 @@ fn describe(options: &Options) -> Result<String, Failure> {
     ucs::log::to_stderr(settings.log_level.unwrap_or(LevelFilter::WARN));
     Settings::warn_of_unknown_variables();
     if wants('d') || wants('p') {
+        if wants('d') && options.lane.is_none() {
+            blocks.push(format!("tuning {}", settings.tuning()));
+        }
         // With no lane left there is no worker, and each lane's own reason matters most.
         let worker = Context::new().and_then(|context| context.worker());
         for probe in chosen_lanes(&settings, options.lane.as_deref())? {

@@ -49,6 +49,21 @@ fn ranges_and_values_follow_the_settings() {
 }
 
 #[test]
+fn the_tuning_in_force_is_spelled_out() {
+    for (set, shown) in [
+        ("none", "tuning none\n"),
+        ("Stream=4m, Loop_Shared", "tuning loop_shared,stream=4M\n"),
+        ("skylake", "tuning loop_shared,claim_slots,"),
+    ] {
+        let (text, _) = info("-d").env("UCX_TUNING", set).succeeds();
+        assert!(text.starts_with(shown), "{text}");
+    }
+    info("")
+        .env("UCX_TUNING", "fast")
+        .fails(&["UCX_TUNING", "zen4"]);
+}
+
+#[test]
 fn bad_input_is_named() {
     info("-Z").fails(&["-Z"]);
     info("-t gpu").fails(&["gpu"]);

@@ -14,7 +14,7 @@ mod strangers;
 mod tcp_limits;
 
 use rucx_tests::{Layout, Tiny, cases};
-use side::{Subject, builtin};
+use side::{Subject, builtin, tuned};
 use std::sync::Arc;
 
 /// Makes a `#[test]` of each case in a group.
@@ -116,3 +116,24 @@ lane!(rc_verbs, Devices, |_| builtin("rc_verbs"),
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 lane!(dc, Devices, |_| builtin("dc"),
     [#[ignore = "needs an mlx5 device or its double"]] [frames, peers, truncation, death, rma, masked]);
+
+/// Makes a module for each tuning, which runs the lanes that copy with the CPU.
+macro_rules! tunings {
+    ($($tuning:ident)+) => {
+        $(mod $tuning {
+            use super::*;
+
+            const TUNING: &str = stringify!($tuning);
+            lane!(loopback, Alone, |_| tuned("self", TUNING), [] [frames, files]);
+            lane!(shm, Processes, |_| tuned("shm", TUNING), [] [frames, files, peers, death]);
+            lane!(tcp, Processes, |_| tuned("tcp", TUNING), [] [frames, pieces]);
+        })+
+
+        #[test]
+        fn the_suite_runs_under_every_tuning() {
+            let presets = ucs::settings::Tuning::PRESETS.map(|preset| preset.0);
+            assert_eq!(presets, [$(stringify!($tuning)),+]);
+        }
+    };
+}
+tunings!(none skylake intel zen3 zen4 zen5);

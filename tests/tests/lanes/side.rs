@@ -19,7 +19,17 @@ pub struct Subject {
 
 /// A driver of this build. A missing device fails the test.
 pub fn builtin(name: &str) -> Arc<dyn Driver> {
+    driver(name, Settings::from_env().unwrap())
+}
+
+/// [`builtin`] with another tuning than this CPU's.
+pub fn tuned(name: &str, tuning: &str) -> Arc<dyn Driver> {
     let mut settings = Settings::from_env().unwrap();
+    settings.set("TUNING", tuning).unwrap();
+    driver(name, settings)
+}
+
+fn driver(name: &str, mut settings: Settings) -> Arc<dyn Driver> {
     settings.set("TLS", name).unwrap();
     if std::env::var_os("UCX_MAX_RMA_RAILS").is_none() {
         settings.max_rma_rails = 2;

@@ -1,10 +1,14 @@
 //! Every setting, with UCX's name where UCX has one, its default and its meaning.
 
 mod list;
+mod tuning;
 mod value;
 
 pub use list::{Filter, glob};
 pub use tracing::level_filters::LevelFilter;
+#[doc(hidden)]
+pub use tuning::Tricks;
+pub use tuning::Tuning;
 pub use value::{AtomicMode, format_size, parse_size};
 
 use crate::{Result, error};
@@ -91,6 +95,9 @@ settings! {
     /// What is logged to standard error: `error`, `warn`, `info`, `debug` or `trace`. With `auto`,
     /// Rust programs log to their own subscriber, and C programs and the tools log warnings.
     log_level: Option<LevelFilter> = "UCX_LOG_LEVEL", "auto";
+    /// How bytes are copied and moved between caches: `none`, a preset such as `zen4`, or a list
+    /// such as `loop_shared,stream=16M`. With `auto`, the CPU decides.
+    tuning: Option<Tuning> = "UCX_TUNING", "auto";
 
     /// How many RDMA devices one large transfer is striped across.
     max_rma_rails: u32 [1, 4] = "UCX_MAX_RMA_RAILS", "1";
@@ -168,6 +175,11 @@ impl Settings {
         Ok(())
     }
 
+    /// The tuning in force: the one that was set, or else this CPU's.
+    pub fn tuning(&self) -> Tuning {
+        self.tuning.unwrap_or_else(Tuning::detect)
+    }
+
     /// Whether `name`, with or without `UCX_`, is a setting.
     pub fn knows(name: &str) -> bool {
         NAMES.contains(&full_name(name).as_str())
@@ -235,6 +247,7 @@ mod tests {
             ("RC_RETRY_COUNT", "8"),
             ("PEER_TIMEOUT", "1ms"),
             ("TLS", "^"),
+            ("TUNING", "fast"),
         ] {
             let message = settings.set(name, text).unwrap_err().to_string();
             assert!(

@@ -2,10 +2,8 @@
 //!
 //! Between CPUs that share a cache, plain stores are twice as fast as stores that bypass it. Between
 //! CPUs that do not, they are half as fast. The scheduler may change which it is at any time.
-//! Where the plain copy fetches no line that it overwrites, bypassing never wins, and is not tried.
 
 use std::time::Instant;
-use ucs::cpu::CPU;
 use ucs::{View, ViewMut};
 
 /// Shorter copies end in the store buffer, and cannot be timed.
@@ -32,7 +30,7 @@ impl Distance {
     /// Copies `body` into a chunk.
     #[inline]
     pub fn copy(&mut self, to: ViewMut<'_>, body: View<'_>) {
-        let timed = body.len() >= TIMED_FROM && !CPU.moves_shared_strings_well;
+        let timed = body.len() >= TIMED_FROM;
         self.chunks += u32::from(timed);
         if !timed || self.chunks <= PERIOD - TRIALS {
             return copy(self.far, to, body);

@@ -10,17 +10,18 @@ use super::lobby::{self, Lobby};
 use super::polled::Polled;
 use super::pool::{CHUNK, Pool, PoolArea};
 use super::process::Processes;
-use super::ring::{self, CREDIT_EVERY, Receiver, SHORT, Sender, Step};
+use super::ring::{self, CREDIT_EVERY, LINE, Receiver, SHORT, Sender, Step};
 use super::send::SPILL_UP_TO;
 use super::warm::Warmth;
 use crate::{Armed, Caps, Features, Header, Identity, Lane, Limits, Link, Sent, Sink};
 use std::mem::take;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use ucs::event::EventSet;
 use ucs::memory::SharedFile;
-use ucs::{Error, ErrorKind, Result, View, error};
+use ucs::settings::Tricks;
+use ucs::{Error, ErrorKind, Result, Settings, View, error};
 
 pub struct Shm {
     pub links: Links,
@@ -44,11 +45,13 @@ pub struct Shm {
     pub events: Arc<EventSet>,
     pub bell_file: SharedFile,
     pub owner: Identity,
+    pub tricks: Tricks,
     caps: Caps,
 }
 
 impl Shm {
-    pub fn open(owner: &Identity, handshake_timeout: Duration) -> Result<Self> {
+    pub fn open(owner: &Identity, settings: &Settings) -> Result<Self> {
+        let tricks = settings.tuning().tricks;
         let events = Arc::new(EventSet::new()?);
         let bell_file = SharedFile::create(c"rucx-bell", BELL_SIZE)?;
         Ok(Self {
@@ -56,18 +59,19 @@ impl Shm {
             polled: Polled::new(Bell::new(BellArea::map(&bell_file)?)),
             streaming: false,
             waited: false,
-            warmth: Warmth::default(),
+            warmth: Warmth::new(tricks),
             ending: Vec::new(),
             blocked: Blocked::new(),
             retrying: Vec::new(),
             next_retry: Instant::now(),
             pool: None,
             pool_backoff: 0,
-            lobby: Lobby::open(owner, handshake_timeout, &events)?,
+            lobby: Lobby::open(owner, settings.handshake_timeout, &events)?,
             processes: Processes::default(),
             events,
             bell_file,
             owner: *owner,
+            tricks,
             caps: Caps {
                 features: Features::SHARED_MEMORY,
                 send: Limits {
@@ -76,7 +80,7 @@ impl Shm {
                     zcopy: 0,
                 },
                 // A faster copy gains less from being split.
-                pipeline: match ucs::cpu::CPU.moves_shared_strings_well {
+                pipeline: match !tricks.contains(Tricks::LOOP_SHARED) {
                     true => 16 << 10,
                     false => 8 << 10,
                 },
@@ -126,7 +130,7 @@ impl Shm {
         };
         ring.write_inline(header, body);
         if std::mem::replace(&mut self.streaming, true) {
-            ring.claim_ahead();
+            ring.claim_ahead(self.tricks);
         }
         if ring.must_announce() {
             return self.announce(link.0);
@@ -165,7 +169,7 @@ impl Shm {
                 #[inline(always)]
                 |kind, word, body| sink.word(Link(link), kind, word, body),
             );
-            match word.unwrap_or_else(|| step(ring, peer_pool, link, sink)) {
+            match word.unwrap_or_else(|| step(ring, peer_pool, self.tricks, link, sink)) {
                 Step::Delivered => {}
                 Step::Enough => return delivered + 1,
                 Step::Empty => return delivered,
@@ -236,7 +240,9 @@ impl Shm {
             return self.deliver_only(link, sink);
         }
         self.streaming = false;
-        tx.iter().for_each(Sender::expect_frame);
+        if self.tricks.contains(Tricks::PREFETCH_ANSWER) {
+            tx.iter().for_each(Sender::expect_frame);
+        }
         match ring.take_word() {
             Some((kind, word, body)) => {
                 sink.word(Link(link), kind, word, body);
@@ -283,12 +289,23 @@ impl Shm {
 }
 
 #[inline(never)]
-fn step(ring: &mut Receiver, pool: &Option<PoolArea>, link: u32, sink: &mut dyn Sink) -> Step {
-    ring.step(pool, |header, body| match header.used() {
-        &[word] => sink.word(Link(link), header.kind, word, body),
-        _ => {
-            sink.frame(Link(link), header, body);
-            true
+fn step(
+    ring: &mut Receiver,
+    pool: &Option<PoolArea>,
+    tricks: Tricks,
+    link: u32,
+    sink: &mut dyn Sink,
+) -> Step {
+    ring.step(pool, |header, body| {
+        if (LINE..=tricks.longest_prefetched()).contains(&body.len()) {
+            body.prefetch();
+        }
+        match header.used() {
+            &[word] => sink.word(Link(link), header.kind, word, body),
+            _ => {
+                sink.frame(Link(link), header, body);
+                true
+            }
         }
     })
 }
@@ -336,7 +353,7 @@ unsafe impl Lane for Shm {
         };
         ring.write_word(kind, word, body);
         if std::mem::replace(&mut self.streaming, true) {
-            ring.claim_ahead();
+            ring.claim_ahead(self.tricks);
         }
         if ring.must_announce() {
             self.announce(link.0)
@@ -356,8 +373,9 @@ unsafe impl Lane for Shm {
         {
             let answers = !std::mem::replace(&mut self.streaming, true);
             self.warmth.note(link.0, body.len(), answers);
+            ring.prefetch_spill(self.tricks);
             if !answers {
-                ring.claim_ahead();
+                ring.claim_ahead(self.tricks);
             }
             return match ring.must_announce() {
                 true => self.announce(link.0),

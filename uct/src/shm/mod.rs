@@ -43,17 +43,7 @@ const RETRY: Duration = Duration::from_millis(10);
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Opens `shm` lanes.
-pub(crate) struct ShmDriver {
-    handshake_timeout: Duration,
-}
-
-impl ShmDriver {
-    pub(crate) fn new(settings: &Settings) -> Self {
-        Self {
-            handshake_timeout: settings.handshake_timeout,
-        }
-    }
-}
+pub(crate) struct ShmDriver(pub Settings);
 
 impl Driver for ShmDriver {
     fn name(&self) -> &'static str {
@@ -65,6 +55,6 @@ impl Driver for ShmDriver {
     }
 
     fn open(&self, owner: &Identity) -> Result<Box<dyn Lane>> {
-        Ok(Box::new(lane::Shm::open(owner, self.handshake_timeout)?))
+        Ok(Box::new(lane::Shm::open(owner, &self.0)?))
     }
 }

@@ -8,8 +8,8 @@ use super::ring::{Sender, claim_lines};
 use static_assertions::const_assert;
 use std::collections::VecDeque;
 use std::ops::Range;
-use ucs::cpu::CPU;
 use ucs::memory::SharedFile;
+use ucs::settings::Tricks;
 use ucs::{Result, View};
 
 /// The size of a chunk, and of the largest body.
@@ -28,6 +28,7 @@ pub struct Pool {
     /// Kept for peers yet to come.
     pub file: SharedFile,
     area: PoolArea,
+    tricks: Tricks,
     /// Lent from the back. It is a stack, so that pages which were never needed stay untouched,
     /// except on a CPU that is faster with a queue.
     free: VecDeque<u8>,
@@ -36,11 +37,12 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn new() -> Result<Self> {
+    pub fn new(tricks: Tricks) -> Result<Self> {
         let file = SharedFile::create(c"rucx-pool", CHUNKS * CHUNK)?;
         Ok(Self {
             area: Area::map(&file)?,
             file,
+            tricks,
             free: (0..CHUNKS).rev().map(|chunk| chunk as u8).collect(),
             borrowers: [0; CHUNKS],
         })
@@ -54,7 +56,11 @@ impl Pool {
     pub fn lend(&mut self, link: u32, distance: &mut Distance, body: View<'_>) -> Option<u8> {
         let chunk = self.free.pop_back()?;
         self.borrowers[usize::from(chunk)] = link;
-        distance.copy(self.area.write(usize::from(chunk) * CHUNK, CHUNK), body);
+        let to = self.area.write(usize::from(chunk) * CHUNK, CHUNK);
+        match self.tricks.contains(Tricks::BYPASS_CACHE) {
+            true => distance.copy(to, body),
+            false => _ = to.copy_from(body),
+        }
         Some(chunk)
     }
 
@@ -71,7 +77,7 @@ impl Pool {
         while let Some(&(frame, chunk)) = loans.front()
             && ring.sent().wrapping_sub(frame) > unconsumed
         {
-            match CPU.rewrites_fresh_lines_badly {
+            match self.tricks.contains(Tricks::ROTATE_CHUNKS) {
                 true => self.free.push_front(chunk),
                 false => self.free.push_back(chunk),
             }

@@ -92,7 +92,7 @@ impl Shm {
             self.warmth.note(link, body.len(), !self.streaming);
         }
         if std::mem::replace(&mut self.streaming, true) {
-            ring.claim_ahead();
+            ring.claim_ahead(self.tricks);
         }
         Ok(if ring.must_announce() {
             self.announce(link)
@@ -183,7 +183,7 @@ impl Shm {
         }
         self.pool_backoff = POOL_BACKOFF;
         if self.pool.is_none() {
-            self.pool = Pool::new()
+            self.pool = Pool::new(self.tricks)
                 .inspect_err(|cause| tracing::debug!("shm: no pool: {cause}"))
                 .ok();
         }

@@ -6,18 +6,17 @@
 use super::lane::Shm;
 use super::link::{Connection, State};
 use super::send::{COLLECT_EVERY, SPILL_UP_TO};
-use ucs::cpu::CPU;
+use ucs::settings::Tricks;
 
 /// So much is taken in one turn, which is all that an arriving frame may have to wait for.
 const STEP: usize = 512;
 /// More bodies than this with no answer between them are a stream, whose sender is never idle.
 const MOST_BODIES: usize = 2;
-/// A longer copy that fetches no line is only slowed down by this.
-const HELPS_STRINGS_UP_TO: usize = 4 << 10;
 
 /// The out-of-line bodies that were sent since a frame last arrived.
 #[derive(Default)]
 pub struct Warmth {
+    longest: usize,
     link: u32,
     len: usize,
     bodies: usize,
@@ -26,6 +25,14 @@ pub struct Warmth {
 }
 
 impl Warmth {
+    pub fn new(tricks: Tricks) -> Self {
+        let longest = tricks.longest_prefetched();
+        Self {
+            longest,
+            ..Self::default()
+        }
+    }
+
     /// Notes a body. `answers` says that it is the first frame since one arrived.
     #[inline]
     pub fn note(&mut self, link: u32, len: usize, answers: bool) {
@@ -37,8 +44,7 @@ impl Warmth {
             (false, false) => MOST_BODIES + 1,
         };
         (self.link, self.len) = (link, len);
-        let hinders = len > HELPS_STRINGS_UP_TO && CPU.moves_shared_strings_well;
-        self.left = if self.bodies > MOST_BODIES || hinders {
+        self.left = if self.bodies > MOST_BODIES || len > self.longest {
             0
         } else {
             self.bodies * len
@@ -55,6 +61,7 @@ impl Shm {
             len,
             bodies,
             left,
+            ..
         } = self.warmth;
         self.warmth.left = left - STEP;
         let Some(Connection {

@@ -19,9 +19,10 @@ use super::pool::CHUNK;
 use crate::Header;
 use static_assertions::const_assert;
 use ucs::codec::WIRE_VERSION;
+use ucs::settings::Tricks;
 use ucs::{Error, error};
 
-const LINE: usize = 64;
+pub const LINE: usize = 64;
 const PAGE: u32 = if cfg!(all(test, loom)) { 64 } else { 4096 };
 pub const SLOTS: u32 = if cfg!(all(test, loom)) { 2 } else { 256 };
 /// The receiver publishes its count at every multiple of this, and after each out-of-line body.
@@ -135,7 +136,7 @@ mod tests {
         let file = SharedFile::create(c"test", RING_SIZE).unwrap();
         let mut tx = Sender::new(RingArea::map(&file).unwrap());
         let mut rx = Receiver::new(RingArea::map(&file).unwrap()).unwrap();
-        let (mut pool, mut loans) = (Pool::new().unwrap(), Loans::new());
+        let (mut pool, mut loans) = (Pool::new(Tricks::empty()).unwrap(), Loans::new());
         let peer_pool = PoolArea::map(&pool.file).ok();
         let (frames, bytes) = (SLOTS.wrapping_neg(), (SPILL as u32).wrapping_neg());
         (tx.sent, tx.consumed, tx.limit, rx.consumed) = (frames, frames, 0, frames);

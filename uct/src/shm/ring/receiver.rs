@@ -178,7 +178,6 @@ impl Receiver {
             (POOLED, None) => return Step::NeedsPool,
             _ => return Step::Damaged,
         };
-        body.prefetch();
         let more = deliver(&self.header(control.kind, count), body);
         self.consumed = control.sequence;
         self.delivered(true, more)

@@ -20,7 +20,6 @@ pub struct Sender {
     pub(super) limit: u32,
     /// The value of `sent` at which the slots that were claimed run out.
     claimed: u32,
-    prefetches: bool,
     pub(super) consumed: u32,
     pub(super) spill_used: u32,
     pub(super) spill_consumed: u32,
@@ -36,7 +35,6 @@ impl Sender {
             sent: 0,
             limit: SLOTS,
             claimed: 0,
-            prefetches: ucs::cpu::CPU.prefetches_shared_lines_well,
             consumed: 0,
             spill_used: 0,
             spill_consumed: 0,
@@ -134,9 +132,15 @@ impl Sender {
             .copy_from(body);
         self.spill_used = end;
         self.write_place(header, body.len(), SPILLED, start);
-        // A stream of small bodies would otherwise wait for each line in turn.
-        self.prefetch(SPILL_AT + (end as usize + 4 * LINE) % SPILL);
         true
+    }
+
+    /// Fetches a coming line of the spill area. A stream of small bodies would wait for each in turn.
+    #[inline(always)]
+    pub fn prefetch_spill(&self, tricks: Tricks) {
+        if tricks.longest_prefetched() > 0 {
+            self.prefetch(SPILL_AT + (self.spill_used as usize + 4 * LINE) % SPILL);
+        }
     }
 
     /// Sends a body that has been copied into a chunk of the pool.
@@ -177,10 +181,12 @@ impl Sender {
     /// Takes the coming slots from the receiver's cache. This speeds up a stream, but would slow down
     /// a ping-pong.
     #[inline(always)]
-    pub fn claim_ahead(&mut self) {
-        if self.prefetches {
+    pub fn claim_ahead(&mut self, tricks: Tricks) {
+        if tricks.contains(Tricks::PREFETCH_SLOTS) {
             self.prefetch(slot_at(self.sent.wrapping_add(AHEAD)));
-        } else if self.claimed.wrapping_sub(self.sent).wrapping_sub(1) >= CLAIM {
+        } else if tricks.contains(Tricks::CLAIM_SLOTS)
+            && self.claimed.wrapping_sub(self.sent).wrapping_sub(1) >= CLAIM
+        {
             self.claim();
         }
     }

@@ -101,8 +101,10 @@ impl Worker {
     }
 
     fn with_timeout(handshake: Duration) -> Self {
+        let mut settings = ucs::Settings::default();
+        settings.handshake_timeout = handshake;
         Self {
-            lane: Shm::open(&Identity::generate().unwrap(), handshake).unwrap(),
+            lane: Shm::open(&Identity::generate().unwrap(), &settings).unwrap(),
             heard: Heard::default(),
         }
     }
