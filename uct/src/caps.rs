@@ -25,6 +25,16 @@ pub struct Limits {
     pub zcopy: usize,
 }
 
+impl Limits {
+    pub(crate) fn new(short: usize, bcopy: usize, zcopy: usize) -> Self {
+        Self {
+            short,
+            bcopy,
+            zcopy,
+        }
+    }
+}
+
 /// The limits, abilities and costs of a lane. Start from `Caps::default()`.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]

@@ -72,3 +72,33 @@ pub trait Registration: Send + Sync {
     /// For a peer's [`Target`](crate::Target).
     fn remote_key(&self) -> MemoryKey;
 }
+
+/// A driver of this crate, whose lanes `open` makes.
+pub(crate) fn builtin<L: Lane + 'static>(
+    name: &'static str,
+    devices: Vec<Device>,
+    domain: Option<Arc<dyn Domain>>,
+    open: impl Fn(&Identity) -> Result<L> + Send + Sync + 'static,
+) -> Arc<dyn Driver> {
+    Arc::new(Builtin(name, devices, domain, open))
+}
+
+struct Builtin<F>(&'static str, Vec<Device>, Option<Arc<dyn Domain>>, F);
+
+impl<L: Lane + 'static, F: Fn(&Identity) -> Result<L> + Send + Sync> Driver for Builtin<F> {
+    fn name(&self) -> &'static str {
+        self.0
+    }
+
+    fn devices(&self) -> Vec<Device> {
+        self.1.clone()
+    }
+
+    fn domain(&self) -> Option<Arc<dyn Domain>> {
+        self.2.clone()
+    }
+
+    fn open(&self, owner: &Identity) -> Result<Box<dyn Lane>> {
+        Ok(Box::new(self.3(owner)?))
+    }
+}

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::os::unix::fs::MetadataExt;
 use ucs::codec::Reader;
-use ucs::{Result, random};
+use ucs::{Result, error, random};
 
 /// Names a worker. It is random, so no two workers share one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -81,6 +81,12 @@ impl Identity {
             secret: Secret(random::bytes()?),
             host: Host::current(),
         })
+    }
+
+    /// An error unless `shown` is its secret.
+    pub(crate) fn check(&self, shown: Secret) -> Result<()> {
+        let wrong = || error!(PermissionDenied, "the address has the wrong secret");
+        (shown == self.secret).then_some(()).ok_or_else(wrong)
     }
 
     /// Appends its wire form.

@@ -2,7 +2,7 @@
 
 use crate::{Atomic, Caps, Header, Identity, Incoming, MemoryKey, Target, Token, WorkerId};
 use std::os::fd::BorrowedFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use ucs::memory::SharedFile;
 use ucs::{Error, Result, View, ViewMut};
 
@@ -37,6 +37,23 @@ pub enum Armed {
     For(Duration),
     /// Yes, until the lane's descriptor is readable.
     Idle,
+}
+
+impl Armed {
+    /// Sleep until a timer is due, if there is one.
+    pub(crate) fn until(due: Option<Instant>) -> Self {
+        let left = due.map(|at| at.saturating_duration_since(Instant::now()));
+        left.map_or(Self::Idle, Self::For)
+    }
+
+    /// What both allow.
+    pub(crate) fn and(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::For(one), Self::For(other)) => Self::For(one.min(other)),
+            (Self::Busy, _) | (_, Self::Idle) => self,
+            _ => other,
+        }
+    }
 }
 
 /// Receives what a lane has to report. It is never called from a call that does not take it.

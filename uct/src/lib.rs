@@ -4,12 +4,14 @@
 //! do in its [`Caps`] and answers [`Sent::NoRoom`] when it is full. It never fragments, queues or
 //! chooses: `ucp` does that.
 
+mod accept;
 mod caps;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod dc;
 mod driver;
 mod frame;
 mod identity;
+mod inet;
 mod lane;
 mod links;
 pub mod listen;
@@ -21,6 +23,8 @@ mod rma;
 mod room;
 mod shm;
 mod tcp;
+#[cfg(test)]
+mod tests;
 #[cfg_attr(
     not(any(feature = "verbs", feature = "verbs-dlopen")),
     path = "verbs/absent.rs"

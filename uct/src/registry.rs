@@ -32,28 +32,21 @@ pub fn probe(settings: &Settings) -> Vec<Probe> {
     let probe = |aliases: &[&'static str]| {
         let name = aliases[0];
         // UCX writes a literal transport name with a backslash, and an auxiliary use with `:aux`.
-        let names_it = |item: &str| {
-            aliases
-                .iter()
-                .any(|alias| alias.eq_ignore_ascii_case(item.trim_start_matches('\\')))
-        };
+        let names_it =
+            |item: &str| aliases.contains(&&*item.trim_start_matches('\\').to_lowercase());
         let wanted = settings.lanes.allows(names_it);
         let driver = match name {
             _ if !wanted => Err(error!(
                 Unsupported,
                 "left out by UCX_TLS={}", settings.lanes
             )),
-
-            "self" => Ok(Arc::new(crate::loopback::LoopbackDriver) as Arc<dyn Driver>),
-
-            "shm" => Ok(Arc::new(crate::shm::ShmDriver(settings.clone())) as Arc<dyn Driver>),
-
-            "tcp" => crate::tcp::driver(settings),
-
+            "self" => Ok(crate::loopback::driver()),
+            "shm" => Ok(crate::shm::driver(settings.clone())),
+            "tcp" => crate::tcp::driver(settings.clone()),
             #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
             _ => fabric.clone().and_then(|fabric| match name {
-                "dc" => crate::dc::driver(fabric, settings),
-                _ => Ok(crate::rc_verbs::driver(fabric, settings)),
+                "dc" => crate::dc::driver(fabric, settings.clone()),
+                _ => Ok(crate::rc_verbs::driver(fabric, settings.clone())),
             }),
             #[cfg(not(any(feature = "verbs", feature = "verbs-dlopen")))]
             _ => Err(crate::verbs::unavailable()),

@@ -1,11 +1,13 @@
 //! The messages that make, check and end a link. Each says all, since the peer may know nothing yet.
 
 use super::target::Address;
-use crate::{Secret, WorkerId};
+use crate::{Identity, Secret, WorkerId};
+use ucs::Result;
 use ucs::codec::Reader;
-use ucs::{Result, error};
+use zerocopy::TryFromBytes;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u8)]
 pub(super) enum Word {
     /// The first message of each end.
     Hello,
@@ -23,6 +25,12 @@ pub(super) enum Word {
 pub(super) struct Party {
     pub id: WorkerId,
     pub secret: Secret,
+}
+
+impl Party {
+    pub fn of(&Identity { id, secret, .. }: &Identity) -> Self {
+        Self { id, secret }
+    }
 }
 
 pub(super) struct Greeting {
@@ -50,22 +58,11 @@ impl Greeting {
     }
 
     pub fn read(bytes: &[u8]) -> Result<Self> {
-        let words = [
-            Word::Hello,
-            Word::Question,
-            Word::Answer,
-            Word::Goodbye,
-            Word::Refusal,
-        ];
         let mut bytes = Reader::new("greeting", bytes);
-        let word = *words
-            .get(usize::from(bytes.u8()?))
-            .ok_or_else(|| error!(Malformed, "the greeting is of no known kind"))?;
+        let word = bytes.layout()?;
         let mut party = || -> Result<_> {
-            Ok(Party {
-                id: WorkerId(bytes.u64()?),
-                secret: Secret(bytes.array()?),
-            })
+            let (id, secret) = (WorkerId(bytes.u64()?), Secret(bytes.array()?));
+            Ok(Party { id, secret })
         };
         let (from, to) = (party()?, party()?);
         Ok(Self {

@@ -7,7 +7,7 @@ use super::mlx5::{
 use super::target::Address;
 use crate::Atomic;
 use crate::verbs::sys::{self, Plain, ibv_qp_attr_mask as Mask, ibv_qp_state as State};
-use crate::verbs::{AddressHandle, Port, QueuePair, Rail, Tuning, Verb, Work, status};
+use crate::verbs::{AddressHandle, PathSettings, Port, QueuePair, Rail, Verb, Work, status};
 use std::io;
 use std::sync::Arc;
 use ucs::Result;
@@ -23,7 +23,7 @@ pub(super) const READ_DEPTH: u8 = 4;
 #[derive(Clone, Copy)]
 pub(super) struct Recipe {
     pub mlx5: &'static Mlx5,
-    pub tuning: Tuning,
+    pub paths: PathSettings,
     /// Whether they take raw requests.
     pub raw: bool,
 }
@@ -81,10 +81,10 @@ impl Recipe {
             Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_AV,
             |attributes| {
                 attributes.path_mtu = port.address.mtu.into();
-                attributes.ah_attr = self.tuning.path(port, &port.address);
+                attributes.ah_attr = self.paths.path(port, &port.address);
             },
         )?;
-        self.tuning
+        self.paths
             .start_sending(pair, 0, port.read_depth(READ_DEPTH))
     }
 }
@@ -102,7 +102,7 @@ pub(super) struct Destination {
 impl Destination {
     pub fn new(recipe: &Recipe, port: &Arc<Port>, to: &Address) -> Result<Self> {
         to.check_reached_from(port)?;
-        let handle = AddressHandle::new(port, recipe.tuning.path(port, &to.card.ports[0]))?;
+        let handle = AddressHandle::new(port, recipe.paths.path(port, &to.lane.ports[0]))?;
         let vector = recipe
             .raw
             .then(|| recipe.mlx5.address_vector(&handle))

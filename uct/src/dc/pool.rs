@@ -5,9 +5,9 @@
 //! which they asked, and one that does not use its turn within a few polls loses it.
 
 use super::initiator::Recipe;
-use super::session::Session;
+use super::session::Engine;
 use crate::Link;
-use crate::verbs::Engine;
+use crate::verbs::Grant;
 use std::collections::VecDeque;
 use ucs::slab::Handle;
 use ucs::{Result, Settings};
@@ -15,7 +15,7 @@ use ucs::{Result, Settings};
 /// For how many polls an unused initiator stays with a link. The caller tries again after each.
 const GRACE: u64 = 4;
 
-pub(super) struct Pool {
+pub(super) struct InitiatorPool {
     pub recipe: Recipe,
     limit: usize,
     quota: u32,
@@ -26,9 +26,9 @@ pub(super) struct Pool {
     turn: u64,
 }
 
-impl Pool {
+impl InitiatorPool {
     /// A pool with its first initiator.
-    pub fn new(engine: &mut Engine<Session>, recipe: Recipe, settings: &Settings) -> Result<Self> {
+    pub fn new(engine: &mut Engine, recipe: Recipe, settings: &Settings) -> Result<Self> {
         let (limit, quota) = (settings.dc_num_dci as usize, settings.dc_quota);
         let mut pool = Self {
             recipe,
@@ -43,17 +43,16 @@ impl Pool {
         Ok(pool)
     }
 
-    fn grow(&mut self, engine: &mut Engine<Session>) -> Result<()> {
-        let pair = self
-            .recipe
-            .create(&engine.queues.rails[0], engine.queues.sizes.depth)?;
-        self.free.push(engine.queues.add(pair, 0, None));
+    fn grow(&mut self, engine: &mut Engine) -> Result<()> {
+        let queues = &mut engine.queues;
+        let pair = self.recipe.create(&queues.rails[0], queues.sizes.depth)?;
+        self.free.push(queues.add(pair, 0, None));
         Ok(())
     }
 
     /// The link's initiator, if it may post now. Otherwise it is in line, or must first finish its turn.
     #[inline]
-    pub fn acquire(&mut self, engine: &mut Engine<Session>, link: Link) -> Option<Handle> {
+    pub fn acquire(&mut self, engine: &mut Engine, link: Link) -> Option<Grant> {
         let peer = engine.links.get_mut(link)?;
         if peer.queues[0] == Handle::NONE && !std::mem::replace(&mut peer.route.waiting, true) {
             self.waiting.push_back(link);
@@ -65,11 +64,12 @@ impl Pool {
             return None;
         }
         peer.route.wanted_at = self.turn;
-        Some(peer.queues[0])
+        let (rail, queue) = (0, peer.queues[0]);
+        Some(Grant { link, rail, queue })
     }
 
     /// Hands out initiators, making more up to the limit, while links wait.
-    fn serve(&mut self, engine: &mut Engine<Session>) {
+    fn serve(&mut self, engine: &mut Engine) {
         while let Some(&link) = self.waiting.front() {
             if self.free.is_empty()
                 && engine.queues.sends.len() < self.limit
@@ -87,10 +87,8 @@ impl Pool {
                 return;
             };
             self.waiting.pop_front();
-            let peer = engine
-                .links
-                .get_mut(link)
-                .expect("a link leaves the line before it is removed");
+            // A link leaves the line before it is removed.
+            let peer = engine.peer(link);
             (peer.queues[0], peer.route.waiting, peer.route.wanted_at) = (handle, false, self.turn);
             if let Some(queue) = engine.queues.sends.get_mut(handle) {
                 queue.link = Some(link);
@@ -100,24 +98,17 @@ impl Pool {
     }
 
     /// Takes a link out of the line, if it is in it.
-    pub fn leave_line(&mut self, engine: &mut Engine<Session>, link: Link) {
-        if engine
-            .links
-            .get_mut(link)
-            .is_some_and(|peer| std::mem::take(&mut peer.route.waiting))
-        {
+    pub fn leave_line(&mut self, engine: &mut Engine, link: Link) {
+        if (engine.links.get_mut(link)).is_some_and(|it| std::mem::take(&mut it.route.waiting)) {
             self.waiting.retain(|&other| other != link);
         }
     }
 
     /// Takes the link's initiator back unless it has requests outstanding. A failed one is reset.
     #[inline]
-    pub fn release(&mut self, engine: &mut Engine<Session>, link: Link) {
-        let Some(peer) = engine
-            .links
-            .get_mut(link)
-            .filter(|peer| peer.queues[0] != Handle::NONE)
-        else {
+    pub fn release(&mut self, engine: &mut Engine, link: Link) {
+        let peer = engine.links.get_mut(link);
+        let Some(peer) = peer.filter(|peer| peer.queues[0] != Handle::NONE) else {
             return;
         };
         let handle = peer.queues[0];
@@ -126,15 +117,11 @@ impl Pool {
                 return;
             }
             let port = &engine.queues.rails[0].port;
-            let revived = if queue.broken {
-                self.recipe.revive(&queue.pair, port)
-            } else {
-                Ok(())
-            };
+            let revived = queue.broken.then(|| self.recipe.revive(&queue.pair, port));
             queue.clear();
             match revived {
-                Ok(()) => self.free.push(handle),
-                Err(cause) => {
+                None | Some(Ok(())) => self.free.push(handle),
+                Some(Err(cause)) => {
                     tracing::warn!("replacing a DC initiator: {cause}");
                     engine.queues.destroy(handle);
                 }
@@ -147,17 +134,11 @@ impl Pool {
 
     /// Counts a poll, and returns the links that have let their turn pass.
     #[inline]
-    pub fn take_unused(&mut self, engine: &Engine<Session>) -> Vec<Link> {
+    pub fn take_unused(&mut self, engine: &Engine) -> Vec<Link> {
         self.turn += 1;
         let mut unused = Vec::new();
         self.granted.retain(|&link| {
-            let idle = |queue| {
-                engine
-                    .queues
-                    .sends
-                    .get(queue)
-                    .is_some_and(|queue| queue.is_idle())
-            };
+            let idle = |queue| engine.queue(queue).is_some_and(|queue| queue.is_idle());
             let Some(peer) = engine.links.get(link).filter(|peer| idle(peer.queues[0])) else {
                 return false;
             };

@@ -5,16 +5,14 @@
 
 use super::masked::Widths;
 use super::mlx5::Mlx5;
-use crate::verbs::Fabric;
-use crate::{
-    Atomic, Domain, Header, Identity, Incoming, Lane, Link, Registration, Sent, Sink, Target,
-    Token, Wide, WorkerId,
-};
+use super::sessions::Sessions;
+use crate::verbs::{Fabric, Report, Reports, VerbsLane};
+use crate::{Atomic, Domain, Identity, Lane, Registration, Sent, Target, Token, Wide};
 use std::time::{Duration, Instant};
-use ucs::memory::{Mapping, Rights, SharedFile};
-use ucs::{Error, ErrorKind, Result, Settings, View, ViewMut, error};
+use ucs::memory::{Mapping, Rights};
+use ucs::{Error, Result, Settings, ViewMut, error};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// No word reads the same reversed, and adding to the first carries through the next two.
 const START: Wide = [
     0xfedc_ba98_7654_3210,
@@ -23,29 +21,9 @@ const START: Wide = [
     0x0123_4567_89ab_cdef,
 ];
 
-#[derive(Default)]
-struct Outcome(Option<Result<Vec<u8>>>);
-
-impl Sink for Outcome {
-    fn down(&mut self, _: Link, cause: Error) {
-        self.0 = Some(Err(cause));
-    }
-
-    fn completed(&mut self, _: Token, fetched: View<'_>) {
-        self.0 = Some(Ok(fetched.to_vec()));
-    }
-
-    fn up(&mut self, _: Link, _: WorkerId, _: u32) {}
-    fn frame(&mut self, _: Link, _: &Header, _: View<'_>) {}
-    fn piece(&mut self, _: Link, _: &Header, _: &mut dyn Incoming) {}
-    fn written(&mut self, _: Link) {}
-    fn notified(&mut self, _: Link, _: u32) {}
-    fn file(&mut self, _: Link, _: u64, _: SharedFile) {}
-}
-
 /// The fields are dropped in this order, the memory last.
 struct Bench {
-    lane: Box<dyn Lane>,
+    lane: VerbsLane<Sessions>,
     registration: Box<dyn Registration>,
     memory: Mapping,
     owner: Identity,
@@ -60,27 +38,30 @@ fn bytes_of(value: &Wide) -> Vec<u8> {
 impl Bench {
     /// Runs an operation on the memory, and returns what it fetched.
     fn perform(&mut self, operation: impl Fn(&mut dyn Lane, &Target) -> Sent) -> Result<Vec<u8>> {
-        let link = self
-            .lane
-            .connect(&self.owner, &self.lane.address(), self.channel)?;
+        let address = self.lane.address();
+        let link = self.lane.connect(&self.owner, &address, self.channel)?;
         let target = Target {
             link,
             rail: 0,
             address: self.memory.as_ptr() as u64,
             key: self.registration.remote_key(),
         };
-        let (start, mut sent, mut outcome) = (Instant::now(), Sent::NoRoom, Outcome::default());
+        let (start, mut sent, mut heard) = (Instant::now(), Sent::NoRoom, Reports::default());
         loop {
-            let late = start.elapsed() > PATIENCE;
+            let late = start.elapsed() > TIMEOUT;
             if sent == Sent::NoRoom {
-                sent = operation(&mut *self.lane, &target);
+                sent = operation(&mut self.lane, &target);
             }
-            self.lane.poll(&mut outcome);
-            let result = match (outcome.0.take(), sent) {
+            self.lane.poll(&mut heard);
+            let outcome = match heard.queue.pop_back() {
+                Some((_, Report::Down(cause))) => Some(Err(cause)),
+                _ => heard.fetched.take().map(Ok),
+            };
+            let result = match (outcome, sent) {
                 (Some(result), _) => result,
                 (None, Sent::Done) => Ok(Vec::new()),
                 (None, Sent::Invalid) => Err(error!(Unsupported, "the device lacks the operation")),
-                (None, _) if late => Err(error!(TimedOut, "it did not complete in {PATIENCE:?}")),
+                (None, _) if late => Err(error!(TimedOut, "it did not complete in {TIMEOUT:?}")),
                 (None, _) => {
                     std::thread::yield_now();
                     continue;
@@ -130,11 +111,8 @@ impl Bench {
 fn masked_cases(width: usize) -> Vec<Atomic> {
     let noise =
         |seed: u64| [1, 3, 5, 7].map(|odd: u64| seed.wrapping_mul(odd).rotate_left(odd as u32 * 8));
-    let (compare_mask, swap, swap_mask) = (
-        noise(0x0f0f_33cc_00ff_5a01),
-        noise(0x9e37_79b9_7f4a_7c15),
-        noise(0xff00_f0f0_a5c3_0ff1),
-    );
+    let compare_mask = noise(0x0f0f_33cc_00ff_5a01);
+    let (swap, swap_mask) = (noise(0x9e37_79b9_7f4a_7c15), noise(0xff00_f0f0_a5c3_0ff1));
     // It differs from the value wherever the mask says not to look.
     let matching: Wide = std::array::from_fn(|at| START[at] ^ !compare_mask[at]);
     let swap = |compare| Atomic::MaskedCompareSwap {
@@ -171,30 +149,17 @@ pub(super) fn run(fabric: &Fabric, mlx5: &'static Mlx5, settings: &Settings) -> 
         return Err(error!(Unsupported, "the device has no atomics"));
     }
     let mut settings = settings.clone();
-    (
-        settings.rc_tx_queue_len,
-        settings.rc_rx_queue_len,
-        settings.rc_tx_cq_len,
-        settings.dc_num_dci,
-    ) = (4, 4, 4, 1);
-    let (owner, memory) = (
-        Identity::generate()?,
-        Mapping::private(size_of::<Wide>(), None)?,
-    );
+    (settings.rc_tx_queue_len, settings.rc_rx_queue_len) = (4, 4);
+    (settings.rc_tx_cq_len, settings.dc_num_dci) = (4, 1);
+    let (owner, len) = (Identity::generate()?, size_of::<Wide>());
+    let memory = Mapping::private(len, None)?;
     // SAFETY: the memory is dropped after the registration, and reached only through views.
-    let registration =
-        unsafe { fabric.register(memory.as_ptr(), size_of::<Wide>(), true, Rights::all()) }?;
+    let registration = unsafe { fabric.register(memory.as_ptr(), len, true, Rights::all()) }?;
     let open = |working| {
-        super::open(
-            fabric,
-            mlx5,
-            Widths {
-                working,
-                reversed: 0,
-            },
-            &owner,
-            &settings,
-        )
+        let (reversed, settings) = (0, &settings);
+        let widths = Widths { working, reversed };
+        let make = |engine: &mut _| Sessions::new(engine, mlx5, widths, &owner, settings);
+        VerbsLane::open(fabric, settings, make)
     };
     // An older libmlx5 has no raw requests.
     let lane = open(Widths::EACH.iter().sum()).or_else(|_| open(0))?;
@@ -205,42 +170,22 @@ pub(super) fn run(fabric: &Fabric, mlx5: &'static Mlx5, settings: &Settings) -> 
         owner,
         channel: 0,
     };
-    let failed = |what: &str, why: Error| {
-        Error::new(
-            ErrorKind::Io,
-            format_args!("the self-check of {what} failed: {why}"),
-        )
-    };
-    bench
-        .check_put_and_get()
-        .map_err(|why| failed("a put and a get", why))?;
-    let plain = [
-        Atomic::Add(0x1234_5678_9abc),
-        Atomic::CompareSwap {
-            compare: START[0],
-            swap: 0x0102,
-        },
-    ];
-    if bench
-        .check_atomics(&plain)
-        .map_err(|why| failed("atomics", why))?
-    {
-        return Err(failed(
-            "atomics",
-            error!(Io, "the old value is not in host byte order"),
-        ));
+    let failed = |what| move |why: Error| error!(Io, "the self-check of {what} failed: {why}");
+    (bench.check_put_and_get()).map_err(failed("a put and a get"))?;
+    let (add, compare, swap) = (Atomic::Add(0x1234_5678_9abc), START[0], 0x0102);
+    let plain = [add, Atomic::CompareSwap { compare, swap }];
+    if bench.check_atomics(&plain).map_err(failed("atomics"))? {
+        let why = error!(Io, "the old value is not in host byte order");
+        return Err(failed("atomics")(why));
     }
-    let mut widths = Widths::default();
+    let (mut widths, name) = (Widths::default(), &fabric.ports[0].name);
     for width in Widths::EACH {
         match bench.check_atomics(&masked_cases(width)) {
             Ok(reversed) => {
                 widths.working |= width;
                 widths.reversed |= if reversed { width } else { 0 };
             }
-            Err(why) => tracing::info!(
-                "{} has no masked atomics of {width} bytes: {why}",
-                fabric.ports[0].name
-            ),
+            Err(why) => tracing::info!("{name} has no masked atomics of {width} bytes: {why}"),
         }
     }
     Ok(widths)

@@ -3,8 +3,11 @@
 use super::greeting::{Party, Word};
 use super::initiator::Destination;
 use crate::Link;
+use crate::links::Key;
 use crate::verbs::{QueuePair, Route, Work};
 use ucs::{Result, random};
+
+pub(super) type Engine = crate::verbs::Engine<Session>;
 
 /// The low bits of a signature are its link's index. The rest is random.
 const INDEX_BITS: u32 = 24;
@@ -64,6 +67,10 @@ impl Session {
         })
     }
 
+    pub fn key(&self) -> Key {
+        (self.peer.id, self.channel)
+    }
+
     /// The only link that one of our signatures can belong to.
     pub fn link_of(signature: u64) -> Link {
         Link(signature as u32 & ((1 << INDEX_BITS) - 1))
@@ -90,7 +97,7 @@ impl Route for Session {
         id: u64,
         _signalled: bool,
     ) -> std::io::Result<()> {
-        // SAFETY: the caller's promise; a lane has one recipe.
+        // SAFETY: the caller vouches for the pair and the pieces, and a lane has one recipe.
         unsafe { self.destination.post(pair, work, id) }
     }
 }

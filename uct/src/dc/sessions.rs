@@ -9,13 +9,15 @@ use super::greeting::{Greeting, Party, Word};
 use super::initiator::{Destination, INLINE, Recipe};
 use super::masked::Widths;
 use super::mlx5::Mlx5;
-use super::pool::Pool;
-use super::session::Session;
+use super::pool::InitiatorPool;
+use super::session::{Engine, Session};
 use super::target::{self, Address};
+use crate::links::Key;
 use crate::verbs::sys::ibv_wc_status as Status;
-use crate::verbs::{Engine, Farewell, Peer, QueuePair, Transport, Tuning, end};
+use crate::verbs::{Farewell, Grant, PathSettings, Peer, QueuePair, Transport, end};
 use crate::{Armed, Caps, Identity, Link, Sink, WorkerId};
-use std::collections::HashMap;
+use foldhash::HashMap;
+use std::mem::take;
 use std::time::{Duration, Instant};
 use ucs::codec::Reader;
 use ucs::slab::Handle;
@@ -24,24 +26,19 @@ use ucs::{Error, Result, Settings, error, random};
 /// The most ends that may be saying goodbye when one more is made only to refuse a stranger.
 const MAX_REFUSALS: usize = 64;
 
-type Name = (WorkerId, u32);
-
 pub(super) struct Sessions {
     _target: QueuePair,
     address: Address,
     owner: Party,
-    pool: Pool,
+    pool: InitiatorPool,
     widths: Widths,
     min_peers: usize,
-    /// The links that the layer above has.
-    named: HashMap<Name, Link>,
-    /// How many ends are saying goodbye, for each name that has any.
-    leaving: HashMap<Name, usize>,
-    free_indices: Vec<Link>,
+    /// How many ends are saying goodbye, for each key that has any. They have released it.
+    leaving: HashMap<Key, usize>,
     interval: Duration,
     next_check: Instant,
     /// After how many silent intervals the peer is asked whether it still has its end.
-    patience: u32,
+    silence_limit: u32,
 }
 
 fn refused(peer: WorkerId) -> Error {
@@ -53,7 +50,7 @@ fn refused(peer: WorkerId) -> Error {
 
 impl Sessions {
     pub fn new(
-        engine: &mut Engine<Session>,
+        engine: &mut Engine,
         mlx5: &'static Mlx5,
         widths: Widths,
         owner: &Identity,
@@ -61,58 +58,49 @@ impl Sessions {
     ) -> Result<Self> {
         let recipe = Recipe {
             mlx5,
-            tuning: Tuning::new(settings),
+            paths: PathSettings::new(settings),
             raw: widths.working != 0,
         };
         let key = random::id()?;
-        let target = target::create(mlx5, &engine.queues.rails[0], &recipe.tuning, key)?;
+        let target = target::create(mlx5, &engine.queues.rails[0], &recipe.paths, key)?;
         let interval = settings.keepalive_interval.max(Duration::from_millis(1));
         engine.inline = INLINE;
         Ok(Self {
             address: Address {
-                card: engine.card(),
+                lane: engine.address(),
                 number: target.number(),
                 key,
             },
             _target: target,
-            owner: Party {
-                id: owner.id,
-                secret: owner.secret,
-            },
-            pool: Pool::new(engine, recipe, settings)?,
+            owner: Party::of(owner),
+            pool: InitiatorPool::new(engine, recipe, settings)?,
             widths,
             min_peers: settings.dc_min_peers as usize,
-            named: HashMap::new(),
-            leaving: HashMap::new(),
-            free_indices: Vec::new(),
+            leaving: HashMap::default(),
             interval,
             next_check: Instant::now() + interval,
-            patience: (settings.peer_timeout.div_duration_f64(interval) as u32).max(1),
+            silence_limit: (settings.peer_timeout.div_duration_f64(interval) as u32).max(1),
         })
     }
 
-    /// Makes an end that has no name yet.
+    /// Makes an end, which has its key unless it is made only to turn the peer down.
     fn add(
-        &mut self,
-        engine: &mut Engine<Session>,
+        &self,
+        engine: &mut Engine,
         (peer, channel): (Party, u32),
         address: &Address,
+        keyed: bool,
     ) -> Result<Link> {
-        let destination =
-            Destination::new(&self.pool.recipe, &engine.queues.rails[0].port, address)?;
-        let link = self
-            .free_indices
-            .last()
-            .copied()
-            .unwrap_or(Link(engine.links.indices().len() as u32));
+        let (link, port) = (engine.links.vacant(), &engine.queues.rails[0].port);
+        let destination = Destination::new(&self.pool.recipe, port, address)?;
         let session = Session::new(link, peer, channel, destination, self.widths.reversed)?;
-        self.free_indices.pop();
-        engine.links.insert(link, session).learn(&address.card, 1);
+        let key = keyed.then_some(session.key());
+        engine.links.add(link, key, session).learn(&address.lane, 1);
         Ok(link)
     }
 
-    fn say(&self, engine: &mut Engine<Session>, link: Link, queue: Handle, word: Word) -> bool {
-        let session = &engine.peer(link).route;
+    fn say(&self, engine: &mut Engine, on: Grant, word: Word) -> bool {
+        let session = &engine.peer(on.link).route;
         // A stranger must not learn our secret, nor does it need more than that it was refused.
         let mut greeting = Greeting {
             word,
@@ -125,30 +113,19 @@ impl Sessions {
         if word == Word::Refusal {
             (greeting.from.secret.0, greeting.address.key) = ([0; 16], 0);
         }
-        engine.send_control(link, queue, &greeting.write())
+        engine.send_control(on, &greeting.write())
     }
 
     /// Answers a greeting that belongs to no link of ours, through an end made for the purpose.
-    fn turn_down(
-        &mut self,
-        engine: &mut Engine<Session>,
-        sender: u64,
-        greeting: &Greeting,
-        word: Word,
-    ) {
-        let name = (greeting.from.id, greeting.channel);
-        let leaving = engine.links.indices().len() - self.free_indices.len() - self.named.len();
-        if (word != Word::Refusal || leaving < MAX_REFUSALS)
-            && let Ok(link) = self.add(engine, (greeting.from, greeting.channel), &greeting.address)
+    fn turn_down(&mut self, engine: &mut Engine, sender: u64, greeting: &Greeting, word: Word) {
+        let from = (greeting.from, greeting.channel);
+        if (word != Word::Refusal || self.leaving.values().sum::<usize>() < MAX_REFUSALS)
+            && let Ok(link) = self.add(engine, from, &greeting.address, false)
         {
             let peer = engine.peer(link);
-            (
-                peer.gone,
-                peer.route.theirs,
-                peer.route.due,
-                peer.route.told,
-            ) = (true, sender, Some(word), true);
-            *self.leaving.entry(name).or_default() += 1;
+            (peer.gone, peer.route.told) = (true, true);
+            (peer.route.theirs, peer.route.due) = (sender, Some(word));
+            *self.leaving.entry(peer.route.key()).or_default() += 1;
             engine.links.schedule(link);
         }
     }
@@ -156,39 +133,26 @@ impl Sessions {
     /// Joins the peer's end `sender` to ours, making ours if need be. `ours` is the end that it answers.
     fn welcome(
         &mut self,
-        engine: &mut Engine<Session>,
+        engine: &mut Engine,
         sender: u64,
         hello: &Greeting,
         ours: Option<Link>,
         sink: &mut dyn Sink,
     ) -> usize {
-        let (name, mut reported) = ((hello.from.id, hello.channel), 0);
-        let mut link = self
-            .named
-            .get(&name)
-            .copied()
-            .filter(|&link| hello.answers == 0 || ours == Some(link));
+        let ((id, channel), mut reported) = ((hello.from.id, hello.channel), 0);
+        let link = engine.links.find((id, channel));
+        let mut link = link.filter(|&link| hello.answers == 0 || ours == Some(link));
         if let Some(old) = link.take_if(|&mut link| engine.peer(link).route.theirs != 0) {
             engine.peer(old).route.told = true;
-            reported += end(
-                self,
-                engine,
-                old,
-                error!(
-                    PeerFailed,
-                    "worker {} dropped the link and dialled anew", name.0
-                ),
-                sink,
-            );
+            let cause = error!(PeerFailed, "worker {id} dropped the link and dialled anew");
+            reported += end(self, engine, old, cause, sink);
         }
         if link.is_none() && hello.answers == 0 {
-            link = self
-                .add(engine, (hello.from, hello.channel), &hello.address)
-                .inspect_err(|cause| tracing::warn!("cannot accept a DC link: {cause}"))
-                .ok();
+            let warn = |cause: &Error| tracing::warn!("cannot accept a DC link: {cause}");
+            let added = self.add(engine, (hello.from, channel), &hello.address, true);
+            link = added.inspect_err(warn).ok();
             if let Some(link) = link {
-                self.named.insert(name, link);
-                sink.up(link, name.0, name.1);
+                sink.up(link, id, channel);
                 reported += 1;
             }
         }
@@ -204,7 +168,7 @@ impl Sessions {
     }
 
     /// Frees the link's initiator if it is idle, and the link itself if it has left and said so.
-    fn tidy(&mut self, engine: &mut Engine<Session>, link: Link) {
+    fn tidy(&mut self, engine: &mut Engine, link: Link) {
         self.pool.release(engine, link);
         let finished = |peer: &Peer<Session>| {
             peer.gone
@@ -214,40 +178,28 @@ impl Sessions {
         };
         if engine.links.get(link).is_some_and(finished) {
             self.pool.leave_line(engine, link);
-            let session = &engine.peer(link).route;
-            let name = (session.peer.id, session.channel);
-            if let Some(count) = self.leaving.remove(&name).filter(|&count| count > 1) {
-                self.leaving.insert(name, count - 1);
+            let key = engine.peer(link).route.key();
+            if let Some(count) = self.leaving.remove(&key).filter(|&count| count > 1) {
+                self.leaving.insert(key, count - 1);
             }
             engine.links.remove(link);
             engine.links.relieve();
-            self.free_indices.push(link);
         }
     }
 
     /// Has the links that showed no life since the last check probed.
-    fn check_links(&mut self, engine: &mut Engine<Session>) {
-        for link in engine.links.indices() {
-            let Some(peer) = engine
-                .links
-                .get_mut(link)
-                .filter(|peer| peer.route.started && !peer.gone)
-            else {
+    fn check_links(&mut self, engine: &mut Engine) {
+        for link in engine.links.numbers() {
+            let peer = engine.links.get_mut(link);
+            let Some(peer) = peer.filter(|peer| peer.route.started && !peer.gone) else {
                 continue;
             };
-            let (heard, acknowledged) = (
-                std::mem::take(&mut peer.heard),
-                std::mem::take(&mut peer.acknowledged),
-            );
+            let (heard, acknowledged) = (take(&mut peer.heard), take(&mut peer.acknowledged));
             let session = &mut peer.route;
             session.reached |= heard || acknowledged;
-            session.silence = if heard {
-                0
-            } else {
-                session.silence.saturating_add(1)
-            };
+            session.silence = u32::from(!heard) * session.silence.saturating_add(1);
             // It is asked only once, since questions would pile up at a peer that is stopped.
-            if session.silence == self.patience {
+            if session.silence == self.silence_limit {
                 session.due = Some(Word::Question);
             }
             // A request that is outstanding fails by itself if the peer is gone.
@@ -263,14 +215,11 @@ impl Transport for Sessions {
     type Route = Session;
 
     fn describe(&self, caps: &mut Caps) {
-        (
-            caps.latency_ns,
-            caps.preferred_from_peers,
-            caps.masked_widths,
-        ) = (1100, self.min_peers, self.widths.working);
+        (caps.latency_ns, caps.masked_widths) = (1100, self.widths.working);
+        caps.preferred_from_peers = self.min_peers;
     }
 
-    fn address(&self, _engine: &Engine<Session>) -> Vec<u8> {
+    fn address(&self, _engine: &Engine) -> Vec<u8> {
         let mut out = Vec::new();
         self.address.write(&self.owner.secret, &mut out);
         out
@@ -278,52 +227,36 @@ impl Transport for Sessions {
 
     fn connect(
         &mut self,
-        engine: &mut Engine<Session>,
+        engine: &mut Engine,
         peer: &Identity,
         address: &[u8],
         channel: u32,
     ) -> Result<Link> {
         let address = Address::read(&peer.secret, &mut Reader::new("dc address", address))?;
-        if let Some(&link) = self.named.get(&(peer.id, channel)) {
-            return Ok(link);
-        }
-        let link = self.add(
-            engine,
-            (
-                Party {
-                    id: peer.id,
-                    secret: peer.secret,
-                },
-                channel,
-            ),
-            &address,
-        )?;
-        self.named.insert((peer.id, channel), link);
-        Ok(link)
+        let known = engine.links.find((peer.id, channel));
+        known.map_or_else(
+            || self.add(engine, (Party::of(peer), channel), &address, true),
+            Ok,
+        )
     }
 
     #[inline]
-    fn admit(&mut self, engine: &mut Engine<Session>, link: Link, _rail: usize) -> Option<Handle> {
+    fn admit(&mut self, engine: &mut Engine, link: Link, _rail: usize) -> Option<Grant> {
         let session = &engine.links.get(link)?.route;
         if session.said_hello {
             return self.pool.acquire(engine, link);
         }
-        if self
-            .leaving
-            .contains_key(&(session.peer.id, session.channel))
-        {
+        if self.leaving.contains_key(&session.key()) {
             return None;
         }
-        let queue = self
-            .pool
-            .acquire(engine, link)
-            .filter(|&queue| self.say(engine, link, queue, Word::Hello))?;
+        let queue = self.pool.acquire(engine, link);
+        let queue = queue.filter(|&queue| self.say(engine, queue, Word::Hello))?;
         let peer = engine.peer(link);
         (peer.route.said_hello, peer.route.started) = (true, true);
         (!peer.has_failed()).then_some(queue)
     }
 
-    fn speak(&mut self, engine: &mut Engine<Session>, link: Link) -> bool {
+    fn speak(&mut self, engine: &mut Engine, link: Link) -> bool {
         let Some(peer) = engine.links.get(link).filter(|peer| !peer.has_failed()) else {
             return true;
         };
@@ -332,14 +265,13 @@ impl Transport for Sessions {
         if due.is_none() && !probe_due && !hello_due {
             return true;
         }
-        let queue = if gone {
-            self.pool.acquire(engine, link)
-        } else {
-            self.admit(engine, link, 0)
+        let queue = match gone {
+            true => self.pool.acquire(engine, link),
+            false => self.admit(engine, link, 0),
         };
         let said = queue.is_some_and(|queue| match due {
-            Some(word) => self.say(engine, link, queue, word),
-            None => hello_due || engine.probe(link, queue),
+            Some(word) => self.say(engine, queue, word),
+            None => hello_due || engine.probe(queue),
         });
         if said {
             let session = &mut engine.peer(link).route;
@@ -350,7 +282,7 @@ impl Transport for Sessions {
 
     fn hear(
         &mut self,
-        engine: &mut Engine<Session>,
+        engine: &mut Engine,
         sender: u64,
         body: &[u8],
         sink: &mut dyn Sink,
@@ -364,13 +296,9 @@ impl Transport for Sessions {
             }
             return 0;
         }
-        let is_answered = |&link: &Link| {
-            engine
-                .links
-                .get(link)
-                .is_some_and(|peer| peer.route.ours == greeting.answers)
-        };
-        let ours = Some(Session::link_of(greeting.answers)).filter(is_answered);
+        let link = Session::link_of(greeting.answers);
+        let ours = (engine.links.get(link))
+            .and_then(|it| (it.route.ours == greeting.answers).then_some(link));
         let known = engine.links.senders.get(&sender).copied();
         let leaving = ours.is_some_and(|link| engine.peer(link).gone);
         match (greeting.word, known) {
@@ -408,30 +336,25 @@ impl Transport for Sessions {
     }
 
     #[inline]
-    fn drained(&mut self, engine: &mut Engine<Session>, queue: Handle) {
-        if let Some(link) = engine.queues.sends.get(queue).and_then(|queue| queue.link) {
+    fn drained(&mut self, engine: &mut Engine, queue: Handle) {
+        if let Some(link) = engine.queue(queue).and_then(|queue| queue.link) {
             self.tidy(engine, link);
         }
     }
 
-    fn close(&mut self, engine: &mut Engine<Session>, link: Link, farewell: Farewell) {
+    fn close(&mut self, engine: &mut Engine, link: Link, farewell: Farewell) {
         let peer = engine.peer(link);
         let (handle, session) = (peer.queues[0], &mut peer.route);
         // A goodbye that is lost with a failing initiator is tried once more.
         session.due = (session.started && !session.told).then_some(Word::Goodbye);
         session.told |= farewell == Farewell::Abrupt;
         session.probe_due = false;
-        let (name, theirs) = ((session.peer.id, session.channel), session.theirs);
-        if self.named.get(&name) == Some(&link) {
-            self.named.remove(&name);
+        let theirs = session.theirs;
+        if let Some(key) = engine.links.release_key(link) {
             engine.links.senders.remove(&theirs);
-            *self.leaving.entry(name).or_default() += 1;
+            *self.leaving.entry(key).or_default() += 1;
         }
-        let queue = engine
-            .queues
-            .sends
-            .get(handle)
-            .filter(|queue| !queue.is_idle());
+        let queue = engine.queue(handle).filter(|queue| !queue.is_idle());
         if queue.is_some_and(|queue| farewell == Farewell::Abrupt || queue.borrows()) {
             if farewell == Farewell::Orderly {
                 engine.linger(handle);
@@ -445,28 +368,25 @@ impl Transport for Sessions {
     }
 
     #[inline]
-    fn poll(&mut self, engine: &mut Engine<Session>, _sink: &mut dyn Sink) -> usize {
+    fn poll(&mut self, engine: &mut Engine, _sink: &mut dyn Sink) -> usize {
         for link in self.pool.take_unused(engine) {
             self.tidy(engine, link);
         }
         0
     }
 
-    fn service(&mut self, engine: &mut Engine<Session>, _readable: bool) {
-        if let Some(now) = (!self.named.is_empty())
-            .then(Instant::now)
-            .filter(|&now| now >= self.next_check)
-        {
+    fn service(&mut self, engine: &mut Engine, _readable: bool) {
+        let now = engine.links.has_keys().then(Instant::now);
+        if let Some(now) = now.filter(|&now| now >= self.next_check) {
             self.next_check = now + self.interval;
             self.check_links(engine);
         }
     }
 
-    fn arm(&mut self, _engine: &mut Engine<Session>) -> Armed {
-        match (self.pool.needs_polls(), self.named.is_empty()) {
+    fn arm(&mut self, engine: &mut Engine) -> Armed {
+        match (self.pool.needs_polls(), engine.links.has_keys()) {
             (true, _) => Armed::Busy,
-            (false, true) => Armed::Idle,
-            (false, false) => Armed::For(self.next_check.saturating_duration_since(Instant::now())),
+            (false, has_links) => Armed::until(has_links.then_some(self.next_check)),
         }
     }
 }

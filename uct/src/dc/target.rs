@@ -4,14 +4,14 @@ use super::initiator::READ_DEPTH;
 use super::mlx5::{DcAttributes, Mlx5, PairAttributes, TYPE_TARGET};
 use crate::Secret;
 use crate::verbs::sys::{self, Plain, ibv_qp_attr_mask as Mask};
-use crate::verbs::{Card, Port, QueuePair, Rail, Tuning};
+use crate::verbs::{LaneAddress, PathSettings, Port, QueuePair, Rail};
 use ucs::codec::Reader;
 use ucs::{Result, error};
 
 /// All that is needed to send to a worker.
 #[derive(Clone, Debug)]
 pub(super) struct Address {
-    pub card: Card,
+    pub lane: LaneAddress,
     pub number: u32,
     /// The target's access key, which is random.
     pub key: u64,
@@ -25,14 +25,14 @@ fn veil(secret: &Secret) -> u64 {
 
 impl Address {
     pub fn write(&self, secret: &Secret, out: &mut Vec<u8>) {
-        self.card.write(out);
+        self.lane.write(out);
         out.extend(self.number.to_le_bytes());
         out.extend((self.key ^ veil(secret)).to_le_bytes());
     }
 
     pub fn read(secret: &Secret, from: &mut Reader<'_>) -> Result<Self> {
         Ok(Self {
-            card: Card::read(from)?,
+            lane: LaneAddress::read(from)?,
             number: from.u32()? & 0xff_ffff,
             key: from.u64()? ^ veil(secret),
         })
@@ -41,7 +41,7 @@ impl Address {
     /// An error unless the initiators on `port` can send there. They serve all peers, so nothing
     /// can be agreed with one.
     pub fn check_reached_from(&self, port: &Port) -> Result<()> {
-        let (ours, theirs) = (&port.address, &self.card.ports[0]);
+        let (ours, theirs) = (&port.address, &self.lane.ports[0]);
         ours.check_reaches(theirs)?;
         if ours.mtu != theirs.mtu {
             let (ours, theirs) = (ours.mtu_bytes(), theirs.mtu_bytes());
@@ -64,7 +64,7 @@ impl Address {
 pub(super) fn create(
     mlx5: &Mlx5,
     rail: &Rail,
-    tuning: &Tuning,
+    paths: &PathSettings,
     access_key: u64,
 ) -> Result<QueuePair> {
     let (port, mut common) = (&rail.port, sys::ibv_qp_init_attr_ex::zeroed());
@@ -87,8 +87,8 @@ pub(super) fn create(
     let mask = Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_MIN_RNR_TIMER | Mask::IBV_QP_AV;
     target.change(sys::ibv_qp_state::IBV_QPS_RTR, mask, |attributes| {
         attributes.path_mtu = port.address.mtu.into();
-        attributes.min_rnr_timer = tuning.rnr_timer;
-        attributes.ah_attr = tuning.path(port, &port.address);
+        attributes.min_rnr_timer = paths.rnr_timer;
+        attributes.ah_attr = paths.path(port, &port.address);
     })?;
     Ok(target)
 }

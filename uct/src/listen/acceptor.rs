@@ -1,25 +1,23 @@
 //! The server's end: a port that yields each client's greeting once.
 
-use crate::tcp::door::{Door, dismiss};
-use crate::tcp::message::Kind;
-use crate::tcp::socket::Socket;
-use crate::tcp::time_until;
+use crate::accept::AcceptQueue;
+use crate::inet::message::Kind;
+use crate::inet::port::{Port, dismiss};
+use crate::inet::socket::Socket;
+use crate::inet::time_until;
 use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use ucs::event::EventSet;
+use ucs::event::{EventSet, wait_readable};
 use ucs::{Error, Result, Settings, error};
 
-/// The most batches of events in one poll, so that a flood of strangers cannot hold it.
+/// The most batches of connections in one poll, so that a flood of strangers cannot hold it.
 const MAX_ROUNDS: usize = 64;
 
 /// A listening port. Strangers and clients that stay silent never come out of it.
-pub struct Acceptor {
-    door: Door,
-    events: Arc<EventSet>,
-}
+pub struct Acceptor(AcceptQueue<Port>);
 
 impl Acceptor {
     /// Listens at `address`, even if a server has just left it. `[::]` takes IPv4 too.
@@ -27,34 +25,34 @@ impl Acceptor {
         let events = Arc::new(EventSet::new()?);
         let listener = Socket::listen(address, &events)
             .map_err(|cause| Error::os(format_args!("listen at {address}"), cause))?;
-        let door = Door::new(listener, Kind::Greeting, settings)?;
-        Ok(Self { door, events })
+        Port::queue(listener, Kind::Greeting, settings).map(Self)
     }
 
     /// Where it listens, with the port that the system chose for port 0.
     pub fn local_addr(&self) -> SocketAddr {
-        self.door.address()
+        self.0.listener.address
     }
 
     /// Readable when [`Acceptor::poll`] has work. It never changes.
     pub fn descriptor(&self) -> BorrowedFd<'_> {
-        self.events.as_fd()
+        self.0.listener.events().as_fd()
     }
 
     /// How soon to poll even if the descriptor stays quiet.
     pub fn wake_in(&self) -> Option<Duration> {
-        time_until(self.door.wake_at())
+        time_until(self.0.wake_at())
     }
 
     /// The next client. Call it until there is none.
     pub fn poll(&mut self) -> Option<Caller> {
-        self.door.expire(Instant::now());
         for _ in 0..MAX_ROUNDS {
             if let Some(caller) = self.next() {
                 return Some(caller);
             }
-            let tokens = self.events.ready();
-            if tokens.map(|token| self.door.on_event(token)).count() == 0 {
+            let is_due = self.0.is_due(Instant::now());
+            if !(is_due || wait_readable(self.descriptor(), Some(Duration::ZERO)))
+                || !self.0.admit()
+            {
                 break;
             }
         }
@@ -63,7 +61,7 @@ impl Acceptor {
 
     fn next(&mut self) -> Option<Caller> {
         // A connection that has no addresses any more has been reset.
-        std::iter::from_fn(|| self.door.next()).find_map(|(socket, greeting)| {
+        std::iter::from_fn(|| self.0.arrivals.pop_front()).find_map(|(socket, greeting)| {
             Some(Caller {
                 local: socket.local_addr().ok()?,
                 peer: socket.peer_addr().ok()?,

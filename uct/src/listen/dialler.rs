@@ -1,15 +1,15 @@
 //! The client's end: delivers a greeting at most once, and waits for the server's decision.
 
-use crate::tcp::dial::{Dial, Errand};
-use crate::tcp::message::{Kind, Message};
-use crate::tcp::silence::Patience;
-use crate::tcp::time_until;
+use crate::inet::dial::{Dial, Request};
+use crate::inet::message::{Kind, Message};
+use crate::inet::time_until;
+use crate::inet::timeout::PeerTimeout;
 use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
-use ucs::event::EventSet;
+use ucs::event::{EventSet, failed};
 use ucs::{Result, Settings, error};
 
 /// A server's acceptance.
@@ -44,16 +44,16 @@ impl Dialler {
             return Err(error!(InvalidInput, "there is no address to connect to"));
         }
         let events = Arc::new(EventSet::new()?);
-        let errand = Errand {
-            request: super::wrap(Kind::Greeting, "greeting", &greeting)?,
+        let request = Request {
+            message: super::wrap(Kind::Greeting, "greeting", &greeting)?,
             once: true,
             source,
-            patience: Patience::new(settings.peer_timeout),
+            timeout: PeerTimeout::new(settings.peer_timeout),
             events: events.clone(),
             token: 0,
         };
         let mut dialler = Self {
-            dial: Some(Dial::new(&targets, errand)),
+            dial: Some(Dial::new(&targets, request)),
             outcome: None,
             events,
         };
@@ -89,16 +89,11 @@ impl Dialler {
         };
         let outcome = dial.advance(judge)?;
         self.dial = None;
-        Some(outcome.and_then(|reached| {
-            let (local, peer) = (reached.socket.local_addr(), reached.target);
-            match (reached.verdict, local) {
-                (Some(reply), Ok(local)) => Ok(Answer { reply, local, peer }),
-                (Some(_), Err(cause)) => Err(ucs::Error::os("find the local address", cause)),
-                (None, _) => Err(error!(
-                    Rejected,
-                    "the listener at {peer} rejected the connection"
-                )),
-            }
+        Some(outcome.and_then(|(socket, peer, reply)| {
+            let rejected = || error!(Rejected, "the listener at {peer} rejected the connection");
+            let (reply, local) = (reply.ok_or_else(rejected)?, socket.local_addr());
+            let local = local.map_err(failed("find the local address"))?;
+            Ok(Answer { reply, local, peer })
         }))
     }
 }

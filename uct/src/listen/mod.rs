@@ -12,7 +12,7 @@ mod tests;
 pub use acceptor::{Acceptor, Caller};
 pub use dialler::{Answer, Dialler};
 
-use crate::tcp::message::{Kind, MAX_PAYLOAD};
+use crate::inet::message::{Kind, MAX_PAYLOAD};
 use ucs::{Result, error};
 
 /// The message that carries a greeting or a reply.

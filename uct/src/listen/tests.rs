@@ -1,7 +1,7 @@
 //! Acceptors and diallers in one process, facing each other or a bare socket.
 
 use super::*;
-use crate::tcp::tests::{Mock, PATIENCE, closed_port, last_words, visit, wait_for, wait_until};
+use crate::tests::*;
 use std::io::Write;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
@@ -32,7 +32,7 @@ fn meet(acceptor: &mut Acceptor, dialler: &mut Dialler) -> Caller {
 /// The outcome, sleeping as a worker would.
 fn outcome(dialler: &mut Dialler) -> Result<Answer> {
     wait_for(|| {
-        wait_readable(dialler.descriptor(), dialler.wake_in().or(Some(PATIENCE)));
+        wait_readable(dialler.descriptor(), dialler.wake_in().or(Some(DEADLINE)));
         dialler.poll()
     })
 }
@@ -43,7 +43,7 @@ fn the_largest_greeting_and_reply_arrive_with_both_addresses() {
     let source = Some(([127, 0, 0, 2], 0).into());
     let (targets, greeting) = (vec![acceptor.local_addr()], vec![1; MAX_PAYLOAD]);
     let mut dialler = Dialler::start(targets, source, greeting, &Settings::default()).unwrap();
-    assert!(wait_readable(acceptor.descriptor(), Some(PATIENCE)));
+    assert!(wait_readable(acceptor.descriptor(), Some(DEADLINE)));
     let caller = meet(&mut acceptor, &mut dialler);
     let ends = (caller.peer_addr(), caller.local_addr());
     assert_eq!(caller.greeting(), [1; MAX_PAYLOAD]);

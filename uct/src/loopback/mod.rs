@@ -5,13 +5,17 @@
 #[cfg(test)]
 mod tests;
 
+use crate::links::LinkTable;
 use crate::room::RoomReports;
 use crate::{
     Armed, Caps, Device, Driver, Features, Header, Identity, Lane, Limits, Link, Sent, Sink,
 };
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use ucs::event::failed;
 use ucs::memory::SharedFile;
-use ucs::{Error, Result, View, error};
+use ucs::{Result, View, error};
 
 const SHORT: usize = 256;
 const BCOPY: usize = 32 << 10;
@@ -20,56 +24,36 @@ const MAX_FRAMES: usize = 512;
 /// Each takes a descriptor while it waits.
 const MAX_FILES: usize = 16;
 
-/// Opens `self` lanes.
-pub(crate) struct LoopbackDriver;
-
-impl Driver for LoopbackDriver {
-    fn name(&self) -> &'static str {
-        "self"
-    }
-
-    fn devices(&self) -> Vec<Device> {
-        vec![Device::new("memory", Vec::new())]
-    }
-
-    fn open(&self, owner: &Identity) -> Result<Box<dyn Lane>> {
-        Ok(Box::new(Loopback {
-            caps: Caps {
-                features: Features::SHARED_MEMORY | Features::OWN_WORKER_ONLY,
-                send: Limits {
-                    short: SHORT,
-                    bcopy: BCOPY,
-                    zcopy: 0,
-                },
-                rendezvous_from: 64 << 10,
-                latency_ns: 10,
-                bytes_per_ns: 20,
-                ..Caps::default()
-            },
+pub(crate) fn driver() -> Arc<dyn Driver> {
+    let caps = Caps {
+        features: Features::SHARED_MEMORY | Features::OWN_WORKER_ONLY,
+        send: Limits::new(SHORT, BCOPY, 0),
+        rendezvous_from: 64 << 10,
+        latency_ns: 10,
+        bytes_per_ns: 20,
+        ..Caps::default()
+    };
+    let open = move |owner: &Identity| {
+        Ok(Loopback {
+            caps: caps.clone(),
             owner: *owner,
-            channels: Vec::new(),
+            links: LinkTable::default(),
             frames: Vec::new(),
             bodies: Vec::new(),
             files: Vec::new(),
             room: RoomReports::new(),
-        }))
-    }
-}
-
-struct Frame {
-    link: Link,
-    header: Header,
-    start: usize,
-    len: usize,
+        })
+    };
+    crate::driver::builtin("self", vec![Device::new("memory", Vec::new())], None, open)
 }
 
 /// A sink cannot send, so each poll empties the queue and it never has to wrap.
 struct Loopback {
     caps: Caps,
     owner: Identity,
-    /// The channel of each link.
-    channels: Vec<Option<u32>>,
-    frames: Vec<Frame>,
+    links: LinkTable<()>,
+    /// Each with the place of its body.
+    frames: Vec<(Link, Header, Range<usize>)>,
     bodies: Vec<u8>,
     /// A file that could not be copied takes its link down.
     files: Vec<(Link, u64, Result<SharedFile>)>,
@@ -79,7 +63,7 @@ struct Loopback {
 impl Loopback {
     #[inline]
     fn is_open(&self, link: Link) -> bool {
-        matches!(self.channels.get(link.0 as usize), Some(Some(_)))
+        self.links.get(link).is_some()
     }
 
     #[inline]
@@ -95,12 +79,7 @@ impl Loopback {
             count: header.used().len() as u8,
             ..*header
         };
-        self.frames.push(Frame {
-            link,
-            header,
-            start,
-            len,
-        });
+        self.frames.push((link, header, start..start + len));
         body.append_to(&mut self.bodies);
         Sent::Done
     }
@@ -133,29 +112,20 @@ unsafe impl Lane for Loopback {
         if peer.id != self.owner.id {
             return Err(error!(Unreachable, "the peer is another worker"));
         }
-        if peer.secret != self.owner.secret {
-            return Err(error!(PermissionDenied, "the address has the wrong secret"));
-        }
-        let find = |wanted| self.channels.iter().position(|&held| held == wanted);
-        let index = find(Some(channel))
-            .or_else(|| find(None))
-            .unwrap_or_else(|| {
-                self.channels.push(None);
-                self.channels.len() - 1
-            });
-        self.channels[index] = Some(channel);
-        Ok(Link(index as u32))
+        self.owner.check(peer.secret)?;
+        let key = (peer.id, channel);
+        let link = self.links.find(key).unwrap_or(self.links.vacant());
+        self.links.insert(link, Some(key), ());
+        Ok(link)
     }
 
     fn disconnect(&mut self, link: Link) {
-        if let Some(channel) = self.channels.get_mut(link.0 as usize) {
-            *channel = None;
-        }
+        self.links.remove(link);
         self.room.forget(link);
-        self.frames.retain(|frame| frame.link != link);
+        self.frames.retain(|frame| frame.0 != link);
         self.files.retain(|file| file.0 != link);
-        self.bodies
-            .truncate(self.frames.last().map_or(0, |last| last.start + last.len));
+        let used = self.frames.last().map_or(0, |last| last.2.end);
+        self.bodies.truncate(used);
     }
 
     fn send_short(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent {
@@ -175,14 +145,8 @@ unsafe impl Lane for Loopback {
             return Sent::NoRoom;
         }
         let copy = file.as_fd().try_clone_to_owned();
-        let copy = copy
-            .map_err(|cause| Error::os("pass shared memory", cause))
-            .and_then(SharedFile::adopt);
-        let sent = if copy.is_ok() {
-            Sent::Done
-        } else {
-            Sent::NoRoom
-        };
+        let copy = (copy.map_err(failed("pass shared memory"))).and_then(SharedFile::adopt);
+        let sent = copy.as_ref().map_or(Sent::NoRoom, |_| Sent::Done);
         self.files.push((link, name, copy));
         sent
     }
@@ -200,11 +164,8 @@ unsafe impl Lane for Loopback {
         if reported == 0 {
             return 0;
         }
-        for frame in self.frames.drain(..) {
-            let body = View::from(&self.bodies[..])
-                .skip(frame.start)
-                .take(frame.len);
-            sink.frame(frame.link, &frame.header, body);
+        for (link, header, place) in self.frames.drain(..) {
+            sink.frame(link, &header, self.bodies[place].into());
         }
         self.bodies.clear();
         if !self.files.is_empty() {

@@ -1,10 +1,10 @@
 use super::*;
-use crate::shm::tests::Heard;
+use crate::tests::Heard;
 use ucs::ErrorKind;
 
 fn open() -> (Box<dyn Lane>, Identity) {
     let owner = Identity::generate().unwrap();
-    (LoopbackDriver.open(&owner).unwrap(), owner)
+    (driver().open(&owner).unwrap(), owner)
 }
 
 #[test]

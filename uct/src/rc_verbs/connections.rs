@@ -1,12 +1,12 @@
 //! Connects a link's queue pairs on first use, and retires them.
 //!
-//! Each side sends one offer, with its card and its queue pairs, when it first needs the link or
+//! Each side sends one offer, with its address and its queue pairs, when it first needs the link or
 //! gets the other's. Having the other's, it connects and says that it is ready. It sends once both
 //! are. The steps are the same when both start at once, and when a worker talks to itself.
 
-use super::pair::{self, End};
-use super::side::{Report, Side};
-use crate::verbs::{Card, Engine, Farewell, Links, QueuePair, Route, Transport, Tuning, Work};
+use super::pair;
+use super::side::Side;
+use crate::verbs::{Farewell, Grant, LaneAddress, PathSettings, Report, Transport, sender_of};
 use crate::{Armed, Caps, Identity, Link, Sink};
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
@@ -37,54 +37,33 @@ pub(super) struct Connection {
     side_down: bool,
 }
 
-impl Route for Connection {
-    const SHARED: bool = false;
-
-    #[inline(always)]
-    unsafe fn post(
-        &self,
-        pair: &QueuePair,
-        work: &Work<'_>,
-        id: u64,
-        signalled: bool,
-    ) -> std::io::Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { pair::post(pair, work, id, signalled) }
-    }
-}
+type Engine = crate::verbs::Engine<Connection>;
 
 pub(super) struct Connections {
     side: Side,
-    tuning: Tuning,
+    paths: PathSettings,
     /// Halted queues, and since when.
     retiring: VecDeque<(Handle, Instant)>,
 }
 
-/// How many rails lead to a lane with this card: at least one. Both sides get the same answer.
-fn rails_to(engine: &Engine<Connection>, card: &Card) -> Result<usize> {
-    let pairs = engine.queues.rails.iter().zip(&card.ports);
+/// How many rails lead to a lane with this address: at least one. Both sides get the same answer.
+fn rails_to(engine: &Engine, address: &LaneAddress) -> Result<usize> {
+    let pairs = engine.queues.rails.iter().zip(&address.ports);
     let mut checks = pairs.map(|(ours, theirs)| ours.port.address.check_reaches(theirs));
     checks.next().transpose()?;
     Ok(1 + checks.take_while(Result::is_ok).count())
 }
 
 /// Makes the link's queue pairs unless it has them, and has them offered.
-fn prepare(engine: &mut Engine<Connection>, link: Link) -> Result<()> {
-    let Some(peer) = engine
-        .links
-        .get_mut(link)
-        .filter(|peer| peer.queues[0] == Handle::NONE)
-    else {
+fn prepare(engine: &mut Engine, link: Link) -> Result<()> {
+    let Some(peer) = (engine.links.get_mut(link)).filter(|it| it.queues[0] == Handle::NONE) else {
         return Ok(());
     };
     // A random start keeps late packets of an earlier pair with the same number out.
     peer.route.first_packet = u32::from_ne_bytes(random::bytes()?) & NUMBER_MASK;
     for rail in 0..peer.rails {
-        let pair = pair::create(
-            &engine.queues.rails[rail],
-            engine.queues.sizes.depth,
-            engine.inline,
-        )?;
+        let queues = &engine.queues;
+        let pair = pair::create(&queues.rails[rail], queues.sizes.depth, engine.inline)?;
         peer.queues[rail] = engine.queues.add(pair, rail, Some(link));
     }
     peer.route.offer_due = true;
@@ -93,73 +72,49 @@ fn prepare(engine: &mut Engine<Connection>, link: Link) -> Result<()> {
 }
 
 impl Connections {
-    pub fn new(
-        engine: &mut Engine<Connection>,
-        owner: &Identity,
-        settings: &Settings,
-    ) -> Result<Self> {
-        let depth = engine.queues.sizes.depth;
-        engine.inline = engine
-            .queues
-            .rails
-            .iter()
-            .try_fold(INLINE, |most, rail| pair::inline_limit(rail, depth, most))?;
+    pub fn new(engine: &mut Engine, owner: &Identity, settings: &Settings) -> Result<Self> {
+        let (mut rails, depth) = (engine.queues.rails.iter(), engine.queues.sizes.depth);
+        engine.inline = rails.try_fold(INLINE, |most, it| pair::inline_limit(it, depth, most))?;
         Ok(Self {
             side: Side::open(owner, settings)?,
-            tuning: Tuning::new(settings),
+            paths: PathSettings::new(settings),
             retiring: VecDeque::new(),
         })
     }
 
     #[cold]
-    fn start(&mut self, engine: &mut Engine<Connection>, link: Link) {
+    fn start(&mut self, engine: &mut Engine, link: Link) {
         match prepare(engine, link) {
             Ok(()) => _ = self.speak(engine, link),
             Err(cause) => engine.links.fail(link, cause),
         }
     }
 
-    fn accept_offer(&self, engine: &mut Engine<Connection>, link: Link, body: &[u8]) -> Result<()> {
+    fn accept_offer(&self, engine: &mut Engine, link: Link, body: &[u8]) -> Result<()> {
         let mut offer = Reader::new("offer of queue pairs", body);
-        let card = Card::read(&mut offer)?;
-        let rails = rails_to(engine, &card)?;
+        let theirs = LaneAddress::read(&mut offer)?;
+        let rails = rails_to(engine, &theirs)?;
         let Some(peer) = engine.links.get_mut(link) else {
             return Ok(());
         };
         if peer.route.connected || peer.queues[0] != Handle::NONE && peer.rails != rails {
-            return Err(error!(
-                Malformed,
-                "the peer's offer of queue pairs contradicts what it said before"
-            ));
+            let why = "the peer's offer of queue pairs contradicts what it said before";
+            return Err(error!(Malformed, "{why}"));
         }
-        peer.learn(&card, rails);
+        peer.learn(&theirs, rails);
         prepare(engine, link)?;
-        let Some(peer) = engine.links.get_mut(link) else {
-            return Ok(());
-        };
+        let peer = engine.peer(link);
         (peer.route.connected, peer.route.ready_due) = (true, true);
-        let (queues, first_packet, their_first) = (
-            peer.queues,
-            peer.route.first_packet,
-            offer.u32()? & NUMBER_MASK,
-        );
-        for queue in queues
-            .into_iter()
-            .filter_map(|queue| engine.queues.sends.get(queue))
-        {
-            let remote = End {
-                number: offer.u32()? & NUMBER_MASK,
-                first_packet: their_first,
+        let first_packets = (peer.route.first_packet, offer.u32()? & NUMBER_MASK);
+        for (handle, port) in peer.queues.into_iter().zip(&theirs.ports) {
+            let Some(queue) = engine.queue(handle) else {
+                continue;
             };
-            let ports = (
-                &*engine.queues.rails[queue.rail].port,
-                &card.ports[queue.rail],
-            );
-            pair::connect(&queue.pair, first_packet, ports, remote, &self.tuning)?;
-            engine.links.senders.insert(
-                Links::<Connection>::sender_of(queue.rail, queue.pair.number()),
-                link,
-            );
+            let ports = (&*engine.queues.rails[queue.rail].port, port);
+            let number = offer.u32()? & NUMBER_MASK;
+            pair::connect(&queue.pair, ports, number, first_packets, &self.paths)?;
+            let sender = sender_of(queue.rail, queue.pair.number());
+            engine.links.senders.insert(sender, link);
         }
         engine.links.schedule(link);
         Ok(())
@@ -169,14 +124,14 @@ impl Connections {
     #[cold]
     fn handle(
         &mut self,
-        engine: &mut Engine<Connection>,
+        engine: &mut Engine,
         link: Link,
         report: Report,
         sink: &mut dyn Sink,
     ) -> usize {
         match (report, engine.links.get_mut(link)) {
             (Report::Up(peer, channel), _) => {
-                engine.links.insert(link, Connection::default());
+                engine.links.add(link, None, Connection::default());
                 sink.up(link, peer, channel);
                 return 1;
             }
@@ -207,9 +162,9 @@ impl Transport for Connections {
         caps.latency_ns = 1000;
     }
 
-    fn address(&self, engine: &Engine<Connection>) -> Vec<u8> {
+    fn address(&self, engine: &Engine) -> Vec<u8> {
         let mut address = Vec::new();
-        engine.card().write(&mut address);
+        engine.address().write(&mut address);
         let side = self.side.lane.address();
         address.extend((side.len() as u32).to_le_bytes());
         address.extend(side);
@@ -218,39 +173,33 @@ impl Transport for Connections {
 
     fn connect(
         &mut self,
-        engine: &mut Engine<Connection>,
+        engine: &mut Engine,
         peer: &Identity,
         address: &[u8],
         channel: u32,
     ) -> Result<Link> {
         let mut address = Reader::new("rc_verbs address", address);
-        let card = Card::read(&mut address)?;
-        let rails = rails_to(engine, &card)?;
+        let theirs = LaneAddress::read(&mut address)?;
+        let rails = rails_to(engine, &theirs)?;
         let len = address.u32()? as usize;
         let link = self.side.lane.connect(peer, address.bytes(len)?, channel)?;
         if engine.links.get(link).is_none() {
-            let connection = Connection {
-                knows_rails: true,
-                ..Connection::default()
-            };
-            engine.links.insert(link, connection).learn(&card, rails);
+            let peer = engine.links.add(link, None, Connection::default());
+            peer.route.knows_rails = true;
+            peer.learn(&theirs, rails);
         }
         Ok(link)
     }
 
     #[inline(always)]
-    fn admit(
-        &mut self,
-        engine: &mut Engine<Connection>,
-        link: Link,
-        rail: usize,
-    ) -> Option<Handle> {
+    fn admit(&mut self, engine: &mut Engine, link: Link, rail: usize) -> Option<Grant> {
         let peer = engine.links.get(link)?;
         // A message from the peer may overtake its word that it is ready.
         if peer.route.connected && (peer.route.peer_ready || peer.heard) {
-            return Some(peer.queues[rail]);
+            let queue = peer.queues[rail];
+            return Some(Grant { link, rail, queue });
         }
-        // Without the peer's card we do not know how many pairs to make. Its offer is on its way.
+        // Without the peer's address we do not know how many pairs to make. Its offer is on its way.
         if peer.route.knows_rails {
             self.start(engine, link);
         }
@@ -258,16 +207,12 @@ impl Transport for Connections {
     }
 
     /// What the side channel has no room for waits for its report of room, not for the next turn.
-    fn speak(&mut self, engine: &mut Engine<Connection>, link: Link) -> bool {
+    fn speak(&mut self, engine: &mut Engine, link: Link) -> bool {
         if let Some(peer) = engine.links.get(link).filter(|peer| peer.route.offer_due) {
             let mut offer = Vec::new();
-            engine.card().write(&mut offer);
+            engine.address().write(&mut offer);
             offer.extend(peer.route.first_packet.to_le_bytes());
-            for queue in peer
-                .queues
-                .iter()
-                .filter_map(|&queue| engine.queues.sends.get(queue))
-            {
+            for queue in peer.queues.iter().filter_map(|&it| engine.queue(it)) {
                 offer.extend(queue.pair.number().to_le_bytes());
             }
             if !self.side.send(link, OFFER, &offer) {
@@ -282,7 +227,7 @@ impl Transport for Connections {
         true
     }
 
-    fn close(&mut self, engine: &mut Engine<Connection>, link: Link, farewell: Farewell) {
+    fn close(&mut self, engine: &mut Engine, link: Link, farewell: Farewell) {
         let Some(queues) = engine.links.get(link).map(|peer| peer.queues) else {
             return;
         };
@@ -294,24 +239,18 @@ impl Transport for Connections {
                 continue;
             };
             queue.link = None;
-            engine.links.senders.remove(&Links::<Connection>::sender_of(
-                queue.rail,
-                queue.pair.number(),
-            ));
+            let sender = sender_of(queue.rail, queue.pair.number());
+            engine.links.senders.remove(&sender);
             engine.queues.halt(handle);
             self.retiring.push_back((handle, Instant::now()));
         }
-        if engine
-            .links
-            .remove(link)
-            .is_some_and(|peer| !peer.route.side_down)
-        {
+        if (engine.links.remove(link)).is_some_and(|peer| !peer.route.side_down) {
             self.side.disconnect(link);
         }
     }
 
     #[inline]
-    fn poll(&mut self, engine: &mut Engine<Connection>, sink: &mut dyn Sink) -> usize {
+    fn poll(&mut self, engine: &mut Engine, sink: &mut dyn Sink) -> usize {
         self.side.poll();
         let mut reported = 0;
         // A link that has gone down is reported before the next report, which may reuse its index.
@@ -323,11 +262,11 @@ impl Transport for Connections {
         reported
     }
 
-    fn service(&mut self, engine: &mut Engine<Connection>, readable: bool) {
+    fn service(&mut self, engine: &mut Engine, readable: bool) {
         self.side.service(readable);
         // A pair that is destroyed while it fills a receive buffer takes that buffer with it.
         while let Some(&(handle, since)) = self.retiring.front()
-            && engine.queues.sends.get(handle).is_none_or(|queue| {
+            && engine.queue(handle).is_none_or(|queue| {
                 queue.pair.receives_ended() && queue.is_idle() || since.elapsed() >= RETIREMENT
             })
         {
@@ -341,11 +280,8 @@ impl Transport for Connections {
         self.side.lane.descriptor()
     }
 
-    fn arm(&mut self, _engine: &mut Engine<Connection>) -> Armed {
-        match (self.side.arm(), self.retiring.is_empty()) {
-            (Armed::Idle, false) => Armed::For(RETIREMENT),
-            (Armed::For(limit), false) => Armed::For(limit.min(RETIREMENT)),
-            (armed, _) => armed,
-        }
+    fn arm(&mut self, _engine: &mut Engine) -> Armed {
+        let retiring = self.retiring.front().map(|_| Instant::now() + RETIREMENT);
+        self.side.arm().and(Armed::until(retiring))
     }
 }

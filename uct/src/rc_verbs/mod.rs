@@ -8,46 +8,17 @@ mod pair;
 mod side;
 
 use crate::verbs::{Fabric, VerbsLane};
-use crate::{Device, Domain, Driver, Identity, Lane};
+use crate::{Driver, Identity};
 use connections::Connections;
 use std::sync::Arc;
-use ucs::{Result, Settings};
+use ucs::Settings;
 
-struct RcDriver {
-    fabric: Arc<Fabric>,
-    settings: Settings,
-}
-
-pub(crate) fn driver(fabric: Arc<Fabric>, settings: &Settings) -> Arc<dyn Driver> {
-    Arc::new(RcDriver {
-        fabric,
-        settings: settings.clone(),
-    })
-}
-
-impl Driver for RcDriver {
-    fn name(&self) -> &'static str {
-        "rc_verbs"
-    }
-
-    fn devices(&self) -> Vec<Device> {
-        self.fabric
-            .ports
-            .iter()
-            .map(|port| port.describe())
-            .collect()
-    }
-
-    fn open(&self, owner: &Identity) -> Result<Box<dyn Lane>> {
-        let make = |engine: &mut _| Connections::new(engine, owner, &self.settings);
-        Ok(Box::new(VerbsLane::open(
-            &self.fabric,
-            &self.settings,
-            make,
-        )?))
-    }
-
-    fn domain(&self) -> Option<Arc<dyn Domain>> {
-        Some(self.fabric.clone())
-    }
+pub(crate) fn driver(fabric: Arc<Fabric>, settings: Settings) -> Arc<dyn Driver> {
+    let devices = fabric.ports.iter().map(|port| port.describe()).collect();
+    let domain = fabric.clone();
+    let open = move |owner: &Identity| {
+        let make = |engine: &mut _| Connections::new(engine, owner, &settings);
+        VerbsLane::open(&fabric, &settings, make)
+    };
+    crate::driver::builtin("rc_verbs", devices, Some(domain), open)
 }

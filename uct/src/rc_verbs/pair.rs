@@ -1,16 +1,10 @@
 //! Makes, connects and posts to a reliable-connection queue pair.
 
+use super::connections::Connection;
 use crate::Atomic;
 use crate::verbs::sys::{self, Plain, ibv_qp_attr_mask as Mask, ibv_wr_opcode as Opcode};
-use crate::verbs::{Port, PortAddress, QueuePair, Rail, Tuning, Verb, Work, status};
+use crate::verbs::{PathSettings, Port, PortAddress, QueuePair, Rail, Route, Verb, Work, status};
 use ucs::{ErrorKind, Result};
-
-/// One end of a connection.
-#[derive(Clone, Copy)]
-pub(super) struct End {
-    pub number: u32,
-    pub first_packet: u32,
-}
 
 /// A queue pair in INIT that receives through the rail's shared queue.
 pub(super) fn create(rail: &Rail, depth: u32, inline: usize) -> Result<QueuePair> {
@@ -45,10 +39,10 @@ pub(super) fn inline_limit(rail: &Rail, depth: u32, wanted: usize) -> Result<usi
 /// Takes a queue pair from INIT to RTS, with what both ports can do.
 pub(super) fn connect(
     pair: &QueuePair,
-    first_packet: u32,
     (ours, theirs): (&Port, &PortAddress),
-    remote: End,
-    tuning: &Tuning,
+    their_number: u32,
+    (first_packet, their_first): (u32, u32),
+    paths: &PathSettings,
 ) -> Result<()> {
     let mask = Mask::IBV_QP_AV
         | Mask::IBV_QP_PATH_MTU
@@ -57,69 +51,61 @@ pub(super) fn connect(
         | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
         | Mask::IBV_QP_MIN_RNR_TIMER;
     pair.change(sys::ibv_qp_state::IBV_QPS_RTR, mask, |attributes| {
-        attributes.ah_attr = tuning.path(ours, theirs);
+        attributes.ah_attr = paths.path(ours, theirs);
         attributes.path_mtu = ours.address.mtu.min(theirs.mtu).into();
-        attributes.dest_qp_num = remote.number;
-        attributes.rq_psn = remote.first_packet;
+        attributes.dest_qp_num = their_number;
+        attributes.rq_psn = their_first;
         attributes.max_dest_rd_atomic = ours.address.read_depth;
-        attributes.min_rnr_timer = tuning.rnr_timer;
+        attributes.min_rnr_timer = paths.rnr_timer;
     })?;
-    tuning.start_sending(pair, first_packet, ours.read_depth(theirs.read_depth))
+    paths.start_sending(pair, first_packet, ours.read_depth(theirs.read_depth))
 }
 
-/// # Safety
-/// As [`Route::post`](crate::verbs::Route::post).
-#[inline(always)]
-pub(super) unsafe fn post(
-    pair: &QueuePair,
-    work: &Work<'_>,
-    id: u64,
-    signalled: bool,
-) -> std::io::Result<()> {
-    use sys::ibv_send_flags as Flags;
-    let (remote_addr, rkey) = (work.remote_address, work.remote_key);
-    let mut request = sys::ibv_send_wr::zeroed();
-    request.wr_id = id;
-    request.sg_list = work.pieces().as_ptr().cast_mut();
-    request.num_sge = work.pieces().len() as _;
-    request.send_flags = if signalled {
-        Flags::IBV_SEND_SIGNALED.0
-    } else {
-        0
-    } | if work.inline {
-        Flags::IBV_SEND_INLINE.0
-    } else {
-        0
-    };
-    request.wr.rdma = sys::rdma_t { remote_addr, rkey };
-    request.opcode = match work.verb {
-        Verb::Send => Opcode::IBV_WR_SEND,
-        Verb::Write => Opcode::IBV_WR_RDMA_WRITE,
-        Verb::WriteAndNotify(value) => {
-            request.imm_data_invalidated_rkey_union.imm_data = value.to_be();
-            Opcode::IBV_WR_RDMA_WRITE_WITH_IMM
-        }
-        Verb::Read => Opcode::IBV_WR_RDMA_READ,
-        Verb::Atomic(&Atomic::Add(compare_add)) => {
-            request.wr.atomic = sys::atomic_t {
-                remote_addr,
-                compare_add,
-                swap: 0,
-                rkey,
-            };
-            Opcode::IBV_WR_ATOMIC_FETCH_AND_ADD
-        }
-        Verb::Atomic(&Atomic::CompareSwap { compare, swap }) => {
-            request.wr.atomic = sys::atomic_t {
-                remote_addr,
-                compare_add: compare,
-                swap,
-                rkey,
-            };
-            Opcode::IBV_WR_ATOMIC_CMP_AND_SWP
-        }
-        Verb::Atomic(_) => return Err(std::io::ErrorKind::Unsupported.into()),
-    };
-    // SAFETY: the caller's promise. The library only reads the pieces.
-    status(unsafe { sys::ibv_post_send(pair.raw(), &mut request, &mut std::ptr::null_mut()) })
+impl Route for Connection {
+    const SHARED: bool = false;
+
+    #[inline(always)]
+    unsafe fn post(
+        &self,
+        pair: &QueuePair,
+        work: &Work<'_>,
+        id: u64,
+        signalled: bool,
+    ) -> std::io::Result<()> {
+        use sys::ibv_send_flags as Flags;
+        let (remote_addr, rkey) = (work.remote_address, work.remote_key);
+        let atomic = |compare_add, swap| sys::atomic_t {
+            remote_addr,
+            compare_add,
+            swap,
+            rkey,
+        };
+        let mut request = sys::ibv_send_wr::zeroed();
+        request.wr_id = id;
+        request.sg_list = work.pieces().as_ptr().cast_mut();
+        request.num_sge = work.pieces().len() as _;
+        request.send_flags = (u32::from(signalled) * Flags::IBV_SEND_SIGNALED.0)
+            | (u32::from(work.inline) * Flags::IBV_SEND_INLINE.0);
+        request.wr.rdma = sys::rdma_t { remote_addr, rkey };
+        request.opcode = match work.verb {
+            Verb::Send => Opcode::IBV_WR_SEND,
+            Verb::Write => Opcode::IBV_WR_RDMA_WRITE,
+            Verb::WriteAndNotify(value) => {
+                request.imm_data_invalidated_rkey_union.imm_data = value.to_be();
+                Opcode::IBV_WR_RDMA_WRITE_WITH_IMM
+            }
+            Verb::Read => Opcode::IBV_WR_RDMA_READ,
+            Verb::Atomic(&Atomic::Add(compare_add)) => {
+                request.wr.atomic = atomic(compare_add, 0);
+                Opcode::IBV_WR_ATOMIC_FETCH_AND_ADD
+            }
+            Verb::Atomic(&Atomic::CompareSwap { compare, swap }) => {
+                request.wr.atomic = atomic(compare, swap);
+                Opcode::IBV_WR_ATOMIC_CMP_AND_SWP
+            }
+            Verb::Atomic(_) => return Err(std::io::ErrorKind::Unsupported.into()),
+        };
+        // SAFETY: the caller vouches for the pair and the pieces, which the library only reads.
+        status(unsafe { sys::ibv_post_send(pair.raw(), &mut request, &mut std::ptr::null_mut()) })
+    }
 }

@@ -11,28 +11,37 @@ use crate::room::RoomReports;
 use crate::{Armed, Link, Sent, Sink};
 use std::collections::VecDeque;
 use std::time::Instant;
+use ucs::Error;
 
 /// The most rings that a poll looks at.
 pub const WATCHED: usize = 4;
 
 /// What an operation found no room in.
-#[derive(Clone, Copy)]
 pub enum Lack {
     /// The ring, of whose frames this many were consumed.
     Ring(u32),
     Socket,
     /// Something whose end no event announces.
     Unannounced,
+    /// Nothing will make room: the link has failed.
+    Failure(Error),
+}
+
+impl From<Error> for Lack {
+    fn from(cause: Error) -> Self {
+        Self::Failure(cause)
+    }
 }
 
 pub struct Blocked {
     reports: RoomReports,
     /// The full rings that are not parked, oldest first.
-    watched: VecDeque<u32>,
+    watched: VecDeque<Link>,
     /// Rings that were parked, and when their receivers are sure to know it.
-    in_grace: VecDeque<(Instant, u32)>,
+    in_grace: VecDeque<(Instant, Link)>,
     /// The links to report on the timer.
     timed: LinkSet,
+    next_tick: Instant,
     /// Whether a caller may retry for an unannounced lack, and must not sleep long.
     retries_blindly: bool,
 }
@@ -44,22 +53,25 @@ impl Blocked {
             watched: VecDeque::with_capacity(WATCHED + 1),
             in_grace: VecDeque::with_capacity(WATCHED),
             timed: link_set(),
+            next_tick: Instant::now(),
             retries_blindly: false,
         }
     }
 
     /// Notes why an operation gets the answer that this returns.
     #[cold]
-    pub fn refuse(&mut self, links: &mut Links, link: u32, lack: Lack) -> Sent {
-        let Some(connection) = links.get(link) else {
+    pub fn refuse(&mut self, links: &mut Links, link: Link, lack: Lack) -> Sent {
+        let Some(connection) = links.get_mut(link) else {
             return Sent::Invalid;
         };
         match lack {
+            Lack::Failure(cause) => links.end(link, cause),
             // Room for an earlier operation counts from where that one was refused.
             Lack::Ring(_) if connection.wants.ring.is_some() => {}
             Lack::Ring(seen) => {
                 connection.wants.ring = Some(seen);
                 self.watched.push_back(link);
+                links.chores = true;
                 self.park_all_but(WATCHED, links);
             }
             Lack::Socket if matches!(connection.state, State::Open) => {
@@ -69,7 +81,7 @@ impl Blocked {
                 }
             }
             _ => {
-                self.timed.insert(Link(link));
+                self.timed.insert(link);
                 self.retries_blindly = true;
             }
         }
@@ -78,7 +90,7 @@ impl Blocked {
 
     /// As [`Lane::await_room`](crate::Lane::await_room).
     pub fn await_room(&mut self, links: &mut Links, link: Link) -> bool {
-        let known = (links.get(link.0)).is_some_and(|it| !matches!(it.state, State::Lingering));
+        let known = links.get(link).is_some_and(|it| !it.is_lingering());
         if known {
             self.reports.promise(link);
         }
@@ -97,27 +109,29 @@ impl Blocked {
     }
 
     /// Finds out whether a link has gained the room that it lacked.
-    pub fn look(&mut self, connection: &mut Connection) {
-        let (wants, link) = (&mut connection.wants, connection.end.link);
+    pub fn look_at(&mut self, links: &mut Links, link: Link) {
+        let Some(connection) = links.get_mut(link) else {
+            return;
+        };
+        let wants = &mut connection.wants;
         if let Some(ring) = &mut connection.tx
             && wants.ring.take_if(|seen| ring.has_moved(*seen)).is_some()
         {
             ring.stop_awaiting_room();
             self.watched.retain(|&other| other != link);
-            self.reports.gain(Link(link));
+            self.reports.gain(link);
         }
         if wants.socket && connection.main.as_ref().is_some_and(|it| it.is_writable()) {
             wants.socket = false;
-            self.reports.gain(Link(link));
+            self.reports.gain(link);
         }
+        links.chores |= self.reports.any_due();
     }
 
     /// Looks at the rings that are not parked, and returns how many links it reported.
     pub fn poll(&mut self, links: &mut Links, sink: &mut dyn Sink) -> usize {
         for position in (0..self.watched.len()).rev() {
-            if let Some(connection) = links.get(self.watched[position]) {
-                self.look(connection);
-            }
+            self.look_at(links, self.watched[position]);
         }
         self.reports.deliver(sink)
     }
@@ -126,29 +140,28 @@ impl Blocked {
         while self.watched.len() > kept
             && let Some(link) = self.watched.pop_front()
         {
-            if let Some(connection) = links.get(link)
+            if let Some(connection) = links.get_mut(link)
                 && let (Some(ring), Some(seen)) = (&mut connection.tx, connection.wants.ring)
             {
                 match ring.await_room(seen) {
-                    true => self.look(connection),
+                    true => self.look_at(links, link),
                     false => self.in_grace.push_back((Instant::now() + GRACE, link)),
                 }
             }
         }
     }
 
-    /// Looks once more at the rings whose receivers may have just missed that they were parked.
-    pub fn end_grace(&mut self, links: &mut Links, now: Instant) {
+    /// Does what is due at `now`.
+    pub fn tick(&mut self, links: &mut Links, now: Instant) {
+        // Receivers may have just missed that these rings were parked.
         while let Some(&(_, link)) = self.in_grace.front().filter(|first| first.0 <= now) {
             self.in_grace.pop_front();
-            if let Some(connection) = links.get(link) {
-                self.look(connection);
-            }
+            self.look_at(links, link);
         }
-    }
-
-    /// What is due every few milliseconds.
-    pub fn tick(&mut self, links: &mut Links) {
+        if now < self.next_tick {
+            return;
+        }
+        self.next_tick = now + RETRY / 2;
         self.park_all_but(0, links);
         while let Some(link) = self.timed.pop() {
             if self.reports.is_promised(link) {
@@ -172,7 +185,7 @@ impl Blocked {
     /// Says nothing more of a link that has ended.
     pub fn forget(&mut self, connection: &mut Connection) {
         connection.wants = Default::default();
-        self.watched.retain(|&link| link != connection.end.link);
-        self.reports.forget(Link(connection.end.link));
+        self.watched.retain(|&link| link != connection.link());
+        self.reports.forget(connection.link());
     }
 }

@@ -1,9 +1,9 @@
 //! Entry points for fuzzing what a peer can write. They panic only on a fault of ours.
 
-use super::lobby::check_hello;
+use super::listener::check_hello;
 use super::message::Message;
 use super::pool::{CHUNK, CHUNKS, PoolArea};
-use super::ring::{RING_SIZE, Receiver, RingArea, SLOTS, Sender, Step};
+use super::ring::{RING_SIZE, Receiver, RingArea, SLOTS, Sender};
 use crate::{Header, Host, Identity, Secret, WorkerId};
 use ucs::memory::SharedFile;
 use ucs::{Result, View};
@@ -15,7 +15,7 @@ pub fn fuzz_ring(bytes: &[u8]) {
 
 fn use_ring(bytes: &[u8]) -> Result<()> {
     let file = SharedFile::create(c"fuzz", CHUNKS * CHUNK)?;
-    let (ring, pool) = (|| RingArea::map(&file), Some(PoolArea::map(&file)?));
+    let (ring, pool) = (|| RingArea::map(&file), PoolArea::map(&file)?);
     ring()?.write(0, RING_SIZE).copy_from(bytes.into());
     let _ = Receiver::new(ring()?);
     // This repairs the signature, so that any input gets further.
@@ -27,9 +27,7 @@ fn use_ring(bytes: &[u8]) -> Result<()> {
             assert!(usize::from(header.count) <= Header::MAX_WORDS && body.to_vec().len() <= CHUNK);
             true
         };
-        if receiver.check().is_err()
-            || !matches!(receiver.step(&pool, deliver), Step::Delivered | Step::Wake)
-        {
+        if receiver.check().is_err() || !receiver.step(|| Some(&pool), deliver).has_delivered() {
             break;
         }
     }
@@ -58,6 +56,6 @@ pub fn fuzz_shm_hello(bytes: &[u8]) {
         },
     };
     if let Ok(hello) = check_hello(message, &owner) {
-        assert!(hello.to == owner.id && hello.secret == owner.secret);
+        assert!(hello.to == owner.id.0 && hello.secret == owner.secret.0);
     }
 }

@@ -4,20 +4,20 @@ use super::bell::{BellArea, Button};
 use super::distance::Distance;
 use super::message::{End, Hello, Message};
 use super::pool::{Loans, PoolArea};
-use super::ring::{Receiver, Sender};
+use super::ring::Sender;
 use super::socket::{Attachment, Next, Socket};
-use crate::WorkerId;
-use std::collections::HashMap;
+use crate::links::{Key, LinkSet, LinkTable};
+use crate::{Link, Sent};
+use std::ops::{Deref, DerefMut};
 use std::time::Instant;
 use ucs::event::Interest;
 use ucs::{Error, Result};
 
-/// A peer and a channel.
-pub type Key = (WorkerId, u32);
-
+#[derive(Default)]
 pub enum State {
     /// The peer's backlog was full: the name of its listener, and what to say to it.
     Dialling(u64, Hello),
+    #[default]
     Open,
     /// A message cannot be taken for lack of descriptors or memory: since when, and why.
     Stalled(Instant, Error),
@@ -28,11 +28,12 @@ pub enum State {
 }
 
 /// How far two dials that crossed have come. The one by the worker with the lower id survives.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Crossing {
-    /// We dialled, and have seen no dial from the peer's end.
-    Possible,
+    /// We dialled this peer and channel, and have seen no dial from there.
+    Possible(Key),
     /// There was none, or our dial survives and `spare` holds what the peer sent before it knew.
+    #[default]
     Settled,
     /// The peer's dial survives. `spare` is ours, kept until the peer has read it.
     Lost,
@@ -46,22 +47,10 @@ pub struct Wants {
     pub socket: bool,
 }
 
-/// How the incoming ring is looked after.
 #[derive(Default)]
-pub struct Attention {
-    /// Whether it is in the polled set.
-    pub listed: bool,
-    /// If the sender announces its frames, from when on it is sure to.
-    pub announced: Option<Instant>,
-    /// How many frames had been consumed at the last review.
-    pub consumed: u32,
-}
-
 pub struct Connection {
     pub tx: Option<Sender>,
-    pub rx: Option<Receiver>,
     pub state: State,
-    pub key: Key,
     pub end: End,
     /// The serial of the peer's end.
     pub peer_serial: Option<u64>,
@@ -77,29 +66,29 @@ pub struct Connection {
     pub distance: Distance,
     pub has_our_pool: bool,
     pub wants: Wants,
-    pub attention: Attention,
 }
 
 impl Connection {
-    pub fn new(key: Key, end: End) -> Self {
-        Self {
-            tx: None,
-            rx: None,
-            state: State::Open,
-            key,
-            end,
-            peer_serial: None,
-            main: None,
-            spare: None,
-            crossing: Crossing::Settled,
-            welcomed: false,
-            button: None,
-            peer_pool: None,
-            loans: Loans::new(),
-            distance: Distance::default(),
-            has_our_pool: false,
-            wants: Wants::default(),
-            attention: Attention::default(),
+    pub fn link(&self) -> Link {
+        Link(self.end.link)
+    }
+
+    pub fn is_lingering(&self) -> bool {
+        matches!(self.state, State::Lingering)
+    }
+
+    /// Whether it takes frames and reads its sockets.
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        matches!(self.state, State::Open | State::Stalled(..))
+    }
+
+    /// Marks it for [`Links::update`] to have reported down. The first cause counts.
+    #[cold]
+    pub fn end(&mut self, cause: Error) {
+        if !matches!(self.state, State::Ending(_) | State::Lingering) {
+            self.state = State::Ending(cause);
+            self.tx.iter_mut().for_each(Sender::forget_room);
         }
     }
 
@@ -128,7 +117,7 @@ impl Connection {
     }
 
     /// Tells the peer that a ring which it may not be looking at has a frame, or has room.
-    pub fn announce(&mut self) -> Result<()> {
+    fn announce(&mut self) -> Result<()> {
         // The peer answered our dial before it took our ring, but we may not have looked yet.
         if self.button.is_none()
             && !self.welcomed
@@ -147,67 +136,76 @@ impl Connection {
     }
 }
 
-/// Connections by number and by peer.
+/// The table of connections, and which of them need more than a look at their ring.
 #[derive(Default)]
 pub struct Links {
-    slots: Vec<Option<Connection>>,
-    free: Vec<u32>,
-    by_key: HashMap<Key, u32>,
+    table: LinkTable<Connection>,
     made: u64,
+    /// Those that are about to be reported down.
+    pub ending: LinkSet,
+    /// Those whose next frame lies in a pool that is still in their socket.
+    pub lacking_pool: LinkSet,
+    /// Set by whoever leaves the next poll such work, or room to look for or to report.
+    pub chores: bool,
 }
 
 impl Links {
-    #[inline(always)]
-    pub fn get(&mut self, link: u32) -> Option<&mut Connection> {
-        self.slots.get_mut(link as usize)?.as_mut()
-    }
-
-    /// Whether a frame waits in the link's ring.
-    #[inline(always)]
-    pub fn has_frame(&mut self, link: u32) -> bool {
-        matches!(self.get(link), Some(Connection { rx: Some(ring), .. }) if ring.is_ready())
-    }
-
-    pub fn find(&self, key: Key) -> Option<u32> {
-        self.by_key.get(&key).copied()
-    }
-
-    /// One more than the highest number in use, at least.
-    pub fn bound(&self) -> u32 {
-        self.slots.len() as u32
-    }
-
-    pub fn iter(&mut self) -> impl Iterator<Item = &mut Connection> {
-        self.slots.iter_mut().flatten()
-    }
-
-    /// Adds a connection that has no socket yet, and returns its number.
-    pub fn insert(&mut self, key: Key) -> u32 {
-        let link = self.free.pop().unwrap_or_else(|| {
-            self.slots.push(None);
-            self.bound() - 1
-        });
+    /// Adds a connection that has no socket yet.
+    pub fn add(&mut self, key: Key) -> Link {
+        let link = self.vacant();
         self.made += 1;
-        self.by_key.insert(key, link);
-        self.slots[link as usize] = Some(Connection::new(
-            key,
-            End {
-                serial: self.made,
-                link,
-            },
-        ));
+        let (serial, connection) = (self.made, self.insert(link, Some(key), Default::default()));
+        connection.end = End {
+            serial,
+            link: link.0,
+        };
         link
     }
 
-    /// Lets a new connection have this key.
-    pub fn release_key(&mut self, key: Key) {
-        self.by_key.remove(&key);
+    pub fn state(&self, link: Link) -> Option<&State> {
+        Some(&self.get(link)?.state)
     }
 
-    /// Frees the number of a connection whose key has been released.
-    pub fn remove(&mut self, link: u32) -> Option<Connection> {
-        let connection = self.slots.get_mut(link as usize)?.take()?;
-        self.free.push(link);
-        Some(connection)
+    /// Acts on a connection. If that ends it, the next poll or service reports it down.
+    pub fn update<T>(
+        &mut self,
+        link: Link,
+        action: impl FnOnce(&mut Connection) -> T,
+    ) -> Option<T> {
+        let connection = self.table.get_mut(link)?;
+        let outcome = action(connection);
+        if matches!(connection.state, State::Ending(_)) {
+            self.ending.insert(link);
+            self.chores = true;
+        }
+        Some(outcome)
+    }
+
+    #[cold]
+    pub fn end(&mut self, link: Link, cause: Error) {
+        self.update(link, |connection| connection.end(cause));
+    }
+
+    /// Tells the peer of a frame that has been sent, or of room.
+    #[cold]
+    pub fn announce(&mut self, link: Link) -> Sent {
+        self.update(link, |it| it.announce().map_err(|cause| it.end(cause)));
+        Sent::Done
+    }
+}
+
+impl Deref for Links {
+    type Target = LinkTable<Connection>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.table
+    }
+}
+
+impl DerefMut for Links {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.table
     }
 }

@@ -1,12 +1,14 @@
-//! What travels over a link's socket, one message to a packet.
+//! What travels over a link's socket, one message to a packet, in the byte order of the host.
 //!
 //! Every version starts a message with the same four bytes and then its version number, so that a
 //! peer of another version can be told from a stranger.
 
-use crate::{Secret, WorkerId};
+use crate::WorkerId;
+use crate::links::Key;
 use smallvec::SmallVec;
 use ucs::codec::{Reader, WIRE_VERSION, check_version};
 use ucs::{ErrorKind, Result, error};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const MAGIC: [u8; 4] = *b"rucx";
 /// Longer messages are cut to this.
@@ -21,7 +23,8 @@ const KINDS: [ErrorKind; 5] = [
 ];
 
 /// One worker's end of a link.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
 pub struct End {
     /// Greater for each end that the worker makes. It tells a crossing dial from a later one.
     pub serial: u64,
@@ -30,13 +33,21 @@ pub struct End {
 }
 
 /// A dialler's first message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
 pub struct Hello {
-    pub from: WorkerId,
-    pub to: WorkerId,
-    pub secret: Secret,
+    pub from: u64,
+    pub to: u64,
+    pub secret: [u8; 16],
     pub channel: u32,
     pub end: End,
+}
+
+impl Hello {
+    /// The acceptor's key for the link.
+    pub fn key(&self) -> Key {
+        (WorkerId(self.from), self.channel)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,35 +70,20 @@ pub enum Message {
 
 impl Message {
     pub fn encode(&self) -> SmallVec<[u8; 64]> {
-        let mut out = SmallVec::from_slice(&MAGIC);
-        out.push(WIRE_VERSION);
-        let mut put = |parts: &[&[u8]]| parts.iter().for_each(|part| out.extend_from_slice(part));
-        match self {
-            Self::Hello(Hello {
-                from,
-                to,
-                secret,
-                channel,
-                end,
-            }) => {
-                put(&[b"H", &from.0.to_le_bytes(), &to.0.to_le_bytes(), &secret.0]);
-                put(&[
-                    &channel.to_le_bytes(),
-                    &end.serial.to_le_bytes(),
-                    &end.link.to_le_bytes(),
-                ]);
-            }
-            Self::Welcome(end) => put(&[b"W", &end.serial.to_le_bytes(), &end.link.to_le_bytes()]),
-            Self::Ring => put(&[b"R"]),
-            Self::Pool => put(&[b"P"]),
-            Self::File(name) => put(&[b"F", &name.to_le_bytes()]),
-            Self::Wake => put(&[b"!"]),
+        let (tag, first, rest): (_, &[u8], &[u8]) = match self {
+            Self::Hello(hello) => (b'H', hello.as_bytes(), &[]),
+            Self::Welcome(end) => (b'W', end.as_bytes(), &[]),
+            Self::Ring => (b'R', &[], &[]),
+            Self::Pool => (b'P', &[], &[]),
+            Self::File(name) => (b'F', name.as_bytes(), &[]),
+            Self::Wake => (b'!', &[], &[]),
             Self::Refusal(kind, why) => {
                 let kind = KINDS.iter().position(|known| known == kind).unwrap_or(0);
-                put(&[b"X", &[kind as u8], why.as_bytes()]);
+                (b'X', &[kind as u8], why.as_bytes())
             }
-        }
-        out
+        };
+        let parts = [&MAGIC[..], &[WIRE_VERSION, tag], first, rest];
+        parts.into_iter().flatten().copied().collect()
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
@@ -96,24 +92,13 @@ impl Message {
             return Err(error!(Malformed, "the other side does not speak rucx"));
         }
         check_version("peer", from.u8()?)?;
-        let end = |from: &mut Reader<'_>| -> Result<End> {
-            Ok(End {
-                serial: from.u64()?,
-                link: from.u32()?,
-            })
-        };
+        let bad = |what| error!(Malformed, "the peer sent a control message {what}");
         let message = match from.u8()? {
-            b'H' => Self::Hello(Hello {
-                from: WorkerId(from.u64()?),
-                to: WorkerId(from.u64()?),
-                secret: Secret(from.array()?),
-                channel: from.u32()?,
-                end: end(&mut from)?,
-            }),
-            b'W' => Self::Welcome(end(&mut from)?),
+            b'H' => Self::Hello(from.layout()?),
+            b'W' => Self::Welcome(from.layout()?),
             b'R' => Self::Ring,
             b'P' => Self::Pool,
-            b'F' => Self::File(from.u64()?),
+            b'F' => Self::File(from.layout()?),
             b'!' => Self::Wake,
             b'X' => {
                 let kind = *KINDS.get(usize::from(from.u8()?)).unwrap_or(&KINDS[0]);
@@ -121,19 +106,11 @@ impl Message {
                 let why = String::from_utf8_lossy(from.rest()).replace(char::is_control, " ");
                 return Ok(Self::Refusal(kind, why));
             }
-            other => {
-                return Err(error!(
-                    Malformed,
-                    "the peer sent a control message of unknown type {other}"
-                ));
-            }
+            _ => return Err(bad("of unknown type")),
         };
-        if !from.rest().is_empty() {
-            return Err(error!(
-                Malformed,
-                "the peer sent a control message that is too long"
-            ));
+        match from.rest() {
+            [] => Ok(message),
+            _ => Err(bad("that is too long")),
         }
-        Ok(message)
     }
 }

@@ -7,32 +7,37 @@
 //! Whatever a peer writes to shared memory or to the socket ends at most its own link. A peer that
 //! knows the secret is trusted in two ways: it can read and write the [`pool`] that carries large
 //! frames to other peers, and it can delay their frames by clearing the [`bell`].
+//!
+//! [`lane`] implements the contract. [`setup`] opens links and reads their sockets, and [`traffic`]
+//! moves their frames through [`outbound`] and [`inbound`].
 
 #[cfg_attr(all(test, loom), path = "tests/area.rs")]
 mod area;
 mod bell;
 mod blocked;
-mod control;
 mod distance;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod inbound;
 mod lane;
 mod link;
-mod lobby;
+mod listener;
 mod message;
-mod polled;
+mod outbound;
 mod pool;
+mod prefetch;
 mod process;
 mod ring;
-mod send;
+mod setup;
 mod socket;
 #[cfg(test)]
-pub(crate) mod tests;
-mod warm;
+mod tests;
+mod traffic;
 
-use crate::{Device, Driver, Identity, Lane};
+use crate::{Device, Driver, Identity};
+use std::sync::Arc;
 use std::time::Duration;
-use ucs::{Result, Settings};
+use ucs::Settings;
 
 /// How long a store may stay unseen by another CPU. Real ones take under a microsecond, and a
 /// thread that loses its CPU has its stores completed first.
@@ -40,21 +45,9 @@ const GRACE: Duration = Duration::from_millis(1);
 /// How soon to try again when no event will announce that it is worth it.
 const RETRY: Duration = Duration::from_millis(10);
 /// How long a lack of descriptors or memory may hold a peer up before that peer gets an error.
-const PATIENCE: Duration = Duration::from_secs(2);
+const STALL_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Opens `shm` lanes.
-pub(crate) struct ShmDriver(pub Settings);
-
-impl Driver for ShmDriver {
-    fn name(&self) -> &'static str {
-        "shm"
-    }
-
-    fn devices(&self) -> Vec<Device> {
-        vec![Device::new("memory", Vec::new())]
-    }
-
-    fn open(&self, owner: &Identity) -> Result<Box<dyn Lane>> {
-        Ok(Box::new(lane::Shm::open(owner, &self.0)?))
-    }
+pub(crate) fn driver(settings: Settings) -> Arc<dyn Driver> {
+    let open = move |owner: &Identity| lane::Shm::open(owner, &settings);
+    crate::driver::builtin("shm", vec![Device::new("memory", Vec::new())], None, open)
 }

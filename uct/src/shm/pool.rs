@@ -5,6 +5,7 @@
 use super::area::Area;
 use super::distance::Distance;
 use super::ring::{Sender, claim_lines};
+use crate::Link;
 use static_assertions::const_assert;
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -17,6 +18,8 @@ pub const CHUNK: usize = 32 << 10;
 pub const CHUNKS: usize = 128;
 /// The most chunks that one link holds, so that a stopped peer leaves enough for the others.
 pub const SHARE: usize = 32;
+/// Asking the receiver how far it is costs a cache miss, so it is done once for so many chunks.
+pub const COLLECT_EVERY: usize = 8;
 const_assert!(CHUNKS <= 1 << u8::BITS && SHARE * CHUNK == 1 << 20);
 
 pub type PoolArea = Area<{ CHUNKS * CHUNK }>;
@@ -24,7 +27,7 @@ pub type PoolArea = Area<{ CHUNKS * CHUNK }>;
 /// The chunks that one link holds, oldest first, each with the number of frames sent before it.
 pub type Loans = VecDeque<(u32, u8)>;
 
-pub struct Pool {
+pub struct ChunkPool {
     /// Kept for peers yet to come.
     pub file: SharedFile,
     area: PoolArea,
@@ -33,10 +36,10 @@ pub struct Pool {
     /// except on a CPU that is faster with a queue.
     free: VecDeque<u8>,
     /// The link that each chunk was last lent to.
-    pub borrowers: [u32; CHUNKS],
+    pub borrowers: [Link; CHUNKS],
 }
 
-impl Pool {
+impl ChunkPool {
     pub fn new(tricks: Tricks) -> Result<Self> {
         let file = SharedFile::create(c"rucx-pool", CHUNKS * CHUNK)?;
         Ok(Self {
@@ -44,7 +47,7 @@ impl Pool {
             file,
             tricks,
             free: (0..CHUNKS).rev().map(|chunk| chunk as u8).collect(),
-            borrowers: [0; CHUNKS],
+            borrowers: [Link(0); CHUNKS],
         })
     }
 
@@ -53,7 +56,7 @@ impl Pool {
     }
 
     /// Copies `body` into a free chunk, which is lent to `link`.
-    pub fn lend(&mut self, link: u32, distance: &mut Distance, body: View<'_>) -> Option<u8> {
+    pub fn lend(&mut self, link: Link, distance: &mut Distance, body: View<'_>) -> Option<u8> {
         let chunk = self.free.pop_back()?;
         self.borrowers[usize::from(chunk)] = link;
         let to = self.area.write(usize::from(chunk) * CHUNK, CHUNK);

@@ -5,7 +5,6 @@
 
 use super::message::{MAX_LEN, Message};
 use super::process::Process;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -14,29 +13,40 @@ use rustix::net::{
 };
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
+use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Duration;
-use ucs::event::{EventSet, Interest, wait_readable};
+use ucs::event::{EventSet, Signal, Watched, failed};
 use ucs::memory::SharedFile;
 use ucs::{Error, ErrorKind, Result, error};
 
 pub const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-
-/// For `map_err`.
-pub fn failed(action: &'static str) -> impl Fn(Errno) -> Error {
-    move |cause| Error::os(action, cause.into())
-}
 
 /// A new socket, and the address of the listener called `name`. The address is abstract, so
 /// nothing is left behind, and it has a fixed prefix, so no other service can be dialled.
 pub fn unconnected(name: u64) -> Result<(OwnedFd, SocketAddrUnix)> {
     let address = SocketAddrUnix::new_abstract_name(format!("rucx-shm-{name:016x}").as_bytes());
     let fd = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None);
-    Ok((
-        fd.map_err(failed("open a socket"))?,
-        address.map_err(failed("name a socket"))?,
-    ))
+    let fd = fd.map_err(failed("open a socket"))?;
+    Ok((fd, address.map_err(failed("name a socket"))?))
+}
+
+/// A descriptor to give up for a moment when the process has no other.
+pub struct Reserve(Option<Signal>);
+
+impl Reserve {
+    pub fn new() -> Result<Self> {
+        Ok(Self(Some(Signal::new()?)))
+    }
+
+    /// Frees it, and says whether it was held.
+    pub fn release(&mut self) -> bool {
+        self.0.take().is_some()
+    }
+
+    pub fn restore(&mut self) {
+        self.0 = self.0.take().or_else(|| Signal::new().ok());
+    }
 }
 
 /// What became of a message.
@@ -71,7 +81,7 @@ impl Attachment {
         match self {
             Self::None => Err(error!(
                 Malformed,
-                "the peer sent no descriptor where one was due"
+                "the peer sent no descriptor, but one was due"
             )),
             Self::Withheld => Err(failed("receive shared memory")(Errno::MFILE)),
             Self::File(fd) => SharedFile::adopt(fd),
@@ -81,21 +91,15 @@ impl Attachment {
 
 /// A connected socket. Dropping it ends the connection, even if a forked child has a copy.
 pub struct Socket {
-    fd: OwnedFd,
-    events: Arc<EventSet>,
-    watched: Option<(Interest, u64)>,
+    fd: Watched<OwnedFd>,
     /// The process at the other end, if the kernel lets us watch it.
     pub process: Option<Arc<Process>>,
 }
 
 impl Socket {
     pub fn new(fd: OwnedFd, events: &Arc<EventSet>) -> Self {
-        Self {
-            fd,
-            events: events.clone(),
-            watched: None,
-            process: None,
-        }
+        let (fd, process) = (Watched::new(fd, events), None);
+        Self { fd, process }
     }
 
     /// Connects to the listener called `name`, unless its backlog is full.
@@ -115,43 +119,14 @@ impl Socket {
     /// Two sockets that are connected to each other.
     pub fn pair(events: &Arc<EventSet>) -> Result<[Self; 2]> {
         let fds = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None);
-        Ok(<[OwnedFd; 2]>::from(fds.map_err(failed("open a socket"))?)
-            .map(|fd| Self::new(fd, events)))
-    }
-
-    pub fn watch(&mut self, interest: Interest, token: u64) -> Result<()> {
-        match self.watched {
-            None => self.events.add(self.fd.as_fd(), interest, token)?,
-            Some(old) if old != (interest, token) => {
-                self.events.modify(self.fd.as_fd(), interest, token)?
-            }
-            Some(_) => {}
-        }
-        self.watched = Some((interest, token));
-        Ok(())
-    }
-
-    pub fn unwatch(&mut self) {
-        if self.watched.take().is_some() {
-            self.events.remove(self.fd.as_fd());
-        }
+        let (one, other) = fds.map_err(failed("open a socket"))?;
+        Ok([one, other].map(|fd| Self::new(fd, events)))
     }
 
     /// Ends one direction. What was sent before can still be read.
     pub fn shut(&self, how: Shutdown) {
         // It cannot fail on a Unix socket.
-        let _ = net::shutdown(&self.fd, how);
-    }
-
-    pub fn is_readable(&self) -> bool {
-        wait_readable(self.fd.as_fd(), Some(Duration::ZERO))
-    }
-
-    pub fn is_writable(&self) -> bool {
-        poll(
-            &mut [PollFd::new(&self.fd, PollFlags::OUT)],
-            Some(&Timespec::default()),
-        ) == Ok(1)
+        let _ = net::shutdown(self, how);
     }
 
     pub fn send(&self, message: &Message, file: Option<&SharedFile>) -> Result<Passed> {
@@ -161,12 +136,9 @@ impl Socket {
         if fd.is_some() {
             control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
         }
-        match net::sendmsg(
-            &self.fd,
-            &[IoSlice::new(&message.encode())],
-            &mut control,
-            SendFlags::NOSIGNAL,
-        ) {
+        let bytes = message.encode();
+        let parts = [IoSlice::new(&bytes)];
+        match net::sendmsg(self, &parts, &mut control, SendFlags::NOSIGNAL) {
             Ok(_) => Ok(Passed::Yes),
             Err(Errno::AGAIN) => Ok(Passed::Full),
             Err(Errno::TOOMANYREFS) => Ok(Passed::Crowded),
@@ -194,15 +166,8 @@ impl Socket {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
-        let got = past_reset(|| {
-            net::recvmsg(
-                &self.fd,
-                &mut [IoSliceMut::new(&mut bytes)],
-                &mut control,
-                flags,
-            )
-        });
-        let got = match got {
+        let mut parts = [IoSliceMut::new(&mut bytes)];
+        let got = match past_reset(|| net::recvmsg(self, &mut parts, &mut control, flags)) {
             Ok(got) if got.bytes == 0 => return Ok(Next::End),
             Ok(got) => got,
             Err(Errno::AGAIN) => return Ok(Next::Nothing),
@@ -217,15 +182,12 @@ impl Socket {
                 fds.for_each(|fd| attachment = Attachment::File(fd));
             }
         }
-        Ok(Next::Message(
-            Message::parse(&bytes[..got.bytes])?,
-            attachment,
-        ))
+        Message::parse(&bytes[..got.bytes]).map(|message| Next::Message(message, attachment))
     }
 
     /// Throws the next packet away. Says whether there was one, or `None` at the end.
     pub fn consume(&self) -> Option<bool> {
-        match past_reset(|| net::recv(&self.fd, &mut [0u8; 1], RecvFlags::empty())) {
+        match past_reset(|| net::recv(self, &mut [0u8; 1], RecvFlags::empty())) {
             Ok((1.., _)) => Some(true),
             Err(Errno::AGAIN) => Some(false),
             _ => None,
@@ -235,8 +197,7 @@ impl Socket {
     /// The peer's process and user, as numbered in our namespaces.
     pub fn credentials(&self) -> Result<libc::ucred> {
         // SAFETY: this option yields a `ucred`, for which any bytes are valid.
-        unsafe { self.option(libc::SO_PEERCRED) }
-            .map_err(|cause| Error::os("identify the peer", cause))
+        unsafe { self.option(libc::SO_PEERCRED) }.map_err(failed("identify the peer"))
     }
 
     /// A socket-level option.
@@ -244,19 +205,11 @@ impl Socket {
     /// # Safety
     /// Zeroes, and whatever the kernel writes for this option, are valid for `T`.
     pub unsafe fn option<T>(&self, name: libc::c_int) -> std::io::Result<T> {
-        let (mut value, mut len) = (
-            MaybeUninit::<T>::zeroed(),
-            size_of::<T>() as libc::socklen_t,
-        );
-        // SAFETY: `value` has room for `len` bytes; the rest is the caller's promise.
+        let (mut value, mut len) = (MaybeUninit::<T>::zeroed(), size_of::<T>() as u32);
+        let (fd, start) = (self.as_raw_fd(), value.as_mut_ptr().cast());
+        // SAFETY: `value` has room for `len` bytes, and the caller vouches for what it then holds.
         unsafe {
-            match libc::getsockopt(
-                self.fd.as_raw_fd(),
-                libc::SOL_SOCKET,
-                name,
-                value.as_mut_ptr().cast(),
-                &mut len,
-            ) {
+            match libc::getsockopt(fd, libc::SOL_SOCKET, name, start, &mut len) {
                 0 => Ok(value.assume_init()),
                 _ => Err(std::io::Error::last_os_error()),
             }
@@ -283,9 +236,22 @@ impl AsFd for Socket {
     }
 }
 
+impl Deref for Socket {
+    type Target = Watched<OwnedFd>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.fd
+    }
+}
+
+impl DerefMut for Socket {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.fd
+    }
+}
+
 impl Drop for Socket {
     fn drop(&mut self) {
-        self.unwatch();
         self.shut(Shutdown::Both);
     }
 }

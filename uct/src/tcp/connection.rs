@@ -5,9 +5,9 @@
 
 use super::inbox::{End, Inbox};
 use super::outbox::Outbox;
-use super::pool::Pool;
-use super::silence::Patience;
-use super::socket::Socket;
+use super::spares::Spares;
+use crate::inet::socket::Socket;
+use crate::inet::timeout::PeerTimeout;
 use crate::{Link, WorkerId};
 use std::io;
 use std::time::Instant;
@@ -31,11 +31,16 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(mut socket: Socket, link: Link, peer: WorkerId, patience: Patience) -> Result<Self> {
+    pub fn new(
+        mut socket: Socket,
+        link: Link,
+        peer: WorkerId,
+        timeout: PeerTimeout,
+    ) -> Result<Self> {
         let tune = |socket: &Socket| {
-            patience.apply(socket)?;
-            socket.options().set_tcp_user_timeout(None)?;
-            socket.options().set_tcp_nodelay(true)?;
+            timeout.apply(socket)?;
+            socket.set_tcp_user_timeout(None)?;
+            socket.set_tcp_nodelay(true)?;
             socket.local_addr()
         };
         let local = tune(&socket).map_err(|cause| Error::os("set up a socket", cause))?;
@@ -44,7 +49,7 @@ impl Connection {
         let loopback = local.ip().is_loopback();
         if loopback {
             // Loopback has no congestion, and an algorithm that paces only slows it down.
-            let _ = socket.options().set_tcp_congestion(b"reno");
+            let _ = socket.set_tcp_congestion(b"reno");
         }
         socket.watch(Interest::Read, link.0.into())?;
         Ok(Self {
@@ -76,14 +81,17 @@ impl Connection {
     /// [`Connection::doom`] for a failure of the socket.
     #[cold]
     pub fn lose(&mut self, cause: io::Error) {
-        self.doom(super::loss(format_args!("worker {}", self.peer), cause));
+        self.doom(crate::inet::loss(
+            format_args!("worker {}", self.peer),
+            cause,
+        ));
     }
 
     /// What to report, now that the input has ended.
     #[cold]
     pub fn cause(&self, end: End) -> Error {
         self.fate.clone().unwrap_or_else(|| match end {
-            End::Socket(cause) => super::loss(format_args!("worker {}", self.peer), cause),
+            End::Socket(cause) => crate::inet::loss(format_args!("worker {}", self.peer), cause),
             End::Damaged(cause) => cause,
         })
     }
@@ -105,9 +113,9 @@ impl Connection {
 
     /// Writes what has gathered, and says whether all has left.
     #[inline]
-    pub fn flush(&mut self, pool: &mut Pool) -> bool {
+    pub fn flush(&mut self, spares: &mut Spares) -> bool {
         if !self.is_doomed()
-            && let Err(cause) = self.outbox.flush(&self.socket, pool)
+            && let Err(cause) = self.outbox.flush(&self.socket, spares)
         {
             self.lose(cause);
         }

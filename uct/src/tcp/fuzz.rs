@@ -3,9 +3,9 @@
 use super::address::Interfaces;
 use super::handshake::Hello;
 use super::inbox::{BATCH_LEN, Inbox};
-use super::message::{Collector, Kind};
-use super::pool::Pool;
-use super::socket::Source;
+use super::spares::Spares;
+use crate::inet::message::{Collector, Kind};
+use crate::inet::socket::Source;
 use crate::{Header, Host, Identity, Incoming, Link, Secret, Sink, Token, WorkerId};
 use std::cell::Cell;
 use std::io;
@@ -78,10 +78,10 @@ impl Sink for Transcript {
 fn transcribe(stream: &[u8], step: usize) -> Vec<u8> {
     let rest = Cell::new(stream);
     let (source, mut inbox) = (Trickle { rest, step }, Inbox::default());
-    let (mut batch, mut pool) = (vec![0; BATCH_LEN], Pool::default());
+    let (mut batch, mut spares) = (vec![0; BATCH_LEN], Spares::default());
     let mut sink = Transcript::default();
     for _ in 0..2 * stream.len() + 4 {
-        let progress = inbox.receive(&source, (&mut batch, &mut pool), Link(0), &mut sink);
+        let progress = inbox.receive(&source, (&mut batch, &mut spares), Link(0), &mut sink);
         if progress.end.is_some() {
             return sink.bytes;
         }

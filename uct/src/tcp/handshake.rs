@@ -3,7 +3,7 @@
 //! The secret never travels. The dialler signs its hello with it and the acceptor signs its answer,
 //! so a wrong worker neither learns the secret nor passes for the right one.
 
-use super::message::{Kind, Message};
+use crate::inet::message::{Kind, Message};
 use crate::{Identity, Secret, WorkerId};
 use siphasher::sip128::SipHasher24;
 use ucs::codec::Reader;

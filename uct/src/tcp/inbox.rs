@@ -4,8 +4,8 @@
 //! keeps only the start of an unfinished frame. Zcopy bodies go from the socket to the sink's memory.
 
 use super::frame::{self, Head, MAX_BCOPY, MAX_HEAD};
-use super::pool::Pool;
-use super::socket::Source;
+use super::spares::Spares;
+use crate::inet::socket::Source;
 use crate::{Incoming, Link, Sink};
 use std::io;
 use ucs::{Error, ViewMut};
@@ -121,7 +121,7 @@ impl Inbox {
     pub fn receive(
         &mut self,
         source: &impl Source,
-        (batch, pool): (&mut [u8], &mut Pool),
+        (batch, spares): (&mut [u8], &mut Spares),
         link: Link,
         sink: &mut dyn Sink,
     ) -> Progress {
@@ -141,11 +141,11 @@ impl Inbox {
             }
             if !self.kept.is_empty() {
                 batch[..self.kept.len()].copy_from_slice(&self.kept);
-                pool.reclaim(&mut self.kept);
+                spares.reclaim(&mut self.kept);
             }
             let rest = self.deliver(&batch[..len], source, &mut progress, link, sink);
             if !rest.is_empty() {
-                pool.lend(&mut self.kept);
+                spares.lend(&mut self.kept);
                 self.kept.extend_from_slice(rest);
             }
             if progress.dry || progress.end.is_some() || progress.bytes >= MAX_BYTES || self.stalled

@@ -1,21 +1,21 @@
 //! The lane's contract, over [`Setup`] for links that are opening and [`Traffic`] for open ones.
 
 use super::address::Interfaces;
-use super::door::Door;
 use super::frame::{MAX_BCOPY, MAX_SHORT, MAX_ZCOPY};
-use super::links::{Route, State};
-use super::message::Kind;
+use super::links::{Destination, State};
 use super::setup::Setup;
-use super::silence::Patience;
-use super::socket::Socket;
 use super::traffic::Traffic;
+use crate::inet::message::Kind;
+use crate::inet::port::Port;
+use crate::inet::socket::Socket;
+use crate::inet::timeout::PeerTimeout;
 use crate::{Armed, Caps, Header, Identity, Lane, Limits, Link, Sent, Sink};
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
-use ucs::event::EventSet;
-use ucs::{Error, ErrorKind, Result, Settings, View, error};
+use ucs::event::{EventSet, failed};
+use ucs::{ErrorKind, Result, Settings, View};
 
 pub struct TcpLane {
     // The port closes before the links linger, so that nobody waits at it meanwhile.
@@ -35,17 +35,14 @@ impl TcpLane {
         let events = Arc::new(EventSet::new()?);
         let listener = Socket::listen((Ipv6Addr::UNSPECIFIED, 0).into(), &events)
             .or_else(|_| Socket::listen((Ipv4Addr::UNSPECIFIED, 0).into(), &events))
-            .map_err(|cause| Error::os("listen for tcp peers", cause))?;
+            .map_err(failed("listen for tcp peers"))?;
+        let queue = Port::queue(listener, Kind::Hello, settings)?;
         Ok(Self {
-            setup: Setup::new(*owner, events, Door::new(listener, Kind::Hello, settings)?),
-            traffic: Traffic::new(Patience::new(settings.peer_timeout)),
+            setup: Setup::new(*owner, events, queue),
+            traffic: Traffic::new(PeerTimeout::new(settings.peer_timeout)),
             interfaces,
             caps: Caps {
-                send: Limits {
-                    short: MAX_SHORT,
-                    bcopy: MAX_BCOPY,
-                    zcopy: MAX_ZCOPY,
-                },
+                send: Limits::new(MAX_SHORT, MAX_BCOPY, MAX_ZCOPY),
                 zcopy_from: 16 << 10,
                 rendezvous_from: 512 << 10,
                 latency_ns: 10_000,
@@ -61,8 +58,8 @@ impl TcpLane {
         if body.len() > limit {
             return Sent::Invalid;
         }
-        let (sent, _) = self.traffic.send(link, |it, pool, turn| {
-            Ok((it.outbox.copy(&it.socket, pool, turn, header, body)?, 0))
+        let (sent, _) = self.traffic.send(link, |it, spares, turn| {
+            Ok((it.outbox.copy(&it.socket, spares, turn, header, body)?, 0))
         });
         self.dial_if_refused(link, sent);
         sent
@@ -77,17 +74,20 @@ impl TcpLane {
 
     /// Acts on what the event set has to say.
     fn dispatch(&mut self, sink: &mut dyn Sink) -> usize {
-        let mut reports = 0;
+        let (mut reports, mut dialled) = (0, false);
         for token in self.setup.events.ready() {
             match u32::try_from(token).map(Link) {
                 Ok(link) => {
                     self.setup.advance(&mut self.traffic, link);
                     reports += self.traffic.on_event(link, sink);
                 }
-                Err(_) => self.setup.door.on_event(token),
+                Err(_) => dialled = true,
             }
         }
-        reports + self.setup.admit_all(&mut self.traffic, sink)
+        if dialled {
+            reports += self.setup.admit(&mut self.traffic, sink);
+        }
+        reports
     }
 }
 
@@ -98,27 +98,26 @@ unsafe impl Lane for TcpLane {
     }
 
     fn address(&self) -> Vec<u8> {
-        self.interfaces.address(self.setup.door.address())
+        self.interfaces.address(self.setup.queue.listener.address)
     }
 
     fn connect(&mut self, peer: &Identity, address: &[u8], channel: u32) -> Result<Link> {
         let owner = &self.setup.owner;
         let targets = self.interfaces.targets(&owner.host, &peer.host, address);
-        let targets = match (targets, self.traffic.links.find(peer.id, channel)) {
+        let targets = match (targets, self.traffic.links.find((peer.id, channel))) {
             (Err(cause), _) if cause.kind() == ErrorKind::Malformed => return Err(cause),
             // A peer that we could not dial may have dialled us.
             (_, Some(link)) => return Ok(link),
             (targets, None) => targets?,
         };
         let secret = peer.secret;
-        if peer.id == owner.id && secret != owner.secret {
-            return Err(error!(
-                PermissionDenied,
-                "the address names this worker, but with another secret"
-            ));
+        if peer.id == owner.id {
+            owner.check(secret)?;
         }
-        let state = State::Recorded(Route { secret, targets });
-        Ok(self.traffic.links.insert(peer.id, channel, state))
+        let state = State::Recorded(Destination { secret, targets });
+        let link = self.traffic.links.vacant();
+        self.traffic.links.add(link, (peer.id, channel), state);
+        Ok(link)
     }
 
     fn disconnect(&mut self, link: Link) {
@@ -138,8 +137,8 @@ unsafe impl Lane for TcpLane {
         if !(1..=MAX_ZCOPY).contains(&body.len()) {
             return (Sent::Invalid, 0);
         }
-        let outcome = (self.traffic).send(link, |it, pool, _| {
-            it.outbox.zcopy(&it.socket, pool, header, body)
+        let outcome = (self.traffic).send(link, |it, spares, _| {
+            it.outbox.zcopy(&it.socket, spares, header, body)
         });
         self.dial_if_refused(link, outcome.0);
         outcome
@@ -152,7 +151,7 @@ unsafe impl Lane for TcpLane {
     fn poll(&mut self, sink: &mut dyn Sink) -> usize {
         let mut reports = self.traffic.push(sink) + self.traffic.read_directly(sink);
         self.polls += 1;
-        if self.traffic.heat.is_awake() && self.traffic.heat.asks_the_set(self.polls) {
+        if self.traffic.hot.is_awake() && self.traffic.hot.asks_the_set(self.polls) {
             reports += self.dispatch(sink);
         }
         reports + self.traffic.room.deliver(sink)
@@ -180,11 +179,8 @@ unsafe impl Lane for TcpLane {
         if !self.traffic.arm() {
             return Armed::Busy;
         }
-        let timers = [
-            self.traffic.wake_at(),
-            self.setup.wake_at(&mut self.traffic),
-        ];
-        super::time_until(timers.into_iter().flatten().min()).map_or(Armed::Idle, Armed::For)
+        let opening = Armed::until(self.setup.wake_at(&mut self.traffic));
+        opening.and(Armed::until(self.traffic.wake_at()))
     }
 
     fn is_delivered(&mut self, link: Link) -> bool {

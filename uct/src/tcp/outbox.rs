@@ -4,8 +4,8 @@
 //! buffer is bounded, and always runs empty for `written` to be reported.
 
 use super::frame::{self, MAX_HEAD};
-use super::pool::Pool;
-use super::socket::Socket;
+use super::spares::Spares;
+use crate::inet::socket::Socket;
 use crate::{Header, Sent};
 use std::io;
 use ucs::View;
@@ -45,7 +45,7 @@ impl Outbox {
     pub fn copy(
         &mut self,
         socket: &Socket,
-        pool: &mut Pool,
+        spares: &mut Spares,
         turn: u64,
         header: &Header,
         body: View<'_>,
@@ -53,11 +53,11 @@ impl Outbox {
         if self.clogged {
             return Ok(Sent::NoRoom);
         }
-        pool.lend(&mut self.buffer);
+        spares.lend(&mut self.buffer);
         frame::write_head(&mut self.buffer, header, body.len(), false);
         body.append_to(&mut self.buffer);
         if std::mem::replace(&mut self.turn, turn) != turn || self.buffer.len() >= GATHER_LEN {
-            self.flush(socket, pool)?;
+            self.flush(socket, spares)?;
         }
         Ok(self.outcome())
     }
@@ -66,7 +66,7 @@ impl Outbox {
     pub fn zcopy(
         &mut self,
         socket: &Socket,
-        pool: &mut Pool,
+        spares: &mut Spares,
         header: &Header,
         body: View<'_>,
     ) -> io::Result<(Sent, usize)> {
@@ -74,7 +74,7 @@ impl Outbox {
         if body.is_empty() {
             return Ok((Sent::NoRoom, 0));
         }
-        pool.lend(&mut self.buffer);
+        spares.lend(&mut self.buffer);
         frame::write_head(&mut self.buffer, header, body.len(), true);
         let (copied, sent) = (self.buffer.len(), socket.send(&self.buffer, body)?);
         if sent >= copied {
@@ -82,7 +82,7 @@ impl Outbox {
         }
         body.skip(sent.saturating_sub(copied))
             .append_to(&mut self.buffer);
-        self.wrote(if sent < copied { sent } else { 0 }, pool);
+        self.wrote(if sent < copied { sent } else { 0 }, spares);
         Ok((self.outcome(), body.len()))
     }
 
@@ -97,34 +97,33 @@ impl Outbox {
         let room = (free - free / 16).saturating_sub(self.buffer.len() + MAX_HEAD);
         if room >= wanted || room > size / 3 {
             room
-        } else if socket.is_writable() {
-            if size == 0 {
-                BLIND_LEN
-            } else {
-                room.max(size / 8)
-            }
-        } else {
+        } else if !socket.is_writable() {
+            // Finding it full also tells the kernel to grow the buffer.
             0
+        } else if size == 0 {
+            BLIND_LEN
+        } else {
+            room.max(size / 8)
         }
     }
 
     /// Writes as much as has room.
     #[inline]
-    pub fn flush(&mut self, socket: &Socket, pool: &mut Pool) -> io::Result<()> {
+    pub fn flush(&mut self, socket: &Socket, spares: &mut Spares) -> io::Result<()> {
         if !self.is_empty() {
             let sent = socket.send(&self.buffer[self.sent..], View::EMPTY)?;
-            self.wrote(sent, pool);
+            self.wrote(sent, spares);
         }
         Ok(())
     }
 
     #[inline]
-    fn wrote(&mut self, bytes: usize, pool: &mut Pool) {
+    fn wrote(&mut self, bytes: usize, spares: &mut Spares) {
         self.sent += bytes;
         self.clogged = self.sent < self.buffer.len();
         if !self.clogged {
             self.sent = 0;
-            pool.reclaim(&mut self.buffer);
+            spares.reclaim(&mut self.buffer);
         }
     }
 }

@@ -5,13 +5,14 @@
 //! then wins. So whichever dial can get through does, and no clock decides it.
 
 use super::connection::Connection;
-use super::dial::{Dial, Errand, Reached};
-use super::door::{Door, dismiss};
 use super::handshake::{Hello, Verdict};
-use super::links::{Dialling, Route, State};
-use super::message::Kind;
-use super::socket::Socket;
+use super::links::{Destination, Dialling, State};
 use super::traffic::Traffic;
+use crate::accept::AcceptQueue;
+use crate::inet::dial::{Dial, Request};
+use crate::inet::message::Kind;
+use crate::inet::port::{Port, dismiss};
+use crate::inet::socket::Socket;
 use crate::{Identity, Link, Sink};
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -29,7 +30,7 @@ const REPLACE_AFTER: Duration = Duration::from_millis(250);
 pub struct Setup {
     pub owner: Identity,
     pub events: Arc<EventSet>,
-    pub door: Door,
+    pub queue: AcceptQueue<Port>,
     /// The serial of our latest dial.
     serial: u64,
     /// When links that are dialling or failing are next due. Some of them may have moved on since.
@@ -38,7 +39,7 @@ pub struct Setup {
 
 /// When a link that is not open yet needs attention, even if no event says so.
 fn due_at(traffic: &mut Traffic, link: Link) -> Option<Instant> {
-    match &traffic.links.get(link)?.state {
+    match &traffic.links.get_mut(link)?.state {
         State::Dialling(dialling) => dialling.dial.wake_at(),
         State::Failing(_, at) => Some(*at),
         _ => None,
@@ -46,11 +47,11 @@ fn due_at(traffic: &mut Traffic, link: Link) -> Option<Instant> {
 }
 
 impl Setup {
-    pub fn new(owner: Identity, events: Arc<EventSet>, door: Door) -> Self {
+    pub fn new(owner: Identity, events: Arc<EventSet>, queue: AcceptQueue<Port>) -> Self {
         Self {
             owner,
             events,
-            door,
+            queue,
             serial: 0,
             timers: BTreeSet::new(),
         }
@@ -59,24 +60,24 @@ impl Setup {
     /// Dials, if the link has only been recorded so far.
     #[cold]
     pub fn start(&mut self, traffic: &mut Traffic, link: Link) {
-        let patience = traffic.patience;
-        let Some(entry) = traffic.links.get(link) else {
+        let timeout = traffic.timeout;
+        let Some(entry) = traffic.links.get_mut(link) else {
             return;
         };
-        let State::Recorded(route) = &entry.state else {
+        let State::Recorded(destination) = &entry.state else {
             return;
         };
         if entry.peer == self.owner.id {
             entry.state = (self.mirror())
-                .and_then(|socket| Connection::new(socket, link, entry.peer, patience))
+                .and_then(|socket| Connection::new(socket, link, entry.peer, timeout))
                 .map_or_else(|cause| State::Failing(cause, Instant::now()), State::Open);
             traffic.room.gain(link);
             self.set_timer(traffic, link);
         } else {
-            let route = route.clone();
-            self.dial(traffic, link, route);
+            let destination = destination.clone();
+            self.dial(traffic, link, destination);
         }
-        traffic.heat.expect();
+        traffic.hot.expect();
     }
 
     /// A socket connected to itself, which reads what it writes. Nobody else can be at its other
@@ -85,15 +86,15 @@ impl Setup {
         let open = || {
             let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
             let socket = Socket::new(any_port, &self.events)?;
-            socket.bind(any_port)?;
+            socket.bind(&any_port.into())?;
             socket.connect(socket.local_addr()?)?;
             Ok(socket)
         };
         open().map_err(|cause| Error::os("connect the worker to itself over loopback", cause))
     }
 
-    fn dial(&mut self, traffic: &mut Traffic, link: Link, route: Route) {
-        let Some(entry) = traffic.links.get(link) else {
+    fn dial(&mut self, traffic: &mut Traffic, link: Link, destination: Destination) {
+        let Some(entry) = traffic.links.get_mut(link) else {
             return;
         };
         self.serial += 1;
@@ -104,17 +105,17 @@ impl Setup {
             serial: self.serial,
             refuses: entry.settled,
         };
-        let errand = Errand {
-            request: hello.message(route.secret),
+        let request = Request {
+            message: hello.message(destination.secret),
             once: false,
             source: None,
-            patience: traffic.patience,
+            timeout: traffic.timeout,
             events: self.events.clone(),
             token: link.0.into(),
         };
         entry.state = State::Dialling(Box::new(Dialling {
-            dial: Dial::new(&route.targets, errand),
-            route,
+            dial: Dial::new(&destination.targets, request),
+            destination,
             hello,
             crossed: None,
         }));
@@ -123,35 +124,29 @@ impl Setup {
 
     /// Moves the link's dial on, if it has one.
     pub fn advance(&mut self, traffic: &mut Traffic, link: Link) {
-        let Some(entry) = traffic.links.get(link) else {
+        let Some(entry) = traffic.links.get_mut(link) else {
             return;
         };
         let State::Dialling(dialling) = &mut entry.state else {
             return;
         };
-        let (hello, secret) = (dialling.hello, dialling.route.secret);
+        let (hello, secret) = (dialling.hello, dialling.destination.secret);
         let opened = match dialling.dial.advance(|answer| hello.judge(secret, &answer)) {
             None => return self.set_timer(traffic, link),
-            Some(Ok(Reached {
-                socket,
-                verdict: Verdict::Accepted(serial),
-                ..
-            })) => {
+            Some(Ok((socket, _, Verdict::Accepted(serial)))) => {
                 entry.settled = serial;
-                traffic.heat.expect();
+                traffic.hot.expect();
                 traffic.room.gain(link);
-                Connection::new(socket, link, entry.peer, traffic.patience)
+                Connection::new(socket, link, entry.peer, traffic.timeout)
             }
             // Only the lower id may say this, and only about a dial that we have not settled.
-            Some(Ok(Reached {
-                target,
-                verdict: Verdict::Crossed(serial),
-                ..
-            })) if entry.peer < self.owner.id && serial > entry.settled => {
+            Some(Ok((_, target, Verdict::Crossed(serial))))
+                if entry.peer < self.owner.id && serial > entry.settled =>
+            {
                 entry.settled = serial;
-                let mut route = dialling.route.clone();
-                route.targets.sort_by_key(|&other| other != target);
-                return self.dial(traffic, link, route);
+                let mut destination = dialling.destination.clone();
+                destination.targets.sort_by_key(|&other| other != target);
+                return self.dial(traffic, link, destination);
             }
             Some(Ok(_)) => Err(error!(Malformed, "its handshake is out of order")),
             Some(Err(cause)) => Err(cause),
@@ -171,10 +166,11 @@ impl Setup {
             .extend(due_at(traffic, link).map(|at| (at, link.0)));
     }
 
-    /// Answers the hellos that have arrived, and returns how many things it reported.
-    pub fn admit_all(&mut self, traffic: &mut Traffic, sink: &mut dyn Sink) -> usize {
+    /// Accepts dials, answers the hellos that have arrived, and returns how many things it reported.
+    pub fn admit(&mut self, traffic: &mut Traffic, sink: &mut dyn Sink) -> usize {
         let mut reports = 0;
-        while let Some((socket, payload)) = self.door.next() {
+        self.queue.admit();
+        while let Some((socket, payload)) = self.queue.arrivals.pop_front() {
             let hello = match Hello::check(&payload, &self.owner) {
                 Ok(hello) => hello,
                 Err(answer) => {
@@ -200,12 +196,12 @@ impl Setup {
         sink: &mut dyn Sink,
         reports: &mut usize,
     ) -> Kind {
-        let Some(link) = traffic.links.find(hello.dialler, hello.channel) else {
+        let Some(link) = traffic.links.find((hello.dialler, hello.channel)) else {
             return Kind::Accept;
         };
         // The answer to our own dial may be waiting, and would change everything.
         self.advance(traffic, link);
-        let Some(entry) = traffic.links.get(link) else {
+        let Some(entry) = traffic.links.get_mut(link) else {
             return Kind::Accept;
         };
         match &mut entry.state {
@@ -220,7 +216,7 @@ impl Setup {
             }
             State::Open(_) => {
                 *reports += retire(traffic, link, sink);
-                (traffic.links.get(link)).map_or(Kind::Accept, |_| Kind::Again)
+                (traffic.links.get_mut(link)).map_or(Kind::Accept, |_| Kind::Again)
             }
             _ => Kind::Accept,
         }
@@ -228,8 +224,10 @@ impl Setup {
 
     /// Does what is due at `now`, and returns how many things it reported.
     pub fn tick(&mut self, traffic: &mut Traffic, now: Instant, sink: &mut dyn Sink) -> usize {
-        self.door.expire(now);
-        let mut reports = self.admit_all(traffic, sink);
+        let mut reports = 0;
+        if self.queue.is_due(now) {
+            reports += self.admit(traffic, sink);
+        }
         while let Some((_, link)) = self.next_timer(traffic).filter(|timer| timer.0 <= now) {
             self.timers.pop_first();
             reports += self.wake(traffic, Link(link), sink);
@@ -238,7 +236,7 @@ impl Setup {
     }
 
     fn wake(&mut self, traffic: &mut Traffic, link: Link, sink: &mut dyn Sink) -> usize {
-        let failure = |traffic: &mut Traffic| match &traffic.links.get(link)?.state {
+        let failure = |traffic: &mut Traffic| match &traffic.links.get_mut(link)?.state {
             State::Failing(cause, _) => Some(cause.clone()),
             _ => None,
         };
@@ -247,8 +245,7 @@ impl Setup {
             return 0;
         }
         // A peer that we cannot reach may have reached us.
-        self.door.on_event(Door::TOKEN);
-        let reports = self.admit_all(traffic, sink);
+        let reports = self.admit(traffic, sink);
         let Some(cause) = failure(traffic) else {
             return reports;
         };
@@ -259,7 +256,7 @@ impl Setup {
     /// When [`Setup::tick`] has work.
     pub fn wake_at(&mut self, traffic: &mut Traffic) -> Option<Instant> {
         let timer = self.next_timer(traffic).map(|(at, _)| at);
-        timer.into_iter().chain(self.door.wake_at()).min()
+        timer.into_iter().chain(self.queue.wake_at()).min()
     }
 
     /// The earliest timer that still stands.
@@ -297,9 +294,9 @@ fn accept(
     signed: &[u8],
     sink: &mut dyn Sink,
 ) -> usize {
-    let known = traffic.links.find(hello.dialler, hello.channel);
-    let link = known.unwrap_or(traffic.links.vacant());
-    let opened = Connection::new(socket, link, hello.dialler, traffic.patience).and_then(|it| {
+    let key = (hello.dialler, hello.channel);
+    let link = traffic.links.find(key).unwrap_or(traffic.links.vacant());
+    let opened = Connection::new(socket, link, hello.dialler, traffic.timeout).and_then(|it| {
         it.socket.send_whole(&Kind::Accept.with(signed))?;
         Ok(State::Open(it))
     });
@@ -307,20 +304,13 @@ fn accept(
     else {
         return 0;
     };
-    match traffic.links.get(link) {
-        Some(entry) => {
-            entry.state = state;
-            traffic.room.gain(link);
-        }
-        None => sink.up(
-            traffic.links.insert(hello.dialler, hello.channel, state),
-            hello.dialler,
-            hello.channel,
-        ),
-    }
-    if let Some(entry) = traffic.links.get(link) {
-        entry.settled = hello.serial;
-    }
     traffic.wrote_to(link);
-    usize::from(known.is_none())
+    if let Some(entry) = traffic.links.get_mut(link) {
+        (entry.state, entry.settled) = (state, hello.serial);
+        traffic.room.gain(link);
+        return 0;
+    }
+    traffic.links.add(link, key, state).settled = hello.serial;
+    sink.up(link, hello.dialler, hello.channel);
+    1
 }

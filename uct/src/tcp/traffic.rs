@@ -1,11 +1,11 @@
 //! Moves frames over the open links of a lane, and notices when one ends.
 
 use super::connection::Connection;
-use super::heat::{self, Advice, Heat};
+use super::hot::{self, Advice, HotSockets};
 use super::inbox::BATCH_LEN;
 use super::links::{Links, State};
-use super::pool::Pool;
-use super::silence::Patience;
+use super::spares::Spares;
+use crate::inet::timeout::PeerTimeout;
 use crate::links::{LinkSet, link_set};
 use crate::room::RoomReports;
 use crate::{Link, Sent, Sink};
@@ -18,11 +18,11 @@ const LINGER: Duration = Duration::from_secs(2);
 
 pub struct Traffic {
     pub links: Links,
-    pub heat: Heat,
-    pub patience: Patience,
+    pub hot: HotSockets,
+    pub timeout: PeerTimeout,
     pub room: RoomReports,
     batch: Box<[u8]>,
-    pool: Pool,
+    spares: Spares,
     /// Grows whenever gathered frames are pushed.
     turn: u64,
     /// The links for which the sink awaits `written`, except those that wait for room to write.
@@ -43,14 +43,14 @@ pub struct Reading {
 }
 
 impl Traffic {
-    pub fn new(patience: Patience) -> Self {
+    pub fn new(timeout: PeerTimeout) -> Self {
         Self {
             links: Links::default(),
-            heat: Heat::default(),
-            patience,
+            hot: HotSockets::default(),
+            timeout,
             room: RoomReports::new(),
             batch: vec![0; BATCH_LEN].into(),
-            pool: Pool::default(),
+            spares: Spares::default(),
             turn: 1,
             owing: link_set(),
             unannounced: link_set(),
@@ -64,9 +64,9 @@ impl Traffic {
     pub fn send(
         &mut self,
         link: Link,
-        write: impl FnOnce(&mut Connection, &mut Pool, u64) -> io::Result<(Sent, usize)>,
+        write: impl FnOnce(&mut Connection, &mut Spares, u64) -> io::Result<(Sent, usize)>,
     ) -> (Sent, usize) {
-        let Some(entry) = self.links.get(link) else {
+        let Some(entry) = self.links.get_mut(link) else {
             return (Sent::Invalid, 0);
         };
         let connection = match &mut entry.state {
@@ -74,7 +74,7 @@ impl Traffic {
             _ => return (Sent::NoRoom, 0),
         };
         let was_empty = connection.outbox.is_empty();
-        let outcome = write(connection, &mut self.pool, self.turn).unwrap_or_else(|cause| {
+        let outcome = write(connection, &mut self.spares, self.turn).unwrap_or_else(|cause| {
             connection.lose(cause);
             (Sent::NoRoom, 0)
         });
@@ -89,7 +89,7 @@ impl Traffic {
 
     /// As [`Lane::await_room`](crate::Lane::await_room).
     pub fn await_room(&mut self, link: Link) -> bool {
-        if self.links.get(link).is_none() {
+        if self.links.get_mut(link).is_none() {
             return false;
         }
         self.room.promise(link);
@@ -104,7 +104,7 @@ impl Traffic {
     #[inline]
     pub fn wrote_to(&mut self, link: Link) {
         self.in_flight.insert(link);
-        self.heat.expect();
+        self.hot.expect();
     }
 
     /// Writes what has gathered, and returns for how many links it reported that.
@@ -113,7 +113,7 @@ impl Traffic {
         self.turn += 1;
         let mut reports = 0;
         while let Some(link) = self.owing.pop() {
-            if (self.links.open(link)).is_some_and(|it| it.flush(&mut self.pool)) {
+            if (self.links.open(link)).is_some_and(|it| it.flush(&mut self.spares)) {
                 sink.written(link);
                 reports += 1;
             } else {
@@ -130,7 +130,7 @@ impl Traffic {
         let Some(connection) = self.links.open(link) else {
             return Reading::default();
         };
-        let buffers = (&mut self.batch[..], &mut self.pool);
+        let buffers = (&mut self.batch[..], &mut self.spares);
         let mut progress = (connection.inbox).receive(&connection.socket, buffers, link, sink);
         if connection.inbox.is_stalled() {
             self.unannounced.insert(link);
@@ -152,7 +152,7 @@ impl Traffic {
     pub fn on_event(&mut self, link: Link, sink: &mut dyn Sink) -> usize {
         let reading = self.read(link, sink);
         if reading.found {
-            self.heat.heard(link);
+            self.hot.heard(link);
         }
         let connection = self.links.open(link);
         let Some(connection) = connection.filter(|it| it.full && it.socket.is_writable()) else {
@@ -173,13 +173,13 @@ impl Traffic {
         if !self.unannounced.is_empty() {
             reports += self.read_unannounced(sink);
         }
-        for slot in 0..heat::SLOTS {
-            let Some(link) = self.heat.link(slot) else {
+        for slot in 0..hot::SLOTS {
+            let Some(link) = self.hot.link(slot) else {
                 continue;
             };
             let reading = self.read(link, sink);
             reports += reading.reports;
-            match self.heat.read(slot, reading.found) {
+            match self.hot.read(slot, reading.found) {
                 Advice::Stay => {}
                 Advice::LeaveSet => self.rewatch(link, |it| it.read_directly = true),
                 Advice::Rejoin => self.rewatch(link, |it| it.read_directly = false),
@@ -213,7 +213,7 @@ impl Traffic {
     /// Ends a link without a word to the sink.
     pub fn close(&mut self, link: Link) {
         self.links.remove(link);
-        self.heat.forget(link);
+        self.hot.forget(link);
         // The next link of this index must not hear of frames that it never sent.
         self.owing.swap_remove(&link);
         self.room.forget(link);
@@ -227,16 +227,16 @@ impl Traffic {
 
     /// Lets quiet links cool, and dooms those behind a cut network.
     pub fn tick(&mut self, now: Instant) {
-        for link in self.heat.tick(now).into_iter().flatten() {
+        for link in self.hot.tick(now).into_iter().flatten() {
             self.rewatch(link, |it| it.read_directly = false);
         }
         if now >= self.next_exam {
-            self.next_exam = now + self.patience.interval();
+            self.next_exam = now + self.timeout.interval();
             self.in_flight.retain(|&link| {
                 let Some(connection) = unacknowledged(&mut self.links, link) else {
                     return false;
                 };
-                if self.patience.has_run_out(&connection.socket) {
+                if self.timeout.has_run_out(&connection.socket) {
                     connection.lose(io::ErrorKind::TimedOut.into());
                 }
                 true
@@ -255,11 +255,11 @@ impl Traffic {
     /// Makes the event set speak for every link, and says whether the worker may sleep.
     pub fn arm(&mut self) -> bool {
         self.turn += 1;
-        for link in self.heat.arm().into_iter().flatten() {
+        for link in self.hot.arm().into_iter().flatten() {
             self.rewatch(link, |it| it.read_directly = false);
         }
         for &link in &self.owing {
-            self.links.open(link).map(|it| it.flush(&mut self.pool));
+            self.links.open(link).map(|it| it.flush(&mut self.spares));
         }
         !self.room.keep_awake() && self.owing.is_empty() && self.unannounced.is_empty()
     }
@@ -272,13 +272,19 @@ fn unacknowledged(links: &mut Links, link: Link) -> Option<&mut Connection> {
 
 impl Drop for Traffic {
     fn drop(&mut self) {
-        let mut waiting: Vec<_> = std::mem::take(&mut self.links).into_connections().collect();
+        let mut waiting: Vec<_> = self.links.numbers().collect();
         let deadline = Instant::now() + LINGER;
         loop {
             // A peer that waits to write to us may not read until it can.
-            waiting.retain_mut(|connection| {
-                connection.flush(&mut self.pool);
-                !connection.is_delivered() && connection.socket.discard_input()
+            waiting.retain(|&link| {
+                let stays = self.links.open(link).is_some_and(|connection| {
+                    connection.flush(&mut self.spares);
+                    !connection.is_delivered() && connection.socket.discard_input()
+                });
+                if !stays {
+                    self.links.remove(link);
+                }
+                stays
             });
             if waiting.is_empty() || Instant::now() >= deadline {
                 return;

@@ -3,21 +3,18 @@
 
 use super::buffers::SEGMENT;
 use super::engine::LINGER;
+use super::progress;
 use super::queues::Waiter;
 use super::sizes::Sizes;
 use super::wire::{Prefix, Purpose};
-use super::{Engine, Fabric, Farewell, Route, Transport, Verb, Work, progress};
-use crate::{
-    Armed, Atomic, Caps, Features, Header, Identity, Incoming, Lane, Limits, Link, MAX_RAILS,
-    MemoryKey, Sent, Sink, Target, Token, WorkerId,
-};
+use super::{Engine, Fabric, Farewell, Grant, Peer, Rail, Reports, Route, Transport, Verb, Work};
+use crate::{Armed, Atomic, Caps, Features, Header, Identity, Lane, Limits, Link, MAX_RAILS};
+use crate::{MemoryKey, Sent, Sink, Target, Token};
 use smallvec::SmallVec;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 use ucs::event::{EventSet, Interest};
-use ucs::memory::SharedFile;
-use ucs::slab::Handle;
-use ucs::{Error, ErrorKind, Result, Settings, View, ViewMut, error};
+use ucs::{ErrorKind, Result, Settings, View, ViewMut};
 
 /// The token of the transport's descriptor. Rail `n` has `2n` for completions and `2n + 1` for events.
 const TRANSPORT: u64 = u64::MAX;
@@ -40,16 +37,11 @@ impl<T: Transport> VerbsLane<T> {
     ) -> Result<Self> {
         let mut sizes = Sizes::new(fabric, settings);
         loop {
-            let opened =
-                Engine::new(fabric, sizes).and_then(|mut engine| Ok((make(&mut engine)?, engine)));
+            let opened = Engine::new(fabric, sizes).and_then(|mut it| Ok((make(&mut it)?, it)));
             match (opened, sizes.halved()) {
-                (Err(cause), Some(smaller)) if cause.kind() == ErrorKind::Exhausted => {
-                    sizes = smaller
-                }
-                (opened, _) => {
-                    return opened
-                        .and_then(|(transport, engine)| Self::assemble(engine, transport));
-                }
+                (Ok((transport, engine)), _) => return Self::assemble(engine, transport),
+                (Err(cause), Some(less)) if cause.kind() == ErrorKind::Exhausted => sizes = less,
+                (Err(cause), _) => return Err(cause),
             }
         }
     }
@@ -63,42 +55,21 @@ impl<T: Transport> VerbsLane<T> {
         if let Some(descriptor) = transport.descriptor() {
             events.add(descriptor, Interest::Read, TRANSPORT)?;
         }
-        let zcopy = rails
-            .iter()
-            .map(|rail| rail.port.max_message)
-            .fold(1 << 30, usize::min);
-        let short = engine
-            .inline
-            .saturating_sub(Prefix::len(T::Route::SHARED, 1));
+        let (port, limits) = (&rails[0].port, rails.iter().map(|it| it.port.max_message));
+        let zcopy = limits.fold(1 << 30, usize::min);
+        let short = (engine.inline).saturating_sub(Prefix::len(T::Route::SHARED, 1));
         let mut caps = Caps {
-            send: Limits {
-                short,
-                bcopy: SEGMENT,
-                zcopy: 0,
-            },
-            put: Limits {
-                short: engine.inline,
-                bcopy: SEGMENT,
-                zcopy,
-            },
-            get: Limits {
-                short: 0,
-                bcopy: SEGMENT,
-                zcopy,
-            },
+            send: Limits::new(short, SEGMENT, 0),
+            put: Limits::new(engine.inline, SEGMENT, zcopy),
+            get: Limits::new(0, SEGMENT, zcopy),
             zcopy_from: 16 << 10,
             rendezvous_from: 64 << 10,
             bytes_per_ns: 12,
             ..Caps::default()
         };
-        caps.features
-            .set(Features::ATOMICS, rails[0].port.has_atomics());
+        caps.features.set(Features::ATOMICS, port.has_atomics());
         transport.describe(&mut caps);
-        tracing::debug!(
-            "an RDMA lane on {} has {:?}",
-            rails[0].port.name,
-            engine.queues.sizes
-        );
+        tracing::debug!("a lane on {} has {:?}", port.name, engine.queues.sizes);
         Ok(Self {
             transport,
             engine,
@@ -116,14 +87,9 @@ impl<T: Transport> VerbsLane<T> {
         fits: bool,
         credit: bool,
         taken: Sent,
-        post: impl FnOnce(&mut Engine<T::Route>, Handle) -> bool,
+        post: impl FnOnce(&mut Engine<T::Route>, Grant) -> bool,
     ) -> Sent {
-        let Some(peer) = self
-            .engine
-            .links
-            .get(link)
-            .filter(|peer| fits && !peer.gone && rail < peer.rails)
-        else {
+        let Some(peer) = self.peer(link).filter(|peer| fits && rail < peer.rails) else {
             return Sent::Invalid;
         };
         let may_post = !peer.has_failed() && (!credit || peer.credits > 0);
@@ -141,77 +107,54 @@ impl<T: Transport> VerbsLane<T> {
         Sent::NoRoom
     }
 
+    /// A link that the layer above still has.
+    #[inline(always)]
+    fn peer(&self, link: Link) -> Option<&Peer<T::Route>> {
+        self.engine.links.get(link).filter(|peer| !peer.gone)
+    }
+
     #[inline(always)]
     fn send(&mut self, link: Link, header: &Header, body: View<'_>, fits: bool) -> Sent {
-        self.attempt((link, 0), fits, true, Sent::Done, |engine, queue| {
-            engine.send(link, queue, Purpose::Frame, header, body)
-        })
+        let post = |engine: &mut Engine<_>, on| engine.send(on, Purpose::Frame, header, body);
+        self.attempt((link, 0), fits, true, Sent::Done, post)
     }
 
     /// A get or an atomic whose result comes through a bounce buffer.
     fn fetch(&mut self, at: &Target, verb: Verb<'_>, len: usize, fits: bool, token: Token) -> Sent {
-        self.attempt(
-            (at.link, at.rail),
-            fits,
-            false,
-            Sent::Later,
-            |engine, queue| {
-                let room = engine.queues.has_room(queue, 1, true);
-                if room {
-                    let peer = engine.peer(at.link);
-                    peer.tokens[at.rail] += 1;
-                    let masked = matches!(
-                        verb,
-                        Verb::Atomic(Atomic::MaskedAdd { .. } | Atomic::MaskedCompareSwap { .. })
-                    );
-                    let waiter = Waiter::Fetcher {
-                        token,
-                        len: len as u32,
-                        swapped: masked && peer.route.reverses_result(len),
-                    };
-                    engine.post_bounced(
-                        at.link,
-                        (queue, at.rail),
-                        Work::at(verb, at),
-                        &[],
-                        len,
-                        waiter,
-                    );
-                }
-                room
-            },
-        )
+        let masked = matches!(verb, Verb::Atomic(it) if !is_plain(it));
+        self.attempt(path(at), fits, false, Sent::Later, |engine, on| {
+            let reversed = masked && engine.peer(on.link).route.reverses_result(len);
+            let (work, waiter) = (
+                Work::at(verb, at),
+                Waiter::Fetcher(token, len as u32, reversed),
+            );
+            let room = engine.queues.has_room(on.queue, 1, true);
+            room.then(|| engine.post_bounced(on, work, &[], len, waiter));
+            room
+        })
     }
 
     /// Fails every link if a rail is beyond use.
     fn check_rails(&mut self) {
-        let cause = self.engine.queues.rails.iter().find_map(|rail| {
-            let dead = || {
-                rail.port
-                    .is_dead()
-                    .then(|| error!(Io, "the RDMA device {} has failed", rail.port.name))
-            };
-            rail.failure.clone().or_else(dead)
-        });
-        if let Some(cause) = cause {
-            self.engine
-                .links
-                .indices()
-                .for_each(|link| self.engine.links.fail(link, cause.clone()));
+        let Engine { queues, links, .. } = &mut self.engine;
+        if let Some(cause) = queues.rails.iter().find_map(Rail::fault) {
+            links.numbers().for_each(|it| links.fail(it, cause.clone()));
         }
     }
 
     /// Whether a link has yet to deliver a message, or to say goodbye.
-    fn is_leaving(&mut self) -> bool {
-        let links = self.engine.links.indices();
-        links
-            .filter(|&link| {
-                !self.is_delivered(link)
-                    || self.engine.links.get(link).is_some_and(|peer| peer.gone)
-            })
-            .count()
-            > 0
+    fn is_leaving(&mut self, link: Link) -> bool {
+        !self.is_delivered(link) || self.engine.links.get(link).is_some_and(|peer| peer.gone)
     }
+}
+
+#[inline(always)]
+fn path(target: &Target) -> (Link, usize) {
+    (target.link, target.rail)
+}
+
+fn is_plain(atomic: &Atomic) -> bool {
+    matches!(atomic, Atomic::Add(_) | Atomic::CompareSwap { .. })
 }
 
 // SAFETY: a zcopy request holds its token until it completes. `Transport::close` returns only when
@@ -234,10 +177,8 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
     fn disconnect(&mut self, link: Link) {
         if let Some(peer) = self.engine.links.get_mut(link).filter(|peer| !peer.gone) {
             peer.gone = true;
-            let farewell = peer
-                .failure
-                .take()
-                .map_or(Farewell::Orderly, |_| Farewell::Abrupt);
+            let failure = peer.failure.take();
+            let farewell = failure.map_or(Farewell::Orderly, |_| Farewell::Abrupt);
             self.engine.links.room.forget(link);
             self.transport.close(&mut self.engine, link, farewell);
         }
@@ -253,7 +194,7 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
     }
 
     fn await_room(&mut self, link: Link) -> bool {
-        let known = self.engine.links.get(link).is_some_and(|peer| !peer.gone);
+        let known = self.peer(link).is_some();
         if known {
             self.engine.links.room.promise(link);
         }
@@ -276,12 +217,8 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
         self.check_rails();
         self.transport.service(&mut self.engine, transport_readable);
         if self.engine.queues.are_credits_short() {
-            let idle = self
-                .engine
-                .queues
-                .sends
-                .iter()
-                .filter(|(_, queue)| queue.is_idle() && queue.has_silent_tail());
+            let sends = self.engine.queues.sends.iter();
+            let idle = sends.filter(|(_, queue)| queue.is_idle() && queue.has_silent_tail());
             for queue in idle.map(|(handle, _)| handle).collect::<Vec<_>>() {
                 self.engine.signal_tail(queue);
             }
@@ -299,10 +236,7 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
         }
         for rail in &mut self.engine.queues.rails {
             if let Err(cause) = rail.completions.arm() {
-                rail.failure = Some(Error::os(
-                    format_args!("wait for completions on {}", rail.port.name),
-                    cause,
-                ));
+                rail.fail("wait for completions", cause);
             }
             // What completed before the request raises no event.
             rail.poll();
@@ -318,16 +252,9 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
     }
 
     fn is_delivered(&mut self, link: Link) -> bool {
-        let queues = self
-            .engine
-            .links
-            .get(link)
-            .map_or([Handle::NONE; MAX_RAILS], |peer| peer.queues);
-        queues
-            .into_iter()
-            .filter(|&queue| self.engine.is_delivering(queue))
-            .count()
-            == 0
+        let queues = self.engine.links.get(link).map(|peer| peer.queues);
+        let delivering = |&queue: &_| self.engine.is_delivering(queue);
+        queues.into_iter().flatten().filter(delivering).count() == 0
     }
 
     fn rails(&self, link: Link) -> usize {
@@ -335,48 +262,20 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
     }
 
     fn put_short(&mut self, to: &Target, data: View<'_>, notify: Option<u32>) -> Sent {
-        let fits = data.len() <= self.caps.put.short;
-        self.attempt(
-            (to.link, to.rail),
-            fits,
-            notify.is_some(),
-            Sent::Done,
-            |engine, queue| {
-                engine.put(to, queue, false, notify, |engine, work| {
-                    // SAFETY: the one piece is a view.
-                    unsafe {
-                        engine.post(
-                            to.link,
-                            queue,
-                            &work.with_inline(data),
-                            None,
-                            Waiter::Nobody,
-                        )
-                    }
-                })
-            },
-        )
+        let (fits, credit) = (data.len() <= self.caps.put.short, notify.is_some());
+        self.attempt(path(to), fits, credit, Sent::Done, |engine, on| {
+            let post = |engine: &mut Engine<_>, work| engine.post_inline(on, work, &[data]);
+            engine.put(on, to, false, notify, post)
+        })
     }
 
     fn put_bcopy(&mut self, to: &Target, data: View<'_>, notify: Option<u32>) -> Sent {
-        self.attempt(
-            (to.link, to.rail),
-            data.len() <= SEGMENT,
-            notify.is_some(),
-            Sent::Done,
-            |engine, queue| {
-                engine.put(to, queue, true, notify, |engine, work| {
-                    engine.post_bounced(
-                        to.link,
-                        (queue, to.rail),
-                        work,
-                        &[data],
-                        data.len(),
-                        Waiter::Nobody,
-                    );
-                })
-            },
-        )
+        let (fits, credit) = (data.len() <= SEGMENT, notify.is_some());
+        self.attempt(path(to), fits, credit, Sent::Done, |engine, on| {
+            engine.put(on, to, true, notify, |engine, work| {
+                engine.post_bounced(on, work, &[data], data.len(), Waiter::Nobody);
+            })
+        })
     }
 
     unsafe fn put_zcopy(
@@ -387,28 +286,14 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
         notify: Option<u32>,
         token: Token,
     ) -> Sent {
-        let fits = data.len() <= self.caps.put.zcopy;
-        self.attempt(
-            (to.link, to.rail),
-            fits,
-            notify.is_some(),
-            Sent::Later,
-            |engine, queue| {
-                engine.put(to, queue, false, notify, |engine, work| {
-                    engine.peer(to.link).tokens[to.rail] += 1;
-                    // SAFETY: the caller's promise.
-                    unsafe {
-                        engine.post(
-                            to.link,
-                            queue,
-                            &work.with(data, &key, to.rail),
-                            None,
-                            Waiter::Borrower(token),
-                        )
-                    }
-                })
-            },
-        )
+        let (fits, credit) = (data.len() <= self.caps.put.zcopy, notify.is_some());
+        self.attempt(path(to), fits, credit, Sent::Later, |engine, on| {
+            engine.put(on, to, false, notify, |engine, work| {
+                let work = work.with(data, &key, on.rail);
+                // SAFETY: the caller keeps `data` registered and valid until the token completes.
+                unsafe { engine.post(on, &work, None, Waiter::Borrower(token)) }
+            })
+        })
     }
 
     fn get_bcopy(&mut self, from: &Target, len: usize, token: Token) -> Sent {
@@ -423,38 +308,27 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
         token: Token,
     ) -> Sent {
         let fits = into.len() <= self.caps.get.zcopy;
-        self.attempt(
-            (from.link, from.rail),
-            fits,
-            false,
-            Sent::Later,
-            |engine, queue| {
-                let room = engine.queues.has_room(queue, 1, false);
-                if room {
-                    engine.peer(from.link).tokens[from.rail] += 1;
-                    let work = Work::at(Verb::Read, from).with(into.view(), &key, from.rail);
-                    // SAFETY: the caller's promise.
-                    unsafe { engine.post(from.link, queue, &work, None, Waiter::Borrower(token)) }
-                }
-                room
-            },
-        )
+        self.attempt(path(from), fits, false, Sent::Later, |engine, on| {
+            let work = Work::at(Verb::Read, from).with(into.view(), &key, on.rail);
+            let room = engine.queues.has_room(on.queue, 1, false);
+            // SAFETY: the caller keeps `into` registered and valid until the token completes.
+            room.then(|| unsafe { engine.post(on, &work, None, Waiter::Borrower(token)) });
+            room
+        })
     }
 
     fn atomic(&mut self, at: &Target, atomic: &Atomic, token: Token) -> Sent {
         let width = atomic.width();
-        let known = match atomic {
-            Atomic::Add(_) | Atomic::CompareSwap { .. } => {
-                self.caps.features.contains(Features::ATOMICS)
-            }
-            _ => width.is_power_of_two() && self.caps.masked_widths & width != 0,
+        let known = match is_plain(atomic) {
+            true => self.caps.features.contains(Features::ATOMICS),
+            false => width.is_power_of_two() && self.caps.masked_widths & width != 0,
         };
         let fits = known && at.rail == 0 && at.address.is_multiple_of(width as u64);
         self.fetch(at, Verb::Atomic(atomic), width, fits, token)
     }
 
     fn flush(&mut self, link: Link, token: Token) -> Sent {
-        let Some(peer) = self.engine.links.get(link).filter(|peer| !peer.gone) else {
+        let Some(peer) = self.peer(link) else {
             return Sent::Invalid;
         };
         let busy = |rail: &usize| peer.unflushed & 1 << rail != 0 || peer.tokens[*rail] > 0;
@@ -462,11 +336,11 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
         if rails.is_empty() && peer.flushes.is_empty() {
             return Sent::Done;
         }
-        let mut queues = SmallVec::<[(usize, Handle); MAX_RAILS]>::new();
+        let mut queues = SmallVec::<[Grant; MAX_RAILS]>::new();
         for rail in rails {
-            let sent = self.attempt((link, rail), true, false, Sent::Later, |engine, queue| {
-                queues.push((rail, queue));
-                engine.queues.has_room(queue, 1, false)
+            let sent = self.attempt((link, rail), true, false, Sent::Later, |engine, on| {
+                queues.push(on);
+                engine.queues.has_room(on.queue, 1, false)
             });
             if sent != Sent::Later {
                 return sent;
@@ -486,31 +360,16 @@ impl<T: Transport> Drop for VerbsLane<T> {
         // goodbye follows them, and nothing else would tell the peer.
         let start = Instant::now();
         loop {
-            self.poll(&mut Deaf);
+            self.poll(&mut Reports::default());
             if T::Route::SHARED {
-                self.engine
-                    .links
-                    .indices()
-                    .for_each(|link| self.disconnect(link));
+                (self.engine.links.numbers()).for_each(|link| self.disconnect(link));
             }
-            if !self.is_leaving() || start.elapsed() > 2 * LINGER {
+            let links = self.engine.links.numbers();
+            let leaving = links.filter(|&link| self.is_leaving(link)).count();
+            if leaving == 0 || start.elapsed() > 2 * LINGER {
                 break;
             }
             std::thread::yield_now();
         }
     }
-}
-
-/// The sink of a lane that is being dropped.
-struct Deaf;
-
-impl Sink for Deaf {
-    fn up(&mut self, _: Link, _: WorkerId, _: u32) {}
-    fn down(&mut self, _: Link, _: Error) {}
-    fn frame(&mut self, _: Link, _: &Header, _: View<'_>) {}
-    fn piece(&mut self, _: Link, _: &Header, _: &mut dyn Incoming) {}
-    fn written(&mut self, _: Link) {}
-    fn completed(&mut self, _: Token, _: View<'_>) {}
-    fn notified(&mut self, _: Link, _: u32) {}
-    fn file(&mut self, _: Link, _: u64, _: SharedFile) {}
 }

@@ -1,11 +1,13 @@
 //! A lane's links: their credits, their flushes, and which of them need attention.
 
-use super::Card;
-use crate::links::{LinkSet, link_set};
+use super::LaneAddress;
+use crate::links::{Key, LinkSet, LinkTable, link_set};
 use crate::room::RoomReports;
 use crate::{Link, MAX_RAILS, Token};
-use std::collections::{HashMap, VecDeque};
-use std::hash::{BuildHasherDefault, Hasher};
+use foldhash::HashMap;
+use std::collections::VecDeque;
+use std::mem::{replace, take};
+use std::ops::{Deref, DerefMut};
 use ucs::Error;
 use ucs::slab::Handle;
 
@@ -40,10 +42,10 @@ pub(crate) struct Peer<R> {
 }
 
 impl<R> Peer<R> {
-    /// Takes in the peer's card, before anything is sent.
-    pub fn learn(&mut self, card: &Card, rails: usize) {
-        (self.rails, self.credits, self.beacon) =
-            (rails, card.window.into(), (card.beacon, card.beacon_key));
+    /// Takes in the peer's address, before anything is sent.
+    pub fn learn(&mut self, theirs: &LaneAddress, rails: usize) {
+        (self.rails, self.credits) = (rails, theirs.window.into());
+        self.beacon = (theirs.beacon, theirs.beacon_key);
     }
 
     /// Whether it is about to be reported down.
@@ -53,32 +55,10 @@ impl<R> Peer<R> {
     }
 }
 
-/// Hashes a sender's name on every message. Only peers that knew our secret get to add one.
-#[derive(Default)]
-pub(crate) struct Multiply(u64);
-
-impl Hasher for Multiply {
-    fn write(&mut self, bytes: &[u8]) {
-        bytes.iter().for_each(|&byte| self.write_u64(byte.into()));
-    }
-
-    #[inline]
-    fn write_u64(&mut self, word: u64) {
-        self.0 = (self.0 ^ word)
-            .wrapping_mul(0x9e37_79b9_7f4a_7c15)
-            .rotate_left(26);
-    }
-
-    #[inline]
-    fn finish(&self) -> u64 {
-        self.0
-    }
-}
-
 pub(crate) struct Links<R> {
-    peers: Vec<Option<Peer<R>>>,
-    /// The link of each sender: a signature, or else [`Links::sender_of`] a queue pair.
-    pub senders: HashMap<u64, Link, BuildHasherDefault<Multiply>>,
+    table: LinkTable<Peer<R>>,
+    /// The link of each sender: a signature, or else [`sender_of`] a queue pair.
+    pub senders: HashMap<u64, Link>,
     /// Links that may have failed.
     pub(super) failed: Vec<Link>,
     /// Links that may have something of the lane's own to send.
@@ -91,7 +71,7 @@ pub(crate) struct Links<R> {
 impl<R> Links<R> {
     pub(super) fn new() -> Self {
         Self {
-            peers: Vec::new(),
+            table: LinkTable::default(),
             senders: HashMap::default(),
             failed: Vec::new(),
             scheduled: VecDeque::new(),
@@ -100,17 +80,9 @@ impl<R> Links<R> {
         }
     }
 
-    /// The sender's name for what arrives on a connected queue pair.
-    #[inline]
-    pub fn sender_of(rail: usize, pair: u32) -> u64 {
-        (rail as u64) << 32 | u64::from(pair)
-    }
-
-    pub fn insert(&mut self, link: Link, route: R) -> &mut Peer<R> {
-        let index = link.0 as usize;
-        self.peers
-            .resize_with(self.peers.len().max(index + 1), || None);
-        self.peers[index].insert(Peer {
+    /// Adds a link under a number that is not in use.
+    pub fn add(&mut self, link: Link, key: Option<Key>, route: R) -> &mut Peer<R> {
+        let peer = Peer {
             route,
             queues: [Handle::NONE; MAX_RAILS],
             rails: 1,
@@ -126,26 +98,8 @@ impl<R> Links<R> {
             flushes: VecDeque::new(),
             scheduled: false,
             awaits_peer: false,
-        })
-    }
-
-    pub fn remove(&mut self, link: Link) -> Option<Peer<R>> {
-        self.peers.get_mut(link.0 as usize)?.take()
-    }
-
-    #[inline(always)]
-    pub fn get(&self, link: Link) -> Option<&Peer<R>> {
-        self.peers.get(link.0 as usize)?.as_ref()
-    }
-
-    #[inline(always)]
-    pub fn get_mut(&mut self, link: Link) -> Option<&mut Peer<R>> {
-        self.peers.get_mut(link.0 as usize)?.as_mut()
-    }
-
-    /// Every index that a link may have.
-    pub fn indices(&self) -> impl ExactSizeIterator<Item = Link> + use<R> {
-        (0..self.peers.len() as u32).map(Link)
+        };
+        self.table.insert(link, key, peer)
     }
 
     /// Has the link reported down, once what it has received is delivered. The first cause counts.
@@ -164,10 +118,7 @@ impl<R> Links<R> {
 
     /// Gives the link a turn to send at the end of every poll, until it has nothing left.
     pub fn schedule(&mut self, link: Link) {
-        if self
-            .get_mut(link)
-            .is_some_and(|peer| !std::mem::replace(&mut peer.scheduled, true))
-        {
+        if (self.get_mut(link)).is_some_and(|peer| !replace(&mut peer.scheduled, true)) {
             self.scheduled.push_back(link);
         }
     }
@@ -190,8 +141,30 @@ impl<R> Links<R> {
     /// Notes that the peer has become ready or has given credits.
     #[inline]
     pub fn relieve_by_peer(&mut self, link: Link) {
-        if (self.get_mut(link)).is_some_and(|peer| std::mem::take(&mut peer.awaits_peer)) {
+        if (self.get_mut(link)).is_some_and(|peer| take(&mut peer.awaits_peer)) {
             self.room.gain(link);
         }
+    }
+}
+
+/// The sender's name for what arrives on a connected queue pair.
+#[inline]
+pub(crate) fn sender_of(rail: usize, pair: u32) -> u64 {
+    (rail as u64) << 32 | u64::from(pair)
+}
+
+impl<R> Deref for Links<R> {
+    type Target = LinkTable<Peer<R>>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.table
+    }
+}
+
+impl<R> DerefMut for Links<R> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.table
     }
 }

@@ -103,7 +103,7 @@ impl Port {
             max_message: state.max_msg_sz as usize,
             address: PortAddress {
                 gid: gid.value,
-                lid: state.lid,
+                lid: state.lid.into(),
                 ethernet,
                 needs_gid: ethernet
                     || state.flags & FLAG_GRH_REQUIRED != 0

@@ -4,7 +4,7 @@ use super::queues::Waiter;
 use super::rail::Completion;
 use super::sys::ibv_wc_status as Status;
 use super::wire::{Prefix, Purpose};
-use super::{Engine, Farewell, Links, Route, Transport, sys};
+use super::{Engine, Farewell, Route, Transport, sender_of, sys};
 use crate::{Header, Link, Sink, Wide};
 use std::ffi::CStr;
 use ucs::{Error, View, ViewMut, error};
@@ -56,16 +56,8 @@ fn return_credits<T: Transport>(
     if !peer.is_some_and(|peer| !peer.gone && !peer.has_failed() && is_overdue(engine, peer.owed)) {
         return true;
     }
-    let queue = transport.admit(engine, link, 0);
-    queue.is_some_and(|queue| {
-        engine.send(
-            link,
-            queue,
-            Purpose::Credits,
-            &Header::new(0, []),
-            View::EMPTY,
-        )
-    })
+    let (grant, header) = (transport.admit(engine, link, 0), Header::new(0, []));
+    grant.is_some_and(|on| engine.send(on, Purpose::Credits, &header, View::EMPTY))
 }
 
 #[inline]
@@ -100,23 +92,20 @@ fn received<T: Transport>(
     let parsed = match completion.notice {
         Some(_) if shared => None,
         Some(value) => {
-            let header = Header::new(0, [value.into()]);
-            Some((
-                Prefix {
-                    purpose: Purpose::Notice,
-                    credits: 0,
-                    signature: 0,
-                    header,
-                },
-                View::EMPTY,
-            ))
+            let prefix = Prefix {
+                purpose: Purpose::Notice,
+                credits: 0,
+                signature: 0,
+                header: Header::new(0, [value.into()]),
+            };
+            Some((prefix, View::EMPTY))
         }
         None => Prefix::read(shared, message),
     };
     let sender = match &parsed {
         Some((prefix, _)) if shared => prefix.signature,
         None if shared => return 0,
-        _ => Links::<T::Route>::sender_of(rail, completion.pair),
+        _ => sender_of(rail, completion.pair),
     };
     if let Some((prefix, body)) = &parsed
         && prefix.purpose == Purpose::Control
@@ -129,9 +118,7 @@ fn received<T: Transport>(
     };
     let (Some((prefix, body)), Some(peer)) = (parsed, engine.links.get_mut(link)) else {
         let cause = match completion.status {
-            Status::IBV_WC_SUCCESS => {
-                error!(Malformed, "the peer sent a message that makes no sense")
-            }
+            Status::IBV_WC_SUCCESS => error!(Malformed, "the peer's message makes no sense"),
             status => explain(status),
         };
         engine.links.fail(link, cause);
@@ -171,18 +158,13 @@ fn sent<T: Transport>(
     if completion.status != Status::IBV_WC_SUCCESS {
         // Only the first failure says why. The rest of the queue is flushed after it.
         if let (false, Some(link)) = (std::mem::replace(&mut queue.broken, true), link) {
-            let cause = engine
-                .links
-                .get(link)
-                .and_then(|peer| T::explain(peer, completion.status));
-            engine
-                .links
-                .fail(link, cause.unwrap_or_else(|| explain(completion.status)));
+            let (peer, status) = (engine.links.get(link), completion.status);
+            let cause = peer.and_then(|peer| T::explain(peer, status));
+            (engine.links).fail(link, cause.unwrap_or_else(|| explain(status)));
         }
     } else if let Some(record) = record
-        && let Some(peer) = link
-            .and_then(|link| engine.links.get_mut(link))
-            .filter(|peer| !peer.gone)
+        && let Some(peer) = link.and_then(|link| engine.links.get_mut(link))
+        && !peer.gone
     {
         peer.acknowledged = true;
         let mut complete = |token, fetched: View<'_>| {
@@ -195,26 +177,18 @@ fn sent<T: Transport>(
                 peer.tokens[rail] -= 1;
                 complete(token, View::EMPTY);
             }
-            Waiter::Fetcher {
-                token,
-                len,
-                swapped,
-            } => {
+            Waiter::Fetcher(token, len, reversed) => {
                 peer.tokens[rail] -= 1;
-                let buffer = record
-                    .buffer
-                    .map(|buffer| engine.queues.bounces.get(buffer).take(len as usize));
-                if let Some(buffer) = buffer.filter(|_| swapped) {
+                let buffer =
+                    (record.buffer).map(|it| engine.queues.bounces.get(it).take(len as usize));
+                if let Some(buffer) = buffer.filter(|_| reversed) {
                     reverse_each_word(buffer);
                 }
                 complete(token, buffer.map_or(View::EMPTY, ViewMut::view));
             }
             Waiter::Flush => {
-                if let Some((_, rails)) = peer
-                    .flushes
-                    .iter_mut()
-                    .find(|(_, rails)| rails & 1 << rail != 0)
-                {
+                let mut flushes = peer.flushes.iter_mut();
+                if let Some((_, rails)) = flushes.find(|(_, rails)| rails & 1 << rail != 0) {
                     *rails &= !(1 << rail);
                 }
                 while let Some(&(token, 0)) = peer.flushes.front() {

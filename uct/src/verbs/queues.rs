@@ -28,12 +28,8 @@ pub(super) enum Waiter {
     Lane,
     /// A zcopy put or get, which uses the caller's memory.
     Borrower(Token),
-    /// A get or atomic, whose result is in the bounce buffer.
-    Fetcher {
-        token: Token,
-        len: u32,
-        swapped: bool,
-    },
+    /// A get or atomic, with the length of its result in the bounce buffer and whether that is reversed.
+    Fetcher(Token, u32, bool),
     /// This rail's share of the link's oldest flush.
     Flush,
 }
@@ -78,9 +74,7 @@ impl SendQueue {
 
     /// Whether the device may be using memory of the caller.
     pub fn borrows(&self) -> bool {
-        self.records
-            .iter()
-            .any(|record| matches!(record.waiter, Waiter::Borrower(_)))
+        (self.records.iter()).any(|record| matches!(record.waiter, Waiter::Borrower(_)))
     }
 
     /// Makes an idle queue, whose pair works, ready for another link.
@@ -104,25 +98,20 @@ pub(crate) struct Queues {
 }
 
 impl Queues {
-    pub(super) fn new(
-        fabric: &Fabric,
-        rails: usize,
-        sizes: Sizes,
-        always_signal: bool,
-    ) -> Result<Self> {
+    /// Queue pairs that links share are on one rail, and signal every request.
+    pub(super) fn new(fabric: &Fabric, sizes: Sizes, shared: bool) -> Result<Self> {
+        let (rails, signal_period) = match shared {
+            true => (1, 1),
+            false => (fabric.ports.len(), (sizes.depth / 4).clamp(1, 64)),
+        };
+        let rails = (0..rails).map(|index| Rail::new(fabric, index, &sizes));
         Ok(Self {
             sends: Slab::default(),
-            rails: (0..rails)
-                .map(|index| Rail::new(fabric, index, &sizes))
-                .collect::<Result<_>>()?,
+            rails: rails.collect::<Result<_>>()?,
             bounces: Buffers::new(fabric, sizes.bounces, BUFFER, Rights::empty())?,
             free: (0..sizes.bounces).collect(),
             sizes,
-            signal_period: if always_signal {
-                1
-            } else {
-                (sizes.depth / 4).clamp(1, 64)
-            },
+            signal_period,
         })
     }
 
@@ -158,9 +147,8 @@ impl Queues {
 
     /// Whether silent requests may be holding enough credits to make others signal more than they need.
     pub(super) fn are_credits_short(&self) -> bool {
-        self.rails
-            .iter()
-            .any(|rail| rail.credits < self.sizes.sends - self.sizes.sends / 4)
+        let enough = self.sizes.sends - self.sizes.sends / 4;
+        self.rails.iter().any(|rail| rail.credits < enough)
     }
 
     /// A bounce buffer, for a request that [`Self::has_room`].
@@ -179,10 +167,7 @@ impl Queues {
         waiter: Waiter,
         post: impl FnOnce(&QueuePair, u64, bool) -> std::io::Result<()>,
     ) -> std::io::Result<()> {
-        let queue = self
-            .sends
-            .get_mut(handle)
-            .expect("the caller saw that there is room");
+        let queue = self.sends.get_mut(handle).expect("the caller saw room");
         let credits = &mut self.rails[queue.rail].credits;
         let signalled = buffer.is_some()
             || !matches!(waiter, Waiter::Nobody)
@@ -211,10 +196,7 @@ impl Queues {
     #[inline]
     pub(super) fn complete(&mut self, completion: &Completion) -> (Handle, Option<Record>) {
         let handle = Handle::from_bits(completion.id & !SILENT);
-        let queue = self
-            .sends
-            .get_mut(handle)
-            .filter(|_| completion.id & SILENT == 0);
+        let queue = (self.sends.get_mut(handle)).filter(|_| completion.id & SILENT == 0);
         let record = queue.and_then(|queue| {
             let record = queue.records.pop_front()?;
             queue.outstanding -= record.span;
@@ -239,13 +221,10 @@ impl Queues {
         loop {
             let late = start.elapsed() > limit;
             rail.gather();
-            let done = rail
-                .polled
-                .iter()
-                .filter(|completion| completion.id == handle.to_bits())
-                .count();
-            if done >= queue.records.len() || late {
-                return done >= queue.records.len();
+            let ours = rail.polled.iter().filter(|it| it.id == handle.to_bits());
+            let done = ours.count() >= queue.records.len();
+            if done || late {
+                return done;
             }
             std::thread::yield_now();
         }

@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 use ucs::memory::Rights;
-use ucs::{Error, Result, View};
+use ucs::{Error, Result, View, error};
 
 /// How many completions are polled, and how many receives posted, by one call.
 const BATCH: usize = 16;
@@ -86,24 +86,28 @@ impl Rail {
         (self.completions.queue.raw(), self.receives.raw())
     }
 
+    /// Why it is beyond use, if it is.
+    pub(super) fn fault(&self) -> Option<Error> {
+        let dead = || error!(Io, "the RDMA device {} has failed", self.port.name);
+        (self.failure.clone()).or_else(|| self.port.is_dead().then(dead))
+    }
+
+    /// Gives it up because the call that was to `action` failed.
+    #[cold]
+    pub(super) fn fail(&mut self, action: &str, cause: std::io::Error) {
+        let action = format!("{action} on {}", self.port.name);
+        self.failure = Some(Error::os(action, cause));
+    }
+
     /// Polls one batch, and says whether it was a full one.
     #[inline]
     pub(super) fn poll(&mut self) -> bool {
         let mut entries = [const { MaybeUninit::<sys::ibv_wc>::uninit() }; BATCH];
+        let start = entries.as_mut_ptr().cast();
         // SAFETY: the queue is live, and `entries` has room for a batch.
-        let count = unsafe {
-            sys::ibv_poll_cq(
-                self.completions.queue.raw(),
-                BATCH as _,
-                entries.as_mut_ptr().cast(),
-            )
-        };
+        let count = unsafe { sys::ibv_poll_cq(self.raw_queues().0, BATCH as _, start) };
         let Ok(count) = usize::try_from(count) else {
-            self.failure = Some(ucs::error!(
-                Io,
-                "the completion queue on {} has failed",
-                self.port.name
-            ));
+            self.fail("poll for completions", std::io::ErrorKind::Other.into());
             return false;
         };
         for entry in entries.iter().take(count).map(MaybeUninit::as_ptr) {
@@ -160,6 +164,7 @@ impl Rail {
     }
 
     fn refill(&mut self) {
+        let mut outcome = Ok(());
         for batch in self.spent.chunks(BATCH) {
             let mut pieces = [sys::ibv_sge::zeroed(); BATCH];
             let mut requests: [_; BATCH] = std::array::from_fn(|_| sys::ibv_recv_wr::zeroed());
@@ -184,13 +189,9 @@ impl Rail {
                 }
                 sys::ibv_post_srq_recv(self.receives.raw(), requests, &mut std::ptr::null_mut())
             };
-            if let Err(cause) = status(code) {
-                self.failure = Some(Error::os(
-                    format_args!("post receives on {}", self.port.name),
-                    cause,
-                ));
-            }
+            outcome = outcome.and(status(code));
         }
         self.spent.clear();
+        outcome.unwrap_or_else(|cause| self.fail("post receives", cause));
     }
 }

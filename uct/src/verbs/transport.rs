@@ -1,6 +1,6 @@
 //! What differs between the RDMA lanes.
 
-use super::{Engine, Peer, QueuePair, Work, sys};
+use super::{Engine, Grant, Peer, QueuePair, Work, sys};
 use crate::{Armed, Caps, Identity, Link, Sink};
 use std::os::fd::BorrowedFd;
 use ucs::slab::Handle;
@@ -46,7 +46,7 @@ pub(crate) enum Farewell {
     Abrupt,
 }
 
-/// The connections of one lane. A link fails through [`Links::fail`](super::Links::fail).
+/// The connections of one lane. A link fails through [`Links::fail`](super::links::Links::fail).
 pub(crate) trait Transport: Send + Sized {
     type Route: Route;
 
@@ -67,12 +67,8 @@ pub(crate) trait Transport: Send + Sized {
 
     /// The send queue that the link may use now. If there is none, the transport sees to it that
     /// there will be.
-    fn admit(
-        &mut self,
-        engine: &mut Engine<Self::Route>,
-        link: Link,
-        rail: usize,
-    ) -> Option<Handle>;
+    fn admit(&mut self, engine: &mut Engine<Self::Route>, link: Link, rail: usize)
+    -> Option<Grant>;
 
     /// Sends what the transport has to say on a scheduled link, and says whether that is all.
     fn speak(&mut self, engine: &mut Engine<Self::Route>, link: Link) -> bool;

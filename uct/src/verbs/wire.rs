@@ -5,12 +5,14 @@ use crate::{Header, MAX_RAILS};
 use smallvec::SmallVec;
 use ucs::codec::Reader;
 use ucs::{Result, View, ViewMut, error};
+use zerocopy::{Immutable, IntoBytes, TryFromBytes, little_endian::U16};
 
 /// How a port is reached, and what it takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
+#[repr(C)]
 pub(crate) struct PortAddress {
     pub gid: [u8; 16],
-    pub lid: u16,
+    pub lid: U16,
     pub ethernet: bool,
     /// Whether packets need a global route header even within the subnet.
     pub needs_gid: bool,
@@ -46,7 +48,7 @@ impl PortAddress {
 
 /// What a peer must know of a lane to send to it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Card {
+pub(crate) struct LaneAddress {
     /// At least one.
     pub ports: SmallVec<[PortAddress; MAX_RAILS]>,
     /// How many frames and notifications a link may send before it gets credits back.
@@ -57,53 +59,43 @@ pub(crate) struct Card {
     pub beacon_key: [u32; MAX_RAILS],
 }
 
-impl Card {
+impl LaneAddress {
     pub fn write(&self, out: &mut Vec<u8>) {
         out.extend(self.window.to_le_bytes());
         out.extend(self.beacon.to_le_bytes());
         out.push(self.ports.len() as u8);
         for (port, key) in self.ports.iter().zip(self.beacon_key) {
-            out.extend(port.gid);
-            out.extend(port.lid.to_le_bytes());
-            out.extend([
-                u8::from(port.ethernet) | u8::from(port.needs_gid) << 1,
-                port.mtu,
-                port.read_depth,
-            ]);
+            out.extend(port.as_bytes());
             out.extend(key.to_le_bytes());
         }
     }
 
     pub fn read(from: &mut Reader<'_>) -> Result<Self> {
-        let mut card = Self {
+        let mut address = Self {
             window: from.u16()?,
             beacon: from.u64()?,
             ports: SmallVec::new(),
             beacon_key: [0; MAX_RAILS],
         };
         let count = usize::from(from.u8()?);
-        for key in card.beacon_key.iter_mut().take(count) {
-            let (gid, lid, [flags, mtu, read_depth]) = (from.array()?, from.u16()?, from.array()?);
-            card.ports.push(PortAddress {
-                gid,
-                lid,
-                ethernet: flags & 1 != 0,
-                needs_gid: flags & 2 != 0,
-                mtu,
-                read_depth,
-            });
+        for key in address.beacon_key.iter_mut().take(count) {
+            address.ports.push(from.layout()?);
             *key = from.u32()?;
         }
         let sound = |port: &PortAddress| (1..=5).contains(&port.mtu) && port.read_depth > 0;
-        if !(1..=MAX_RAILS).contains(&count) || card.window == 0 || !card.ports.iter().all(sound) {
+        if !(1..=MAX_RAILS).contains(&count)
+            || address.window == 0
+            || !address.ports.iter().all(sound)
+        {
             return Err(error!(Malformed, "the peer's RDMA address makes no sense"));
         }
-        Ok(card)
+        Ok(address)
     }
 }
 
 /// What a message is for. Any message may return credits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u8)]
 pub(crate) enum Purpose {
     /// A frame. It takes a credit.
     Frame,
@@ -145,12 +137,8 @@ impl Prefix {
             | (count as u64) << 16
             | u64::from(self.credits) << 32;
         (out[0], out[1]) = (first.to_le_bytes(), self.signature.to_le_bytes());
-        for (to, word) in out[1 + usize::from(signed)..]
-            .iter_mut()
-            .zip(self.header.words)
-        {
-            *to = word.to_le_bytes();
-        }
+        let words = self.header.words.map(u64::to_le_bytes);
+        out[1 + usize::from(signed)..][..words.len()].copy_from_slice(&words);
         View::from(out.as_flattened()).take(Self::len(signed, count))
     }
 
@@ -160,21 +148,13 @@ impl Prefix {
         let mut bytes = PrefixBytes::default();
         ViewMut::from(bytes.as_flattened_mut()).copy_from(message);
         let [purpose, kind, count, ..] = bytes[0];
-        let purposes = [
-            Purpose::Frame,
-            Purpose::Notice,
-            Purpose::Credits,
-            Purpose::Control,
-        ];
-        let (word, len) = (
-            |at: usize| u64::from_le_bytes(bytes[at]),
-            Self::len(signed, count.into()),
-        );
+        let word = |at: usize| u64::from_le_bytes(bytes[at]);
+        let len = Self::len(signed, count.into());
         if usize::from(count) > Header::MAX_WORDS || message.len() < len {
             return None;
         }
         let prefix = Self {
-            purpose: *purposes.get(usize::from(purpose))?,
+            purpose: Purpose::try_read_from_bytes(&[purpose]).ok()?,
             credits: (word(0) >> 32) as u32,
             signature: word(1),
             header: Header {
@@ -216,34 +196,31 @@ mod tests {
     }
 
     #[test]
-    fn a_card_reads_back_and_a_damaged_one_never_panics() {
+    fn an_address_reads_back_and_a_damaged_one_never_panics() {
         let port = PortAddress {
             gid: [3; 16],
-            lid: 4,
+            lid: 4.into(),
             ethernet: true,
             needs_gid: true,
             mtu: 5,
             read_depth: 16,
         };
-        let card = Card {
+        let address = LaneAddress {
             ports: [port; 2].into_iter().collect(),
             window: 64,
             beacon: 1 << 40,
             beacon_key: [1, 2, 0, 0],
         };
         let mut bytes = Vec::new();
-        card.write(&mut bytes);
-        let read = |bytes: &[u8]| Card::read(&mut Reader::new("card", bytes));
-        assert_eq!(read(&bytes).unwrap(), card);
+        address.write(&mut bytes);
+        let read = |bytes: &[u8]| LaneAddress::read(&mut Reader::new("address", bytes));
+        assert_eq!(read(&bytes).unwrap(), address);
         for bit in 0..bytes.len() * 8 {
             let mut damaged = bytes.clone();
             damaged[bit / 8] ^= 1 << (bit % 8);
             assert!(read(&bytes[..bit / 8]).is_err());
-            assert!(
-                read(&damaged)
-                    .ok()
-                    .is_none_or(|card| card.ports[0].mtu_bytes() <= 4096)
-            );
+            let address = read(&damaged).ok();
+            assert!(address.is_none_or(|it| it.ports[0].mtu_bytes() <= 4096));
         }
     }
 }

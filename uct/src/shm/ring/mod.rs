@@ -22,16 +22,16 @@ use ucs::codec::WIRE_VERSION;
 use ucs::settings::Tricks;
 use ucs::{Error, error};
 
+/// Whether loom runs it, with the smallest sizes.
+const MODEL: bool = cfg!(all(test, loom));
 pub const LINE: usize = 64;
-const PAGE: u32 = if cfg!(all(test, loom)) { 64 } else { 4096 };
-pub const SLOTS: u32 = if cfg!(all(test, loom)) { 2 } else { 256 };
+const PAGE: u32 = if MODEL { 64 } else { 4096 };
+pub const SLOTS: u32 = if MODEL { 2 } else { 256 };
 /// The receiver publishes its count at every multiple of this, and after each out-of-line body.
-pub const CREDIT_EVERY: u32 = if cfg!(all(test, loom)) { 1 } else { 64 };
-pub const SPILL: usize = if cfg!(all(test, loom)) {
-    2 * LINE
-} else {
-    128 << 10
-};
+pub const CREDIT_EVERY: u32 = if MODEL { 1 } else { 64 };
+pub const SPILL: usize = if MODEL { 2 * LINE } else { 128 << 10 };
+/// Larger bodies go in a chunk, if there is one.
+pub const SPILL_UP_TO: usize = 2 << 10;
 /// The largest body beside a header of one word.
 pub const SHORT: usize = LINE - 16;
 
@@ -79,11 +79,9 @@ pub const POOLED: u8 = 0x20;
 
 impl Control {
     #[inline(always)]
-    pub fn pack(self) -> u64 {
-        u64::from(self.sequence)
-            | u64::from(self.len) << 32
-            | u64::from(self.kind) << 48
-            | u64::from(self.form) << 56
+    pub fn pack(sequence: u32, len: usize, kind: u8, form: u8) -> u64 {
+        let (len, kind, form) = (u64::from(len as u16), u64::from(kind), u64::from(form));
+        u64::from(sequence) | len << 32 | kind << 48 | form << 56
     }
 
     /// Whether the frame has one header word, and lies in its slot.
@@ -128,7 +126,7 @@ fn spill_end(start: u32, len: usize) -> u32 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::shm::pool::{Loans, Pool, PoolArea};
+    use crate::shm::pool::{ChunkPool, Loans, PoolArea};
     use ucs::memory::SharedFile;
 
     #[test]
@@ -136,7 +134,7 @@ mod tests {
         let file = SharedFile::create(c"test", RING_SIZE).unwrap();
         let mut tx = Sender::new(RingArea::map(&file).unwrap());
         let mut rx = Receiver::new(RingArea::map(&file).unwrap()).unwrap();
-        let (mut pool, mut loans) = (Pool::new(Tricks::empty()).unwrap(), Loans::new());
+        let (mut pool, mut loans) = (ChunkPool::new(Tricks::empty()).unwrap(), Loans::new());
         let peer_pool = PoolArea::map(&pool.file).ok();
         let (frames, bytes) = (SLOTS.wrapping_neg(), (SPILL as u32).wrapping_neg());
         (tx.sent, tx.consumed, tx.limit, rx.consumed) = (frames, frames, 0, frames);
@@ -146,18 +144,16 @@ mod tests {
             let (header, body) = (Header::new(round, []), [round; 1500]);
             tx.write_inline(&header, body[..8].into());
             assert!(tx.write_spilled(&header, body[..].into()));
-            loans.push_back((
-                tx.sent(),
-                pool.lend(0, &mut Default::default(), body[..].into())
-                    .unwrap(),
-            ));
+            let chunk = pool.lend(crate::Link(0), &mut Default::default(), body[..].into());
+            loans.push_back((tx.sent(), chunk.unwrap()));
             tx.write_pooled(&header, body.len(), loans[0].1);
             for (len, held) in [(8, 1), (body.len(), 1), (body.len(), 0)] {
                 rx.check().unwrap();
-                let step = rx.step(&peer_pool, |_, got| {
+                let check = |_: &Header, got: ucs::View<'_>| {
                     assert_eq!(got.to_vec(), body[..len]);
                     true
-                });
+                };
+                let step = rx.step(|| peer_pool.as_ref(), check);
                 tx.refresh().unwrap();
                 pool.collect(&mut loans, &tx);
                 assert_eq!(

@@ -22,6 +22,12 @@ pub enum Step {
     Damaged,
 }
 
+impl Step {
+    pub fn has_delivered(self) -> bool {
+        matches!(self, Self::Delivered | Self::Enough | Self::Wake)
+    }
+}
+
 /// The reading end.
 pub struct Receiver {
     area: RingArea,
@@ -55,10 +61,10 @@ impl Receiver {
         Control::unpack(self.area.word(slot_at(self.consumed)).load(Acquire))
     }
 
-    /// Whether a frame is waiting.
+    /// The control word of the frame that is waiting, if one is.
     #[inline(always)]
-    pub fn is_ready(&self) -> bool {
-        self.consumed.wrapping_add(1) == self.control().sequence
+    pub fn peek(&self) -> Option<Control> {
+        Some(self.control()).filter(|it| it.sequence == self.consumed.wrapping_add(1))
     }
 
     /// Finds a sequence number that would leave the ring looking empty for ever.
@@ -77,135 +83,68 @@ impl Receiver {
         fence(SeqCst);
     }
 
-    /// [`Receiver::step`] for a frame of one word that lies in its slot. `None` if the next is another.
+    /// Consumes the frame that was peeked at, if it has one word, lies in its slot and earns no credit.
+    /// The sender learns of that only in a later call.
     #[inline(always)]
-    pub fn step_word(&mut self, deliver: impl FnOnce(u8, u64, View<'_>) -> bool) -> Option<Step> {
-        let (slot, next) = (slot_at(self.consumed), self.consumed.wrapping_add(1));
-        let control = self.control();
-        if control.sequence != next {
-            return Some(Step::Empty);
-        }
-        if !control.is_word() {
+    pub fn take_word(&mut self, control: Control) -> Option<(u64, View<'_>)> {
+        if !control.is_word() || control.sequence.is_multiple_of(CREDIT_EVERY) {
             return None;
         }
-        let more = deliver(
-            control.kind,
-            self.area.word(slot + 8).load(Relaxed),
-            self.area.read(slot + 16, control.len.into()),
-        );
-        self.consumed = next;
-        Some(self.delivered(next.is_multiple_of(CREDIT_EVERY), more))
+        let slot = slot_at(std::mem::replace(&mut self.consumed, control.sequence));
+        let word = self.area.word(slot + 8).load(Relaxed);
+        Some((word, self.area.read(slot + 16, control.len.into())))
     }
 
-    /// Consumes the next frame if it is one for [`Receiver::step_word`] and earns no credit. The
-    /// sender learns of that only in a later call.
+    /// Delivers the next frame, if there is one. `pool` finds the sender's.
     #[inline(always)]
-    pub fn take_word(&mut self) -> Option<(u8, u64, View<'_>)> {
-        let (slot, next, control) = (
-            slot_at(self.consumed),
-            self.consumed.wrapping_add(1),
-            self.control(),
-        );
-        if control.sequence != next || !control.is_word() || next.is_multiple_of(CREDIT_EVERY) {
-            return None;
-        }
-        self.consumed = next;
-        Some((
-            control.kind,
-            self.area.word(slot + 8).load(Relaxed),
-            self.area.read(slot + 16, control.len.into()),
-        ))
-    }
-
-    /// Delivers the next frame, if there is one. `pool` is the sender's.
-    #[inline(always)]
-    pub fn step(
+    pub fn step<'a>(
         &mut self,
-        pool: &Option<PoolArea>,
+        pool: impl FnOnce() -> Option<&'a PoolArea>,
         deliver: impl FnOnce(&Header, View<'_>) -> bool,
     ) -> Step {
-        let (slot, control) = (slot_at(self.consumed), self.control());
-        if control.sequence != self.consumed.wrapping_add(1) {
+        let (slot, Some(control)) = (slot_at(self.consumed), self.peek()) else {
             return Step::Empty;
-        }
-        let (len, count) = (usize::from(control.len), usize::from(control.form));
-        if count > Header::MAX_WORDS || 8 + 8 * count + len > LINE {
-            return self.step_out_of_line(control, pool, deliver);
-        }
-        let more = deliver(
-            &self.header(control.kind, control.form),
-            self.area.read(slot + 8 + 8 * count, len),
-        );
-        self.consumed = control.sequence;
-        self.delivered(self.consumed.is_multiple_of(CREDIT_EVERY), more)
-    }
-
-    #[inline(always)]
-    fn header(&self, kind: u8, count: u8) -> Header {
-        let word = |i: usize| {
-            self.area
-                .word(slot_at(self.consumed) + 8 + 8 * i)
-                .load(Relaxed)
         };
-        Header {
-            words: [word(0), word(1), word(2), word(3)],
-            kind,
-            count,
-        }
-    }
-
-    #[inline(never)]
-    fn step_out_of_line(
-        &mut self,
-        control: Control,
-        pool: &Option<PoolArea>,
-        deliver: impl FnOnce(&Header, View<'_>) -> bool,
-    ) -> Step {
-        let place = self
-            .area
-            .word(slot_at(self.consumed) + PLACE_AT)
-            .load(Relaxed) as usize;
+        let word = |at: usize| self.area.word(slot + at).load(Relaxed);
         let (len, count) = (usize::from(control.len), control.form & 0xf);
-        if len > CHUNK || usize::from(count) > Header::MAX_WORDS {
-            return Step::Damaged;
-        }
-        let body = match (control.form - count, pool) {
-            (SPILLED, _) if place.is_multiple_of(LINE) && place % SPILL + len <= SPILL => {
+        let (form, start) = (control.form - count, 8 + 8 * usize::from(count));
+        let body = match (form, word(PLACE_AT) as usize) {
+            _ if usize::from(count) > Header::MAX_WORDS => return Step::Damaged,
+            (0, _) if start + len <= LINE => self.area.read(slot + start, len),
+            _ if len > CHUNK => return Step::Damaged,
+            (SPILLED, place) if place.is_multiple_of(LINE) && place % SPILL + len <= SPILL => {
                 self.spill_consumed = spill_end(place as u32, len);
                 self.area.read(SPILL_AT + place % SPILL, len)
             }
-            (POOLED, Some(pool)) if place < CHUNKS => pool.read(place * CHUNK, len),
-            (POOLED, None) => return Step::NeedsPool,
+            (POOLED, place @ ..CHUNKS) => match pool() {
+                Some(pool) => pool.read(place * CHUNK, len),
+                None => return Step::NeedsPool,
+            },
             _ => return Step::Damaged,
         };
-        let more = deliver(&self.header(control.kind, count), body);
+        let (words, kind) = ([word(8), word(16), word(24), word(32)], control.kind);
+        let more = deliver(&Header { words, kind, count }, body);
         self.consumed = control.sequence;
-        self.delivered(true, more)
-    }
-
-    #[inline(always)]
-    fn delivered(&mut self, credits: bool, more: bool) -> Step {
-        match credits && self.give_credit() == Step::Wake {
+        let credits = form != 0 || self.consumed.is_multiple_of(CREDIT_EVERY);
+        match credits && self.give_credit() {
             true => Step::Wake,
             false if more => Step::Delivered,
             false => Step::Enough,
         }
     }
 
+    /// Publishes how far it has come, and says whether the sender waits to hear of that.
     #[inline]
-    pub(super) fn give_credit(&mut self) -> Step {
+    pub(super) fn give_credit(&mut self) -> bool {
         let word = u64::from(self.consumed) | u64::from(self.spill_consumed) << 32;
         self.area.word(CONSUMED_AT).store(word, Release);
         compiler_fence(SeqCst);
         if self.area.word(NAPS_AT).load(Relaxed) == 0 {
-            return Step::Delivered;
+            return false;
         }
         fence(SeqCst);
         let naps = self.area.word(NAPS_AT).load(Relaxed);
         // A wait that began after the sender saw this credit is for the next one.
-        if naps as u32 == self.consumed || std::mem::replace(&mut self.woken, naps) == naps {
-            return Step::Delivered;
-        }
-        Step::Wake
+        naps as u32 != self.consumed && std::mem::replace(&mut self.woken, naps) != naps
     }
 }

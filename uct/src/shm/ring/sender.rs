@@ -81,10 +81,8 @@ impl Sender {
     /// Sends a body of at most [`inline_limit`] bytes.
     #[inline(always)]
     pub fn write_inline(&mut self, header: &Header, body: View<'_>) {
-        let slot = self.write_words(header);
-        let to = self
-            .area
-            .write(slot + 8 + 8 * header.used().len(), body.len());
+        let start = self.write_words(header) + 8 + 8 * header.used().len();
+        let to = self.area.write(start, body.len());
         // Copies of up to 32 bytes need no call.
         to.copy_from(body.take(32));
         if body.len() > 32 {
@@ -97,24 +95,12 @@ impl Sender {
     #[inline(always)]
     pub fn write_word(&mut self, kind: u8, word: u64, body: View<'_>) {
         let (slot, sequence) = (slot_at(self.sent), self.sent.wrapping_add(1));
-        let (head, first, rest) = (
-            self.area.word(slot),
-            self.area.word(slot + 8),
-            self.area.write(slot + 16, 32),
-        );
+        let (head, first) = (self.area.word(slot), self.area.word(slot + 8));
+        let rest = self.area.write(slot + 16, 32);
         self.sent = sequence;
         first.store(word, Relaxed);
-        let len = rest.copy_from(body) as u16;
-        head.store(
-            Control {
-                sequence,
-                len,
-                kind,
-                form: 1,
-            }
-            .pack(),
-            Release,
-        );
+        let len = rest.copy_from(body);
+        head.store(Control::pack(sequence, len, kind, 1), Release);
     }
 
     /// Sends a body through the spill area, and says whether that was known to have room.
@@ -127,9 +113,8 @@ impl Sender {
         if end.wrapping_sub(self.spill_consumed) as usize > SPILL {
             return false;
         }
-        self.area
-            .write(SPILL_AT + start as usize % SPILL, body.len())
-            .copy_from(body);
+        let at = SPILL_AT + start as usize % SPILL;
+        self.area.write(at, body.len()).copy_from(body);
         self.spill_used = end;
         self.write_place(header, body.len(), SPILLED, start);
         true
@@ -137,10 +122,8 @@ impl Sender {
 
     /// Fetches a coming line of the spill area. A stream of small bodies would wait for each in turn.
     #[inline(always)]
-    pub fn prefetch_spill(&self, tricks: Tricks) {
-        if tricks.longest_prefetched() > 0 {
-            self.prefetch(SPILL_AT + (self.spill_used as usize + 4 * LINE) % SPILL);
-        }
+    pub fn prefetch_spill(&self) {
+        self.prefetch(SPILL_AT + (self.spill_used as usize + 4 * LINE) % SPILL);
     }
 
     /// Sends a body that has been copied into a chunk of the pool.
@@ -168,18 +151,12 @@ impl Sender {
     #[inline(always)]
     fn publish(&mut self, header: &Header, len: usize, form: u8) {
         let (slot, sequence) = (slot_at(self.sent), self.sent.wrapping_add(1));
-        let control = Control {
-            sequence,
-            len: len as u16,
-            kind: header.kind,
-            form: form | header.used().len() as u8,
-        };
-        self.area.word(slot).store(control.pack(), Release);
+        let control = Control::pack(sequence, len, header.kind, form | header.used().len() as u8);
+        self.area.word(slot).store(control, Release);
         self.sent = sequence;
     }
 
-    /// Takes the coming slots from the receiver's cache. This speeds up a stream, but would slow down
-    /// a ping-pong.
+    /// Takes the coming slots from the receiver's cache.
     #[inline(always)]
     pub fn claim_ahead(&mut self, tricks: Tricks) {
         if tricks.contains(Tricks::PREFETCH_SLOTS) {
@@ -197,9 +174,8 @@ impl Sender {
     fn claim(&mut self) {
         let count = self.limit.wrapping_sub(self.sent).min(CLAIM);
         for ahead in 1..count {
-            self.area
-                .word(slot_at(self.sent.wrapping_add(ahead)) + LINE - 8)
-                .store(0, Relaxed);
+            let slot = slot_at(self.sent.wrapping_add(ahead));
+            self.area.word(slot + LINE - 8).store(0, Relaxed);
         }
         self.claimed = self.sent.wrapping_add(count);
     }
@@ -214,10 +190,9 @@ impl Sender {
         }
     }
 
-    /// Starts to take the next slot from the receiver's cache, while its frame is being worked out.
-    #[inline(always)]
-    pub fn expect_frame(&self) {
-        self.prefetch(slot_at(self.sent));
+    /// The address of the next slot, for a prefetch.
+    pub fn next_slot(&self) -> usize {
+        std::ptr::from_ref(self.area.word(slot_at(self.sent))).addr()
     }
 
     #[inline(always)]

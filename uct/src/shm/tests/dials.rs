@@ -2,34 +2,34 @@
 
 use super::super::pool::{CHUNK, CHUNKS};
 use super::*;
+use std::os::fd::AsFd;
 
 impl Worker {
     /// Connects as if the peer's own dial had come just too late to be seen.
     fn dial_blindly(&mut self, peer: &Self) -> Link {
-        let link = self.lane.links.insert((peer.lane.owner.id, 0));
-        self.lane
-            .dial(link, peer.lane.lobby.name, &peer.lane.owner)
-            .unwrap();
-        Link(link)
+        let (Shm { traffic, setup, .. }, to) = (&mut self.lane, peer.me());
+        let link = traffic.links.add((to.id, 0));
+        let (ours, name) = (
+            traffic.links.get_mut(link),
+            peer.lane.setup.queue.listener.name,
+        );
+        setup.dial(ours.unwrap(), name, &to, 0).unwrap();
+        link
     }
 
     fn sockets(&mut self) -> usize {
-        self.lane
-            .links
-            .iter()
-            .map(|connection| connection.sockets().count())
-            .sum()
+        self.connections().flat_map(Connection::sockets).count()
     }
 
     fn link_with(&self, peer: &Self) -> Option<Link> {
-        self.lane.links.find((peer.lane.owner.id, 0)).map(Link)
+        self.lane.traffic.links.find((peer.me().id, 0))
     }
 }
 
 /// The worker with the lower id comes first.
 fn ordered() -> [Worker; 2] {
     let mut pair = [Worker::new(), Worker::new()];
-    pair.sort_by_key(|worker| worker.lane.owner.id);
+    pair.sort_by_key(|worker| worker.me().id);
     pair
 }
 
@@ -177,6 +177,8 @@ fn random_dials_and_disconnects_leave_both_sides_agreeing() {
             assert!(
                 worker
                     .lane
+                    .traffic
+                    .outbound
                     .pool
                     .iter()
                     .all(|pool| pool.available() == CHUNKS),
@@ -189,7 +191,7 @@ fn random_dials_and_disconnects_leave_both_sides_agreeing() {
 #[test]
 fn a_dial_waits_for_room_in_the_backlog() {
     let (mut a, mut b) = (Worker::new(), Worker::new());
-    rustix::net::listen(&b.lane.lobby.listener, 0).unwrap();
+    rustix::net::listen(&*b.lane.setup.queue.listener, 0).unwrap();
     let [_, waiting] = [0, 1].map(|channel| a.connect(&b, channel));
     assert_eq!(a.try_send(waiting, 0, 8), Sent::NoRoom);
     assert!(matches!(a.lane.arm(), Armed::For(_)));
@@ -203,9 +205,9 @@ fn a_dial_waits_for_room_in_the_backlog() {
 #[test]
 fn a_worker_that_has_ended_or_is_elsewhere_is_unreachable() {
     let (mut a, b) = (Worker::new(), Worker::new());
-    let (peer, address) = (b.lane.owner, b.lane.address());
+    let (peer, address) = (b.me(), b.lane.address());
     let mut far = peer;
-    (a.lane.owner.host.boot, far.host.boot) = (1, 2);
+    (a.lane.setup.owner.host.boot, far.host.boot) = (1, 2);
     assert!(
         a.lane
             .connect(&far, &address, 0)
@@ -213,13 +215,20 @@ fn a_worker_that_has_ended_or_is_elsewhere_is_unreachable() {
             .to_string()
             .contains("another host")
     );
-    a.lane.owner.host = peer.host;
+    a.lane.setup.owner.host = peer.host;
     // As a forked child would.
-    let _held = b.lane.lobby.listener.try_clone().unwrap();
+    let _held = b
+        .lane
+        .setup
+        .queue
+        .listener
+        .as_fd()
+        .try_clone_to_owned()
+        .unwrap();
     drop(b);
     assert_eq!(
         a.lane.connect(&peer, &address, 0).unwrap_err().kind(),
         ucs::ErrorKind::Unreachable
     );
-    assert_eq!(a.lane.links.iter().count(), 0);
+    assert_eq!(a.connections().count(), 0);
 }

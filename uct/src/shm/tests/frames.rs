@@ -70,10 +70,7 @@ fn what_was_sent_outlives_its_sender_and_comes_before_the_end() {
 #[test]
 fn a_worker_reaches_itself_on_one_link() {
     let mut a = Worker::new();
-    let link = a
-        .lane
-        .connect(&a.lane.owner.clone(), &a.lane.address(), 0)
-        .unwrap();
+    let link = a.lane.connect(&a.me(), &a.lane.address(), 0).unwrap();
     a.send(link, 0, CHUNK);
     a.fall_asleep();
     a.send(link, 1, 8);
@@ -82,11 +79,18 @@ fn a_worker_reaches_itself_on_one_link() {
     assert!(a.heard.frames.iter().all(|frame| frame.0 == link));
     a.send(link, 2, CHUNK);
     a.lane.disconnect(link);
-    assert_eq!((a.lane.links.iter().count(), available(&a)), (0, CHUNKS));
+    assert_eq!((a.connections().count(), available(&a)), (0, CHUNKS));
 }
 
 fn available(worker: &Worker) -> usize {
-    worker.lane.pool.as_ref().unwrap().available()
+    worker
+        .lane
+        .traffic
+        .outbound
+        .pool
+        .as_ref()
+        .unwrap()
+        .available()
 }
 
 /// A worker whose whole pool is held by a peer that has not looked yet.
@@ -130,7 +134,7 @@ fn chunks_come_back_from_a_dead_peer() {
     let (mut a, holder, links) = exhausted();
     drop(holder);
     until(|| a.turn().downs.len() == links.len());
-    assert_eq!((a.lane.links.iter().count(), available(&a)), (0, CHUNKS));
+    assert_eq!((a.connections().count(), available(&a)), (0, CHUNKS));
 }
 
 #[test]
@@ -143,5 +147,5 @@ fn chunks_of_a_closed_link_are_not_reused_until_the_peer_has_read_them() {
     until(|| holder.turn().downs.len() == links.len());
     assert_eq!(holder.numbers().len(), CHUNKS + 4 * SPILL / CHUNK);
     until(|| a.turn().downs.is_empty() && available(&a) == CHUNKS);
-    assert_eq!(a.lane.links.iter().count(), 1);
+    assert_eq!(a.connections().count(), 1);
 }

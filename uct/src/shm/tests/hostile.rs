@@ -1,21 +1,24 @@
 //! Peers that write what no honest one would, to a socket or to shared memory.
 
 use super::super::fuzz::{fuzz_ring, fuzz_shm_hello};
-use super::super::lobby::MAX_SILENT;
+use super::super::listener::UnixListener;
 use super::super::message::{End, Hello, Message};
 use super::super::pool::{CHUNK, CHUNKS};
 use super::super::ring::*;
-use super::super::socket::{self, Next, Socket};
+use super::super::socket::{self, Next};
 use super::*;
+use crate::accept::Listener;
 use std::sync::atomic::Ordering::Relaxed;
 use ucs::ErrorKind;
 
+const MAX_SILENT: usize = UnixListener::MAX_SILENT;
+
 pub fn hello(to: &Worker) -> Message {
-    let Identity { id, secret, .. } = to.lane.owner;
+    let Identity { id, secret, .. } = to.me();
     Message::Hello(Hello {
-        from: WorkerId(1),
-        to: id,
-        secret,
+        from: 1,
+        to: id.0,
+        secret: secret.0,
         channel: 0,
         end: End {
             serial: 1,
@@ -26,12 +29,12 @@ pub fn hello(to: &Worker) -> Message {
 
 /// A connection to `worker` that has sent these packets.
 pub fn stranger(worker: &Worker, packets: &[&[u8]]) -> Socket {
-    let (fd, address) = socket::unconnected(worker.lane.lobby.name).unwrap();
+    let (fd, address) = socket::unconnected(worker.lane.setup.queue.listener.name).unwrap();
     rustix::net::connect(&fd, &address).unwrap();
     for packet in packets {
         rustix::io::write(&fd, packet).unwrap();
     }
-    Socket::new(fd, &worker.lane.events)
+    Socket::new(fd, &worker.lane.setup.events)
 }
 
 /// A worker, the socket of a peer that has sent it a ring with one good frame, and that ring.
@@ -77,33 +80,16 @@ fn an_impossible_frame_takes_the_link_down_after_the_good_ones() {
     ] {
         let (mut worker, socket, ring) = with_ring();
         socket.send(&Message::Pool, Some(&pool)).unwrap();
-        ring.word(slot_at(1) + PLACE_AT)
-            .store(place as u64, Relaxed);
-        ring.word(slot_at(1)).store(
-            Control {
-                sequence: 2,
-                len: len as u16,
-                kind: 0,
-                form,
-            }
-            .pack(),
-            Relaxed,
-        );
+        let (slot, control) = (slot_at(1), Control::pack(2, len, 0, form));
+        ring.word(slot + PLACE_AT).store(place as u64, Relaxed);
+        ring.word(slot).store(control, Relaxed);
         assert_malformed(&mut worker, "ufd", "size or place");
     }
 }
 
 #[test]
 fn a_wrong_sequence_signature_or_missing_pool_takes_the_link_down() {
-    let control = |sequence, form| {
-        Control {
-            sequence,
-            len: 0,
-            kind: 0,
-            form,
-        }
-        .pack()
-    };
+    let control = |sequence, form| Control::pack(sequence, 0, 0, form);
     for (offset, word, order, words) in [
         (slot_at(1), control(77, 0), "ufd", "out of sequence"),
         (slot_at(1), control(2, POOLED), "ufd", "pool"),
@@ -191,8 +177,8 @@ fn a_dialler_with_the_wrong_secret_learns_that() {
         .lane
         .connect(
             &Identity {
-                secret: a.lane.owner.secret,
-                ..b.lane.owner
+                secret: a.me().secret,
+                ..b.me()
             },
             &b.lane.address(),
             0,
@@ -210,7 +196,7 @@ fn a_dialler_with_the_wrong_secret_learns_that() {
 #[test]
 fn a_dialler_names_both_versions_when_the_answer_has_another() {
     let (mut a, b, _) = Worker::dialled();
-    let accepted = rustix::net::accept(&b.lane.lobby.listener).unwrap();
+    let accepted = rustix::net::accept(&*b.lane.setup.queue.listener).unwrap();
     rustix::io::write(&accepted, b"rucx\x09 and whatever that version says").unwrap();
     assert_malformed(
         &mut a,
@@ -250,13 +236,8 @@ fn random_damage_never_panics() {
         let mut ring = vec![0; slot_at(8)];
         for count in 0..8 {
             let form = [0, SPILLED, POOLED][roll(3)] | roll(5) as u8;
-            let control = Control {
-                sequence: count + 1,
-                len: roll(1 << 16) as u16 >> roll(16),
-                kind: 0,
-                form,
-            };
-            ring[slot_at(count)..][..8].copy_from_slice(&control.pack().to_ne_bytes());
+            let control = Control::pack(count + 1, roll(1 << 16) >> roll(16), 0, form);
+            ring[slot_at(count)..][..8].copy_from_slice(&control.to_ne_bytes());
             ring[slot_at(count) + PLACE_AT..][..8]
                 .copy_from_slice(&(roll(256) << roll(12)).to_ne_bytes());
         }

@@ -28,13 +28,16 @@ fn try_send(ring: &mut Sender, number: u64, len: usize) -> bool {
 
 fn receive(ring: &mut Receiver, number: u64, len: usize) -> Step {
     ring.check().unwrap();
-    ring.step(&None, |header, got| {
-        assert_eq!(
-            (header.used(), got.to_vec()),
-            (&[number][..], body(number, len))
-        );
-        true
-    })
+    ring.step(
+        || None,
+        |header, got| {
+            assert_eq!(
+                (header.used(), got.to_vec()),
+                (&[number][..], body(number, len))
+            );
+            true
+        },
+    )
 }
 
 #[test]

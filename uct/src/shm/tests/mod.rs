@@ -9,65 +9,14 @@ mod processes;
 mod sleep;
 
 use super::lane::Shm;
-use crate::{Armed, Header, Identity, Incoming, Lane, Link, Sent, Sink, Token, WorkerId};
-use std::time::{Duration, Instant};
+use super::link::Connection;
+use super::socket::Socket;
+use crate::tests::{Heard, wait_until as until};
+use crate::{Armed, Header, Identity, Lane, Link, Sent};
+use std::time::Duration;
 use ucs::event::wait_readable;
 use ucs::memory::SharedFile;
 use ucs::{Error, View};
-
-/// All that a lane has reported.
-#[derive(Default)]
-pub struct Heard {
-    /// `u` for up, `f` for a frame and `d` for down, in order.
-    pub order: String,
-    pub ups: Vec<Link>,
-    pub rooms: Vec<Link>,
-    pub downs: Vec<(Link, Error)>,
-    pub frames: Vec<(Link, u8, Vec<u64>, Vec<u8>)>,
-    pub files: Vec<(u64, SharedFile)>,
-}
-
-impl Sink for Heard {
-    fn up(&mut self, link: Link, _: WorkerId, _: u32) {
-        self.order.push('u');
-        self.ups.push(link);
-    }
-
-    fn down(&mut self, link: Link, cause: Error) {
-        self.order.push('d');
-        self.downs.push((link, cause));
-    }
-
-    fn frame(&mut self, link: Link, header: &Header, body: View<'_>) {
-        self.order.push('f');
-        self.frames
-            .push((link, header.kind, header.used().to_vec(), body.to_vec()));
-    }
-
-    fn room(&mut self, link: Link) {
-        self.rooms.push(link);
-    }
-
-    fn file(&mut self, _: Link, name: u64, file: SharedFile) {
-        self.files.push((name, file));
-    }
-
-    fn piece(&mut self, _: Link, _: &Header, _: &mut dyn Incoming) {
-        panic!("the lane has no zcopy");
-    }
-
-    fn written(&mut self, _: Link) {
-        panic!("the lane never answers `Later`");
-    }
-
-    fn completed(&mut self, _: Token, _: View<'_>) {
-        panic!("the lane takes no token");
-    }
-
-    fn notified(&mut self, _: Link, _: u32) {
-        panic!("the lane has no put");
-    }
-}
 
 /// A lane and what it has reported.
 pub struct Worker {
@@ -75,24 +24,10 @@ pub struct Worker {
     heard: Heard,
 }
 
-/// Repeats `step` until it says that it is done.
-#[track_caller]
-fn until(mut step: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while !step() {
-        assert!(Instant::now() < deadline, "the deadline passed");
-        std::thread::yield_now();
-    }
-}
-
 /// The body of the frame that carries `number`.
 fn body(number: u64, len: usize) -> Vec<u8> {
-    let mut bytes = number
-        .wrapping_mul(0x9e37_79b9_7f4a_7c15)
-        .to_le_bytes()
-        .repeat(len / 8 + 1);
-    bytes.truncate(len);
-    bytes
+    let word = number.wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes();
+    word.repeat(len / 8 + 1)[..len].into()
 }
 
 impl Worker {
@@ -116,10 +51,28 @@ impl Worker {
         (a, b, link)
     }
 
+    fn me(&self) -> Identity {
+        self.lane.setup.owner
+    }
+
+    fn try_connect(&mut self, peer: &Self, channel: u32) -> ucs::Result<Link> {
+        self.lane.connect(&peer.me(), &peer.lane.address(), channel)
+    }
+
     fn connect(&mut self, peer: &Self, channel: u32) -> Link {
-        self.lane
-            .connect(&peer.lane.owner, &peer.lane.address(), channel)
-            .unwrap()
+        self.try_connect(peer, channel).unwrap()
+    }
+
+    fn connection(&mut self, link: Link) -> &mut Connection {
+        self.lane.traffic.links.get_mut(link).unwrap()
+    }
+
+    fn socket(&mut self, link: Link) -> &Socket {
+        self.connection(link).main.as_ref().unwrap()
+    }
+
+    fn connections(&mut self) -> impl Iterator<Item = &mut Connection> {
+        self.lane.traffic.links.iter_mut()
     }
 
     fn try_send(&mut self, link: Link, number: u64, len: usize) -> Sent {

@@ -106,12 +106,7 @@ fn a_lasting_lack_of_descriptors_is_named_and_then_forgotten() {
     alone(|| {
         let (mut a, mut b, _) = Worker::dialled();
         let hoard = hoard();
-        assert_names(
-            a.lane
-                .connect(&b.lane.owner, &b.lane.address(), 1)
-                .unwrap_err(),
-            "ulimit -n",
-        );
+        assert_names(a.try_connect(&b, 1).unwrap_err(), "ulimit -n");
         b.assert_waits();
         until(|| {
             wait_readable(
@@ -228,10 +223,7 @@ fn another_user_is_refused_in_both_directions() {
     alone(|| {
         let (mut root, mut other) = (Worker::new(), Worker::new());
         become_user(4321);
-        let cause = other
-            .lane
-            .connect(&root.lane.owner, &root.lane.address(), 0)
-            .unwrap_err();
+        let cause = other.try_connect(&root, 0).unwrap_err();
         assert!(
             cause.kind() == ErrorKind::PermissionDenied && cause.to_string().contains("4321 and 0"),
             "{cause}"
@@ -249,10 +241,7 @@ fn another_user_is_refused_in_both_directions() {
 fn a_user_without_an_id_in_the_namespace_is_not_trusted() {
     alone_under(&["unshare", "--user"], || {
         let (mut a, b) = (Worker::new(), Worker::new());
-        let cause = a
-            .lane
-            .connect(&b.lane.owner, &b.lane.address(), 0)
-            .unwrap_err();
+        let cause = a.try_connect(&b, 0).unwrap_err();
         assert!(
             cause.to_string().contains("no id in this user namespace"),
             "{cause}"
@@ -297,24 +286,14 @@ fn a_peer_is_dead_even_if_its_child_holds_its_socket() {
             .connect(&Identity::read(&mut from).unwrap(), from.rest(), 0)
             .unwrap();
         a.send(link, 0, 8);
-        let socket = a
-            .lane
-            .links
-            .get(link.0)
-            .unwrap()
-            .main
-            .as_ref()
-            .unwrap()
-            .as_fd()
-            .try_clone_to_owned()
-            .unwrap();
+        let socket = a.socket(link).as_fd().try_clone_to_owned().unwrap();
         // It lives until the test closes the standard input that it inherits.
         std::mem::forget(Command::new("cat").stdout(socket).spawn());
         std::thread::park_timeout(Duration::from_secs(120));
         return;
     }
     let (mut b, mut bytes) = (Worker::new(), Vec::new());
-    b.lane.owner.write(&mut bytes);
+    b.me().write(&mut bytes);
     let argument: Vec<_> = bytes
         .iter()
         .chain(&b.lane.address())

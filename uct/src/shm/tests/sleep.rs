@@ -1,20 +1,13 @@
 //! Rings that are not polled, and workers that sleep.
 
 use super::super::blocked::WATCHED;
-use super::super::polled::ALWAYS_POLLED;
+use super::super::inbound::ALWAYS_POLLED;
 use super::super::pool::CHUNK;
 use super::*;
 
 impl Worker {
     fn announces(&mut self, link: Link) -> bool {
-        self.lane
-            .links
-            .get(link.0)
-            .unwrap()
-            .tx
-            .as_ref()
-            .unwrap()
-            .must_announce()
+        self.connection(link).tx.as_ref().unwrap().must_announce()
     }
 }
 
@@ -23,7 +16,7 @@ fn quiet_rings_leave_the_polled_set_and_return_without_service() {
     let (mut a, mut b) = (Worker::new(), Worker::new());
     let links: Vec<_> = (0..70).map(|channel| a.connect(&b, channel)).collect();
     links.iter().for_each(|&link| a.send(link, 0, 8));
-    until(|| b.turn().frames.len() == 70 && b.lane.polled.links.len() <= ALWAYS_POLLED);
+    until(|| b.turn().frames.len() == 70 && b.lane.traffic.inbound.polled.len() <= ALWAYS_POLLED);
     // The sender has not had a turn, and so has not read the answers that carry the bell.
     for link in links {
         a.send(link, 1, 8);
@@ -38,7 +31,7 @@ fn a_sender_without_the_bell_announces_by_socket() {
     a.send(link, 0, 8);
     b.fall_asleep();
     a.turn();
-    a.lane.links.get(link.0).unwrap().button = None;
+    a.connection(link).button = None;
     a.send(link, 1, 8);
     assert!(b.is_readable());
     assert_eq!(b.turn().order, "uff");
@@ -53,17 +46,7 @@ fn only_the_first_sleep_has_a_grace_period_and_each_takes_one_wakeup() {
     b.fall_asleep();
     for number in 1..20 {
         a.send(link, number, 8);
-        assert_eq!(
-            b.lane
-                .links
-                .get(0)
-                .unwrap()
-                .main
-                .as_ref()
-                .unwrap()
-                .consume(),
-            Some(true)
-        );
+        assert_eq!(b.socket(Link(0)).consume(), Some(true));
         a.send(link, number, 8);
         assert!(!b.is_readable());
         assert_eq!(b.lane.arm(), Armed::Busy);
@@ -109,9 +92,9 @@ fn full_rings_leave_the_poll_and_report_room_without_service() {
     let links: Vec<_> = (0..70).map(|channel| a.connect(&b, channel)).collect();
     for &link in &links {
         assert!(a.fill(link, 8) > 0 && a.lane.await_room(link));
-        assert!(a.lane.blocked.watched() <= WATCHED);
+        assert!(a.lane.traffic.outbound.blocked.watched() <= WATCHED);
     }
-    until(|| a.turn().rooms.is_empty() && !a.lane.blocked.needs_poll());
+    until(|| a.turn().rooms.is_empty() && !a.lane.traffic.outbound.blocked.needs_poll());
     b.turn();
     assert_eq!(a.lane.poll(&mut a.heard), links.len());
     assert!(links.iter().all(|link| a.heard.rooms.contains(link)));
@@ -122,11 +105,7 @@ fn a_sender_of_files_is_woken_when_its_socket_has_room() {
     let (mut a, mut b, link) = Worker::dialled();
     let file = SharedFile::create(c"test", 1).unwrap();
     b.turn();
-    rustix::net::sockopt::set_socket_send_buffer_size(
-        a.lane.links.get(link.0).unwrap().main.as_ref().unwrap(),
-        1,
-    )
-    .unwrap();
+    rustix::net::sockopt::set_socket_send_buffer_size(a.socket(link), 1).unwrap();
     let sent = (0..100)
         .find(|&name| a.lane.send_file(link, name, &file) == Sent::NoRoom)
         .unwrap();

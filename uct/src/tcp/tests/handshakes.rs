@@ -2,7 +2,8 @@
 
 use super::*;
 use crate::Secret;
-use crate::tcp::door::MAX_VISITORS;
+use crate::accept::Listener;
+use crate::inet::port::Port;
 use ucs::ErrorKind;
 
 #[test]
@@ -58,7 +59,7 @@ fn the_dial_that_gets_through_wins_whichever_id_is_lower() {
 }
 
 #[test]
-fn a_refused_dial_yields_to_one_that_waits_at_our_door() {
+fn a_refused_dial_yields_to_one_that_waits_in_our_accept_queue() {
     let ([mut a, mut b], (closed, _held)) = (Node::two(), closed_port());
     let (there, back) = (a.link_via(&b.me, closed), b.link_to(&a));
     assert_eq!(
@@ -197,7 +198,7 @@ fn text_silence_and_oversized_frames_end_only_their_connection() {
         let (mut stream, _) = node.admit(1, 1);
         stream.write_all(&wire(b"", 1 << 30, zcopy)).unwrap();
         last_words(&stream, || node.turn());
-        assert_eq!(node.log.downs.pop().unwrap().kind(), ErrorKind::Malformed);
+        assert_eq!(node.log.downs.pop().unwrap().1.kind(), ErrorKind::Malformed);
     }
     friend.say(link, b"x", &mut node);
     node.until(|log| log.order == "ufududf");
@@ -217,7 +218,7 @@ fn a_hello_that_waited_for_a_busy_acceptor_is_still_admitted() {
 #[test]
 fn silent_connections_are_capped_and_keep_nobody_out() {
     let [mut node, mut friend] = Node::two();
-    let crowd: Vec<_> = (0..=MAX_VISITORS)
+    let crowd: Vec<_> = (0..=Port::MAX_SILENT)
         .map(|_| visit(node.port(), b""))
         .collect();
     let start = Instant::now();

@@ -1,7 +1,7 @@
 //! How frames move over an open link, and how it ends.
 
 use super::*;
-use crate::tcp::heat::Heat;
+use crate::tcp::hot::HotSockets;
 use ucs::ErrorKind;
 
 fn open_pair() -> (Node, Link, Node) {
@@ -124,16 +124,16 @@ fn a_link_that_was_spun_on_still_wakes_a_sleeper() {
     assert_ne!(b.lane.arm(), Armed::Busy);
     assert_eq!((0..2000).map(|_| b.lane.poll(&mut b.log)).sum::<usize>(), 0);
     assert_eq!(a.offer(link, b"x"), Sent::Done);
-    assert!(wait_readable(b.lane.descriptor().unwrap(), Some(PATIENCE)));
+    assert!(wait_readable(b.lane.descriptor().unwrap(), Some(DEADLINE)));
 }
 
 #[test]
 fn polls_go_dormant_without_traffic() {
-    let (mut heat, start) = (Heat::default(), Instant::now());
-    heat.heard(Link(3));
-    assert!(heat.tick(start) == [None; 2] && heat.is_awake());
-    let cooled = heat.tick(start + Duration::from_millis(50));
-    assert!(cooled == [Some(Link(3)), None] && !heat.is_awake());
+    let (mut hot, start) = (HotSockets::default(), Instant::now());
+    hot.heard(Link(3));
+    assert!(hot.tick(start) == [None; 2] && hot.is_awake());
+    let cooled = hot.tick(start + Duration::from_millis(50));
+    assert!(cooled == [Some(Link(3)), None] && !hot.is_awake());
 }
 
 #[test]
@@ -143,7 +143,7 @@ fn service_brings_back_a_link_that_went_dormant() {
     (0..2000).for_each(|_| b.turn());
     b.until(|_| start.elapsed() > Duration::from_millis(100));
     assert_eq!(a.offer(link, b"x"), Sent::Done);
-    assert!(wait_readable(b.lane.descriptor().unwrap(), Some(PATIENCE)));
+    assert!(wait_readable(b.lane.descriptor().unwrap(), Some(DEADLINE)));
     assert_eq!(b.lane.poll(&mut b.log), 0);
     assert_eq!(b.lane.service(&mut b.log, true), 1);
 }
@@ -160,7 +160,7 @@ fn what_the_peer_sent_is_delivered_although_our_write_fails_first() {
     drop(stream);
     wait_until(|| node.offer(link, &[0; 9000]) == Sent::NoRoom);
     node.until(|log| log.order == "ufd");
-    assert_eq!(node.log.downs[0].kind(), ErrorKind::PeerFailed);
+    assert_eq!(node.log.downs[0].1.kind(), ErrorKind::PeerFailed);
     assert_eq!(node.offer(link, b""), Sent::Invalid);
 }
 
@@ -212,5 +212,5 @@ fn an_unmapped_buffer_ends_the_link_with_an_error() {
         (Sent::NoRoom, 0)
     );
     node.until(|log| log.order == "udud");
-    assert!((node.log.downs.iter()).all(|cause| cause.kind() == ErrorKind::InvalidInput));
+    assert!((node.log.downs.iter()).all(|down| down.1.kind() == ErrorKind::InvalidInput));
 }

@@ -35,8 +35,8 @@ pub enum Advice {
 }
 
 #[derive(Default)]
-pub struct Heat {
-    hot: [Option<Hot>; SLOTS],
+pub struct HotSockets {
+    slots: [Option<Hot>; SLOTS],
     eager: u32,
     /// Whether there was traffic since the clock was last read.
     traffic: bool,
@@ -46,7 +46,7 @@ pub struct Heat {
     armed: bool,
 }
 
-impl Heat {
+impl HotSockets {
     /// Whether a poll should make system calls.
     #[inline]
     pub fn is_awake(&self) -> bool {
@@ -55,7 +55,7 @@ impl Heat {
 
     #[inline]
     pub fn link(&self, slot: usize) -> Option<Link> {
-        self.hot[slot].map(|hot| hot.link)
+        self.slots[slot].map(|hot| hot.link)
     }
 
     /// Something was sent, so an answer may come soon.
@@ -67,11 +67,11 @@ impl Heat {
     /// The set had news of `link`.
     pub fn heard(&mut self, link: Link) {
         (self.traffic, self.armed) = (true, false);
-        if self.hot.iter().flatten().any(|hot| hot.link == link) {
+        if self.slots.iter().flatten().any(|hot| hot.link == link) {
             return;
         }
         self.eager = EAGER_TURNS;
-        if let Some(free) = self.hot.iter_mut().find(|slot| slot.is_none()) {
+        if let Some(free) = self.slots.iter_mut().find(|slot| slot.is_none()) {
             let (spun, empty) = (0, 0);
             *free = Some(Hot { link, spun, empty });
         }
@@ -80,8 +80,8 @@ impl Heat {
     /// Counts a direct read of the link in `slot`.
     #[inline]
     pub fn read(&mut self, slot: usize, found: bool) -> Advice {
-        let alone = self.hot.iter().flatten().count() == 1;
-        let Some(hot) = &mut self.hot[slot] else {
+        let alone = self.slots.iter().flatten().count() == 1;
+        let Some(hot) = &mut self.slots[slot] else {
             return Advice::Stay;
         };
         if found {
@@ -89,7 +89,7 @@ impl Heat {
         } else if hot.empty < COOL_TURNS {
             hot.empty += 1;
         } else if !alone {
-            self.hot[slot] = None;
+            self.slots[slot] = None;
             return Advice::Rejoin;
         }
         if hot.spun < SPIN_TURNS && !self.armed {
@@ -107,11 +107,11 @@ impl Heat {
         self.eager = self.eager.saturating_sub(1);
         self.eager > 0
             || polls.is_multiple_of(TURNS_PER_QUESTION)
-            || self.hot.iter().all(Option::is_none)
+            || self.slots.iter().all(Option::is_none)
     }
 
     pub fn forget(&mut self, link: Link) {
-        for slot in &mut self.hot {
+        for slot in &mut self.slots {
             slot.take_if(|hot| hot.link == link);
         }
     }
@@ -119,8 +119,8 @@ impl Heat {
     /// Returns the hot links, which must be in the set while the worker sleeps.
     pub fn arm(&mut self) -> [Option<Link>; SLOTS] {
         self.armed = true;
-        self.hot.iter_mut().flatten().for_each(|hot| hot.spun = 0);
-        self.hot.map(|hot| Some(hot?.link))
+        self.slots.iter_mut().flatten().for_each(|hot| hot.spun = 0);
+        self.slots.map(|hot| Some(hot?.link))
     }
 
     /// Goes dormant if there has been no traffic for a while, and returns the links that cooled.
@@ -132,7 +132,7 @@ impl Heat {
             .last_traffic
             .take_if(|last| now >= *last + DORMANT_AFTER)
         {
-            Some(_) => std::mem::take(&mut self.hot).map(|hot| Some(hot?.link)),
+            Some(_) => std::mem::take(&mut self.slots).map(|hot| Some(hot?.link)),
             None => [None; SLOTS],
         }
     }

@@ -22,15 +22,15 @@ const_assert_eq!(offset_of!(libc::tcp_info, tcpi_last_ack_recv), 14 * 4);
 
 /// How long the network may stay silent.
 #[derive(Clone, Copy, Debug)]
-pub struct Patience(Duration);
+pub struct PeerTimeout(Duration);
 
-impl Patience {
+impl PeerTimeout {
     /// The kernel counts keepalive in seconds, and needs one to wait and one to probe.
     pub fn new(peer_timeout: Duration) -> Self {
         Self(peer_timeout.clamp(Duration::from_secs(2), Duration::from_secs(86_400)))
     }
 
-    /// How often to ask [`Patience::has_run_out`].
+    /// How often to ask [`PeerTimeout::has_run_out`].
     pub fn interval(self) -> Duration {
         self.0 / 8
     }
@@ -57,7 +57,7 @@ impl Patience {
             .with_time(Duration::from_secs(idle))
             .with_interval(Duration::from_secs(pause))
             .with_retries(probes as u32);
-        socket.options().set_tcp_keepalive(&keepalive)
+        socket.set_tcp_keepalive(&keepalive)
     }
 
     /// Whether the peer has been silent for too long, though it was asked more than once.
@@ -78,7 +78,7 @@ mod tests {
     #[test]
     fn keepalive_gives_up_within_the_timeout_and_in_the_kernels_ranges() {
         for seconds in (2..200).chain([3600, 86_400]) {
-            let (idle, pause, probes) = Patience::new(Duration::from_secs(seconds)).keepalive();
+            let (idle, pause, probes) = PeerTimeout::new(Duration::from_secs(seconds)).keepalive();
             assert!((seconds / 2..=seconds).contains(&(idle + pause * probes)));
             assert!((1..=MOST_KEEPALIVE_SECONDS).contains(&idle) && (1..=127).contains(&probes));
         }

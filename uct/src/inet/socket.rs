@@ -3,13 +3,16 @@
 //! Dropping it leaves the set and ends the connection, even if a forked child holds a copy.
 
 use super::fork::Uninherited;
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags};
 use socket2::{Domain, Type};
 use std::io::{self, ErrorKind::Interrupted, ErrorKind::WouldBlock};
 use std::net::{Shutdown, SocketAddr};
+use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
-use ucs::event::{EventSet, Interest};
-use ucs::{Error, Result, View, ViewMut};
+use ucs::event::{EventSet, Watched, failed};
+use ucs::{Result, View, ViewMut};
 
 /// Where a stream's bytes come from.
 pub trait Source {
@@ -18,11 +21,8 @@ pub trait Source {
     fn receive(&self, to: ViewMut<'_>) -> io::Result<usize>;
 }
 
-pub struct Socket {
-    raw: Uninherited,
-    events: Arc<EventSet>,
-    watched: Option<(Interest, u64)>,
-}
+/// It derefs to its place in the event set, and from there to the options that `socket2` knows.
+pub struct Socket(Watched<Uninherited>);
 
 /// The count that a read or write returned, with "not now" as zero.
 #[inline]
@@ -44,106 +44,66 @@ impl Socket {
     /// A socket of the family of `address`.
     pub fn new(address: SocketAddr, events: &Arc<EventSet>) -> io::Result<Self> {
         let (domain, kind) = (Domain::for_address(address), Type::STREAM.nonblocking());
-        Ok(Self {
-            raw: Uninherited::open(|| socket2::Socket::new(domain, kind, None))?,
-            events: events.clone(),
-            watched: None,
-        })
+        let raw = Uninherited::open(|| socket2::Socket::new(domain, kind, None))?;
+        Ok(Self(Watched::new(raw, events)))
     }
 
     /// A listening socket. `[::]` takes IPv4 too.
     pub fn listen(address: SocketAddr, events: &Arc<EventSet>) -> io::Result<Self> {
         let socket = Self::new(address, events)?;
-        socket.raw.set_reuse_address(true)?;
+        socket.set_reuse_address(true)?;
         if address.is_ipv6() {
-            socket.raw.set_only_v6(false)?;
+            socket.set_only_v6(false)?;
         }
-        socket.bind(address)?;
+        socket.bind(&address.into())?;
         // The kernel cuts this down to its own limit.
-        socket.raw.listen(i32::MAX)?;
+        socket.0.listen(i32::MAX)?;
         Ok(socket)
     }
 
     pub fn accept(&self) -> io::Result<Self> {
         let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
-        Ok(Self {
-            raw: Uninherited::open(|| Ok(self.raw.accept4(flags)?.0))?,
-            events: self.events.clone(),
-            watched: None,
-        })
-    }
-
-    pub fn bind(&self, address: SocketAddr) -> io::Result<()> {
-        self.raw.bind(&address.into())
+        let raw = Uninherited::open(|| Ok(self.accept4(flags)?.0))?;
+        Ok(Self(Watched::new(raw, self.events())))
     }
 
     /// Starts to connect. Sends take nothing until that has worked, and fail if it has not.
     pub fn connect(&self, address: SocketAddr) -> io::Result<()> {
-        match self.raw.connect(&address.into()) {
+        match self.0.connect(&address.into()) {
             Err(cause) if cause.raw_os_error() == Some(libc::EINPROGRESS) => Ok(()),
             other => other,
         }
     }
 
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        plain(self.raw.local_addr()?)
+        plain(self.0.local_addr()?)
     }
 
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
-        plain(self.raw.peer_addr()?)
-    }
-
-    /// For the options that `socket2` knows.
-    pub fn options(&self) -> &socket2::Socket {
-        &self.raw
+        plain(self.0.peer_addr()?)
     }
 
     /// Sets a TCP option that only improves matters, and that a kernel may lack.
     pub fn suggest(&self, option: i32, value: i32) {
-        let (fd, len) = (self.raw.as_raw_fd(), size_of_val(&value) as libc::socklen_t);
-        // SAFETY: the descriptor is open, and `value` is readable for `len` bytes.
-        unsafe {
-            libc::setsockopt(
-                fd,
-                libc::IPPROTO_TCP,
-                option,
-                (&raw const value).cast(),
-                len,
-            )
-        };
+        let (fd, start) = (self.as_raw_fd(), (&raw const value).cast());
+        // SAFETY: the descriptor is open, and `value` is readable for its 4 bytes.
+        unsafe { libc::setsockopt(fd, libc::IPPROTO_TCP, option, start, 4) };
     }
 
     /// The first `N` words of an option's value, if the kernel has that many.
     pub fn inspect<const N: usize>(&self, level: i32, option: i32) -> Option<[u32; N]> {
         let mut words = [0; N];
-        let (fd, mut len) = (self.raw.as_raw_fd(), size_of_val(&words) as libc::socklen_t);
+        let (fd, mut len) = (self.as_raw_fd(), size_of_val(&words) as libc::socklen_t);
         // SAFETY: the descriptor is open, and `words` is writable for `len` bytes.
         let status =
             unsafe { libc::getsockopt(fd, level, option, words.as_mut_ptr().cast(), &mut len) };
         (status == 0 && len as usize == size_of_val(&words)).then_some(words)
     }
 
-    /// Enters the event set, or changes how it is watched there.
-    pub fn watch(&mut self, interest: Interest, token: u64) -> Result<()> {
-        match self.watched {
-            Some(current) if current == (interest, token) => {}
-            Some(_) => self.events.modify(self.raw.as_fd(), interest, token)?,
-            None => self.events.add(self.raw.as_fd(), interest, token)?,
-        }
-        self.watched = Some((interest, token));
-        Ok(())
-    }
-
-    pub fn unwatch(&mut self) {
-        if self.watched.take().is_some() {
-            self.events.remove(self.raw.as_fd());
-        }
-    }
-
     /// Writes as much of the two parts as has room.
     #[inline]
     pub fn send(&self, first: &[u8], second: View<'_>) -> io::Result<usize> {
-        let fd = self.raw.as_raw_fd();
+        let fd = self.as_raw_fd();
         if second.is_empty() {
             // SAFETY: the descriptor is open, and the slice is readable.
             return moved(unsafe {
@@ -168,41 +128,15 @@ impl Socket {
             Ok(_) => Err(io::Error::from_raw_os_error(libc::ENOBUFS)),
             Err(cause) => Err(cause),
         }
-        .map_err(|cause| Error::os("answer the peer", cause))
+        .map_err(failed("answer the peer"))
     }
 
     /// Throws away what has arrived, and says whether more can come.
     pub fn discard_input(&self) -> bool {
-        let fd = self.raw.as_raw_fd();
         let mut spare = [0u8; 4096];
-        (0..4096)
-            .map(|_| {
-                // SAFETY: the descriptor is open, and `spare` is writable for its length.
-                unsafe { libc::recv(fd, spare.as_mut_ptr().cast(), spare.len(), libc::MSG_TRUNC) }
-            })
-            .find(|&count| count <= 0)
-            .is_none_or(|count| count < 0 && moved(count).is_ok())
-    }
-
-    fn is_ready(&self, events: i16) -> bool {
-        let mut entry = libc::pollfd {
-            fd: self.raw.as_raw_fd(),
-            events,
-            revents: 0,
-        };
-        // SAFETY: there is one valid entry.
-        unsafe { libc::poll(&mut entry, 1, 0) > 0 }
-    }
-
-    /// Whether there is something to read or accept, or an end to report.
-    pub fn is_readable(&self) -> bool {
-        self.is_ready(libc::POLLIN)
-    }
-
-    /// Whether a third of the send buffer is free, or a write would fail. Finding it full also
-    /// tells the kernel to grow the buffer.
-    pub fn is_writable(&self) -> bool {
-        self.is_ready(libc::POLLOUT)
+        let mut reads = (0..4096).map(|_| net::recv(self.as_fd(), &mut spare, RecvFlags::TRUNC));
+        let last = reads.find(|read| !matches!(read, Ok((_, 1..))));
+        matches!(last, None | Some(Err(Errno::AGAIN | Errno::INTR)))
     }
 
     /// The free and the total bytes of the send buffer, the kernel's bookkeeping included.
@@ -224,14 +158,14 @@ impl Socket {
     fn has_queued(&self, request: libc::Ioctl) -> bool {
         let mut bytes: libc::c_int = 0;
         // SAFETY: the descriptor is open, and both requests write one `int`.
-        unsafe { libc::ioctl(self.raw.as_raw_fd(), request, &mut bytes) };
+        unsafe { libc::ioctl(self.as_raw_fd(), request, &mut bytes) };
         bytes > 0
     }
 
     /// Ends the connection. What has arrived can still be read, and then the stream ends.
     pub fn shut_down(&self) {
         // It fails only if the connection has ended already.
-        let _ = self.raw.shutdown(Shutdown::Both);
+        let _ = self.shutdown(Shutdown::Both);
     }
 }
 
@@ -239,16 +173,30 @@ impl Source for Socket {
     #[inline]
     fn receive(&self, to: ViewMut<'_>) -> io::Result<usize> {
         // SAFETY: the descriptor is open, and the view is writable for its length.
-        match unsafe { libc::recv(self.raw.as_raw_fd(), to.as_ptr().cast(), to.len(), 0) } {
+        match unsafe { libc::recv(self.as_raw_fd(), to.as_ptr().cast(), to.len(), 0) } {
             0 => Err(io::ErrorKind::UnexpectedEof.into()),
             count => moved(count),
         }
     }
 }
 
+impl Deref for Socket {
+    type Target = Watched<Uninherited>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl DerefMut for Socket {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}
+
 impl Drop for Socket {
     fn drop(&mut self) {
-        self.unwatch();
         // Closing with unread input resets the connection, and destroys what has not left yet.
         self.discard_input();
         self.shut_down();

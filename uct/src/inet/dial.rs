@@ -4,8 +4,8 @@
 //! next one is tried beside it. An address that asks for it is dialled again.
 
 use super::message::{Collector, Fault, Kind, Message};
-use super::silence::Patience;
 use super::socket::Socket;
+use super::timeout::PeerTimeout;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -20,24 +20,20 @@ const ANSWER_ALONE: Duration = Duration::from_secs(1);
 const MAX_HANG_UPS: u32 = 3;
 
 /// What to say, and how.
-pub struct Errand {
+pub struct Request {
     /// A whole message.
-    pub request: Vec<u8>,
+    pub message: Vec<u8>,
     /// Whether it must never be delivered twice.
     pub once: bool,
     pub source: Option<SocketAddr>,
-    pub patience: Patience,
+    pub timeout: PeerTimeout,
     pub events: Arc<EventSet>,
     /// What `events` calls all the sockets of this dial.
     pub token: u64,
 }
 
-/// The address that answered, and what the judge made of it.
-pub struct Reached<T> {
-    pub socket: Socket,
-    pub target: SocketAddr,
-    pub verdict: T,
-}
+/// The connection and the address that answered, and what the judge made of the answer.
+pub type Reached<T> = (Socket, SocketAddr, T);
 
 struct Call {
     socket: Socket,
@@ -60,23 +56,22 @@ struct Attempt {
 }
 
 pub struct Dial {
-    errand: Errand,
+    request: Request,
     attempts: Vec<Attempt>,
     last_start: Instant,
 }
 
-impl Errand {
+impl Request {
     fn call(&self, target: SocketAddr) -> Result<Call> {
         let socket = Socket::new(target, &self.events).map_err(failure)?;
-        self.patience.apply(&socket).map_err(failure)?;
+        self.timeout.apply(&socket).map_err(failure)?;
         // A request never fills a window, so here the kernel's own limit is safe. On loopback,
         // silence only means that a busy peer's backlog is full.
-        let limit = (!target.ip().is_loopback()).then(|| self.patience.limit());
-        let options = socket.options();
-        options.set_tcp_user_timeout(limit).map_err(failure)?;
+        let limit = (!target.ip().is_loopback()).then(|| self.timeout.limit());
+        socket.set_tcp_user_timeout(limit).map_err(failure)?;
         if let Some(source) = self.source {
-            (options.set_reuse_address(true))
-                .and_then(|()| socket.bind(source))
+            (socket.set_reuse_address(true))
+                .and_then(|()| socket.bind(&source.into()))
                 .map_err(|cause| Error::os(format_args!("dial from {source}"), cause))?;
         }
         socket.connect(target).map_err(failure)?;
@@ -119,8 +114,8 @@ impl Attempt {
         matches!(&self.stage, Stage::Calling(call) if call.sent > 0)
     }
 
-    fn start(&mut self, errand: &Errand) {
-        self.stage = match errand.call(self.target) {
+    fn start(&mut self, request: &Request) {
+        self.stage = match request.call(self.target) {
             Ok(call) => Stage::Calling(call),
             Err(cause) if self.hang_ups > 0 && cause.kind() == ErrorKind::Unreachable => {
                 Stage::Failed(hung_up())
@@ -138,12 +133,12 @@ impl Attempt {
     /// Moves on as far as it can. An error ends the whole dial.
     fn advance<T>(
         &mut self,
-        errand: &Errand,
+        request: &Request,
         now: Instant,
         judge: &mut impl FnMut(Message) -> Result<T>,
     ) -> Result<Option<Reached<T>>> {
         if matches!(self.stage, Stage::Resting(until) if until <= now) {
-            self.start(errand);
+            self.start(request);
         }
         let mut call = match std::mem::replace(&mut self.stage, Stage::Untried) {
             Stage::Calling(call) => call,
@@ -152,33 +147,25 @@ impl Attempt {
                 return Ok(None);
             }
         };
-        let outcome = call.advance(&errand.request);
-        let asked = call.sent == errand.request.len();
+        let outcome = call.advance(&request.message);
+        let asked = call.sent == request.message.len();
         self.stage = match outcome {
             Ok(None) => {
-                let interest = if asked {
-                    Interest::Read
-                } else {
-                    Interest::Both
+                let interest = match asked {
+                    true => Interest::Read,
+                    false => Interest::Both,
                 };
-                call.socket.watch(interest, errand.token)?;
+                call.socket.watch(interest, request.token)?;
                 Stage::Calling(call)
             }
             Ok(Some(answer)) if answer.kind == Kind::Again => self.rest(now),
             Ok(Some(answer)) => match judge(answer) {
-                Ok(verdict) => {
-                    let (socket, target) = (call.socket, self.target);
-                    return Ok(Some(Reached {
-                        socket,
-                        target,
-                        verdict,
-                    }));
-                }
+                Ok(verdict) => return Ok(Some((call.socket, self.target, verdict))),
                 Err(cause) => Stage::Failed(cause),
             },
             Err(Fault::Foreign) => Stage::Failed(error!(Unreachable, "it does not speak rucx")),
             Err(Fault::Version(cause)) => Stage::Failed(cause),
-            Err(Fault::Ended(cause)) if asked && errand.once => {
+            Err(Fault::Ended(cause)) if asked && request.once => {
                 return Err(super::loss(self.target, cause));
             }
             Err(Fault::Ended(cause)) => self.after_end(cause, now),
@@ -206,7 +193,7 @@ fn hung_up() -> Error {
 
 impl Dial {
     /// Nothing happens before the first [`Dial::advance`].
-    pub fn new(targets: &[SocketAddr], errand: Errand) -> Self {
+    pub fn new(targets: &[SocketAddr], request: Request) -> Self {
         let attempt = |&target| Attempt {
             target,
             stage: Stage::Untried,
@@ -214,7 +201,7 @@ impl Dial {
             hang_ups: 0,
         };
         Self {
-            errand,
+            request,
             attempts: targets.iter().map(attempt).collect(),
             last_start: Instant::now(),
         }
@@ -238,7 +225,7 @@ impl Dial {
         let any = |test: fn(&Stage) -> bool| self.attempts.iter().any(|at| test(&at.stage));
         let index = (self.attempts.iter()).position(|at| matches!(at.stage, Stage::Untried))?;
         let wait = if self.has_spoken() || any(|stage| matches!(stage, Stage::Resting(_))) {
-            (!self.errand.once).then_some(ANSWER_ALONE)?
+            (!self.request.once).then_some(ANSWER_ALONE)?
         } else if any(|stage| matches!(stage, Stage::Calling(_))) {
             CONNECT_ALONE
         } else {
@@ -265,11 +252,11 @@ impl Dial {
         loop {
             let now = Instant::now();
             for index in 0..self.attempts.len() {
-                let outcome = self.attempts[index].advance(&self.errand, now, &mut judge);
+                let outcome = self.attempts[index].advance(&self.request, now, &mut judge);
                 if let Some(outcome) = outcome.transpose() {
                     return Some(outcome);
                 }
-                if self.errand.once && self.attempts[index].has_spoken() {
+                if self.request.once && self.attempts[index].has_spoken() {
                     self.shelve_the_silent();
                 }
             }
@@ -277,7 +264,7 @@ impl Dial {
                 return self.final_error().map(Err);
             };
             self.last_start = now;
-            self.attempts[index].start(&self.errand);
+            self.attempts[index].start(&self.request);
         }
     }
 

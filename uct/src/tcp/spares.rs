@@ -4,12 +4,12 @@
 const MAX_SPARE: usize = 4 << 20;
 
 #[derive(Default)]
-pub struct Pool {
+pub struct Spares {
     spare: Vec<Vec<u8>>,
     bytes: usize,
 }
 
-impl Pool {
+impl Spares {
     /// Gives `buffer` memory that was used before, unless it has some.
     #[inline]
     pub fn lend(&mut self, buffer: &mut Vec<u8>) {

@@ -7,6 +7,7 @@ use super::socket::Source;
 use std::io;
 use ucs::Error;
 use ucs::codec::{WIRE_VERSION, check_version};
+use zerocopy::TryFromBytes;
 
 const MAGIC: &[u8; 4] = b"rucx";
 const HEAD_LEN: usize = 8;
@@ -14,7 +15,8 @@ const HEAD_LEN: usize = 8;
 /// The most bytes in a payload.
 pub const MAX_PAYLOAD: usize = 8 << 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u8)]
 pub enum Kind {
     /// The request to a lane.
     Hello,
@@ -33,16 +35,6 @@ pub enum Kind {
 }
 
 impl Kind {
-    const ALL: [Self; 7] = [
-        Self::Hello,
-        Self::Greeting,
-        Self::Accept,
-        Self::Reject,
-        Self::Again,
-        Self::Elsewhere,
-        Self::Crossed,
-    ];
-
     /// A message of this kind. The payload is at most [`MAX_PAYLOAD`] long.
     pub fn with(self, payload: &[u8]) -> Vec<u8> {
         let len = (payload.len() as u16).to_le_bytes();
@@ -102,8 +94,8 @@ impl Collector {
             return Ok(None);
         };
         let len = usize::from(u16::from_le_bytes([low, high]));
-        match Kind::ALL.into_iter().find(|known| *known as u8 == kind) {
-            Some(kind) if len <= MAX_PAYLOAD => Ok(Some((kind, len))),
+        match Kind::try_read_from_bytes(&[kind]) {
+            Ok(kind) if len <= MAX_PAYLOAD => Ok(Some((kind, len))),
             _ => Err(Fault::Foreign),
         }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use ucs::{Result, Settings};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Tuning {
+pub(crate) struct PathSettings {
     timeout: u8,
     retries: u8,
     rnr_retries: u8,
@@ -22,19 +22,15 @@ fn timeout_code(wait: Duration) -> u8 {
 
 /// The code for the shortest receiver-not-ready wait that is at least `wait`. Zero is the longest.
 fn rnr_code(wait: Duration) -> u8 {
-    let micros = |code: u8| {
-        if code == 1 {
-            10
-        } else {
-            (10 + 5 * u128::from(code % 2)) << (code / 2)
-        }
+    let micros = |code: u8| match code {
+        1 => 10,
+        _ => (10 + 5 * u128::from(code % 2)) << (code / 2),
     };
-    (1..32)
-        .find(|&code| micros(code) >= wait.as_micros())
-        .unwrap_or(0)
+    let code = (1..32).find(|&code| micros(code) >= wait.as_micros());
+    code.unwrap_or(0)
 }
 
-impl Tuning {
+impl PathSettings {
     pub fn new(settings: &Settings) -> Self {
         Self {
             timeout: timeout_code(settings.rc_timeout),
@@ -49,7 +45,7 @@ impl Tuning {
     /// The path from a port of ours to a remote one.
     pub fn path(&self, from: &Port, to: &PortAddress) -> sys::ibv_ah_attr {
         let mut path = sys::ibv_ah_attr::zeroed();
-        (path.port_num, path.sl, path.dlid) = (from.number, self.service_level, to.lid);
+        (path.port_num, path.sl, path.dlid) = (from.number, self.service_level, to.lid.get());
         let other_subnet = from.address.gid[..8] != to.gid[..8];
         if from.address.needs_gid || to.needs_gid || other_subnet {
             path.is_global = 1;

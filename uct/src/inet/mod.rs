@@ -1,0 +1,42 @@
+//! TCP sockets, for the `tcp` lane and for listeners: how they are dialled, accepted and timed out.
+//!
+//! A connection opens with one request, which a [`dial`] takes to a [`port`], and one answer.
+
+pub mod dial;
+mod fork;
+pub mod message;
+pub mod port;
+pub mod socket;
+pub mod timeout;
+
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+use ucs::{Error, error};
+
+/// How long it is until a timer is due.
+pub fn time_until(due: Option<Instant>) -> Option<Duration> {
+    due.map(|at| at.saturating_duration_since(Instant::now()))
+}
+
+/// Why a connection to `peer` that had worked has ended.
+#[cold]
+pub fn loss(peer: impl fmt::Display, cause: io::Error) -> Error {
+    use io::ErrorKind::*;
+    match cause.kind() {
+        UnexpectedEof | ConnectionReset | ConnectionAborted | BrokenPipe => {
+            error!(PeerFailed, "{peer} closed the connection or died")
+        }
+        // The kernel gives the last complaint that it heard in place of a plain time-out.
+        TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown | ConnectionRefused => {
+            error!(
+                TimedOut,
+                "the network to {peer} stayed silent for UCX_PEER_TIMEOUT ({cause})"
+            )
+        }
+        _ if cause.raw_os_error() == Some(libc::EFAULT) => error!(
+            InvalidInput,
+            "a buffer of a transfer with {peer} is not mapped, or lacks the access needed"
+        ),
+        _ => Error::os(format_args!("talk to {peer}"), cause),
+    }
+}

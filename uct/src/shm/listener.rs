@@ -1,0 +1,112 @@
+//! The listening socket. A connection gets past it by a hello from our user with our id, secret and
+//! wire version. Anything else ends that connection alone.
+
+use super::message::{Hello, Message};
+use super::process::check_user;
+use super::socket::{self, FLAGS, Next, Socket};
+use crate::accept::{AcceptQueue, Hearing, Listener, TOKEN};
+use crate::{Identity, Secret};
+use rustix::net::{self, Shutdown};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+use ucs::event::{EventSet, Interest, Watched, failed};
+use ucs::{Error, Result, Settings, error, random};
+
+pub const BACKLOG: usize = 4096;
+
+pub struct UnixListener {
+    pub name: u64,
+    fd: OwnedFd,
+    events: Arc<EventSet>,
+    owner: Identity,
+}
+
+impl UnixListener {
+    pub fn queue(
+        owner: Identity,
+        events: &Arc<EventSet>,
+        settings: &Settings,
+    ) -> Result<AcceptQueue<Self>> {
+        let name = random::id()?;
+        let (fd, address) = socket::unconnected(name)?;
+        net::bind(&fd, &address).map_err(failed("bind a socket"))?;
+        net::listen(&fd, BACKLOG as i32).map_err(failed("listen on a socket"))?;
+        let listener = Self {
+            name,
+            fd,
+            events: events.clone(),
+            owner,
+        };
+        AcceptQueue::new(Watched::new(listener, events), settings)
+    }
+
+    /// Tells the diallers that wait why they cannot come in.
+    pub fn refuse_all(&self, cause: &Error) {
+        for socket in (0..BACKLOG).map_while(|_| self.accept().ok()).flatten() {
+            tracing::warn!("shm: turned a peer away, with whatever it had sent: {cause}");
+            socket.refuse(cause);
+        }
+    }
+}
+
+impl Listener for UnixListener {
+    type Silent = Socket;
+    /// The hello is still unread, so the lane's descriptor stays readable.
+    type Arrival = (Socket, Hello);
+    const MAX_SILENT: usize = 64;
+    const MIN_TIMEOUT: Duration = Duration::from_millis(100);
+
+    fn accept(&self) -> io::Result<Option<Socket>> {
+        let mut socket = Socket::new(net::accept_with(self, FLAGS)?, &self.events);
+        let admitted = check_user(&socket).and_then(|()| socket.watch(Interest::Read, TOKEN));
+        let admitted = admitted.map_err(|cause| turn_away(&socket, &cause));
+        Ok(admitted.ok().map(|()| socket))
+    }
+
+    fn hear(&self, socket: Socket, last: bool) -> Hearing<Self> {
+        if last {
+            // From here on a hello fails, and its sender dials again. One just before is still heard.
+            socket.shut(Shutdown::Read);
+        }
+        let verdict = match socket.peek() {
+            Ok(Next::Nothing) => return Hearing::Silent(socket),
+            Ok(Next::End) => return Hearing::Gone,
+            Ok(Next::Message(message, _)) => check_hello(message, &self.owner),
+            Err(cause) => Err(cause),
+        };
+        let verdict = verdict.map_err(|cause| turn_away(&socket, &cause));
+        verdict.map_or(Hearing::Gone, |hello| Hearing::Arrived((socket, hello)))
+    }
+}
+
+fn turn_away(socket: &Socket, cause: &Error) {
+    tracing::debug!("shm: turned a connection away: {cause}");
+    socket.refuse(cause);
+}
+
+/// The hello, if that is what `message` is and `owner` admits it.
+pub fn check_hello(message: Message, owner: &Identity) -> Result<Hello> {
+    match message {
+        Message::Hello(hello) if hello.to != owner.id.0 || hello.from == owner.id.0 => {
+            Err(error!(Unreachable, "the address leads to another worker"))
+        }
+        Message::Hello(hello) => owner.check(Secret(hello.secret)).map(|()| hello),
+        _ => Err(error!(Malformed, "the first message is no hello")),
+    }
+}
+
+impl AsFd for UnixListener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl Drop for UnixListener {
+    /// A forked child may hold the listener, and would keep diallers waiting.
+    fn drop(&mut self) {
+        let _ = net::shutdown(&self.fd, Shutdown::Both);
+        while self.accept().is_ok() {}
+    }
+}

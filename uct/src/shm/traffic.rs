@@ -1,0 +1,205 @@
+//! Delivers the frames of a lane's links, and ends those links once their last frames are up.
+//!
+//! While a ring is polled, a frame costs no fence, locked instruction, allocation or system call.
+
+use super::inbound::Inbound;
+use super::link::{Links, State};
+use super::outbound::Outbound;
+use super::ring::{self, CREDIT_EVERY, LINE, Receiver, SLOTS, Step};
+use super::setup::MAX_PACKETS;
+use super::socket::Socket;
+use crate::{Armed, Link, Sink};
+use rustix::net::Shutdown;
+use std::time::Instant;
+use ucs::memory::SharedFile;
+use ucs::settings::Tricks;
+use ucs::{ErrorKind, Result};
+
+pub struct Traffic {
+    pub links: Links,
+    pub inbound: Inbound,
+    pub outbound: Outbound,
+}
+
+impl Traffic {
+    pub fn new(bell: &SharedFile, tricks: Tricks) -> Result<Self> {
+        Ok(Self {
+            links: Links::default(),
+            inbound: Inbound::new(bell)?,
+            outbound: Outbound::new(tricks)?,
+        })
+    }
+
+    #[inline(always)]
+    pub fn sending(&mut self) -> (&mut Outbound, &mut Links) {
+        (&mut self.outbound, &mut self.links)
+    }
+
+    /// Whether [`Traffic::poll`] alone would leave something undone.
+    #[inline(always)]
+    pub fn has_chores(&self) -> bool {
+        self.links.chores || self.inbound.bell.has_rung()
+    }
+
+    /// Delivers the frames of the polled rings. A busy ring's turn ends when it gives credit.
+    #[inline(always)]
+    pub fn poll(&mut self, sink: &mut dyn Sink) -> usize {
+        let mut reported = 0;
+        for (&link, from) in &mut self.inbound.polled {
+            while let Some(control) = from.ring.peek() {
+                self.outbound.prefetch.on_arrival();
+                reported += 1;
+                let more = match from.ring.take_word(control) {
+                    Some((word, body)) => sink.word(link, control.kind, word, body),
+                    None => {
+                        let (ring, tricks) = (&mut from.ring, self.outbound.tricks);
+                        let step = deliver(&mut self.links, link, ring, tricks, sink);
+                        let has_had_its_turn = reported >= CREDIT_EVERY as usize
+                            && ring.consumed().is_multiple_of(CREDIT_EVERY);
+                        reported -= usize::from(!step.has_delivered());
+                        step == Step::Delivered && !has_had_its_turn
+                    }
+                };
+                if !more {
+                    break;
+                }
+            }
+        }
+        if reported == 0 {
+            self.outbound.idle(&mut self.links);
+        }
+        reported
+    }
+
+    /// Polls the rings that have been announced, and looks for the room that has.
+    pub fn answer_bell(&mut self) {
+        self.inbound.answer_bell(self.links.bound(), |link| {
+            self.outbound.blocked.look_at(&mut self.links, link);
+        });
+    }
+
+    /// Reports the links that have ended or gained room, and returns how many things that were.
+    pub fn report(&mut self, sink: &mut dyn Sink) -> usize {
+        let ended = self.report_ends(sink);
+        let reported = ended + self.outbound.blocked.poll(&mut self.links, sink);
+        self.links.chores =
+            self.outbound.blocked.needs_poll() || !self.links.lacking_pool.is_empty();
+        reported
+    }
+
+    /// Delivers the last frames of the links that have ended, and reports them down.
+    pub fn report_ends(&mut self, sink: &mut dyn Sink) -> usize {
+        let mut reported = 0;
+        while let Some(link) = self.links.ending.pop() {
+            if let Some(ring) = self.inbound.ring(link) {
+                let mut step = || deliver(&mut self.links, link, ring, self.outbound.tricks, sink);
+                reported += (0..SLOTS).take_while(|_| step().has_delivered()).count();
+            }
+            if let Some(connection) = self.links.get(link)
+                && let State::Ending(cause) = &connection.state
+            {
+                let cause = cause.clone();
+                if cause.kind() != ErrorKind::PeerFailed {
+                    connection.main.iter().for_each(|it| it.refuse(&cause));
+                }
+                self.close(link);
+                sink.down(link, cause);
+                reported += 1;
+            }
+        }
+        reported
+    }
+
+    /// Does what is due at `now`.
+    pub fn tick(&mut self, now: Instant) {
+        self.outbound.blocked.tick(&mut self.links, now);
+        if let Some((link, cause)) = self.inbound.review(now) {
+            self.links.end(link, cause);
+        }
+    }
+
+    /// Makes sure that any frame or room from now on wakes the worker.
+    pub fn arm(&mut self) -> Armed {
+        let senders = self.outbound.blocked.arm(&mut self.links);
+        if senders == Armed::Busy || !self.links.ending.is_empty() {
+            return Armed::Busy;
+        }
+        // A stalled ring may be waiting for its pool, and is tried again on a timer.
+        let is_stalled = |link| matches!(self.links.state(link), Some(State::Stalled(..)));
+        senders.and(self.inbound.arm(is_stalled))
+    }
+
+    /// Ends a link for the layer above, and for the peer.
+    pub fn close(&mut self, link: Link) {
+        let Some(connection) = self.links.get_mut(link).filter(|it| !it.is_lingering()) else {
+            return;
+        };
+        connection.state = State::Lingering;
+        (connection.peer_pool, connection.button) = (None, None);
+        connection.sockets().for_each(|it| it.shut(Shutdown::Write));
+        self.outbound.forget(connection);
+        self.inbound.forget(link);
+        self.links.release_key(link);
+        self.links.ending.swap_remove(&link);
+        self.links.lacking_pool.swap_remove(&link);
+        self.linger(link);
+    }
+
+    /// Frees a closed link, unless the peer may yet read chunks that another link would overwrite.
+    pub fn linger(&mut self, link: Link) {
+        if let Some(connection) = self.links.get_mut(link).filter(|it| !it.loans.is_empty()) {
+            let has_ended = |socket: &mut Socket| {
+                let mut packets = (0..MAX_PACKETS).map(|_| socket.consume());
+                packets.find(|&got| got != Some(true)) == Some(None)
+            };
+            connection.main.take_if(has_ended);
+            connection.spare.take_if(has_ended);
+            if connection.sockets().next().is_some() {
+                // Unwatched, it is looked at again only when the pool runs dry.
+                let _ = connection.watch();
+                return;
+            }
+        }
+        if let (Some(connection), Some(pool)) = (self.links.remove(link), &mut self.outbound.pool) {
+            pool.collect_all(connection.loans);
+        }
+    }
+}
+
+/// Delivers the ring's next frame, whatever its form, and acts on what came of that.
+#[inline(never)]
+fn deliver(
+    links: &mut Links,
+    link: Link,
+    ring: &mut Receiver,
+    tricks: Tricks,
+    sink: &mut dyn Sink,
+) -> Step {
+    let pool = || links.get(link)?.peer_pool.as_ref();
+    let step = ring.step(pool, |header, body| {
+        if (LINE..=tricks.longest_prefetched()).contains(&body.len()) {
+            body.prefetch();
+        }
+        if let &[word] = header.used() {
+            return sink.word(link, header.kind, word, body);
+        }
+        sink.frame(link, header, body);
+        true
+    });
+    match step {
+        Step::Wake => _ = links.announce(link),
+        Step::NeedsPool if matches!(links.state(link), Some(State::Open)) => {
+            links.lacking_pool.insert(link);
+            links.chores = true;
+        }
+        // This cause is the one that explains why frames are missing, so it replaces any other.
+        Step::Damaged => {
+            _ = links.update(link, |connection| {
+                connection.state = State::Open;
+                connection.end(ring::damaged("a frame's size or place is impossible"));
+            })
+        }
+        _ => {}
+    }
+    step
+}
