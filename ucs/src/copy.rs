@@ -94,7 +94,7 @@ pub fn prefetch_for_write(place: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch cannot fault, and CPUs that lack this one pass over it.
     unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) place.addr(), options(nostack, preserves_flags, readonly));
+        std::arch::asm!("prefetchw [{}]", in(reg) place.addr(), options(nostack, preserves_flags, nomem));
     }
     let _ = place;
 }

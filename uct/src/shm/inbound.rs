@@ -19,6 +19,7 @@ const PERIOD: Duration = Duration::from_millis(4);
 pub const ALWAYS_POLLED: usize = 2;
 
 pub struct Source {
+    pub link: Link,
     pub ring: Receiver,
     /// If the sender announces its frames, from when on it is sure to.
     announced: Option<Instant>,
@@ -68,6 +69,7 @@ impl Inbound {
 
     pub fn attach(&mut self, link: Link, ring: Receiver) {
         let source = Source {
+            link,
             ring,
             announced: None,
             reviewed: 0,

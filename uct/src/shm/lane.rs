@@ -1,7 +1,7 @@
 //! The lane's contract, over [`Setup`] for the sockets of links and [`Traffic`] for their rings.
 
 use super::pool::CHUNK;
-use super::ring::{self, SHORT};
+use super::ring::{self, LINE, SHORT, SPILL_UP_TO};
 use super::setup::Setup;
 use super::traffic::Traffic;
 use crate::{Armed, Caps, Features, Header, Identity, Lane, Limits, Link, Sent, Sink};
@@ -41,8 +41,21 @@ impl Shm {
         })
     }
 
+    #[inline(always)]
+    fn try_word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> Option<Sent> {
+        let (outbound, links) = self.traffic.sending();
+        let ring = outbound.free_slot(links, link)?;
+        ring.write_word(kind, word, body);
+        Some(outbound.wrote(ring.must_announce(), links, link))
+    }
+
     #[inline(never)]
-    fn send_word_slowly(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> Sent {
+    fn send_any_word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> Sent {
+        if body.len() <= 32
+            && let Some(sent) = self.try_word(link, kind, word, body)
+        {
+            return sent;
+        }
         self.send_short(link, &Header::new(kind, [word]), body)
     }
 
@@ -84,23 +97,32 @@ unsafe impl Lane for Shm {
             return Sent::Invalid;
         }
         let (outbound, links) = self.traffic.sending();
-        let sent = outbound.send_in_slot(links, link, |ring| ring.write_inline(header, body));
-        sent.unwrap_or_else(|| outbound.send(links, link, header, body))
+        let Some(ring) = outbound.free_slot(links, link) else {
+            return outbound.send(links, link, header, body);
+        };
+        ring.write_inline(header, body);
+        outbound.wrote(ring.must_announce(), links, link)
     }
 
     fn send_word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> Sent {
-        let (outbound, links) = self.traffic.sending();
-        if body.len() <= 32
-            && let Some(sent) =
-                outbound.send_in_slot(links, link, |it| it.write_word(kind, word, body))
+        // With the length known, the same code needs no register that would have to be saved.
+        if body.len() == 8
+            && let Some(sent) = self.try_word(link, kind, word, body)
         {
             return sent;
         }
-        self.send_word_slowly(link, kind, word, body)
+        self.send_any_word(link, kind, word, body)
     }
 
     fn send_bcopy(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent {
         let (outbound, links) = self.traffic.sending();
+        if matches!(body.len(), LINE..=SPILL_UP_TO)
+            && let Some(ring) = outbound.free_slot(links, link)
+            && ring.write_spilled(header, body)
+        {
+            (outbound.prefetch).on_body(link, ring, body.len(), outbound.tricks);
+            return outbound.wrote(ring.must_announce(), links, link);
+        }
         match body.len() {
             ..=CHUNK => outbound.send(links, link, header, body),
             _ => Sent::Invalid,

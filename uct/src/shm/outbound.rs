@@ -37,25 +37,24 @@ impl Outbound {
         })
     }
 
-    /// Has `write` fill the link's next slot, if that is known to be free.
+    /// The link's ring, if its next slot is known to be free and no slots are due to be claimed.
     #[inline(always)]
-    pub fn send_in_slot(
-        &mut self,
-        links: &mut Links,
-        link: Link,
-        write: impl FnOnce(&mut Sender),
-    ) -> Option<Sent> {
-        let ring = links
-            .get_mut(link)?
-            .tx
-            .as_mut()
-            .filter(|it| it.has_slot())?;
-        write(ring);
-        self.prefetch.on_frame(link, ring, &self.tricks);
-        Some(match ring.must_announce() {
+    pub fn free_slot<'a>(&self, links: &'a mut Links, link: Link) -> Option<&'a mut Sender> {
+        let ring = links.get_mut(link)?.tx.as_mut()?;
+        let slot = ring.next_slot();
+        let claims =
+            |ring: &Sender| self.prefetch.is_streaming() && ring.prefetch_past(slot, self.tricks);
+        (ring.has_slot() && !claims(ring)).then_some(ring)
+    }
+
+    /// Follows the writing of a frame.
+    #[inline(always)]
+    pub fn wrote(&mut self, must_announce: bool, links: &mut Links, link: Link) -> Sent {
+        self.prefetch.on_frame(link);
+        match must_announce {
             true => links.announce(link),
             false => Sent::Done,
-        })
+        }
     }
 
     /// Sends a frame of any size that the lane takes.
@@ -69,9 +68,9 @@ impl Outbound {
             self.find_chunks(links, link);
         }
         match links.get_mut(link).map(|it| self.write(it, header, body)) {
-            Some(Ok(true)) => links.announce(link),
+            Some(Ok(must_announce)) => self.wrote(must_announce, links, link),
             Some(Err(lack)) => self.blocked.refuse(links, link, lack),
-            _ => Sent::Done,
+            None => Sent::Invalid,
         }
     }
 
@@ -116,6 +115,9 @@ impl Outbound {
         if !ring.has_slot() && !ring.refresh().map(|()| ring.has_slot())? {
             return Err(Lack::Ring(ring.consumed()));
         }
+        if self.prefetch.is_streaming() && ring.prefetch_past(ring.next_slot(), self.tricks) {
+            ring.claim();
+        }
         let mut chunk = None;
         if let (true, Some(pool)) = (body.len() > SPILL_UP_TO && to.has_our_pool, &mut self.pool) {
             let held = to.loans.len();
@@ -140,7 +142,6 @@ impl Outbound {
         if body.len() > ring::SHORT {
             self.prefetch.on_body(link, ring, body.len(), self.tricks);
         }
-        self.prefetch.on_frame(link, ring, &self.tricks);
         Ok(ring.must_announce())
     }
 
@@ -194,10 +195,11 @@ impl Outbound {
 
     /// Uses a poll that found nothing.
     #[inline(always)]
-    pub fn idle(&mut self, links: &mut Links) {
+    pub fn idle(&mut self, links: &mut Links) -> usize {
         if self.prefetch.has_work() {
             self.prefetch.work(links, &mut self.pool, self.tricks);
         }
+        0
     }
 
     /// Sends nothing more on a link that has been closed.

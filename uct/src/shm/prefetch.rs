@@ -20,8 +20,10 @@ enum Last {
     #[default]
     Received,
     Sent(Link),
-    /// It has been idle since it sent, and this is the address of that link's next slot, or zero.
-    Waited(usize),
+    /// It has been idle since it sent, and this is the address of that link's next slot.
+    Expects(usize),
+    /// It has been idle since it sent, and has nothing to fetch.
+    Waited,
 }
 
 #[derive(Default)]
@@ -35,15 +37,15 @@ pub struct Prefetch {
 }
 
 impl Prefetch {
-    /// Notes a frame that was sent. Claiming slots speeds up a stream, but would slow down a ping-pong.
+    /// Whether the next frame is part of a stream. Claiming slots would slow down a ping-pong.
     #[inline(always)]
-    pub fn on_frame(&mut self, link: Link, ring: &mut Sender, tricks: &Tricks) {
-        if !matches!(
-            std::mem::replace(&mut self.last, Last::Sent(link)),
-            Last::Received
-        ) {
-            ring.claim_ahead(*tricks);
-        }
+    pub fn is_streaming(&self) -> bool {
+        !matches!(self.last, Last::Received)
+    }
+
+    #[inline(always)]
+    pub fn on_frame(&mut self, link: Link) {
+        self.last = Last::Sent(link);
     }
 
     /// Notes an out-of-line body, before its frame is noted.
@@ -66,7 +68,7 @@ impl Prefetch {
     /// Notes a frame that is about to be delivered. If it was awaited, an answer is likely to follow.
     #[inline(always)]
     pub fn on_arrival(&mut self) {
-        if let Last::Waited(slot @ 1..) = std::mem::take(&mut self.last) {
+        if let Last::Expects(slot) = std::mem::take(&mut self.last) {
             ucs::prefetch_for_write(std::ptr::without_provenance(slot));
         }
     }
@@ -83,10 +85,8 @@ impl Prefetch {
             let to = links
                 .get(link)
                 .filter(|_| tricks.contains(Tricks::PREFETCH_ANSWER));
-            self.last = Last::Waited(
-                to.and_then(|it| it.tx.as_ref())
-                    .map_or(0, Sender::next_slot),
-            );
+            let ring = to.and_then(|it| it.tx.as_ref());
+            self.last = ring.map_or(Last::Waited, |it| Last::Expects(it.next_slot()));
         }
         let Some((link, len)) = self.pattern.filter(|_| self.left > 0) else {
             return;

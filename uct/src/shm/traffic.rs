@@ -41,16 +41,54 @@ impl Traffic {
         self.links.chores || self.inbound.bell.has_rung()
     }
 
-    /// Delivers the frames of the polled rings. A busy ring's turn ends when it gives credit.
+    /// Delivers the frames of the polled rings. With their number known, the loop compiles to nothing.
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut dyn Sink) -> usize {
+        match self.inbound.polled.len() {
+            1 => self.scan(sink),
+            _ => self.scan_any(sink),
+        }
+    }
+
+    #[inline(never)]
+    fn scan_any(&mut self, sink: &mut dyn Sink) -> usize {
+        self.scan(sink)
+    }
+
+    /// When one word is all that waits, nothing has to be remembered across the call of the sink.
+    #[inline(always)]
+    fn scan(&mut self, sink: &mut dyn Sink) -> usize {
+        let mut first = None;
+        for from in self.inbound.polled.values_mut() {
+            if let Some(frame) = from.ring.peek()
+                && first.replace((from, frame)).is_some()
+            {
+                self.outbound.prefetch.on_arrival();
+                return self.drain(sink);
+            }
+        }
+        let Some((from, frame)) = first else {
+            return self.outbound.idle(&mut self.links);
+        };
+        self.outbound.prefetch.on_arrival();
+        if !from.ring.has_frame_after(frame)
+            && let Some((kind, word, body)) = from.ring.take_word(frame)
+        {
+            sink.word(from.link, kind, word, body);
+            return 1;
+        }
+        self.drain(sink)
+    }
+
+    /// A busy ring's turn ends when it gives credit for slots.
+    #[inline(never)]
+    fn drain(&mut self, sink: &mut dyn Sink) -> usize {
         let mut reported = 0;
         for (&link, from) in &mut self.inbound.polled {
-            while let Some(control) = from.ring.peek() {
-                self.outbound.prefetch.on_arrival();
+            while let Some(frame) = from.ring.peek() {
                 reported += 1;
-                let more = match from.ring.take_word(control) {
-                    Some((word, body)) => sink.word(link, control.kind, word, body),
+                let more = match from.ring.take_word(frame) {
+                    Some((kind, word, body)) => sink.word(link, kind, word, body),
                     None => {
                         let (ring, tricks) = (&mut from.ring, self.outbound.tricks);
                         let step = deliver(&mut self.links, link, ring, tricks, sink);
@@ -64,9 +102,6 @@ impl Traffic {
                     break;
                 }
             }
-        }
-        if reported == 0 {
-            self.outbound.idle(&mut self.links);
         }
         reported
     }

@@ -65,39 +65,36 @@ pub type RingArea = Area<RING_SIZE>;
 
 /// The first word of a slot.
 #[derive(Clone, Copy)]
-pub struct Control {
-    /// How many frames the ring has carried, with this one.
-    pub sequence: u32,
-    pub len: u16,
-    pub kind: u8,
-    /// The number of header words, plus [`SPILLED`] or [`POOLED`] if the body is out of line.
-    pub form: u8,
-}
+pub struct Control(u64);
 
 pub const SPILLED: u8 = 0x10;
 pub const POOLED: u8 = 0x20;
 
 impl Control {
+    /// `sequence` is how many frames the ring has carried, with this one. `form` is the number of
+    /// header words, plus [`SPILLED`] or [`POOLED`] if the body is out of line.
     #[inline(always)]
     pub fn pack(sequence: u32, len: usize, kind: u8, form: u8) -> u64 {
-        let (len, kind, form) = (u64::from(len as u16), u64::from(kind), u64::from(form));
-        u64::from(sequence) | len << 32 | kind << 48 | form << 56
-    }
-
-    /// Whether the frame has one header word, and lies in its slot.
-    #[inline(always)]
-    fn is_word(self) -> bool {
-        self.form == 1 && usize::from(self.len) <= SHORT
+        let rest = u32::from(kind) | u32::from(len as u16) << 8 | u32::from(form ^ 1) << 24;
+        u64::from(sequence) | u64::from(rest) << 32
     }
 
     #[inline(always)]
-    fn unpack(word: u64) -> Self {
-        Self {
-            sequence: word as u32,
-            len: (word >> 32) as u16,
-            kind: (word >> 48) as u8,
-            form: (word >> 56) as u8,
-        }
+    fn sequence(self) -> u32 {
+        self.0 as u32
+    }
+
+    /// The kind, the form and the body's length.
+    #[inline(always)]
+    fn unpack(self) -> (u8, u8, usize) {
+        let [.., kind, low, high, form] = self.0.to_le_bytes();
+        (kind, form ^ 1, u16::from_le_bytes([low, high]).into())
+    }
+
+    /// The body's length, if the frame has one header word and lies in its slot. That form is zero.
+    #[inline(always)]
+    fn word_len(self) -> Option<usize> {
+        Some((self.0 >> 40) as usize).filter(|&len| len <= SHORT)
     }
 }
 

@@ -57,19 +57,27 @@ impl Receiver {
     }
 
     #[inline(always)]
-    fn control(&self) -> Control {
-        Control::unpack(self.area.word(slot_at(self.consumed)).load(Acquire))
+    fn slot_after(&self, count: u32) -> (Control, bool) {
+        let control = Control(self.area.word(slot_at(count)).load(Acquire));
+        (control, control.sequence() == count.wrapping_add(1))
     }
 
-    /// The control word of the frame that is waiting, if one is.
+    /// The frame that is waiting, if one is.
     #[inline(always)]
     pub fn peek(&self) -> Option<Control> {
-        Some(self.control()).filter(|it| it.sequence == self.consumed.wrapping_add(1))
+        let (control, is_new) = self.slot_after(self.consumed);
+        is_new.then_some(control)
+    }
+
+    #[inline(always)]
+    pub fn has_frame_after(&self, frame: Control) -> bool {
+        self.slot_after(frame.sequence()).1
     }
 
     /// Finds a sequence number that would leave the ring looking empty for ever.
     pub fn check(&self) -> Result<()> {
-        let (found, next) = (self.control().sequence, self.consumed.wrapping_add(1));
+        let found = self.slot_after(self.consumed).0.sequence();
+        let next = self.consumed.wrapping_add(1);
         let unused = found == 0 && self.consumed < SLOTS;
         if found == next || found == next.wrapping_sub(SLOTS) || unused {
             return Ok(());
@@ -86,13 +94,14 @@ impl Receiver {
     /// Consumes the frame that was peeked at, if it has one word, lies in its slot and earns no credit.
     /// The sender learns of that only in a later call.
     #[inline(always)]
-    pub fn take_word(&mut self, control: Control) -> Option<(u64, View<'_>)> {
-        if !control.is_word() || control.sequence.is_multiple_of(CREDIT_EVERY) {
+    pub fn take_word(&mut self, frame: Control) -> Option<(u8, u64, View<'_>)> {
+        if frame.sequence().is_multiple_of(CREDIT_EVERY) {
             return None;
         }
-        let slot = slot_at(std::mem::replace(&mut self.consumed, control.sequence));
-        let word = self.area.word(slot + 8).load(Relaxed);
-        Some((word, self.area.read(slot + 16, control.len.into())))
+        let len = frame.word_len()?;
+        let slot = slot_at(std::mem::replace(&mut self.consumed, frame.sequence()));
+        let (word, body) = (self.area.word(slot + 8), self.area.read(slot + 16, len));
+        Some((frame.unpack().0, word.load(Relaxed), body))
     }
 
     /// Delivers the next frame, if there is one. `pool` finds the sender's.
@@ -106,8 +115,8 @@ impl Receiver {
             return Step::Empty;
         };
         let word = |at: usize| self.area.word(slot + at).load(Relaxed);
-        let (len, count) = (usize::from(control.len), control.form & 0xf);
-        let (form, start) = (control.form - count, 8 + 8 * usize::from(count));
+        let (kind, form, len) = control.unpack();
+        let (form, count, start) = (form & 0xf0, form & 0xf, 8 + 8 * usize::from(form & 0xf));
         let body = match (form, word(PLACE_AT) as usize) {
             _ if usize::from(count) > Header::MAX_WORDS => return Step::Damaged,
             (0, _) if start + len <= LINE => self.area.read(slot + start, len),
@@ -122,9 +131,9 @@ impl Receiver {
             },
             _ => return Step::Damaged,
         };
-        let (words, kind) = ([word(8), word(16), word(24), word(32)], control.kind);
+        let words = [word(8), word(16), word(24), word(32)];
         let more = deliver(&Header { words, kind, count }, body);
-        self.consumed = control.sequence;
+        self.consumed = control.sequence();
         let credits = form != 0 || self.consumed.is_multiple_of(CREDIT_EVERY);
         match credits && self.give_credit() {
             true => Step::Wake,

@@ -10,7 +10,7 @@ use ucs::{Result, View};
 /// How many slots a stream takes from the receiver's cache at once.
 const CLAIM: u32 = 16;
 /// How many slots ahead it prefetches instead, where that is better.
-const AHEAD: u32 = 2;
+const AHEAD: usize = 3;
 
 /// The writing end.
 pub struct Sender {
@@ -96,11 +96,12 @@ impl Sender {
     pub fn write_word(&mut self, kind: u8, word: u64, body: View<'_>) {
         let (slot, sequence) = (slot_at(self.sent), self.sent.wrapping_add(1));
         let (head, first) = (self.area.word(slot), self.area.word(slot + 8));
-        let rest = self.area.write(slot + 16, 32);
+        let rest = self.area.write(slot + 16, body.len());
         self.sent = sequence;
         first.store(word, Relaxed);
-        let len = rest.copy_from(body);
-        head.store(Control::pack(sequence, len, kind, 1), Release);
+        let control = Control::pack(sequence, body.len(), kind, 1);
+        rest.copy_from(body);
+        head.store(control, Release);
     }
 
     /// Sends a body through the spill area, and says whether that was known to have room.
@@ -123,7 +124,8 @@ impl Sender {
     /// Fetches a coming line of the spill area. A stream of small bodies would wait for each in turn.
     #[inline(always)]
     pub fn prefetch_spill(&self) {
-        self.prefetch(SPILL_AT + (self.spill_used as usize + 4 * LINE) % SPILL);
+        let at = SPILL_AT + (self.spill_used as usize + 4 * LINE) % SPILL;
+        ucs::prefetch_for_write(std::ptr::from_ref(self.area.word(at)).cast());
     }
 
     /// Sends a body that has been copied into a chunk of the pool.
@@ -156,28 +158,27 @@ impl Sender {
         self.sent = sequence;
     }
 
-    /// Takes the coming slots from the receiver's cache.
+    /// Takes a coming slot of a stream from the receiver's cache, if the tuning has a cheap way.
+    /// Says whether [`Sender::claim`] is due instead.
     #[inline(always)]
-    pub fn claim_ahead(&mut self, tricks: Tricks) {
+    pub fn prefetch_past(&self, next_slot: usize, tricks: Tricks) -> bool {
         if tricks.contains(Tricks::PREFETCH_SLOTS) {
-            self.prefetch(slot_at(self.sent.wrapping_add(AHEAD)));
-        } else if tricks.contains(Tricks::CLAIM_SLOTS)
-            && self.claimed.wrapping_sub(self.sent).wrapping_sub(1) >= CLAIM
-        {
-            self.claim();
+            // Past the last slot this meets padding, which costs less than wrapping would.
+            ucs::prefetch_for_write(std::ptr::without_provenance(next_slot + AHEAD * LINE));
+            return false;
         }
+        tricks.contains(Tricks::CLAIM_SLOTS) && self.claimed.wrapping_sub(self.sent) > CLAIM
     }
 
     /// Stores that follow each other wait for their lines together, while those of whole frames lie
     /// too far apart for that. `prefetchw` is no help on Zen 3, which ignores it for a shared line.
-    #[inline(always)]
-    fn claim(&mut self) {
-        let count = self.limit.wrapping_sub(self.sent).min(CLAIM);
+    pub fn claim(&mut self) {
+        let count = self.limit.wrapping_sub(self.sent).min(CLAIM + 1);
         for ahead in 1..count {
             let slot = slot_at(self.sent.wrapping_add(ahead));
             self.area.word(slot + LINE - 8).store(0, Relaxed);
         }
-        self.claimed = self.sent.wrapping_add(count);
+        self.claimed = self.sent.wrapping_add(count - 1);
     }
 
     /// Takes the lines of `range` in the next spilled body, if they are known to be free. That body
@@ -191,13 +192,9 @@ impl Sender {
     }
 
     /// The address of the next slot, for a prefetch.
+    #[inline(always)]
     pub fn next_slot(&self) -> usize {
         std::ptr::from_ref(self.area.word(slot_at(self.sent))).addr()
-    }
-
-    #[inline(always)]
-    fn prefetch(&self, at: usize) {
-        ucs::prefetch_for_write(std::ptr::from_ref(self.area.word(at)).cast());
     }
 
     /// Whether the receiver has to be told of the frame just written.
