@@ -278,7 +278,6 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
                 let (endpoint, header, reply, delivery) =
                     (sender.id, &[][..], false, Delivery::Auto);
                 attempt(
-                    sender,
                     AmSend {
                         endpoint,
                         id,
@@ -287,7 +286,8 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
                         reply,
                         delivery,
                     },
-                    param,
+                    (sender, param),
+                    || (ep, param),
                 )
             },
             || send_in_general(ep, id, header, header_length, buffer, count, param),

@@ -128,3 +128,11 @@ pub(crate) fn fast_or(
         Err(_) => Returned::failure(UCS_ERR_IO_ERROR),
     }
 }
+
+/// Has a call's arguments wait in memory while a lane is called. That is one store for each, where a
+/// register would have to be saved, set and restored.
+#[inline(always)]
+pub(crate) fn in_memory<T>(arguments: &mut T) {
+    // SAFETY: it is only a comment. The compiler must assume that it has kept the address.
+    unsafe { std::arch::asm!("/* {} */", in(reg) arguments, options(nostack, preserves_flags)) };
+}

@@ -127,24 +127,25 @@ pub(crate) unsafe fn flat(
     }
 }
 
-/// What the C call returns for an attempt, unless that is declined.
+/// What the C call returns for an attempt, unless that is declined. `call` gives the endpoint and the
+/// parameters again, from wherever it is cheapest to keep them.
 ///
 /// # Safety
-/// See [`is_plain`]. [`flat`] has accepted `param`, with at most [`OWN_REQUEST`].
+/// See [`is_plain`]. [`flat`] has accepted the parameters, with at most [`OWN_REQUEST`].
 #[inline(always)]
 pub(crate) unsafe fn attempt(
-    endpoint: &Endpoint,
     operation: impl Outgoing,
-    param: *const ucp_request_param_t,
+    (endpoint, param): (&Endpoint, *const ucp_request_param_t),
+    call: impl Fn() -> (ucp_ep_h, *const ucp_request_param_t),
 ) -> Option<ucs_status_ptr_t> {
     #[inline(never)]
     unsafe extern "C" fn gathered(
-        endpoint: &Endpoint,
+        ep: ucp_ep_h,
         param: *const ucp_request_param_t,
     ) -> ucs_status_ptr_t {
         // SAFETY: as for `attempt`.
         enter(|| unsafe {
-            let options = Options::read(param, Kind::Send)?;
+            let (endpoint, options) = (&*ep, Options::read(param, Kind::Send)?);
             // Even with no request to be had, the lane has a copy that will leave.
             Ok(options
                 .run(endpoint.worker(), |start| {
@@ -153,25 +154,19 @@ pub(crate) unsafe fn attempt(
                 .unwrap_or_default())
         })
     }
-    /// With nothing to report, a null request is no error.
-    #[inline(never)]
-    unsafe extern "C" fn succeeded(handle: *mut c_void, endpoint: &Endpoint) {
-        // SAFETY: as for `attempt`.
-        (!handle.is_null()).then(|| unsafe { Request::in_callers(handle, endpoint.worker()) });
-    }
-    let guard = endpoint.worker().core.lock_biased()?;
     // SAFETY: the caller's promise.
     unsafe {
-        match guard.attempt(&operation) {
-            Attempt::Declined => None,
-            Attempt::Gathered => Some(gathered(endpoint, param)),
-            Attempt::Done(_) => {
-                if let Some(handle) = named!(param.request, UCP_OP_ATTR_FIELD_REQUEST) {
-                    succeeded(handle, endpoint);
-                }
-                Some(ptr::null_mut())
-            }
+        let worker = endpoint.worker();
+        if let Some(handle) = named!(param.request, UCP_OP_ATTR_FIELD_REQUEST) {
+            Request::in_callers(NonNull::new(handle)?.as_ptr(), worker);
         }
+        let guard = worker.core.lock_biased()?;
+        let attempt = guard.attempt(&operation);
+        if matches!(attempt, Attempt::Done(_)) {
+            return Some(ptr::null_mut());
+        }
+        let (ep, param) = call();
+        (attempt == Attempt::Gathered).then(|| gathered(ep, param))
     }
 }
 

@@ -283,7 +283,7 @@ unsafe extern "C" fn plainly<'a, T: Transfer<'a>>(
                     place(ep, address, rkey)?,
                 );
                 (!local.is_empty()).then_some(())?;
-                attempt(endpoint, T::new(at, local), param)
+                attempt(T::new(at, local), (endpoint, param), || (ep, param))
             },
             || in_general::<T>(ep, buffer, count, address, rkey, param),
         )

@@ -3,7 +3,7 @@
 use crate::abi::ucs_status_t::*;
 use crate::abi::{ucp_op_attr::*, *};
 use crate::argument::{not_null, object};
-use crate::boundary::{Result, enter, fast_or};
+use crate::boundary::{Result, enter, fast_or, in_memory};
 use crate::operation::{Kind, OWN_REQUEST, Options, attempt, callback, flat, named, status_of};
 use crate::request::{Callback, Request};
 use std::ffi::{c_int, c_void};
@@ -96,13 +96,18 @@ fn old_receive(datatype: ucp_datatype_t, callback: ucp_tag_recv_callback_t) -> O
     }
 }
 
+/// The arguments of `ucp_tag_send_nbx`.
+type SendCall = (
+    ucp_ep_h,
+    *const c_void,
+    usize,
+    u64,
+    *const ucp_request_param_t,
+);
+
 #[inline(never)]
 unsafe extern "C" fn send_in_general(
-    ep: ucp_ep_h,
-    buffer: *const c_void,
-    count: usize,
-    tag: u64,
-    param: *const ucp_request_param_t,
+    &(ep, buffer, count, tag, param): &SendCall,
 ) -> ucs_status_ptr_t {
     // SAFETY: the contract of an operation.
     enter(|| unsafe {
@@ -127,6 +132,8 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     tag: ucp_tag_t,
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
+    let mut call = (ep, buffer, count, tag, param);
+    in_memory(&mut call);
     // SAFETY: the contract of an operation.
     unsafe {
         fast_or(
@@ -135,17 +142,17 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
                 let (data, sender) = (flat(buffer, count, param, OWN_REQUEST)?, ep.as_ref()?);
                 let (endpoint, sync) = (sender.id, false);
                 attempt(
-                    sender,
                     TagSend {
                         endpoint,
                         tag,
                         data,
                         sync,
                     },
-                    param,
+                    (sender, param),
+                    || (call.0, call.4),
                 )
             },
-            || send_in_general(ep, buffer, count, tag, param),
+            || send_in_general(&call),
         )
     }
 }

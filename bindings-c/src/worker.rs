@@ -29,7 +29,9 @@ pub(crate) struct LaneLabel {
 }
 
 /// The core's worker, and all that C holds of it. The cells are used under the core's guard.
+#[repr(C)]
 pub struct Worker {
+    /// It comes first, so that a fast path needs one register for both.
     pub(crate) core: raw::Worker,
     pub(crate) pool: Pool,
     pub(crate) loans: Loans,

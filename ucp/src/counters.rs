@@ -41,6 +41,13 @@ impl Counters {
         cell.rest.bytes = cell.rest.bytes.wrapping_add(bytes as u64);
     }
 
+    /// Undoes [`Counters::immediate`].
+    pub(crate) fn retract(&mut self, operation: Operation, protocol: Protocol, bytes: usize) {
+        let cell = self.cell(operation, protocol);
+        cell.whole -= 1;
+        cell.rest.bytes = cell.rest.bytes.wrapping_sub(bytes as u64);
+    }
+
     pub(crate) fn fragment(&mut self, operation: Operation, protocol: Protocol) {
         self.cell(operation, protocol).rest.fragments += 1;
     }

@@ -229,7 +229,7 @@ impl Key {
     pub(crate) fn direct(&self, address: u64, len: usize, right: Rights) -> Option<ViewMut<'_>> {
         let offset = address.wrapping_sub(self.base()) as usize;
         let end = &self.ends_below[Self::RIGHTS.iter().position(|known| *known == right)?];
-        (end.load(Ordering::Acquire).checked_sub(offset)? > len).then_some(())?;
+        (end.load(Ordering::Acquire).saturating_sub(offset) > len).then_some(())?;
         // SAFETY: the end was set after both pointers, into a mapping that `self.mapped` keeps,
         // that starts with the aligned head word and that holds the key's whole range.
         unsafe {

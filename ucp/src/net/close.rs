@@ -102,7 +102,9 @@ impl Net {
         // A peer that never got a frame is not connected just to say goodbye.
         if let Some(endpoint) = self.endpoints.get_mut(id)
             && let Some(peer) = self.peers.get(endpoint.peer())
-            && (peer.spoken || endpoint.handshake.hello_sent || endpoint.number() & LISTENED != 0)
+            && (peer.out.spoken.get()
+                || endpoint.handshake.hello_sent
+                || endpoint.number() & LISTENED != 0)
             && !std::mem::replace(&mut endpoint.handshake.close_sent, true)
         {
             self.peers.tell(
@@ -210,7 +212,7 @@ impl Net {
                 .filter(|endpoint| endpoint.failure().is_none());
             let peer_id = working.map_or(PeerId::NONE, |endpoint| endpoint.peer());
             match self.peers.get_mut(peer_id) {
-                Some(peer) if !self.lanes[peer.lane].is_delivered(peer.link) => {
+                Some(peer) if !self.lanes[peer.out.lane].is_delivered(peer.out.link) => {
                     self.closes
                         .undelivered
                         .extend(peer.closing.is_empty().then_some(peer_id));
@@ -234,7 +236,7 @@ impl Net {
                 .pop_if(|forced| self.endpoints.get(*forced).is_none())
                 .is_some()
             {}
-            if peer.closing.is_empty() || self.lanes[peer.lane].is_delivered(peer.link) {
+            if peer.closing.is_empty() || self.lanes[peer.out.lane].is_delivered(peer.out.link) {
                 let closing = std::mem::take(&mut peer.closing);
                 count += closing
                     .into_iter()

@@ -4,21 +4,20 @@
 //! grants it while it is under its cap. A sender with too little asks; if it is refused, it sends
 //! envelopes, which need none.
 
+use super::peer::Peer;
 use super::{Control, Net};
 use crate::request::PeerId;
 use crate::wire::{self, Frame, Verdict};
 use ucs::{Result, error};
 
 /// What every peer starts with, beyond the cap.
-const INITIAL: usize = 128 << 10;
+pub(super) const INITIAL: usize = 128 << 10;
 const WINDOW: std::ops::RangeInclusive<usize> = 32 << 10..=8 << 20;
 /// What the bookkeeping of one waiting message is counted as.
 pub(crate) const OVERHEAD: usize = 256;
 
-/// Both directions of one peer.
+/// Both directions of one peer, but for what this side may still send.
 pub(super) struct Credit {
-    /// What this side may still send.
-    pub left: usize,
     /// Whether it has asked for more, and awaits the answer.
     pub asked: bool,
     /// Whether the answer was no. That holds until the peer's queues are empty.
@@ -33,7 +32,6 @@ pub(super) struct Credit {
 impl Default for Credit {
     fn default() -> Self {
         Self {
-            left: INITIAL,
             asked: false,
             refused: false,
             allowed: INITIAL,
@@ -153,8 +151,8 @@ impl Net {
     }
 
     pub fn granted(&mut self, id: PeerId, amount: usize, verdict: Verdict) {
-        if let Some(credit) = self.peers.make_ready(id).map(|peer| &mut peer.credit) {
-            credit.left = credit.left.saturating_add(amount);
+        if let Some(Peer { credit, out, .. }) = self.peers.make_ready(id) {
+            out.credit.update(|left| left.saturating_add(amount));
             credit.refused = verdict == Verdict::Refused;
             credit.asked &= verdict == Verdict::Unasked;
         }

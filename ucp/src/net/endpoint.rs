@@ -3,14 +3,16 @@
 
 use super::order::Order;
 use super::pairing::{Handshake, Holders, opposite};
+use super::peer::Outbound;
 use crate::plan::{LanePlan, Whole};
 use crate::request::{EndpointId, PeerId, RequestId};
 use std::collections::VecDeque;
 use std::net::SocketAddr;
+use std::rc::Rc;
 use ucs::list::{Links, List};
 use ucs::slab::Slab;
 use ucs::{Error, Result, error};
-use uct::WorkerId;
+use uct::{Link, WorkerId};
 
 /// What may be attempted at once. It is shut while anything must go first, which keeps order.
 #[derive(Clone, Copy, Default)]
@@ -51,12 +53,22 @@ pub(super) enum Since {
     Fence,
 }
 
+/// A way out that leads nowhere until it is replaced.
+struct Way(Rc<Outbound>);
+
+impl Default for Way {
+    fn default() -> Self {
+        Self(Outbound::new((usize::MAX, Link(0))))
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Endpoint {
     gate: Gate,
     open_gate: Gate,
     /// It names nothing until a listener has answered, and again once the peer is gone.
     peer: PeerId,
+    out: Way,
     number: u32,
     life: Life,
     /// Requests in the order that they were made. Some may have ended meanwhile.
@@ -88,6 +100,12 @@ impl Endpoint {
         self.peer
     }
 
+    /// It counts only while the gate is open.
+    #[inline(always)]
+    pub(super) fn out(&self) -> &Outbound {
+        &self.out.0
+    }
+
     pub(super) fn number(&self) -> u32 {
         self.number
     }
@@ -107,7 +125,8 @@ impl Endpoint {
         self.gate.direct &= !self.fence_open;
     }
 
-    pub(super) fn bind(&mut self, peer: PeerId, plan: &LanePlan) {
+    pub(super) fn bind(&mut self, peer: PeerId, out: &Rc<Outbound>, plan: &LanePlan) {
+        self.out = Way(out.clone());
         let (put, message) = (plan.whole_put(), plan.whole_message());
         (self.peer, self.open_gate) = (
             peer,

@@ -62,6 +62,8 @@ pub(crate) struct Net {
     pub endpoints: Endpoints,
     pub requests: Requests,
     closes: Closes,
+    /// The endpoint and the length of the last attempt.
+    attempted: (EndpointId, usize),
     pub budget: Budget,
     pub tools: Tools,
     pub notifier: Notifier,
@@ -87,6 +89,7 @@ impl Net {
             endpoints: Endpoints::default(),
             requests: Requests::default(),
             closes: Closes::default(),
+            attempted: Default::default(),
             notifier: Notifier::default(),
             notices: VecDeque::new(),
             unreported: 0,
@@ -132,7 +135,7 @@ impl Net {
     /// The plan of the peer's lane, unless the peer is gone.
     #[inline]
     pub fn peer_plan(&self, id: PeerId) -> Option<&LanePlan> {
-        self.plans.get(self.peers.get(id)?.lane)
+        self.plans.get(self.peers.get(id)?.out.lane)
     }
 
     /// The plan of the endpoint's lane, once it has one.

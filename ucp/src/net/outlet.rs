@@ -81,7 +81,7 @@ impl Peer {
     /// Notes what the lane has made of a frame.
     #[inline(always)]
     pub(super) fn note(&mut self, sent: Sent, gathering: &mut usize) -> Sent {
-        self.spoken = true;
+        self.out.spoken.set(true);
         if sent == Sent::Later && !std::mem::replace(&mut self.gathered, true) {
             *gathering += 1;
         }
@@ -95,7 +95,7 @@ impl Outlet<'_> {
         let more_words = usize::from(frame.header().count.saturating_sub(1));
         let room = self.plan.caps.send.short;
         let short = may_be_short && room > 0 && body.len() + 8 * more_words <= room;
-        let sent = send(self.lane, self.peer.link, short, frame, body);
+        let sent = send(self.lane, self.peer.out.link, short, frame, body);
         taken(self.peer.note(sent, self.gathering))
     }
 
@@ -117,13 +117,15 @@ impl Outlet<'_> {
             let sent = self.copy(protocol == Protocol::Short, frame, body)?;
             return Ok(sent.then_some(body.len()));
         }
-        let (sent, len) = self.lane.send_zcopy(self.peer.link, &frame.header(), body);
+        let (sent, len) = self
+            .lane
+            .send_zcopy(self.peer.out.link, &frame.header(), body);
         Ok(taken(self.peer.note(sent, self.gathering))?.then_some(len.min(body.len())))
     }
 
     /// Hands the peer a region's file. If the lane cannot, the peer goes on using frames.
     pub fn file(&mut self, region: u64, file: &SharedFile) -> bool {
-        self.lane.send_file(self.peer.link, region, file) != Sent::NoRoom
+        self.lane.send_file(self.peer.out.link, region, file) != Sent::NoRoom
     }
 
     /// Keeps a request incomplete until the frames sent so far need no further call to arrive.
@@ -138,13 +140,13 @@ impl Outlet<'_> {
     /// The credit that is left, and whether the peer has refused more.
     #[inline]
     pub fn credit(&self) -> (usize, bool) {
-        (self.peer.credit.left, self.peer.credit.refused)
+        (self.peer.out.credit.get(), self.peer.credit.refused)
     }
 
     /// Spends credit that is left.
     #[inline]
     pub fn spend(&mut self, cost: usize) {
-        self.peer.credit.left -= cost;
+        self.peer.out.credit.update(|left| left - cost);
     }
 
     /// The request whose message is under way in fragments.
@@ -153,12 +155,12 @@ impl Outlet<'_> {
     }
 
     pub fn rails(&self) -> usize {
-        self.lane.rails(self.peer.link)
+        self.lane.rails(self.peer.out.link)
     }
 
     /// A place in the peer's registered memory.
     pub fn target(&self, rail: usize, address: u64, key: MemoryKey) -> Target {
-        let link = self.peer.link;
+        let link = self.peer.out.link;
         Target {
             link,
             rail,
@@ -212,7 +214,7 @@ impl Outlet<'_> {
 
     /// Flushes the device's operations, and says whether `token` will complete; `None` if there was no room.
     pub(super) fn flush(&mut self, token: Token) -> Result<Option<bool>> {
-        let sent = self.lane.flush(self.peer.link, token);
+        let sent = self.lane.flush(self.peer.out.link, token);
         Ok(taken(sent)?.then_some(sent == Sent::Later))
     }
 }

@@ -183,11 +183,11 @@ impl Net {
         else {
             return;
         };
-        let (plan, worker) = (&self.plans[peer.lane], peer.worker);
+        let (plan, worker) = (&self.plans[peer.out.lane], peer.worker);
         peer.pairing.endpoints.insert(endpoint.number(), id);
-        endpoint.about.lane = Some(peer.lane);
+        endpoint.about.lane = Some(peer.out.lane);
         endpoint.about.peer = Some((worker, peer.channel as u16));
-        endpoint.bind(peer_id, plan);
+        endpoint.bind(peer_id, &peer.out, plan);
         tracing::info!("an endpoint to worker {worker} uses the lane {}", plan.name);
         self.schedule(id);
     }
@@ -241,7 +241,7 @@ impl Net {
     /// The endpoint that keeps what comes for the stream `number`, unless this side has closed it.
     pub fn stream_reader(&mut self, peer: PeerId, number: u32) -> Option<EndpointId> {
         // The writer waits to hear of a close.
-        self.peers.get_mut(peer)?.spoken = true;
+        self.peers.get_mut(peer)?.out.spoken.set(true);
         if self.is_claimable(peer, number) {
             return Some(self.find_or_make(peer, number));
         }
@@ -327,7 +327,7 @@ impl Net {
     /// The other end of the endpoint `number` is there, and must hear when this one is gone.
     pub fn greeted(&mut self, peer: PeerId, number: u32) {
         if let Some(peer) = self.peers.get_mut(peer) {
-            peer.spoken = true;
+            peer.out.spoken.set(true);
         }
         let gone = match self
             .find(peer, number)

@@ -1,7 +1,7 @@
 //! A peer: one channel of another worker. Its endpoints share its link, credit and control queue.
 //! It lasts until either worker ends.
 
-use super::credit::Credit;
+use super::credit::{Credit, INITIAL};
 use super::pairing::Pairing;
 use super::queue::{Control, Turns};
 use crate::address::Address;
@@ -9,7 +9,9 @@ use crate::request::{EndpointId, PeerId, RequestId};
 use crate::wire::Frame;
 use foldhash::HashMap;
 use smallvec::SmallVec;
+use std::cell::Cell;
 use std::collections::VecDeque;
+use std::rc::Rc;
 use ucs::Error;
 use ucs::list::{Links, List};
 use ucs::slab::Slab;
@@ -18,17 +20,36 @@ use uct::{Link, WorkerId};
 /// A link, and the index of its lane.
 pub(crate) type LaneLink = (usize, Link);
 
+/// The way out to a peer. Its endpoints share it, so that an attempt need not look the peer up.
+pub(super) struct Outbound {
+    pub lane: usize,
+    pub link: Link,
+    /// What this side may still send.
+    pub credit: Cell<usize>,
+    /// Whether any frame has been sent, or the peer is known to wait for one.
+    pub spoken: Cell<bool>,
+}
+
+impl Outbound {
+    pub fn new((lane, link): LaneLink) -> Rc<Self> {
+        let (credit, spoken) = (INITIAL.into(), false.into());
+        Rc::new(Self {
+            lane,
+            link,
+            credit,
+            spoken,
+        })
+    }
+}
+
 pub(crate) struct Peer {
-    /// The way out. Frames may also come in on the peer's own choice of lane, which `links` adds.
-    pub(super) lane: usize,
-    pub(super) link: Link,
+    pub(super) out: Rc<Outbound>,
+    /// Frames may also come in on the peer's own choice of lane.
     links: SmallVec<[LaneLink; 1]>,
     pub worker: WorkerId,
     pub channel: u32,
     /// Unknown while only the peer has connected.
     pub address: Option<Address>,
-    /// Whether any frame has been sent, or the peer is known to wait for one.
-    pub(super) spoken: bool,
     /// Whether the lane holds frames that it has not written, and the requests that wait for that.
     pub(super) gathered: bool,
     pub(super) unwritten: Vec<RequestId>,
@@ -165,13 +186,11 @@ impl Peers {
     pub fn link_up(&mut self, (lane, link): LaneLink, worker: WorkerId, channel: u32) -> PeerId {
         let make = || {
             PeerId(self.slots.insert(Peer {
-                lane,
-                link,
+                out: Outbound::new((lane, link)),
                 links: SmallVec::new(),
                 worker,
                 channel,
                 address: None,
-                spoken: false,
                 gathered: false,
                 unwritten: Vec::new(),
                 credit: Credit::default(),

@@ -201,8 +201,8 @@ impl Net {
         }
         let peer = self.peers.slots.get_mut(request.peer.0)?;
         let out = Outlet {
-            lane: &mut **self.lanes.get_mut(peer.lane)?,
-            plan: self.plans.get(peer.lane)?,
+            lane: &mut **self.lanes.get_mut(peer.out.lane)?,
+            plan: self.plans.get(peer.out.lane)?,
             gathering: &mut self.peers.gathering,
             peer,
         };
@@ -360,11 +360,11 @@ impl Net {
         };
         let (Some(mut entry), Some(lane)) = (
             peer.turns.control.front().copied(),
-            self.lanes.get_mut(peer.lane),
+            self.lanes.get_mut(peer.out.lane),
         ) else {
             return Flow::Idle;
         };
-        let (plan, gathering) = (&self.plans[peer.lane], &mut self.peers.gathering);
+        let (plan, gathering) = (&self.plans[peer.out.lane], &mut self.peers.gathering);
         let mut out = Outlet {
             lane: &mut **lane,
             plan,
@@ -411,8 +411,8 @@ impl Net {
         };
         let turns = &mut peer.turns;
         turns.ready = false;
-        let lane = self.lanes.get_mut(peer.lane).filter(|_| full);
-        if !stuck || lane.is_some_and(|lane| !lane.await_room(peer.link)) {
+        let lane = self.lanes.get_mut(peer.out.lane).filter(|_| full);
+        if !stuck || lane.is_some_and(|lane| !lane.await_room(peer.out.link)) {
             self.peers.make_ready(id);
         } else if !full && turns.for_fragments.is_empty() {
             peer.credit.refused = false;

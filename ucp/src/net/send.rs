@@ -2,7 +2,7 @@
 //! the endpoint's gate once, and needs no request.
 
 use super::peer::LaneLink;
-use super::{Endpoint, Net};
+use super::{Endpoint, Net, OVERHEAD};
 use crate::memory::buffer::Buffer;
 use crate::plan::{Operation, Protocol};
 use crate::request::{EndpointId, Op, Request, RequestId};
@@ -42,6 +42,15 @@ pub(super) fn send(
     }
 }
 
+/// The credit that a frame with `len` bytes takes.
+#[inline(always)]
+fn cost(operation: Operation, len: usize) -> usize {
+    match operation {
+        Operation::Tag | Operation::Stream => len + OVERHEAD,
+        _ => 0,
+    }
+}
+
 impl From<Option<()>> for Attempt {
     #[inline(always)]
     fn from(done: Option<()>) -> Self {
@@ -56,13 +65,12 @@ impl Net {
         matches!(self.endpoints.get(id), Some(endpoint) if endpoint.gate().direct)
     }
 
-    /// Sends `body` in one frame, for `cost` in credit.
+    /// Sends `body` in one frame.
     #[inline(always)]
     pub fn attempt(
         &mut self,
         id: EndpointId,
         operation: Operation,
-        cost: usize,
         body: View<'_>,
         frame: impl FnOnce(&Endpoint) -> Frame,
     ) -> Attempt {
@@ -76,9 +84,9 @@ impl Net {
         };
         match body.len() {
             len if len < whole.short_below => {
-                self.send_whole(id, (operation, Protocol::Short), cost, body, frame)
+                self.send_whole(id, (operation, Protocol::Short), body, frame)
             }
-            len if len < whole.below => self.send_bcopy(id, operation, cost, body, frame),
+            len if len < whole.below => self.send_bcopy(id, operation, body, frame),
             _ => Attempt::Declined,
         }
     }
@@ -88,57 +96,79 @@ impl Net {
         &mut self,
         id: EndpointId,
         operation: Operation,
-        cost: usize,
         body: View<'_>,
         frame: impl FnOnce(&Endpoint) -> Frame,
     ) -> Attempt {
-        self.send_whole(id, (operation, Protocol::Bcopy), cost, body, frame)
+        self.send_whole(id, (operation, Protocol::Bcopy), body, frame)
     }
 
+    /// It books the frame first, so that nothing has to be kept across the lane's call.
     #[inline(always)]
     fn send_whole(
         &mut self,
         id: EndpointId,
-        (operation, protocol): (Operation, Protocol),
-        cost: usize,
+        kind: (Operation, Protocol),
         body: View<'_>,
         frame: impl FnOnce(&Endpoint) -> Frame,
     ) -> Attempt {
-        let Some(endpoint) = self.endpoints.slots.get_mut(id.0) else {
+        let Some(endpoint) = self.endpoints.get(id) else {
             return Attempt::Declined;
         };
-        let peer = self.peers.slots.get_mut(endpoint.peer().0);
-        let Some(peer) = peer.filter(|peer| peer.credit.left >= cost) else {
+        let out = endpoint.out();
+        let (Some(left), Some(lane)) = (
+            out.credit.get().checked_sub(cost(kind.0, body.len())),
+            self.lanes.get_mut(out.lane),
+        ) else {
             return Attempt::Declined;
         };
-        let Some(lane) = self.lanes.get_mut(peer.lane) else {
-            return Attempt::Declined;
-        };
-        let short = protocol == Protocol::Short;
-        let sent = send(&mut **lane, peer.link, short, frame(endpoint), body);
-        match sent {
-            Sent::Done => peer.spoken = true,
-            Sent::Later => _ = peer.note(sent, &mut self.peers.gathering),
-            Sent::NoRoom | Sent::Invalid => {
-                peer.spoken = true;
-                return Attempt::Declined;
-            }
+        out.credit.set(left);
+        out.spoken.set(true);
+        self.tools.counters.immediate(kind.0, kind.1, body.len());
+        self.attempted = (id, body.len());
+        match send(
+            &mut **lane,
+            out.link,
+            kind.1 == Protocol::Short,
+            frame(endpoint),
+            body,
+        ) {
+            Sent::Done if kind.0 == Operation::Put => self.note_put(),
+            Sent::Done => {}
+            sent => return self.amend(kind, sent),
         }
-        peer.credit.left -= cost;
-        self.tools
-            .counters
-            .immediate(operation, protocol, body.len());
-        if operation == Operation::Put {
+        Attempt::Done(0)
+    }
+
+    #[inline(always)]
+    fn note_put(&mut self) {
+        let (id, _) = self.attempted;
+        if let Some(endpoint) = self.endpoints.get_mut(id) {
             endpoint.order.sent_unconfirmed();
             if !endpoint.is_marked_used() {
                 self.endpoints.mark_used(id);
             }
         }
-        if sent == Sent::Done {
-            Attempt::Done(0)
-        } else {
-            Attempt::Gathered
+    }
+
+    /// The lane has only gathered the frame that was attempted, or has not taken it.
+    #[inline(never)]
+    fn amend(&mut self, (operation, protocol): (Operation, Protocol), sent: Sent) -> Attempt {
+        let (id, len) = self.attempted;
+        let peer = self
+            .endpoints
+            .get(id)
+            .and_then(|endpoint| self.peers.slots.get_mut(endpoint.peer().0));
+        let Some(peer) = peer else {
+            return Attempt::Declined;
+        };
+        if peer.note(sent, &mut self.peers.gathering) != Sent::Later {
+            peer.out.credit.update(|left| left + cost(operation, len));
+            self.tools.counters.retract(operation, protocol, len);
+            return Attempt::Declined;
+        } else if operation == Operation::Put {
+            self.note_put();
         }
+        Attempt::Gathered
     }
 
     /// Puts `data` inside one work request of a device. Returns whether it did.
@@ -154,16 +184,15 @@ impl Net {
             .endpoints
             .get_mut(id)
             .filter(|endpoint| endpoint.gate().direct)?;
-        let peer = self.peers.get(endpoint.peer())?;
-        let (link, rail) = (peer.link, 0);
+        let (lane, link, rail) = (endpoint.out().lane, endpoint.out().link, 0);
         let to = Target {
             link,
             rail,
             address,
             key,
         };
-        let fits = data.len() < self.plans.get(peer.lane)?.device.short_below;
-        let lane = self.lanes.get_mut(peer.lane).filter(|_| fits)?;
+        let fits = data.len() < self.plans.get(lane)?.device.short_below;
+        let lane = self.lanes.get_mut(lane).filter(|_| fits)?;
         (lane.put_short(&to, data, None) == Sent::Done)
             .then(|| endpoint.order.posted_to_device())?;
         if !endpoint.is_marked_used() {
@@ -195,7 +224,9 @@ impl Net {
     pub fn written(&mut self, link: LaneLink) {
         let id = self.peers.heard_on(link);
         let peer = self.peers.get_mut(id);
-        let Some(peer) = peer.filter(|peer| (peer.lane, peer.link) == link && peer.gathered) else {
+        let Some(peer) =
+            peer.filter(|peer| (peer.out.lane, peer.out.link) == link && peer.gathered)
+        else {
             return;
         };
         peer.gathered = false;

@@ -59,11 +59,13 @@ pub fn key_len(head: &[u8; HEAD_LEN]) -> Result<usize> {
 
 /// A core, the user's handlers, and the lock that keeps both to one thread at a time. Dropping it
 /// shuts it down.
+#[repr(C)]
 pub struct Worker {
+    /// It comes first, so that a fast path needs one register for both.
+    core: UnsafeCell<ManuallyDrop<Core>>,
     lock: Lock,
     /// Whether the core is borrowed, which a caller sees only from a pack or unpack callback.
     busy: Cell<bool>,
-    core: UnsafeCell<ManuallyDrop<Core>>,
     handlers: Handlers,
     cells: cells::Spares,
     waiters: wait::Waiters,

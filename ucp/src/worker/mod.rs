@@ -27,6 +27,7 @@ use uct::Lane;
 const LAST_POLLS: usize = 1024;
 
 /// All that a worker's lock protects, but for the user's handlers.
+#[repr(C)]
 pub struct Core {
     /// It comes first, so that the lanes go before any buffer that a protocol owns.
     pub(crate) net: Net,

@@ -51,7 +51,14 @@ impl Shm {
 
     #[inline(never)]
     fn send_any_word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> Sent {
+        let (outbound, links) = self.traffic.sending();
+        // Only an open link's ring has a slot without a refresh.
+        let ring = links
+            .get_mut(link)
+            .and_then(|it| it.tx.as_mut())
+            .filter(|it| it.has_slot());
         if body.len() <= 32
+            && ring.is_some_and(|ring| matches!(outbound.prepare(ring), Ok(true)))
             && let Some(sent) = self.try_word(link, kind, word, body)
         {
             return sent;

@@ -37,14 +37,28 @@ impl Outbound {
         })
     }
 
-    /// The link's ring, if its next slot is known to be free and no slots are due to be claimed.
+    /// The link's ring, if it is ready for a frame.
     #[inline(always)]
     pub fn free_slot<'a>(&self, links: &'a mut Links, link: Link) -> Option<&'a mut Sender> {
-        let ring = links.get_mut(link)?.tx.as_mut()?;
-        let slot = ring.next_slot();
-        let claims =
-            |ring: &Sender| self.prefetch.is_streaming() && ring.prefetch_past(slot, self.tricks);
-        (ring.has_slot() && !claims(ring)).then_some(ring)
+        let Some(Connection { tx: Some(ring), .. }) = links.get_mut(link) else {
+            return None;
+        };
+        ring.is_ready().then(|| self.prefetch_slot(ring))?;
+        Some(ring)
+    }
+
+    #[inline(always)]
+    fn prefetch_slot(&self, ring: &Sender) {
+        if self.tricks.contains(Tricks::PREFETCH_SLOTS) && self.prefetch.is_streaming() {
+            ring.prefetch_slot();
+        }
+    }
+
+    /// Readies a ring for a frame, and says whether it has room.
+    #[inline(always)]
+    pub fn prepare(&self, ring: &mut Sender) -> Result<bool> {
+        let claims = self.tricks.contains(Tricks::CLAIM_SLOTS);
+        Ok(ring.is_ready() || ring.prepare(claims, self.prefetch.is_streaming())?)
     }
 
     /// Follows the writing of a frame.
@@ -112,12 +126,10 @@ impl Outbound {
             Some(ring) => ring,
             None => to.tx.insert(self.make_ring(to)?),
         };
-        if !ring.has_slot() && !ring.refresh().map(|()| ring.has_slot())? {
+        if !self.prepare(ring)? {
             return Err(Lack::Ring(ring.consumed()));
         }
-        if self.prefetch.is_streaming() && ring.prefetch_past(ring.next_slot(), self.tricks) {
-            ring.claim();
-        }
+        self.prefetch_slot(ring);
         let mut chunk = None;
         if let (true, Some(pool)) = (body.len() > SPILL_UP_TO && to.has_our_pool, &mut self.pool) {
             let held = to.loans.len();

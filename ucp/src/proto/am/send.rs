@@ -61,7 +61,7 @@ impl AmSend<'_> {
         let frame = |sender: &Endpoint| Frame::Am {
             label: self.label(sender),
         };
-        net.attempt(self.endpoint, Operation::ActiveMessage, 0, body, frame)
+        net.attempt(self.endpoint, Operation::ActiveMessage, body, frame)
     }
 
     #[inline(never)]

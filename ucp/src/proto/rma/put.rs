@@ -51,19 +51,18 @@ impl Initiator {
             (Way::Device, Some(key)) => net.attempt_on_device(endpoint, data, address, key).into(),
             _ => {
                 let (region, mut new_aim) = (key.region(), None::<(PeerId, u32)>);
-                let attempt =
-                    net.attempt(endpoint, Operation::Put, 0, data, |sender: &Endpoint| {
-                        let endpoint = sender.opposite();
-                        if self.aims.get(sender.peer()) == Some(&Some((region, endpoint))) {
-                            return Frame::PutAgain { address };
-                        }
-                        new_aim = Some((sender.peer(), endpoint));
-                        Frame::Put {
-                            region,
-                            address,
-                            endpoint,
-                        }
-                    });
+                let attempt = net.attempt(endpoint, Operation::Put, data, |sender: &Endpoint| {
+                    let endpoint = sender.opposite();
+                    if self.aims.get(sender.peer()) == Some(&Some((region, endpoint))) {
+                        return Frame::PutAgain { address };
+                    }
+                    new_aim = Some((sender.peer(), endpoint));
+                    Frame::Put {
+                        region,
+                        address,
+                        endpoint,
+                    }
+                });
                 if let Some((peer, endpoint)) = new_aim.filter(|_| attempt != Attempt::Declined) {
                     *self.aims.entry(peer) = Some((region, endpoint));
                 }

@@ -26,13 +26,7 @@ pub(crate) fn attempt(net: &mut Net, id: EndpointId, data: View<'_>) -> Attempt 
     let frame = |writer: &Endpoint| Frame::Stream {
         endpoint: writer.opposite(),
     };
-    net.attempt(
-        id,
-        Operation::Stream,
-        data.len().wrapping_add(OVERHEAD),
-        data,
-        frame,
-    )
+    net.attempt(id, Operation::Stream, data, frame)
 }
 
 pub(crate) fn check(net: &mut Net, id: EndpointId) -> Result<()> {

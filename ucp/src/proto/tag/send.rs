@@ -11,10 +11,7 @@ use ucs::{Result, View};
 
 #[inline(always)]
 pub(crate) fn attempt(net: &mut Net, endpoint: EndpointId, tag: u64, data: View<'_>) -> Attempt {
-    let cost = data.len().wrapping_add(OVERHEAD);
-    net.attempt(endpoint, Operation::Tag, cost, data, move |_| Frame::Tag {
-        tag,
-    })
+    net.attempt(endpoint, Operation::Tag, data, move |_| Frame::Tag { tag })
 }
 
 /// With `sync` it completes only once a receive has matched it.

@@ -19,7 +19,6 @@ use super::pool::CHUNK;
 use crate::Header;
 use static_assertions::const_assert;
 use ucs::codec::WIRE_VERSION;
-use ucs::settings::Tricks;
 use ucs::{Error, error};
 
 /// Whether loom runs it, with the smallest sizes.

@@ -18,8 +18,8 @@ pub struct Sender {
     pub(super) sent: u32,
     /// The value of `sent` at which no slot is known to be free.
     pub(super) limit: u32,
-    /// The value of `sent` at which the slots that were claimed run out.
-    claimed: u32,
+    /// The value of `sent`, no later than that, at which [`Sender::prepare`] is due.
+    pause: u32,
     pub(super) consumed: u32,
     pub(super) spill_used: u32,
     pub(super) spill_consumed: u32,
@@ -34,7 +34,7 @@ impl Sender {
             area,
             sent: 0,
             limit: SLOTS,
-            claimed: 0,
+            pause: 0,
             consumed: 0,
             spill_used: 0,
             spill_consumed: 0,
@@ -58,9 +58,15 @@ impl Sender {
         self.sent != self.limit
     }
 
+    /// Whether it has a slot, and needs no [`Sender::prepare`] for that one.
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        self.sent != self.pause
+    }
+
     /// Makes [`Sender::has_slot`] false until the next refresh.
     pub fn forget_room(&mut self) {
-        self.limit = self.sent;
+        (self.limit, self.pause) = (self.sent, self.sent);
     }
 
     /// Learns how far the receiver has come.
@@ -96,11 +102,10 @@ impl Sender {
     pub fn write_word(&mut self, kind: u8, word: u64, body: View<'_>) {
         let (slot, sequence) = (slot_at(self.sent), self.sent.wrapping_add(1));
         let (head, first) = (self.area.word(slot), self.area.word(slot + 8));
-        let rest = self.area.write(slot + 16, body.len());
-        self.sent = sequence;
+        self.area.write(slot + 16, body.len()).copy_from(body);
         first.store(word, Relaxed);
+        self.sent = sequence;
         let control = Control::pack(sequence, body.len(), kind, 1);
-        rest.copy_from(body);
         head.store(control, Release);
     }
 
@@ -158,27 +163,51 @@ impl Sender {
         self.sent = sequence;
     }
 
-    /// Takes a coming slot of a stream from the receiver's cache, if the tuning has a cheap way.
-    /// Says whether [`Sender::claim`] is due instead.
+    /// Fetches a coming slot of a stream from the receiver's cache.
     #[inline(always)]
-    pub fn prefetch_past(&self, next_slot: usize, tricks: Tricks) -> bool {
-        if tricks.contains(Tricks::PREFETCH_SLOTS) {
-            // Past the last slot this meets padding, which costs less than wrapping would.
-            ucs::prefetch_for_write(std::ptr::without_provenance(next_slot + AHEAD * LINE));
-            return false;
-        }
-        tricks.contains(Tricks::CLAIM_SLOTS) && self.claimed.wrapping_sub(self.sent) > CLAIM
+    pub fn prefetch_slot(&self) {
+        // Past the last slot this meets padding, which costs less than wrapping would.
+        ucs::prefetch_for_write(std::ptr::without_provenance(
+            self.next_slot() + AHEAD * LINE,
+        ));
     }
 
-    /// Stores that follow each other wait for their lines together, while those of whole frames lie
-    /// too far apart for that. `prefetchw` is no help on Zen 3, which ignores it for a shared line.
-    pub fn claim(&mut self) {
-        let count = self.limit.wrapping_sub(self.sent).min(CLAIM + 1);
-        for ahead in 1..count {
-            let slot = slot_at(self.sent.wrapping_add(ahead));
-            self.area.word(slot + LINE - 8).store(0, Relaxed);
+    /// Makes it ready for the next slots, and says whether there are any. If it `claims`, it comes
+    /// here for each group of them, and when `streaming` takes those from the receiver's cache.
+    #[inline(always)]
+    pub fn prepare(&mut self, claims: bool, streaming: bool) -> Result<bool> {
+        if !self.has_slot() {
+            self.refresh()?;
         }
-        self.claimed = self.sent.wrapping_add(count - 1);
+        let (room, group) = (
+            self.limit.wrapping_sub(self.sent),
+            CLAIM - self.sent % CLAIM,
+        );
+        self.pause = self
+            .sent
+            .wrapping_add(if claims { room.min(group) } else { room });
+        // Stores that follow each other wait for their lines together, while those of whole frames lie
+        // too far apart for that. `prefetchw` is no help on Zen 3, which ignores it for a shared line.
+        if claims && streaming && group == CLAIM && room >= CLAIM {
+            let first = slot_at(self.sent / CLAIM * CLAIM);
+            // The next group's first slot is claimed too, unless it is in use.
+            let next = if room > CLAIM {
+                slot_at(self.pause)
+            } else {
+                first
+            };
+            let slot = |ahead| {
+                if ahead < CLAIM as usize {
+                    first + ahead * LINE
+                } else {
+                    next
+                }
+            };
+            let words: [_; CLAIM as usize] =
+                std::array::from_fn(|i| self.area.word(slot(i + 1) + LINE - 8));
+            words.into_iter().for_each(|word| word.store(0, Relaxed));
+        }
+        Ok(room > 0)
     }
 
     /// Takes the lines of `range` in the next spilled body, if they are known to be free. That body
