@@ -41,13 +41,13 @@ macro_rules! units {
         $(impl Unit for $type {
             #[inline(always)]
             unsafe fn load(from: *const u8) -> Self {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller vouches that `from` is readable.
                 unsafe { from.cast::<Unaligned<Self>>().read_volatile().0 }
             }
 
             #[inline(always)]
             unsafe fn store(self, to: *mut u8) {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller vouches that `to` is writable.
                 unsafe { to.cast::<Unaligned<Self>>().write_volatile(Unaligned(self)) }
             }
         })+
@@ -61,14 +61,14 @@ macro_rules! units {
             #[inline(always)]
             unsafe fn load(from: *const u8) -> Self {
                 let value;
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller vouches that `from` is readable.
                 unsafe { std::arch::asm!($load, lateout($class) value, in(reg) from, options(nostack, preserves_flags, readonly)) };
                 value
             }
 
             #[inline(always)]
             unsafe fn store(self, to: *mut u8) {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller vouches that `to` is writable.
                 unsafe { std::arch::asm!($store, in($class) self, in(reg) to, options(nostack, preserves_flags)) };
             }
         }

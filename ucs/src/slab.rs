@@ -118,10 +118,7 @@ impl<T> Slab<T> {
     /// The value, if it is still there.
     #[inline(always)]
     pub fn get(&self, handle: Handle) -> Option<&T> {
-        let slot = self
-            .slots
-            .get(handle.index())
-            .filter(|slot| slot.handle == handle)?;
+        let slot = (self.slots.get(handle.index())).filter(|slot| slot.handle == handle)?;
         // SAFETY: the handle of a free slot has another index than the slot.
         Some(unsafe { slot.value.as_ref().unwrap_unchecked() })
     }
@@ -129,10 +126,7 @@ impl<T> Slab<T> {
     /// The value, if it is still there.
     #[inline(always)]
     pub fn get_mut(&mut self, handle: Handle) -> Option<&mut T> {
-        let slot = self
-            .slots
-            .get_mut(handle.index())
-            .filter(|slot| slot.handle == handle)?;
+        let slot = (self.slots.get_mut(handle.index())).filter(|slot| slot.handle == handle)?;
         // SAFETY: as in `get`.
         Some(unsafe { slot.value.as_mut().unwrap_unchecked() })
     }
@@ -140,10 +134,7 @@ impl<T> Slab<T> {
     /// Takes the value out, if it is still there.
     #[inline(always)]
     pub fn remove(&mut self, handle: Handle) -> Option<T> {
-        let slot = self
-            .slots
-            .get_mut(handle.index())
-            .filter(|slot| slot.handle == handle)?;
+        let slot = (self.slots.get_mut(handle.index())).filter(|slot| slot.handle == handle)?;
         slot.handle = Handle(handle.0.wrapping_add(1 << 32)).at(self.free);
         (self.free, self.len) = (handle.index() as u32, self.len - 1);
         slot.value.take()

@@ -7,7 +7,7 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 use ucs::event::EventSet;
 use ucs::memory::SharedFile;
-use ucs::{Error, View, ViewMut};
+use ucs::{Error, ErrorKind, View, ViewMut};
 
 pub const DEADLINE: Duration = Duration::from_secs(60);
 
@@ -28,6 +28,13 @@ pub fn wait_for<T>(mut poll: impl FnMut() -> Option<T>) -> T {
 #[track_caller]
 pub fn wait_until(mut holds: impl FnMut() -> bool) {
     wait_for(|| holds().then_some(()));
+}
+
+/// Checks an error's kind, and that its message has these words.
+#[track_caller]
+pub fn assert_says(cause: &Error, kind: ErrorKind, words: &str) {
+    let says = cause.to_string().contains(words);
+    assert!(cause.kind() == kind && says, "{cause:?}");
 }
 
 /// A bare connection that has said `bytes`.

@@ -51,11 +51,10 @@ impl Value for Filter {
                 "expected all, a list such as a,b, or a list to leave out such as ^a,b".into(),
             );
         }
-        Ok(if all {
-            Self::default()
-        } else {
-            Self { only, items }
-        })
+        match all {
+            true => Ok(Self::default()),
+            false => Ok(Self { only, items }),
+        }
     }
 
     fn show(&self) -> String {
@@ -65,10 +64,7 @@ impl Value for Filter {
 
 /// Whether `name` matches the shell pattern, with its `*`, `?` and `[...]`.
 pub fn glob(pattern: &str, name: &str) -> bool {
-    let (Ok(pattern), Ok(name)) = (
-        std::ffi::CString::new(pattern),
-        std::ffi::CString::new(name),
-    ) else {
+    let [Ok(pattern), Ok(name)] = [pattern, name].map(std::ffi::CString::new) else {
         return false;
     };
     // SAFETY: both are C strings.

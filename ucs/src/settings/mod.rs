@@ -142,11 +142,7 @@ fn suggestion(name: &str) -> String {
 
 fn full_name(name: &str) -> String {
     let name = name.trim().to_ascii_uppercase();
-    if name.starts_with("UCX_") {
-        name
-    } else {
-        format!("UCX_{name}")
-    }
+    format!("UCX_{}", name.strip_prefix("UCX_").unwrap_or(&name))
 }
 
 impl Settings {
@@ -213,15 +209,9 @@ impl Settings {
 fn unknown_variable(name: &str) -> Option<String> {
     let rest = name.strip_prefix("UCX_")?;
     // `UCX_MPI_TLS` is meant for the context whose prefix is `MPI`.
-    let prefixed = rest
-        .split_once('_')
-        .is_some_and(|(_, tail)| Settings::knows(tail));
-    (!NAMES.contains(&name) && !prefixed).then(|| {
-        format!(
-            "{name} is not a rucx setting and is ignored{}",
-            suggestion(name)
-        )
-    })
+    let prefixed = (rest.split_once('_')).is_some_and(|(_, tail)| Settings::knows(tail));
+    let warning = || format!("{name} is not a rucx setting and is ignored") + &suggestion(name);
+    (!NAMES.contains(&name) && !prefixed).then(warning)
 }
 
 #[cfg(test)]

@@ -28,11 +28,8 @@ pub enum AtomicMode {
 /// Splits `1.5 MB` into `1.5` and `mb`.
 fn number_and_unit(text: &str) -> (&str, String) {
     let text = text.trim();
-    let (number, unit) = text.split_at(
-        text.find(|c: char| !c.is_ascii_digit() && c != '.')
-            .unwrap_or(text.len()),
-    );
-    (number, unit.trim().to_lowercase())
+    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
+    (&text[..text.len() - unit.len()], unit.trim().to_lowercase())
 }
 
 /// Reads a size such as `8k`, `8 KB`, `1.5MiB` or `inf`. Units are powers of 1024, as in UCX.
@@ -161,27 +158,22 @@ impl Value for LevelFilter {
 
 impl Bounded for u32 {
     fn within(&self, low: u32, high: u32) -> Result<(), String> {
-        (low..=high)
-            .contains(self)
-            .then_some(())
-            .ok_or_else(|| format!("expected {low} to {high}"))
+        let fits = (low..=high).contains(self).then_some(());
+        fits.ok_or_else(|| format!("expected {low} to {high}"))
     }
 }
 
 impl Bounded for Duration {
     fn within(&self, low: u32, high: u32) -> Result<(), String> {
         let range = Self::from_secs(low.into())..=Self::from_secs(high.into());
-        range
-            .contains(self)
-            .then_some(())
-            .ok_or_else(|| format!("expected {low} to {high} seconds"))
+        let fits = range.contains(self).then_some(());
+        fits.ok_or_else(|| format!("expected {low} to {high} seconds"))
     }
 }
 
 impl<T: Bounded> Bounded for Option<T> {
     fn within(&self, low: u32, high: u32) -> Result<(), String> {
-        self.as_ref()
-            .map_or(Ok(()), |value| value.within(low, high))
+        self.iter().try_for_each(|value| value.within(low, high))
     }
 }
 

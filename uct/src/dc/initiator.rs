@@ -1,9 +1,7 @@
 //! Makes and revives DC initiators, and posts to them.
 
 use super::masked;
-use super::mlx5::{
-    AddressVector, DcAttributes, Mlx5, PairAttributes, SEND_OP_RAW, TYPE_INITIATOR, WITH_SEND_OPS,
-};
+use super::mlx5::{AddressVector, Mlx5, Role};
 use super::target::Address;
 use crate::Atomic;
 use crate::verbs::sys::{self, Plain, ibv_qp_attr_mask as Mask, ibv_qp_state as State};
@@ -44,22 +42,7 @@ impl Recipe {
             | Ops::IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP
             | Ops::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
         common.send_ops_flags = ops.0.into();
-        let dc = DcAttributes {
-            kind: TYPE_INITIATOR,
-            access_key: 0,
-        };
-        let (mask, send_ops) = if self.raw {
-            (WITH_SEND_OPS, SEND_OP_RAW)
-        } else {
-            (0, 0)
-        };
-        let own = PairAttributes {
-            mask,
-            create_flags: 0,
-            dc,
-            send_ops,
-        };
-        let pair = self.mlx5.create(&rail.port, "DC initiator", common, own)?;
+        let pair = (self.mlx5).create(&rail.port, common, Role::Initiator(self.raw))?;
         self.start(&pair, &rail.port)?;
         Ok(pair)
     }
@@ -71,21 +54,15 @@ impl Recipe {
     }
 
     fn start(&self, pair: &QueuePair, port: &Port) -> Result<()> {
-        pair.change(
-            State::IBV_QPS_INIT,
-            Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT,
-            |_| {},
-        )?;
-        pair.change(
-            State::IBV_QPS_RTR,
-            Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_AV,
-            |attributes| {
-                attributes.path_mtu = port.address.mtu.into();
-                attributes.ah_attr = self.paths.path(port, &port.address);
-            },
-        )?;
-        self.paths
-            .start_sending(pair, 0, port.read_depth(READ_DEPTH))
+        let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT;
+        pair.change(State::IBV_QPS_INIT, mask, |_| {})?;
+        let mask = Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_AV;
+        pair.change(State::IBV_QPS_RTR, mask, |attributes| {
+            attributes.path_mtu = port.address.mtu.into();
+            attributes.ah_attr = self.paths.path(port, &port.address);
+        })?;
+        let read_depth = port.read_depth(READ_DEPTH);
+        self.paths.start_sending(pair, 0, read_depth)
     }
 }
 
@@ -103,11 +80,8 @@ impl Destination {
     pub fn new(recipe: &Recipe, port: &Arc<Port>, to: &Address) -> Result<Self> {
         to.check_reached_from(port)?;
         let handle = AddressHandle::new(port, recipe.paths.path(port, &to.lane.ports[0]))?;
-        let vector = recipe
-            .raw
-            .then(|| recipe.mlx5.address_vector(&handle))
-            .transpose()?;
-        let vector = vector.map(|vector| masked::aim(vector, to.number, to.key));
+        let vector = recipe.raw.then(|| recipe.mlx5.address_vector(&handle));
+        let vector = (vector.transpose()?).map(|vector| masked::aim(vector, to.number, to.key));
         Ok(Self {
             mlx5: recipe.mlx5,
             handle,
@@ -123,7 +97,7 @@ impl Destination {
     /// As [`Route::post`](crate::verbs::Route::post), and `pair` is of the recipe that this was made with.
     #[inline]
     pub unsafe fn post(&self, pair: &QueuePair, work: &Work<'_>, id: u64) -> io::Result<()> {
-        // SAFETY: the caller's promise. An initiator has both tables.
+        // SAFETY: the caller vouches for the pair, an initiator, which has both tables.
         unsafe {
             let extended = sys::ibv_qp_to_qp_ex(pair.raw());
             sys::ibv_wr_start(extended);
@@ -142,7 +116,7 @@ impl Destination {
     #[inline]
     unsafe fn build(&self, pair: *mut sys::ibv_qp_ex, work: &Work<'_>) -> Option<()> {
         let (key, address, pieces) = (work.remote_key, work.remote_address, work.pieces());
-        // SAFETY: the caller's promise. Only the builders that the pair was made with are read.
+        // SAFETY: the caller vouches for the pair and the pieces. Only builders that it has are read.
         unsafe {
             let builders = (self.mlx5.builders)(pair);
             match work.verb {
@@ -157,26 +131,17 @@ impl Destination {
                     sys::ibv_wr_atomic_cmp_swp(pair, key, address, compare, swap)
                 }
                 Verb::Atomic(atomic) => {
-                    let request = masked::request(
-                        atomic,
-                        (*pair).qp_base.qp_num,
-                        self.vector.as_ref()?,
-                        work,
-                    )?;
+                    let (number, to) = ((*pair).qp_base.qp_num, self.vector.as_ref()?);
+                    let request = masked::request(atomic, number, to, work)?;
                     (*builders).raw_request?(builders, (&raw const request).cast());
                     return Some(());
                 }
             }
             (*builders).set_address?(builders, self.handle.raw(), self.number, self.key);
             if work.inline {
-                let buffers: [_; Work::MAX_PIECES] = std::array::from_fn(|at| {
-                    let (addr, length) = pieces
-                        .get(at)
-                        .map_or((0, 0), |piece| (piece.addr, piece.length));
-                    sys::ibv_data_buf {
-                        addr: addr as *mut _,
-                        length: length as usize,
-                    }
+                let buffers: [_; Work::MAX_PIECES] = std::array::from_fn(|at| sys::ibv_data_buf {
+                    addr: pieces.get(at).map_or(0, |piece| piece.addr) as *mut _,
+                    length: pieces.get(at).map_or(0, |piece| piece.length) as usize,
                 });
                 sys::ibv_wr_set_inline_data_list(pair, pieces.len(), buffers.as_ptr());
             } else {

@@ -25,14 +25,8 @@ impl Widths {
 
 impl fmt::Display for Widths {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let working = Self::EACH
-            .into_iter()
-            .filter(|width| self.working & width != 0);
-        match working
-            .map(|width| width.to_string())
-            .collect::<Vec<_>>()
-            .join(", ")
-        {
+        let working = Self::EACH.iter().filter(|&width| self.working & width != 0);
+        match working.map(usize::to_string).collect::<Vec<_>>().join(", ") {
             none if none.is_empty() => f.write_str("none"),
             list => write!(f, "{list} bytes"),
         }
@@ -86,22 +80,15 @@ pub(super) fn request(
     push(&work.remote_address.to_be_bytes());
     push(&work.remote_key.to_be_bytes());
     push(&[0; 4]);
-    for word in operands
-        .iter()
-        .flat_map(|operand| operand.iter().take(width / 8))
-    {
+    for word in operands.iter().flat_map(|it| it.iter().take(width / 8)) {
         push(&word.to_be_bytes());
     }
     push(&result.length.to_be_bytes());
     push(&result.lkey.to_be_bytes());
     push(&result.addr.to_be_bytes());
     let modifier = EXTENDED_OPERANDS | (width.ilog2() - 2);
-    let control = [
-        modifier << 24 | opcode,
-        pair << 8 | (len as u32 / 16),
-        SIGNALLED,
-        0,
-    ];
+    let units = len as u32 / 16;
+    let control = [modifier << 24 | opcode, pair << 8 | units, SIGNALLED, 0];
     request.0[..16].copy_from_slice(control.map(u32::to_be_bytes).as_flattened());
     Some(request)
 }

@@ -8,31 +8,32 @@ use std::mem::offset_of;
 use std::sync::{Arc, OnceLock};
 use ucs::{Result, error};
 
-pub(super) const WITH_DC: u64 = 1 << 1;
-pub(super) const WITH_SEND_OPS: u64 = 1 << 2;
-pub(super) const TYPE_TARGET: u32 = 1;
-pub(super) const TYPE_INITIATOR: u32 = 2;
-pub(super) const SEND_OP_RAW: u64 = 1 << 3;
+const WITH_DC: u64 = 1 << 1;
+const WITH_SEND_OPS: u64 = 1 << 2;
+const TYPE_TARGET: u32 = 1;
+const TYPE_INITIATOR: u32 = 2;
+const SEND_OP_RAW: u64 = 1 << 3;
 const OBJECT_ADDRESS_HANDLE: u64 = 1 << 5;
 
-/// `struct mlx5dv_qp_init_attr`.
+/// `struct mlx5dv_qp_init_attr`, with its `struct mlx5dv_dc_init_attr` spelled out.
 #[repr(C)]
 #[derive(Default)]
-pub(super) struct PairAttributes {
-    pub mask: u64,
-    pub create_flags: u32,
-    pub dc: DcAttributes,
-    pub send_ops: u64,
+struct PairAttributes {
+    mask: u64,
+    create_flags: [u32; 2],
+    dc_kind: u32,
+    access_key: u64,
+    send_ops: u64,
 }
 assert_eq_size!(PairAttributes, [u8; 40]);
-const_assert_eq!(offset_of!(PairAttributes, dc), 16);
+const_assert_eq!(offset_of!(PairAttributes, dc_kind), 16);
 
-/// `struct mlx5dv_dc_init_attr`.
-#[repr(C)]
-#[derive(Default)]
-pub(super) struct DcAttributes {
-    pub kind: u32,
-    pub access_key: u64,
+/// Which end of DC a queue pair is.
+pub(super) enum Role {
+    /// With its access key.
+    Target(u64),
+    /// With whether it takes raw requests.
+    Initiator(bool),
 }
 
 /// The start of `struct mlx5dv_qp_ex`. `raw_request` exists only if the pair was made with it.
@@ -85,22 +86,15 @@ impl Mlx5 {
 
     /// The library, if it drives this port. It is never unloaded.
     pub fn for_port(port: &Port) -> Result<&'static Self> {
-        static LOADED: OnceLock<Result<Mlx5>> = OnceLock::new();
-        let load = || {
-            Self::load().map_err(|cause| {
-                error!(
-                    Unsupported,
-                    "cannot load libmlx5.so.1 ({cause}); install rdma-core's providers"
-                )
-            })
-        };
-        let mlx5 = LOADED.get_or_init(load).as_ref().map_err(Clone::clone)?;
+        static LOADED: OnceLock<Result<Mlx5, libloading::Error>> = OnceLock::new();
+        let mlx5 = LOADED.get_or_init(Self::load).as_ref().map_err(|cause| {
+            let remedy = "install rdma-core's providers";
+            error!(Unsupported, "cannot load libmlx5.so.1 ({cause}); {remedy}")
+        })?;
         // SAFETY: an open context keeps its device.
         if !unsafe { (mlx5.is_supported)((*port.context()).device) } {
-            return Err(error!(
-                Unsupported,
-                "it is not an mlx5 device; use rc_verbs"
-            ));
+            let why = "it is not an mlx5 device; use rc_verbs";
+            return Err(error!(Unsupported, "{why}"));
         }
         Ok(mlx5)
     }
@@ -109,14 +103,23 @@ impl Mlx5 {
     pub fn create(
         &self,
         port: &Arc<Port>,
-        what: &str,
         mut common: sys::ibv_qp_init_attr_ex,
-        mut own: PairAttributes,
+        role: Role,
     ) -> Result<QueuePair> {
+        let (mut own, mut what) = (PairAttributes::default(), "DC initiator");
+        (own.mask, own.dc_kind) = (WITH_DC, TYPE_INITIATOR);
+        match role {
+            Role::Target(key) => {
+                (own.dc_kind, own.access_key, what) = (TYPE_TARGET, key, "DC target")
+            }
+            Role::Initiator(true) => {
+                (own.mask, own.send_ops) = (WITH_DC | WITH_SEND_OPS, SEND_OP_RAW)
+            }
+            Role::Initiator(false) => {}
+        }
         common.qp_type = sys::ibv_qp_type::IBV_QPT_DRIVER;
         common.comp_mask |= sys::ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_PD.0;
         common.pd = port.domain();
-        own.mask |= WITH_DC;
         // SAFETY: the context is open, and both structures are valid.
         unsafe {
             QueuePair::new(port, what, |context| {
@@ -138,10 +141,8 @@ impl Mlx5 {
         // SAFETY: the handle is live and of an mlx5 device, and holds the vector that it points to.
         unsafe {
             let known = (self.inspect)(&mut objects, OBJECT_ADDRESS_HANDLE) == 0;
-            let vector = facts.vector.as_ref().filter(|_| known);
-            vector
-                .copied()
-                .ok_or_else(|| error!(Io, "libmlx5 does not give out its address vectors"))
+            let vector = facts.vector.as_ref().filter(|_| known).copied();
+            vector.ok_or_else(|| error!(Io, "libmlx5 does not give out its address vectors"))
         }
     }
 }

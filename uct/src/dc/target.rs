@@ -1,7 +1,7 @@
 //! The worker's DC target, and the address that leads to one.
 
 use super::initiator::READ_DEPTH;
-use super::mlx5::{DcAttributes, Mlx5, PairAttributes, TYPE_TARGET};
+use super::mlx5::{Mlx5, Role};
 use crate::Secret;
 use crate::verbs::sys::{self, Plain, ibv_qp_attr_mask as Mask};
 use crate::verbs::{LaneAddress, PathSettings, Port, QueuePair, Rail};
@@ -43,20 +43,12 @@ impl Address {
     pub fn check_reached_from(&self, port: &Port) -> Result<()> {
         let (ours, theirs) = (&port.address, &self.lane.ports[0]);
         ours.check_reaches(theirs)?;
-        if ours.mtu != theirs.mtu {
-            let (ours, theirs) = (ours.mtu_bytes(), theirs.mtu_bytes());
-            return Err(error!(
-                Unreachable,
-                "DC needs one MTU, but ours is {ours} and the peer's {theirs}"
-            ));
-        }
-        if theirs.read_depth < port.read_depth(READ_DEPTH) {
-            return Err(error!(
-                Unreachable,
-                "the peer's device serves too few reads at once for DC"
-            ));
-        }
-        Ok(())
+        let why = match (ours.mtu_bytes(), theirs.mtu_bytes()) {
+            (a, b) if a != b => format!("DC needs one MTU, but ours is {a} and the peer's {b}"),
+            _ if theirs.read_depth >= port.read_depth(READ_DEPTH) => return Ok(()),
+            _ => "the peer's device serves too few reads at once for DC".into(),
+        };
+        Err(error!(Unreachable, "{why}"))
     }
 }
 
@@ -70,19 +62,7 @@ pub(super) fn create(
     let (port, mut common) = (&rail.port, sys::ibv_qp_init_attr_ex::zeroed());
     (common.recv_cq, common.srq) = rail.raw_queues();
     common.send_cq = common.recv_cq;
-    let dc = DcAttributes {
-        kind: TYPE_TARGET,
-        access_key,
-    };
-    let target = mlx5.create(
-        port,
-        "DC target",
-        common,
-        PairAttributes {
-            dc,
-            ..Default::default()
-        },
-    )?;
+    let target = mlx5.create(port, common, Role::Target(access_key))?;
     target.open_to_peers()?;
     let mask = Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_MIN_RNR_TIMER | Mask::IBV_QP_AV;
     target.change(sys::ibv_qp_state::IBV_QPS_RTR, mask, |attributes| {

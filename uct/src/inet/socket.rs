@@ -3,12 +3,12 @@
 //! Dropping it leaves the set and ends the connection, even if a forked child holds a copy.
 
 use super::fork::Uninherited;
+use derive_more::{Deref, DerefMut};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags};
 use socket2::{Domain, Type};
 use std::io::{self, ErrorKind::Interrupted, ErrorKind::WouldBlock};
 use std::net::{Shutdown, SocketAddr};
-use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use ucs::event::{EventSet, Watched, failed};
@@ -22,6 +22,7 @@ pub trait Source {
 }
 
 /// It derefs to its place in the event set, and from there to the options that `socket2` knows.
+#[derive(Deref, DerefMut)]
 pub struct Socket(Watched<Uninherited>);
 
 /// The count that a read or write returned, with "not now" as zero.
@@ -177,21 +178,6 @@ impl Source for Socket {
             0 => Err(io::ErrorKind::UnexpectedEof.into()),
             count => moved(count),
         }
-    }
-}
-
-impl Deref for Socket {
-    type Target = Watched<Uninherited>;
-
-    #[inline(always)]
-    fn deref(&self) -> &Self::Target {
-        &self.0
-    }
-}
-
-impl DerefMut for Socket {
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.0
     }
 }
 

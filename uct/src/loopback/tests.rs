@@ -12,13 +12,9 @@ fn only_its_own_worker_is_reached_and_only_with_the_secret() {
     let ((mut lane, owner), (_, other)) = (open(), open());
     let mut refusal = |peer| lane.connect(&peer, &[], 0).unwrap_err().kind();
     assert_eq!(refusal(other), ErrorKind::Unreachable);
-    assert_eq!(
-        refusal(Identity {
-            secret: other.secret,
-            ..owner
-        }),
-        ErrorKind::PermissionDenied
-    );
+    let mut guesser = owner;
+    guesser.secret = other.secret;
+    assert_eq!(refusal(guesser), ErrorKind::PermissionDenied);
 }
 
 #[test]
@@ -26,24 +22,15 @@ fn a_full_queue_is_busy_until_a_poll_empties_it() {
     let ((mut lane, owner), mut heard) = (open(), Heard::default());
     let link = lane.connect(&owner, &[], 0).unwrap();
     for (len, room) in [(0, MAX_FRAMES), (BCOPY, MAX_BYTES / BCOPY)] {
-        let mut send = |n: usize| {
-            lane.send_bcopy(
-                link,
-                &Header::new(1, [n as u64]),
-                vec![n as u8; len][..].into(),
-            )
-        };
+        let body = |n: usize| vec![n as u8; len];
+        let mut send = |n| lane.send_bcopy(link, &Header::new(1, [n as u64]), body(n)[..].into());
         assert_eq!((0..=room).find(|&n| send(n) == Sent::NoRoom), Some(room));
         assert_eq!(
             (lane.arm(), lane.poll(&mut heard), lane.arm()),
             (Armed::Busy, room, Armed::Idle)
         );
-        assert!(heard.frames.drain(..).eq((0..room).map(|n| (
-            link,
-            1,
-            vec![n as u64],
-            vec![n as u8; len]
-        ))));
+        let expected = (0..room).map(|n| (link, 1, vec![n as u64], body(n)));
+        assert!(heard.frames.drain(..).eq(expected));
     }
 }
 

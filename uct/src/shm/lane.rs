@@ -41,6 +41,7 @@ impl Shm {
         })
     }
 
+    /// Sends a body of at most 32 bytes, if there is a free slot.
     #[inline(always)]
     fn try_word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> Option<Sent> {
         let (outbound, links) = self.traffic.sending();

@@ -8,7 +8,7 @@ use super::ring::Sender;
 use super::socket::{Attachment, Next, Socket};
 use crate::links::{Key, LinkSet, LinkTable};
 use crate::{Link, Sent};
-use std::ops::{Deref, DerefMut};
+use derive_more::{Deref, DerefMut};
 use std::time::Instant;
 use ucs::event::Interest;
 use ucs::{Error, Result};
@@ -137,8 +137,10 @@ impl Connection {
 }
 
 /// The table of connections, and which of them need more than a look at their ring.
-#[derive(Default)]
+#[derive(Default, Deref, DerefMut)]
 pub struct Links {
+    #[deref]
+    #[deref_mut]
     table: LinkTable<Connection>,
     made: u64,
     /// Those that are about to be reported down.
@@ -191,21 +193,5 @@ impl Links {
     pub fn announce(&mut self, link: Link) -> Sent {
         self.update(link, |it| it.announce().map_err(|cause| it.end(cause)));
         Sent::Done
-    }
-}
-
-impl Deref for Links {
-    type Target = LinkTable<Connection>;
-
-    #[inline(always)]
-    fn deref(&self) -> &Self::Target {
-        &self.table
-    }
-}
-
-impl DerefMut for Links {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.table
     }
 }

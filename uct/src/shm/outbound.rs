@@ -61,7 +61,7 @@ impl Outbound {
         Ok(ring.is_ready() || ring.prepare(claims, self.prefetch.is_streaming())?)
     }
 
-    /// Follows the writing of a frame.
+    /// Notes a frame that has been written, and announces it if need be.
     #[inline(always)]
     pub fn wrote(&mut self, must_announce: bool, links: &mut Links, link: Link) -> Sent {
         self.prefetch.on_frame(link);

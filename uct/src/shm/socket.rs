@@ -5,6 +5,7 @@
 
 use super::message::{MAX_LEN, Message};
 use super::process::Process;
+use derive_more::{Deref, DerefMut};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -13,7 +14,6 @@ use rustix::net::{
 };
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use ucs::event::{EventSet, Signal, Watched, failed};
@@ -90,7 +90,10 @@ impl Attachment {
 }
 
 /// A connected socket. Dropping it ends the connection, even if a forked child has a copy.
+#[derive(Deref, DerefMut)]
 pub struct Socket {
+    #[deref]
+    #[deref_mut]
     fd: Watched<OwnedFd>,
     /// The process at the other end, if the kernel lets us watch it.
     pub process: Option<Arc<Process>>,
@@ -233,20 +236,6 @@ pub fn refused(kind: ErrorKind, why: &str) -> Error {
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
-    }
-}
-
-impl Deref for Socket {
-    type Target = Watched<OwnedFd>;
-
-    fn deref(&self) -> &Self::Target {
-        &self.fd
-    }
-}
-
-impl DerefMut for Socket {
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.fd
     }
 }
 

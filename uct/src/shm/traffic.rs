@@ -41,7 +41,7 @@ impl Traffic {
         self.links.chores || self.inbound.bell.has_rung()
     }
 
-    /// Delivers the frames of the polled rings. With their number known, the loop compiles to nothing.
+    /// Delivers the frames of the polled rings. With their number known, the same scan has no loop.
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut dyn Sink) -> usize {
         match self.inbound.polled.len() {
@@ -113,7 +113,7 @@ impl Traffic {
         });
     }
 
-    /// Reports the links that have ended or gained room, and returns how many things that were.
+    /// Reports the links that have ended or gained room, and returns how many things it reported.
     pub fn report(&mut self, sink: &mut dyn Sink) -> usize {
         let ended = self.report_ends(sink);
         let reported = ended + self.outbound.blocked.poll(&mut self.links, sink);

@@ -191,10 +191,8 @@ mod tests {
             &[7, 0, 1, 5],
             &[7, 0, 1, 16, 1],
         ] {
-            assert_eq!(
-                order(address, 1, 1).unwrap_err().kind(),
-                ErrorKind::Malformed
-            );
+            let cause = order(address, 1, 1).unwrap_err();
+            assert_eq!(cause.kind(), ErrorKind::Malformed);
         }
     }
 }

@@ -81,10 +81,7 @@ impl Connection {
     /// [`Connection::doom`] for a failure of the socket.
     #[cold]
     pub fn lose(&mut self, cause: io::Error) {
-        self.doom(crate::inet::loss(
-            format_args!("worker {}", self.peer),
-            cause,
-        ));
+        self.doom(self.cause(End::Socket(cause)));
     }
 
     /// What to report, now that the input has ended.

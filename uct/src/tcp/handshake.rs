@@ -6,13 +6,13 @@
 use crate::inet::message::{Kind, Message};
 use crate::{Identity, Secret, WorkerId};
 use siphasher::sip128::SipHasher24;
-use ucs::codec::Reader;
 use ucs::{Result, error};
+use zerocopy::{FromBytes, Immutable, IntoBytes, little_endian::U64};
 
-fn sign(secret: Secret, parts: &[&[u8]]) -> Secret {
-    let hasher = SipHasher24::new_with_key(&secret.0);
-    Secret(hasher.hash(&parts.concat()).as_bytes())
-}
+/// Numbers, and their signature.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+struct Signed<const N: usize>([U64; N], [u8; 16]);
 
 /// A dialler's request for a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,38 +34,38 @@ pub enum Verdict {
 }
 
 impl Hello {
-    fn fields(&self) -> Vec<u8> {
-        let channel = self.channel.into();
-        [
-            self.target.0,
-            self.dialler.0,
-            channel,
-            self.serial,
-            self.refuses,
-        ]
-        .map(u64::to_le_bytes)
-        .concat()
+    fn fields(&self) -> [U64; 5] {
+        let (target, dialler, channel) = (self.target.0, self.dialler.0, self.channel.into());
+        [target, dialler, channel, self.serial, self.refuses].map(U64::new)
     }
 
     fn signature(&self, secret: Secret, kind: Kind, serial: u64) -> Secret {
-        sign(
-            secret,
-            &[&[kind as u8], &self.fields(), &serial.to_le_bytes()],
-        )
+        let (fields, hasher) = (self.fields(), SipHasher24::new_with_key(&secret.0));
+        let bytes = [&[kind as u8], fields.as_bytes(), &serial.to_le_bytes()].concat();
+        Secret(hasher.hash(&bytes).as_bytes())
     }
 
     /// The whole message, signed with the target's secret.
     pub fn message(&self, secret: Secret) -> Vec<u8> {
         let signature = self.signature(secret, Kind::Hello, 0);
-        Kind::Hello.with(&[&self.fields()[..], &signature.0].concat())
+        Kind::Hello.with(Signed(self.fields(), signature.0).as_bytes())
     }
 
     /// Reads a hello that came to `owner`. The error is the answer that it deserves.
     pub fn check(payload: &[u8], owner: &Identity) -> Result<Self, Kind> {
-        let (hello, signature) = Self::parse(payload).ok_or(Kind::Elsewhere)?;
+        let Signed(fields, signature) =
+            Signed::read_from_bytes(payload).or(Err(Kind::Elsewhere))?;
+        let [target, dialler, channel, serial, refuses] = fields.map(U64::get);
+        let hello = Self {
+            target: WorkerId(target),
+            dialler: WorkerId(dialler),
+            channel: channel.try_into().or(Err(Kind::Elsewhere))?,
+            serial,
+            refuses,
+        };
         if hello.target != owner.id {
             Err(Kind::Elsewhere)
-        } else if signature != hello.signature(owner.secret, Kind::Hello, 0)
+        } else if Secret(signature) != hello.signature(owner.secret, Kind::Hello, 0)
             || hello.dialler == owner.id
         {
             Err(Kind::Reject)
@@ -74,34 +74,20 @@ impl Hello {
         }
     }
 
-    fn parse(payload: &[u8]) -> Option<(Self, Secret)> {
-        let mut from = Reader::new("hello", payload);
-        let mut word = || from.u64().ok();
-        let hello = Self {
-            target: WorkerId(word()?),
-            dialler: WorkerId(word()?),
-            channel: word()?.try_into().ok()?,
-            serial: word()?,
-            refuses: word()?,
-        };
-        Some((hello, Secret(from.rest().try_into().ok()?)))
-    }
-
     /// The payload of an answer of this kind.
     pub fn answer(&self, secret: Secret, kind: Kind, serial: u64) -> Vec<u8> {
         let signature = self.signature(secret, kind, serial);
-        [&serial.to_le_bytes()[..], &signature.0].concat()
+        Signed([serial.into()], signature.0).as_bytes().into()
     }
 
     /// Reads the answer to this hello.
     pub fn judge(&self, secret: Secret, answer: &Message) -> Result<Verdict> {
-        let signed = || {
-            let (serial, signature) = answer.payload.split_first_chunk()?;
-            let serial = u64::from_le_bytes(*serial);
-            (Secret(signature.try_into().ok()?) == self.signature(secret, answer.kind, serial))
-                .then_some(serial)
-        };
-        match (answer.kind, signed()) {
+        let signed = Signed::read_from_bytes(&answer.payload).ok();
+        let serial = signed.and_then(|Signed([serial], signature)| {
+            (Secret(signature) == self.signature(secret, answer.kind, serial.get()))
+                .then_some(serial.get())
+        });
+        match (answer.kind, serial) {
             (Kind::Accept, Some(serial)) => Ok(Verdict::Accepted(serial)),
             (Kind::Crossed, Some(serial)) => Ok(Verdict::Crossed(serial)),
             (Kind::Reject, _) => Err(error!(

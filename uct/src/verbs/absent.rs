@@ -8,13 +8,9 @@ const REMEDY: &str = "rebuild rucx with `--features verbs` or `--features verbs-
 pub(crate) fn unavailable() -> Error {
     static WARNED: std::sync::Once = std::sync::Once::new();
     WARNED.call_once(|| {
-        let entries = std::fs::read_dir("/sys/class/infiniband")
-            .into_iter()
-            .flatten()
-            .flatten();
-        let names: Vec<_> = entries
-            .map(|entry| entry.file_name().display().to_string())
-            .collect();
+        let entries = std::fs::read_dir("/sys/class/infiniband").into_iter();
+        let name = |entry: std::fs::DirEntry| entry.file_name().display().to_string();
+        let names: Vec<_> = entries.flatten().flatten().map(name).collect();
         if !names.is_empty() {
             let names = names.join(", ");
             tracing::warn!("this build cannot use the RDMA devices {names}; {REMEDY}");
@@ -30,11 +26,7 @@ mod tests {
         let probes = crate::probe(&ucs::Settings::default()).into_iter();
         let reasons = probes.filter(|probe| ["rc_verbs", "dc"].contains(&probe.name));
         let reasons = reasons.map(|probe| probe.driver.err().unwrap().to_string());
-        assert_eq!(
-            reasons
-                .filter(|why| why.contains("--features verbs"))
-                .count(),
-            2
-        );
+        let helpful = reasons.filter(|why| why.contains("--features verbs"));
+        assert_eq!(helpful.count(), 2);
     }
 }

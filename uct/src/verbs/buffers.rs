@@ -35,9 +35,7 @@ impl Buffers {
     /// The buffer `index`, which is empty if there is no such buffer.
     #[inline]
     pub fn get(&self, index: u32) -> ViewMut<'_> {
-        self.pages
-            .view()
-            .skip(index as usize * self.size)
-            .take(self.size)
+        let start = index as usize * self.size;
+        self.pages.view().skip(start).take(self.size)
     }
 }

@@ -24,17 +24,15 @@ pub(crate) struct Fabric {
 
 /// Whether an item of `UCX_NET_DEVICES` names the port, or its whole device.
 fn names(item: &str, port: &str) -> bool {
-    glob(item, port)
-        || port
-            .rsplit_once(':')
-            .is_some_and(|(device, _)| glob(item, device))
+    let device = port.rsplit_once(':').map_or(port, |(device, _)| device);
+    glob(item, port) || glob(item, device)
 }
 
 fn current_numa_node() -> Option<u32> {
     let (mut cpu, mut node) = (0u32, 0u32);
     // SAFETY: both are valid places for the results, and the third argument is unused.
-    (unsafe { libc::syscall(libc::SYS_getcpu, &raw mut cpu, &raw mut node, 0usize) } == 0)
-        .then_some(node)
+    let code = unsafe { libc::syscall(libc::SYS_getcpu, &raw mut cpu, &raw mut node, 0usize) };
+    (code == 0).then_some(node)
 }
 
 /// Every port that the settings allow, or the reason that it cannot be used.
@@ -44,18 +42,14 @@ fn open_ports(settings: &Settings) -> Result<Vec<Result<Port>>> {
     let list = unsafe { sys::ibv_get_device_list(&mut count) };
     if list.is_null() {
         let cause = std::io::Error::last_os_error();
-        return Err(match cause.raw_os_error() {
-            Some(libc::ENOSYS) => error!(
-                NoDevice,
-                "no RDMA device was found: the kernel has no RDMA support"
-            ),
-            Some(libc::EOPNOTSUPP) => {
-                error!(NoDevice, "cannot load libibverbs.so.1; install rdma-core")
-            }
-            _ => Error::os("list the RDMA devices", cause),
-        });
+        let why = match cause.raw_os_error() {
+            Some(libc::ENOSYS) => "no RDMA device was found: the kernel has no RDMA support",
+            Some(libc::EOPNOTSUPP) => "cannot load libibverbs.so.1; install rdma-core",
+            _ => return Err(Error::os("list the RDMA devices", cause)),
+        };
+        return Err(error!(NoDevice, "{why}"));
     }
-    let mut ports = Vec::new();
+    let (mut ports, chosen) = (Vec::new(), &settings.net_devices);
     // SAFETY: the list holds `count` devices until it is freed, and an open one outlives it.
     unsafe {
         for &device in std::slice::from_raw_parts(list, count.max(0) as usize) {
@@ -63,13 +57,10 @@ fn open_ports(settings: &Settings) -> Result<Vec<Result<Port>>> {
             let count = open_device(device, &device_name).map(|(_, limits)| limits.phys_port_cnt);
             for number in 1..=count.clone().unwrap_or(0) {
                 let name = format!("{device_name}:{number}");
-                ports.push(if settings.net_devices.allows(|item| names(item, &name)) {
-                    Port::open(device, name, number, settings)
-                } else {
-                    Err(error!(
-                        NoDevice,
-                        "{name} is left out by UCX_NET_DEVICES={}", settings.net_devices
-                    ))
+                let why = || error!(NoDevice, "{name} is left out by UCX_NET_DEVICES={chosen}");
+                ports.push(match chosen.allows(|item| names(item, &name)) {
+                    true => Port::open(device, name, number, settings),
+                    false => Err(why()),
                 });
             }
             ports.extend(count.err().map(Err));
@@ -94,22 +85,13 @@ impl Fabric {
                 return Err(error!(NoDevice, "no RDMA device was found"));
             };
             let reasons: Vec<_> = refusals.iter().map(Error::to_string).collect();
-            return Err(Error::new(
-                first.kind(),
-                format_args!("no RDMA port can be used: {}", reasons.join("; ")),
-            ));
+            let why = format!("no RDMA port can be used: {}", reasons.join("; "));
+            return Err(Error::new(first.kind(), why));
         }
-        let node = current_numa_node();
+        let (node, items) = (current_numa_node(), settings.net_devices.items());
         ports.sort_by_cached_key(|port| {
-            let far = port
-                .numa_node
-                .zip(node)
-                .is_some_and(|(its, ours)| its != ours);
-            let listed = settings
-                .net_devices
-                .items()
-                .iter()
-                .position(|item| names(item, &port.name));
+            let far = (port.numa_node.zip(node)).is_some_and(|(its, ours)| its != ours);
+            let listed = items.iter().position(|item| names(item, &port.name));
             (far, Reverse(port.megabits), listed, port.name.clone())
         });
         ports.truncate((settings.max_rma_rails as usize).clamp(1, crate::MAX_RAILS));
@@ -185,12 +167,13 @@ unsafe impl Domain for Fabric {
         // Devices refuse an empty region, and check no key for an empty transfer.
         for (rail, port) in self.ports.iter().enumerate().filter(|_| len > 0) {
             let access = local | port.access(remote);
-            let action = format_args!("register {len} bytes with {}", port.name);
-            // SAFETY: the caller's promise about the memory; the region is new.
+            let (end, name) = (sys::ibv_dereg_mr, &port.name);
+            // SAFETY: the caller keeps the memory mapped until the region, which is new, is dropped.
             unsafe {
                 let region =
                     sys::ibv_reg_mr_iova(port.domain(), start.cast(), len, address, access as _);
-                let region = Owned::new(region, sys::ibv_dereg_mr, action)?;
+                let region =
+                    Owned::new(region, end, format_args!("register {len} bytes with"), name)?;
                 (all.local.rails[rail], all.remote.rails[rail]) =
                     ((*region.raw()).lkey, (*region.raw()).rkey);
                 all.regions.push((region, port.clone()));

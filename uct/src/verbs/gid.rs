@@ -50,17 +50,10 @@ impl fmt::Display for Gid {
 pub(super) fn table(context: &Owned<sys::ibv_context>, port: u8, len: i32) -> Vec<Gid> {
     let read = |index: u8| {
         let mut entry = sys::GidEntry::default();
-        let size = size_of_val(&entry);
+        let (context, size) = (context.raw(), size_of_val(&entry));
         // SAFETY: the context is open, and `entry` has the size given.
         let code = unsafe {
-            sys::query_gid_entry(
-                context.raw(),
-                port.into(),
-                index.into(),
-                &mut entry,
-                0,
-                size,
-            )
+            sys::query_gid_entry(context, port.into(), index.into(), &mut entry, 0, size)
         };
         (code == 0 && entry.gid != [0; 16]).then_some(Gid {
             index,
@@ -68,10 +61,8 @@ pub(super) fn table(context: &Owned<sys::ibv_context>, port: u8, len: i32) -> Ve
             kind: entry.kind,
         })
     };
-    (0..=u8::MAX)
-        .take(len.max(0) as usize)
-        .filter_map(read)
-        .collect()
+    let indices = (0..=u8::MAX).take(len.max(0) as usize);
+    indices.filter_map(read).collect()
 }
 
 /// Whether `address` is in a subnet such as `10.1.0.0/16`, if that is well formed.
@@ -86,10 +77,8 @@ fn in_subnet(subnet: &str, address: IpAddr) -> Option<bool> {
         (IpAddr::V6(_), _) => (128, 0, None),
     };
     let host_bits = bits.checked_sub(prefix.parse().ok()?)?;
-    Some(
-        address
-            .is_some_and(|address: u128| (base ^ address).checked_shr(host_bits).unwrap_or(0) == 0),
-    )
+    let matches = |address: u128| (base ^ address).checked_shr(host_bits).unwrap_or(0) == 0;
+    Some(address.is_some_and(matches))
 }
 
 /// The best entry that the settings allow.
@@ -100,15 +89,9 @@ pub(super) fn choose(
     settings: &Settings,
 ) -> Result<Gid> {
     let subnets = &settings.ib_roce_subnets;
-    if let Some(bad) = subnets
-        .items()
-        .iter()
-        .find(|item| in_subnet(item, ip([0; 16])).is_none())
-    {
-        return Err(error!(
-            InvalidInput,
-            "UCX_IB_ROCE_SUBNETS: {bad:?} is not a subnet such as 10.1.0.0/16"
-        ));
+    if let Some(bad) = (subnets.items().iter()).find(|it| in_subnet(it, ip([0; 16])).is_none()) {
+        let why = format!("{bad:?} is not a subnet such as 10.1.0.0/16");
+        return Err(error!(InvalidInput, "UCX_IB_ROCE_SUBNETS: {why}"));
     }
     let allowed = |gid: &&Gid| subnets.allows(|item| in_subnet(item, ip(gid.value)) == Some(true));
     let (found, wanted) = match settings.ib_gid_index {
@@ -124,11 +107,8 @@ pub(super) fn choose(
     };
     found.copied().ok_or_else(|| {
         let all: Vec<_> = table.iter().map(Gid::to_string).collect();
-        error!(
-            NoDevice,
-            "{port} has no GID{wanted} among [{}]",
-            all.join(", ")
-        )
+        let all = all.join(", ");
+        error!(NoDevice, "{port} has no GID{wanted} among [{all}]")
     })
 }
 
@@ -164,11 +144,8 @@ mod tests {
             ("^0.0.0.0/0", 3),
             ("fe80::/10", 1),
         ] {
-            assert_eq!(
-                chosen("IB_ROCE_SUBNETS", subnets).unwrap(),
-                index,
-                "{subnets}"
-            );
+            let found = chosen("IB_ROCE_SUBNETS", subnets).unwrap();
+            assert_eq!(found, index, "{subnets}");
         }
         assert_eq!(chosen("IB_GID_INDEX", "2").unwrap(), 2);
     }

@@ -4,10 +4,10 @@ use super::LaneAddress;
 use crate::links::{Key, LinkSet, LinkTable, link_set};
 use crate::room::RoomReports;
 use crate::{Link, MAX_RAILS, Token};
+use derive_more::{Deref, DerefMut};
 use foldhash::HashMap;
 use std::collections::VecDeque;
 use std::mem::{replace, take};
-use std::ops::{Deref, DerefMut};
 use ucs::Error;
 use ucs::slab::Handle;
 
@@ -55,7 +55,10 @@ impl<R> Peer<R> {
     }
 }
 
+#[derive(Deref, DerefMut)]
 pub(crate) struct Links<R> {
+    #[deref]
+    #[deref_mut]
     table: LinkTable<Peer<R>>,
     /// The link of each sender: a signature, or else [`sender_of`] a queue pair.
     pub senders: HashMap<u64, Link>,
@@ -151,20 +154,4 @@ impl<R> Links<R> {
 #[inline]
 pub(crate) fn sender_of(rail: usize, pair: u32) -> u64 {
     (rail as u64) << 32 | u64::from(pair)
-}
-
-impl<R> Deref for Links<R> {
-    type Target = LinkTable<Peer<R>>;
-
-    #[inline(always)]
-    fn deref(&self) -> &Self::Target {
-        &self.table
-    }
-}
-
-impl<R> DerefMut for Links<R> {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.table
-    }
 }

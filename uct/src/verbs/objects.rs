@@ -3,28 +3,25 @@
 
 use super::Port;
 use super::sys::{self, Plain};
+use rustix::process::{Resource, getrlimit};
+use std::fmt::Display;
 use std::io;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use ucs::event::failed;
 use ucs::settings::format_size;
 use ucs::{Error, Result, error};
 
 /// The soft limit on locked memory in bytes, if there is one.
 pub(super) fn locked_memory_limit() -> Option<usize> {
-    let mut limit = libc::rlimit {
-        rlim_cur: libc::RLIM_INFINITY,
-        rlim_max: 0,
-    };
-    // SAFETY: `limit` is a valid place for the result.
-    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
-    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur as usize)
+    Some(getrlimit(Resource::Memlock).current? as usize)
 }
 
 /// The failure of the call that just returned null. Queues and registrations count as locked memory.
 #[cold]
-fn failure(action: impl std::fmt::Display) -> Error {
+fn failure(action: impl Display) -> Error {
     let cause = io::Error::last_os_error();
     match (cause.raw_os_error(), locked_memory_limit()) {
         (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => error!(
@@ -47,25 +44,16 @@ pub(crate) fn status(code: libc::c_int) -> io::Result<()> {
 }
 
 /// Makes reads of an event descriptor return at once.
-pub(super) fn set_nonblocking(fd: RawFd) -> Result<()> {
-    // SAFETY: neither call takes a pointer.
-    if unsafe {
-        libc::fcntl(
-            fd,
-            libc::F_SETFL,
-            libc::fcntl(fd, libc::F_GETFL) | libc::O_NONBLOCK,
-        )
-    } < 0
-    {
-        return Err(Error::last_os("set up an RDMA event descriptor"));
-    }
-    Ok(())
+pub(super) fn set_nonblocking(fd: BorrowedFd<'_>) -> Result<()> {
+    rustix::io::ioctl_fionbio(fd, true).map_err(failed("set up an RDMA event descriptor"))
 }
+
+type Destroy<T> = unsafe extern "C" fn(*mut T) -> libc::c_int;
 
 /// An object, and the call that destroys it. A forked child leaves it alone: it is the parent's.
 pub(super) struct Owned<T> {
     raw: NonNull<T>,
-    destroy: unsafe extern "C" fn(*mut T) -> libc::c_int,
+    destroy: Destroy<T>,
     process: u32,
 }
 
@@ -75,18 +63,18 @@ unsafe impl<T> Send for Owned<T> {}
 unsafe impl<T> Sync for Owned<T> {}
 
 impl<T> Owned<T> {
-    /// Takes what the call behind `action` has just returned.
+    /// Takes what the call that was to do `action` on `device` has just returned.
     ///
     /// # Safety
     /// `raw` is null, or a new object that `destroy` ends.
     pub unsafe fn new(
         raw: *mut T,
-        destroy: unsafe extern "C" fn(*mut T) -> libc::c_int,
-        action: std::fmt::Arguments<'_>,
+        destroy: Destroy<T>,
+        action: impl Display,
+        device: &str,
     ) -> Result<Self> {
-        let raw = NonNull::new(raw).ok_or_else(|| failure(action))?;
         Ok(Self {
-            raw,
+            raw: NonNull::new(raw).ok_or_else(|| failure(format_args!("{action} {device}")))?,
             destroy,
             process: std::process::id(),
         })
@@ -124,19 +112,16 @@ pub(super) struct CompletionQueue {
 impl CompletionQueue {
     /// The caller keeps `port` open for as long as the queue lives.
     pub fn new(port: &Port, entries: u32) -> Result<Self> {
-        let action = format_args!("create a completion queue on {}", port.name);
+        let (action, user) = ("create a completion queue on", std::ptr::null_mut());
         // SAFETY: the context is open, and each object is new.
-        unsafe {
+        let made = unsafe {
             let channel = sys::ibv_create_comp_channel(port.context());
-            let channel = Owned::new(channel, sys::ibv_destroy_comp_channel, action)?;
-            set_nonblocking((*channel.raw()).fd)?;
-            let user = std::ptr::null_mut();
+            let channel = Owned::new(channel, sys::ibv_destroy_comp_channel, action, &port.name)?;
             let queue = sys::ibv_create_cq(port.context(), entries as _, user, channel.raw(), 0);
-            Ok(Self {
-                queue: Owned::new(queue, sys::ibv_destroy_cq, action)?,
-                channel,
-            })
-        }
+            let queue = Owned::new(queue, sys::ibv_destroy_cq, action, &port.name)?;
+            Self { queue, channel }
+        };
+        set_nonblocking(made.descriptor()).map(|()| made)
     }
 
     /// Readable after the first completion that follows [`Self::arm`].
@@ -182,12 +167,11 @@ impl QueuePair {
         create: impl FnOnce(*mut libc::c_void) -> *mut sys::ibv_qp,
     ) -> Result<Self> {
         let receives_ended = Arc::new(AtomicBool::new(false));
+        let action = format!("create a {what} on");
         let raw = create(Arc::as_ptr(&receives_ended).cast_mut().cast());
-        let action = format_args!("create a {what} on {}", port.name);
-        // SAFETY: the caller's promise.
-        let pair = unsafe { Owned::new(raw, sys::ibv_destroy_qp, action) }?;
         Ok(Self {
-            pair,
+            // SAFETY: the caller vouches that `create` has made a new pair, if any.
+            pair: unsafe { Owned::new(raw, sys::ibv_destroy_qp, action, &port.name) }?,
             receives_ended,
             port: port.clone(),
         })
@@ -232,15 +216,12 @@ impl QueuePair {
         fill(&mut attributes);
         let mask = mask | sys::ibv_qp_attr_mask::IBV_QP_STATE;
         // SAFETY: the pair is live, and the attributes are valid.
-        status(unsafe { sys::ibv_modify_qp(self.raw(), &mut attributes, mask.0 as _) }).map_err(
-            |cause| {
-                let state = ["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"][state as usize];
-                Error::os(
-                    format_args!("move a queue pair of {} to {state}", self.port.name),
-                    cause,
-                )
-            },
-        )
+        let code = unsafe { sys::ibv_modify_qp(self.raw(), &mut attributes, mask.0 as _) };
+        status(code).map_err(|cause| {
+            let state = ["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"][state as usize];
+            let action = format!("move a queue pair of {} to {state}", self.port.name);
+            Error::os(action, cause)
+        })
     }
 
     /// Moves to a state that takes no attributes.
@@ -266,19 +247,16 @@ pub(crate) struct AddressHandle {
 
 impl AddressHandle {
     pub fn new(port: &Arc<Port>, mut path: sys::ibv_ah_attr) -> Result<Self> {
-        let action = format_args!("find a path from {} to the peer", port.name);
         // SAFETY: the protection domain is live, and the handle is new.
         let handle = unsafe {
-            Owned::new(
+            let (raw, action) = (
                 sys::ibv_create_ah(port.domain(), &mut path),
-                sys::ibv_destroy_ah,
-                action,
-            )
-        }?;
-        Ok(Self {
-            handle,
-            _port: port.clone(),
-        })
+                "find a path to the peer from",
+            );
+            Owned::new(raw, sys::ibv_destroy_ah, action, &port.name)?
+        };
+        let _port = port.clone();
+        Ok(Self { handle, _port })
     }
 
     #[inline]

@@ -41,10 +41,10 @@ pub(super) unsafe fn open_device(
     name: &str,
 ) -> Result<(Owned<sys::ibv_context>, sys::ibv_device_attr)> {
     let mut limits = sys::ibv_device_attr::zeroed();
-    // SAFETY: the caller's promise; the context is new.
+    // SAFETY: the caller keeps the device's list alive, and the context is new.
     unsafe {
-        let action = format_args!("open {name}");
-        let context = Owned::new(sys::ibv_open_device(device), sys::ibv_close_device, action)?;
+        let raw = sys::ibv_open_device(device);
+        let context = Owned::new(raw, sys::ibv_close_device, "open", name)?;
         status(sys::ibv_query_device(context.raw(), &mut limits))
             .map_err(|cause| Error::os(format_args!("query {name}"), cause))?;
         Ok((context, limits))
@@ -62,7 +62,7 @@ impl Port {
         number: u8,
         settings: &Settings,
     ) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the device's list alive.
         let ((context, limits), transport, path) = unsafe {
             let path = CStr::from_ptr((*device).ibdev_path.as_ptr()).to_string_lossy();
             (open_device(device, &name)?, (*device).transport_type, path)
@@ -85,13 +85,12 @@ impl Port {
         let gid = gid::choose(&name, &table, ethernet, settings)?;
         // SAFETY: the context is open, and the domain is new.
         let domain = unsafe {
-            set_nonblocking((*context.raw()).async_fd)?;
-            let action = format_args!("create a protection domain on {name}");
-            Owned::new(
+            set_nonblocking(BorrowedFd::borrow_raw((*context.raw()).async_fd))?;
+            let (raw, action) = (
                 sys::ibv_alloc_pd(context.raw()),
-                sys::ibv_dealloc_pd,
-                action,
-            )?
+                "create a protection domain on",
+            );
+            Owned::new(raw, sys::ibv_dealloc_pd, action, &name)?
         };
         let numa_node = std::fs::read_to_string(format!("{path}/device/numa_node"));
         Ok(Self {
@@ -134,14 +133,10 @@ impl Port {
     pub fn access(&self, rights: Rights) -> u32 {
         use sys::ibv_access_flags as Access;
         let flag = |right, flag: Access| if rights.contains(right) { flag.0 } else { 0 };
-        let atomic = if self.has_atomics() {
-            Access::IBV_ACCESS_REMOTE_ATOMIC
-        } else {
-            Access(0)
-        };
+        let atomic = flag(Rights::ATOMIC, Access::IBV_ACCESS_REMOTE_ATOMIC);
         flag(Rights::READ, Access::IBV_ACCESS_REMOTE_READ)
             | flag(Rights::WRITE, Access::IBV_ACCESS_REMOTE_WRITE)
-            | flag(Rights::ATOMIC, atomic)
+            | if self.has_atomics() { atomic } else { 0 }
     }
 
     /// How many reads and atomics may be outstanding towards a responder that takes `theirs`.
@@ -165,14 +160,12 @@ impl Port {
         unsafe {
             while sys::ibv_get_async_event(self.context(), event) == 0 {
                 let kind = (&raw const (*event).event_type).cast::<u32>().read();
-                let is_any = |kinds: &[u32]| kinds.contains(&kind);
                 if kind == Event::IBV_EVENT_QP_LAST_WQE_REACHED as u32 {
                     QueuePair::end_receives((*event).element.qp);
-                } else if is_any(&[
-                    Event::IBV_EVENT_DEVICE_FATAL as u32,
-                    Event::IBV_EVENT_CQ_ERR as u32,
-                    Event::IBV_EVENT_SRQ_ERR as u32,
-                ]) {
+                } else if kind == Event::IBV_EVENT_DEVICE_FATAL as u32
+                    || kind == Event::IBV_EVENT_CQ_ERR as u32
+                    || kind == Event::IBV_EVENT_SRQ_ERR as u32
+                {
                     tracing::error!("{} has failed, with asynchronous event {kind}", self.name);
                     self.dead.store(true, Ordering::Relaxed);
                 } else {
@@ -190,22 +183,13 @@ impl Port {
 
     /// The port as listings show it.
     pub fn describe(&self) -> Device {
-        let link_layer = if self.address.ethernet {
-            "Ethernet"
-        } else {
-            "InfiniBand"
-        };
+        let link_layer = ["InfiniBand", "Ethernet"][usize::from(self.address.ethernet)];
+        let node = self.numa_node.map_or("unknown".into(), |it| it.to_string());
+        let gigabits = f64::from(self.megabits) / 1000.0;
         let facts = vec![
             ("link layer", link_layer.into()),
-            (
-                "speed",
-                format!("{} Gb/s", f64::from(self.megabits) / 1000.0),
-            ),
-            (
-                "NUMA node",
-                self.numa_node
-                    .map_or("unknown".into(), |node| node.to_string()),
-            ),
+            ("speed", format!("{gigabits} Gb/s")),
+            ("NUMA node", node),
             ("GID", self.gid.to_string()),
             ("MTU", self.address.mtu_bytes().to_string()),
         ];

@@ -6,7 +6,7 @@
 use super::buffers::{BUFFER, Buffers};
 use super::objects::{CompletionQueue, Owned, status};
 use super::sizes::Sizes;
-use super::sys::{self, Plain};
+use super::sys::{self, Plain, ibv_wc_opcode as Opcode};
 use super::{Fabric, Port};
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
@@ -56,15 +56,12 @@ impl Rail {
         let completions = CompletionQueue::new(&port, capacity)?;
         let mut wanted = sys::ibv_srq_init_attr::zeroed();
         (wanted.attr.max_wr, wanted.attr.max_sge) = (sizes.receives, 1);
-        let action = format_args!("create a shared receive queue on {}", port.name);
         // SAFETY: the protection domain is live, and the queue is new.
         let receives = unsafe {
-            Owned::new(
-                sys::ibv_create_srq(port.domain(), &mut wanted),
-                sys::ibv_destroy_srq,
-                action,
-            )
-        }?;
+            let raw = sys::ibv_create_srq(port.domain(), &mut wanted);
+            let action = "create a shared receive queue on";
+            Owned::new(raw, sys::ibv_destroy_srq, action, &port.name)?
+        };
         let mut rail = Self {
             receives,
             completions,
@@ -114,24 +111,17 @@ impl Rail {
             // SAFETY: the device filled in the first three fields. The others are read only for a
             // receive that succeeded, and the immediate only if there is one.
             self.polled.push_back(unsafe {
-                let (id, status, pair) = ((*entry).wr_id, (*entry).status, (*entry).qp_num);
-                let mut completion = Completion {
+                let (id, status) = ((*entry).wr_id, (*entry).status);
+                let received = status == sys::ibv_wc_status::IBV_WC_SUCCESS && id >> 32 == 0;
+                let notifies = received && (*entry).opcode == Opcode::IBV_WC_RECV_RDMA_WITH_IMM;
+                let immediate = || u32::from_be((*entry).imm_data_invalidated_rkey_union.imm_data);
+                Completion {
                     id,
                     status,
-                    pair,
-                    len: 0,
-                    notice: None,
-                };
-                if status == sys::ibv_wc_status::IBV_WC_SUCCESS && u32::try_from(id).is_ok() {
-                    if (*entry).opcode == sys::ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM {
-                        completion.notice = Some(u32::from_be(
-                            (*entry).imm_data_invalidated_rkey_union.imm_data,
-                        ));
-                    } else {
-                        completion.len = (*entry).byte_len;
-                    }
+                    pair: (*entry).qp_num,
+                    len: if received { (*entry).byte_len } else { 0 },
+                    notice: notifies.then(immediate),
                 }
-                completion
             });
         }
         count == BATCH
@@ -139,11 +129,7 @@ impl Rail {
 
     /// Polls all that the device has completed so far.
     pub(super) fn gather(&mut self) {
-        for _ in 0..=self.capacity / BATCH {
-            if !self.poll() {
-                break;
-            }
-        }
+        (0..=self.capacity / BATCH).all(|_| self.poll());
     }
 
     /// The message in a receive buffer.

@@ -40,10 +40,8 @@ impl Sizes {
         };
         for limits in fabric.ports.iter().map(|port| &port.limits) {
             let half_of_queue = limits.max_cqe as u32 / 2;
-            sizes.receives = sizes
-                .receives
-                .min(limits.max_srq_wr as u32)
-                .min(half_of_queue);
+            let most = half_of_queue.min(limits.max_srq_wr as u32);
+            sizes.receives = sizes.receives.min(most);
             // mlx5 states this limit in blocks of 64 bytes, of which a request takes up to 8.
             let most = limits.max_qp_wr as u32;
             sizes.depth = sizes.depth.min((most / 8).max(most.min(256)));

@@ -56,11 +56,8 @@ fn crossed_dials_end_as_one_link_and_one_socket_in_every_order() {
             let side = step as usize % 2;
             if step < 2 {
                 // The ring and the pool can then go by different sockets.
-                pair[side].send(
-                    links[side],
-                    sent[side],
-                    if sent[side] == 0 { 8 } else { 3000 },
-                );
+                let len = if sent[side] == 0 { 8 } else { 3000 };
+                pair[side].send(links[side], sent[side], len);
                 sent[side] += 1;
             } else {
                 pair[side].turn();
@@ -68,11 +65,8 @@ fn crossed_dials_end_as_one_link_and_one_socket_in_every_order() {
         }
         settle(&mut pair);
         for (side, worker) in pair.iter_mut().enumerate() {
-            assert_eq!(
-                worker.heard.order,
-                "f".repeat(sent[1 - side] as usize),
-                "script {script}"
-            );
+            let expected = "f".repeat(sent[1 - side] as usize);
+            assert_eq!(worker.heard.order, expected, "script {script}");
             assert!(worker.numbers().into_iter().eq(0..sent[1 - side]));
             assert_eq!(worker.sockets(), 1);
         }
@@ -81,10 +75,7 @@ fn crossed_dials_end_as_one_link_and_one_socket_in_every_order() {
 
 #[test]
 fn a_crossed_dial_delivers_its_frames_although_its_worker_has_left() {
-    for (leaver, turns) in [0, 1]
-        .into_iter()
-        .flat_map(|leaver| (0..4).map(move |turns| (leaver, turns)))
-    {
+    for (leaver, turns) in (0..8).map(|case| (case / 4, case % 4)) {
         let (mut pair, links) = crossed();
         pair.rotate_left(leaver);
         let [mut leaving, mut staying] = pair;
@@ -133,12 +124,8 @@ fn random_dials_and_disconnects_leave_both_sides_agreeing() {
     for seed in 0..400 {
         let (mut pair, mut roll) = (ordered(), dice(seed));
         for number in 0..30 {
-            let [low, high] = &mut pair;
-            let (actor, peer) = if roll(2) == 0 {
-                (low, high)
-            } else {
-                (high, low)
-            };
+            let acting = roll(2);
+            let [actor, peer] = pair.get_disjoint_mut([acting, 1 - acting]).unwrap();
             match (actor.link_with(peer), roll(8)) {
                 (_, 0..3) => _ = actor.turn(),
                 (None, 3..5) => _ = actor.connect(peer, 0),
@@ -165,32 +152,18 @@ fn random_dials_and_disconnects_leave_both_sides_agreeing() {
                 "seed {seed}: {numbers:?}"
             );
             assert_eq!(numbers.last() == Some(&99), link.is_some(), "seed {seed}");
-            assert!(
-                worker
-                    .heard
-                    .downs
-                    .iter()
-                    .all(|down| down.1.kind() == ucs::ErrorKind::PeerFailed),
-                "seed {seed}"
-            );
+            let mut kinds = worker.heard.downs.iter().map(|down| down.1.kind());
+            assert!(kinds.all(|it| it == ErrorKind::PeerFailed), "seed {seed}");
             link.inspect(|&link| worker.lane.disconnect(link));
-            assert!(
-                worker
-                    .lane
-                    .traffic
-                    .outbound
-                    .pool
-                    .iter()
-                    .all(|pool| pool.available() == CHUNKS),
-                "seed {seed}"
-            );
+            let mut pool = worker.lane.traffic.outbound.pool.iter();
+            assert!(pool.all(|pool| pool.available() == CHUNKS), "seed {seed}");
         }
     }
 }
 
 #[test]
 fn a_dial_waits_for_room_in_the_backlog() {
-    let (mut a, mut b) = (Worker::new(), Worker::new());
+    let (mut a, mut b) = Worker::two();
     rustix::net::listen(&*b.lane.setup.queue.listener, 0).unwrap();
     let [_, waiting] = [0, 1].map(|channel| a.connect(&b, channel));
     assert_eq!(a.try_send(waiting, 0, 8), Sent::NoRoom);
@@ -204,31 +177,18 @@ fn a_dial_waits_for_room_in_the_backlog() {
 
 #[test]
 fn a_worker_that_has_ended_or_is_elsewhere_is_unreachable() {
-    let (mut a, b) = (Worker::new(), Worker::new());
+    let (mut a, b) = Worker::two();
     let (peer, address) = (b.me(), b.lane.address());
     let mut far = peer;
     (a.lane.setup.owner.host.boot, far.host.boot) = (1, 2);
-    assert!(
-        a.lane
-            .connect(&far, &address, 0)
-            .unwrap_err()
-            .to_string()
-            .contains("another host")
-    );
+    let cause = a.lane.connect(&far, &address, 0).unwrap_err();
+    assert_says(&cause, ErrorKind::Unreachable, "another host");
     a.lane.setup.owner.host = peer.host;
     // As a forked child would.
-    let _held = b
-        .lane
-        .setup
-        .queue
-        .listener
-        .as_fd()
-        .try_clone_to_owned()
-        .unwrap();
+    let listener = &b.lane.setup.queue.listener;
+    let _held = listener.as_fd().try_clone_to_owned().unwrap();
     drop(b);
-    assert_eq!(
-        a.lane.connect(&peer, &address, 0).unwrap_err().kind(),
-        ucs::ErrorKind::Unreachable
-    );
+    let cause = a.lane.connect(&peer, &address, 0).unwrap_err();
+    assert_eq!(cause.kind(), ErrorKind::Unreachable);
     assert_eq!(a.connections().count(), 0);
 }

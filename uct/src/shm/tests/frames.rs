@@ -9,14 +9,8 @@ fn every_header_and_size_arrives_unchanged() {
     let (mut a, mut b, link) = Worker::dialled();
     for count in 0..=5 {
         for len in (0..=130).chain([2047, 2048, 2049, CHUNK - 1, CHUNK]) {
-            let (header, bytes) = (
-                Header {
-                    words: [1, 2, 3, u64::MAX],
-                    kind: len as u8,
-                    count,
-                },
-                body(9, len),
-            );
+            let (words, kind) = ([1, 2, 3, u64::MAX], len as u8);
+            let (header, bytes) = (Header { words, kind, count }, body(9, len));
             let fits = len + 8 * header.used().len().saturating_sub(1) <= 48;
             let short = a.lane.send_short(link, &header, bytes[..].into());
             assert_eq!(short, if fits { Sent::Done } else { Sent::Invalid });
@@ -61,7 +55,7 @@ fn what_was_sent_outlives_its_sender_and_comes_before_the_end() {
         let (mut a, mut b, link) = Worker::dialled();
         assert_eq!(a.fill(link, len), room as u64);
         drop(a);
-        assert_eq!(b.cause().kind(), ucs::ErrorKind::PeerFailed);
+        assert_eq!(b.cause().kind(), ErrorKind::PeerFailed);
         assert_eq!(b.heard.order, format!("u{}d", "f".repeat(room)));
         assert!(b.numbers().into_iter().eq(0..room as u64));
     }
@@ -83,19 +77,13 @@ fn a_worker_reaches_itself_on_one_link() {
 }
 
 fn available(worker: &Worker) -> usize {
-    worker
-        .lane
-        .traffic
-        .outbound
-        .pool
-        .as_ref()
-        .unwrap()
-        .available()
+    let pool = worker.lane.traffic.outbound.pool.as_ref();
+    pool.unwrap().available()
 }
 
 /// A worker whose whole pool is held by a peer that has not looked yet.
 fn exhausted() -> (Worker, Worker, Vec<Link>) {
-    let (mut a, holder) = (Worker::new(), Worker::new());
+    let (mut a, holder) = Worker::two();
     let links: Vec<_> = (0..(CHUNKS / SHARE) as u32)
         .map(|channel| a.connect(&holder, channel))
         .collect();

@@ -9,8 +9,8 @@ use super::super::socket::{self, Next};
 use super::*;
 use crate::accept::Listener;
 use std::sync::atomic::Ordering::Relaxed;
-use ucs::ErrorKind;
 
+const VERSIONS: &str = "wire version 9, but this library has wire version 1";
 const MAX_SILENT: usize = UnixListener::MAX_SILENT;
 
 pub fn hello(to: &Worker) -> Message {
@@ -39,10 +39,8 @@ pub fn stranger(worker: &Worker, packets: &[&[u8]]) -> Socket {
 
 /// A worker, the socket of a peer that has sent it a ring with one good frame, and that ring.
 fn with_ring() -> (Worker, Socket, RingArea) {
-    let (worker, file) = (
-        Worker::new(),
-        SharedFile::create(c"test", RING_SIZE).unwrap(),
-    );
+    let worker = Worker::new();
+    let file = SharedFile::create(c"test", RING_SIZE).unwrap();
     let socket = stranger(&worker, &[&hello(&worker).encode()]);
     Sender::new(RingArea::map(&file).unwrap()).write_inline(&Header::new(0, []), View::EMPTY);
     socket.send(&Message::Ring, Some(&file)).unwrap();
@@ -51,11 +49,7 @@ fn with_ring() -> (Worker, Socket, RingArea) {
 
 #[track_caller]
 fn assert_malformed(worker: &mut Worker, order: &str, words: &str) {
-    let cause = worker.cause();
-    assert!(
-        cause.kind() == ErrorKind::Malformed && cause.to_string().contains(words),
-        "{cause:?}"
-    );
+    assert_says(&worker.cause(), ErrorKind::Malformed, words);
     assert_eq!(worker.heard.order, order);
     worker.fall_asleep();
 }
@@ -104,7 +98,7 @@ fn a_wrong_sequence_signature_or_missing_pool_takes_the_link_down() {
 #[test]
 fn an_impossible_count_of_consumed_frames_takes_the_link_down() {
     for word in [u64::from(SLOTS) + 1, 64 << 32, u64::MAX] {
-        let (mut a, b) = (Worker::new(), Worker::new());
+        let (mut a, b) = Worker::two();
         let socket = stranger(&a, &[&hello(&a).encode()]);
         let link = a.turn().ups[0];
         a.fill(link, 8);
@@ -112,10 +106,8 @@ fn an_impossible_count_of_consumed_frames_takes_the_link_down() {
         let Ok(Next::Message(Message::Ring, file)) = socket.peek() else {
             panic!("no ring")
         };
-        RingArea::map(&file.open().unwrap())
-            .unwrap()
-            .word(CONSUMED_AT)
-            .store(word, Relaxed);
+        let ring = RingArea::map(&file.open().unwrap()).unwrap();
+        ring.word(CONSUMED_AT).store(word, Relaxed);
         assert_eq!(a.try_send(link, 0, 8), Sent::NoRoom);
         assert_malformed(&mut a, "ud", "consumed");
         assert_eq!(a.connect(&b, 0), link);
@@ -148,10 +140,7 @@ fn a_bad_hello_is_told_why_and_ends_only_its_connection() {
     };
     for (packet, words) in [
         (b"GET / HTTP/1.1\r\n".to_vec(), "does not speak rucx"),
-        (
-            flipped(4),
-            "wire version 9, but this library has wire version 1",
-        ),
+        (flipped(4), VERSIONS),
         (flipped(14), "another worker"),
         (flipped(22), "wrong secret"),
         (good[..30].to_vec(), "cut short"),
@@ -172,25 +161,13 @@ fn a_bad_hello_is_told_why_and_ends_only_its_connection() {
 
 #[test]
 fn a_dialler_with_the_wrong_secret_learns_that() {
-    let (mut a, mut b) = (Worker::new(), Worker::new());
-    let link = a
-        .lane
-        .connect(
-            &Identity {
-                secret: a.me().secret,
-                ..b.me()
-            },
-            &b.lane.address(),
-            0,
-        )
-        .unwrap();
+    let (mut a, mut b) = Worker::two();
+    let mut peer = b.me();
+    peer.secret = a.me().secret;
+    let link = a.lane.connect(&peer, &b.lane.address(), 0).unwrap();
     a.send(link, 0, 8);
     assert_eq!(b.turn().order, "");
-    let cause = a.cause();
-    assert!(
-        cause.kind() == ErrorKind::PermissionDenied && cause.to_string().contains("secret"),
-        "{cause}"
-    );
+    assert_says(&a.cause(), ErrorKind::PermissionDenied, "secret");
 }
 
 #[test]
@@ -198,11 +175,7 @@ fn a_dialler_names_both_versions_when_the_answer_has_another() {
     let (mut a, b, _) = Worker::dialled();
     let accepted = rustix::net::accept(&*b.lane.setup.queue.listener).unwrap();
     rustix::io::write(&accepted, b"rucx\x09 and whatever that version says").unwrap();
-    assert_malformed(
-        &mut a,
-        "d",
-        "wire version 9, but this library has wire version 1",
-    );
+    assert_malformed(&mut a, "d", VERSIONS);
 }
 
 #[test]

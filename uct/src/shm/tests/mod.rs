@@ -11,12 +11,12 @@ mod sleep;
 use super::lane::Shm;
 use super::link::Connection;
 use super::socket::Socket;
-use crate::tests::{Heard, wait_until as until};
+use crate::tests::{Heard, assert_says, wait_until as until};
 use crate::{Armed, Header, Identity, Lane, Link, Sent};
 use std::time::Duration;
 use ucs::event::wait_readable;
 use ucs::memory::SharedFile;
-use ucs::{Error, View};
+use ucs::{Error, ErrorKind, View};
 
 /// A lane and what it has reported.
 pub struct Worker {
@@ -44,9 +44,13 @@ impl Worker {
         }
     }
 
+    fn two() -> (Self, Self) {
+        (Self::new(), Self::new())
+    }
+
     /// Two workers, and the first one's link to the second, which has not looked yet.
     fn dialled() -> (Self, Self, Link) {
-        let (mut a, b) = (Self::new(), Self::new());
+        let (mut a, b) = Self::two();
         let link = a.connect(&b, 0);
         (a, b, link)
     }
@@ -95,8 +99,12 @@ impl Worker {
             .unwrap()
     }
 
+    fn wakes_within(&self, limit: Duration) -> bool {
+        wait_readable(self.lane.descriptor().unwrap(), Some(limit))
+    }
+
     fn is_readable(&self) -> bool {
-        wait_readable(self.lane.descriptor().unwrap(), Some(Duration::ZERO))
+        self.wakes_within(Duration::ZERO)
     }
 
     fn turn(&mut self) -> &Heard {
@@ -117,12 +125,12 @@ impl Worker {
     /// The numbers of the frames so far, each of which must have its own body.
     fn numbers(&self) -> Vec<u64> {
         let check = |(_, _, words, bytes): &(Link, u8, Vec<u64>, Vec<u8>)| {
+            let number = words[0];
             assert!(
-                *bytes == body(words[0], bytes.len()),
-                "frame {} has a wrong body",
-                words[0]
+                *bytes == body(number, bytes.len()),
+                "body {number} is wrong"
             );
-            words[0]
+            number
         };
         self.heard.frames.iter().map(check).collect()
     }

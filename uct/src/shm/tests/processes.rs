@@ -6,7 +6,6 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::process::{Command, Stdio};
-use ucs::ErrorKind;
 use ucs::codec::Reader;
 
 const ARGUMENT: &str = "RUCX_TEST_SHM";
@@ -14,15 +13,9 @@ const ARGUMENT: &str = "RUCX_TEST_SHM";
 /// Runs the calling test again, by way of `wrapper`. It finds `argument` in [`ARGUMENT`].
 fn again(wrapper: &[&str], argument: &str) -> Command {
     let mut command = Command::new("env");
-    command
-        .args(wrapper)
-        .arg(std::env::current_exe().unwrap())
-        .env(ARGUMENT, argument);
-    command.args([
-        std::thread::current().name().unwrap(),
-        "--exact",
-        "--include-ignored",
-    ]);
+    let (program, test) = (std::env::current_exe().unwrap(), std::thread::current());
+    command.args(wrapper).arg(program).env(ARGUMENT, argument);
+    command.args([test.name().unwrap(), "--exact", "--include-ignored"]);
     command
 }
 
@@ -45,14 +38,8 @@ fn become_user(uid: u32) {
 }
 
 fn set_limit(resource: Resource, current: Option<u64>) {
-    setrlimit(
-        resource,
-        Rlimit {
-            current,
-            ..getrlimit(resource)
-        },
-    )
-    .unwrap();
+    let maximum = getrlimit(resource).maximum;
+    setrlimit(resource, Rlimit { current, maximum }).unwrap();
 }
 
 /// Takes every descriptor that is left.
@@ -65,18 +52,8 @@ fn hoard() -> Vec<File> {
 fn limit_memory() {
     let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
     let pages: usize = statm.split(' ').next().unwrap().parse().unwrap();
-    set_limit(
-        Resource::As,
-        Some((pages * ucs::memory::page_size() + (1 << 20)) as u64),
-    );
-}
-
-#[track_caller]
-fn assert_names(cause: Error, limit: &str) {
-    assert!(
-        cause.kind() == ErrorKind::Exhausted && cause.to_string().contains(limit),
-        "{cause:?}"
-    );
+    let used = pages * ucs::memory::page_size();
+    set_limit(Resource::As, Some(used as u64 + (1 << 20)));
 }
 
 impl Worker {
@@ -106,16 +83,17 @@ fn a_lasting_lack_of_descriptors_is_named_and_then_forgotten() {
     alone(|| {
         let (mut a, mut b, _) = Worker::dialled();
         let hoard = hoard();
-        assert_names(a.try_connect(&b, 1).unwrap_err(), "ulimit -n");
+        assert_says(
+            &a.try_connect(&b, 1).unwrap_err(),
+            ErrorKind::Exhausted,
+            "ulimit -n",
+        );
         b.assert_waits();
         until(|| {
-            wait_readable(
-                a.lane.descriptor().unwrap(),
-                Some(Duration::from_millis(10)),
-            );
+            a.wakes_within(Duration::from_millis(10));
             b.turn().order.is_empty() && a.is_readable()
         });
-        assert_names(a.cause(), "ulimit -n");
+        assert_says(&a.cause(), ErrorKind::Exhausted, "ulimit -n");
         drop(hoard);
         let link = a.connect(&b, 0);
         a.send(link, 0, 8);
@@ -154,14 +132,11 @@ fn a_lasting_lack_of_memory_is_named_on_both_sides() {
         a.send(link, 0, CHUNK);
         limit_memory();
         until(|| {
-            wait_readable(
-                b.lane.descriptor().unwrap(),
-                Some(Duration::from_millis(10)),
-            );
+            b.wakes_within(Duration::from_millis(10));
             !b.turn().downs.is_empty()
         });
-        assert_names(b.cause(), "ulimit -v");
-        assert_names(a.cause(), "ulimit -v");
+        assert_says(&b.cause(), ErrorKind::Exhausted, "ulimit -v");
+        assert_says(&a.cause(), ErrorKind::Exhausted, "ulimit -v");
     });
 }
 
@@ -174,7 +149,7 @@ fn a_ring_that_cannot_be_made_fails_its_link_and_names_the_limit() {
             (a.try_send(link, 0, 8), a.lane.arm()),
             (Sent::NoRoom, Armed::Busy)
         );
-        assert_names(a.cause(), "ulimit -f");
+        assert_says(&a.cause(), ErrorKind::Exhausted, "ulimit -f");
     });
 }
 
@@ -182,25 +157,18 @@ fn a_ring_that_cannot_be_made_fails_its_link_and_names_the_limit() {
 fn footprint() -> (usize, usize, usize) {
     let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
     let resident = |map: &str| {
-        map.split_whitespace()
-            .skip_while(|&word| word != "Rss:")
-            .nth(1)
-            .unwrap()
-            .parse::<usize>()
-            .unwrap()
+        let mut words = map.split_whitespace().skip_while(|&word| word != "Rss:");
+        words.nth(1).unwrap().parse::<usize>().unwrap()
     };
     let ours = maps.split("/memfd:rucx-").skip(1);
-    (
-        std::fs::read_dir("/proc/self/fd").unwrap().count(),
-        ours.clone().count(),
-        ours.map(resident).sum(),
-    )
+    let descriptors = std::fs::read_dir("/proc/self/fd").unwrap().count();
+    (descriptors, ours.clone().count(), ours.map(resident).sum())
 }
 
 #[test]
 fn a_link_costs_a_descriptor_and_a_page_on_each_side_and_gives_them_back() {
     alone(|| {
-        let (mut a, mut b) = (Worker::new(), Worker::new());
+        let (mut a, mut b) = Worker::two();
         a.fall_asleep();
         b.fall_asleep();
         let before = footprint();
@@ -221,13 +189,10 @@ fn a_link_costs_a_descriptor_and_a_page_on_each_side_and_gives_them_back() {
 #[ignore = "needs root"]
 fn another_user_is_refused_in_both_directions() {
     alone(|| {
-        let (mut root, mut other) = (Worker::new(), Worker::new());
+        let (mut root, mut other) = Worker::two();
         become_user(4321);
         let cause = other.try_connect(&root, 0).unwrap_err();
-        assert!(
-            cause.kind() == ErrorKind::PermissionDenied && cause.to_string().contains("4321 and 0"),
-            "{cause}"
-        );
+        assert_says(&cause, ErrorKind::PermissionDenied, "4321 and 0");
         // A dialler that skips its own check.
         let socket = super::hostile::stranger(&root, &[&super::hostile::hello(&root).encode()]);
         become_user(0);
@@ -240,11 +205,12 @@ fn another_user_is_refused_in_both_directions() {
 #[ignore = "needs root"]
 fn a_user_without_an_id_in_the_namespace_is_not_trusted() {
     alone_under(&["unshare", "--user"], || {
-        let (mut a, b) = (Worker::new(), Worker::new());
+        let (mut a, b) = Worker::two();
         let cause = a.try_connect(&b, 0).unwrap_err();
-        assert!(
-            cause.to_string().contains("no id in this user namespace"),
-            "{cause}"
+        assert_says(
+            &cause,
+            ErrorKind::PermissionDenied,
+            "no id in this user namespace",
         );
     });
 }
@@ -276,15 +242,10 @@ fn sends_wait_while_too_many_descriptors_are_on_their_way() {
 #[test]
 fn a_peer_is_dead_even_if_its_child_holds_its_socket() {
     if let Ok(argument) = std::env::var(ARGUMENT) {
-        let bytes: Vec<u8> = argument
-            .split(',')
-            .map(|byte| byte.parse().unwrap())
-            .collect();
+        let bytes: Vec<u8> = argument.split(',').map(|it| it.parse().unwrap()).collect();
         let (mut from, mut a) = (Reader::new("argument", &bytes), Worker::new());
-        let link = a
-            .lane
-            .connect(&Identity::read(&mut from).unwrap(), from.rest(), 0)
-            .unwrap();
+        let peer = Identity::read(&mut from).unwrap();
+        let link = a.lane.connect(&peer, from.rest(), 0).unwrap();
         a.send(link, 0, 8);
         let socket = a.socket(link).as_fd().try_clone_to_owned().unwrap();
         // It lives until the test closes the standard input that it inherits.
@@ -294,11 +255,8 @@ fn a_peer_is_dead_even_if_its_child_holds_its_socket() {
     }
     let (mut b, mut bytes) = (Worker::new(), Vec::new());
     b.me().write(&mut bytes);
-    let argument: Vec<_> = bytes
-        .iter()
-        .chain(&b.lane.address())
-        .map(u8::to_string)
-        .collect();
+    bytes.extend(b.lane.address());
+    let argument: Vec<_> = bytes.iter().map(u8::to_string).collect();
     let mut peer = again(&[], &argument.join(","))
         .stdin(Stdio::piped())
         .stdout(Stdio::null())

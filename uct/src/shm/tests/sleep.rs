@@ -13,7 +13,7 @@ impl Worker {
 
 #[test]
 fn quiet_rings_leave_the_polled_set_and_return_without_service() {
-    let (mut a, mut b) = (Worker::new(), Worker::new());
+    let (mut a, mut b) = Worker::two();
     let links: Vec<_> = (0..70).map(|channel| a.connect(&b, channel)).collect();
     links.iter().for_each(|&link| a.send(link, 0, 8));
     until(|| b.turn().frames.len() == 70 && b.lane.traffic.inbound.polled.len() <= ALWAYS_POLLED);
@@ -88,7 +88,7 @@ fn a_blocked_sender_is_woken_by_one_turn_of_its_receiver() {
 
 #[test]
 fn full_rings_leave_the_poll_and_report_room_without_service() {
-    let (mut a, mut b) = (Worker::new(), Worker::new());
+    let (mut a, mut b) = Worker::two();
     let links: Vec<_> = (0..70).map(|channel| a.connect(&b, channel)).collect();
     for &link in &links {
         assert!(a.fill(link, 8) > 0 && a.lane.await_room(link));

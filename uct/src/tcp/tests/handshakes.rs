@@ -104,29 +104,17 @@ fn a_dial_says_what_it_tried_and_why_that_failed() {
     let [mut a, mut b] = Node::two();
     let (closed, _held) = closed_port();
     let (secret, id) = (Secret([0; 16]), WorkerId(1));
+    let [other, guesser] = [Identity { id, ..b.me }, Identity { secret, ..b.me }];
     for (peer, at, kind, why) in [
         (b.me, closed, ErrorKind::Unreachable, "refused"),
         (b.me, a.port(), ErrorKind::Unreachable, "another worker"),
-        (
-            Identity { id, ..b.me },
-            b.port(),
-            ErrorKind::Unreachable,
-            "another worker",
-        ),
-        (
-            Identity { secret, ..b.me },
-            b.port(),
-            ErrorKind::PermissionDenied,
-            "secret",
-        ),
+        (other, b.port(), ErrorKind::Unreachable, "another worker"),
+        (guesser, b.port(), ErrorKind::PermissionDenied, "secret"),
     ] {
         let link = a.link_via(&peer, at);
         let cause = a.failure(link, || b.turn());
-        let text = cause.to_string();
-        assert!(
-            cause.kind() == kind && text.contains(why) && text.contains(&at.to_string()),
-            "{cause:?}"
-        );
+        assert_says(&cause, kind, why);
+        assert_says(&cause, kind, &at.to_string());
     }
     assert_eq!(b.log.order, "");
 }
