@@ -52,18 +52,29 @@ impl Shm {
 
     #[inline(never)]
     fn send_any_word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> Sent {
+        if body.len() > 32 {
+            return self.send_long_word(link, kind, word, body);
+        }
+        self.try_word(link, kind, word, body)
+            .unwrap_or_else(|| self.resume(link, kind, word, body))
+    }
+
+    /// Sends a word on a ring that has paused.
+    #[inline(never)]
+    fn resume(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> Sent {
         let (outbound, links) = self.traffic.sending();
-        // Only an open link's ring has a slot without a refresh.
-        let ring = links
+        match links
             .get_mut(link)
             .and_then(|it| it.tx.as_mut())
-            .filter(|it| it.has_slot());
-        if body.len() <= 32
-            && ring.is_some_and(|ring| matches!(outbound.prepare(ring), Ok(true)))
-            && let Some(sent) = self.try_word(link, kind, word, body)
+            .is_some_and(|ring| outbound.prepare(ring))
         {
-            return sent;
+            true => self.send_word(link, kind, word, body),
+            false => self.send_long_word(link, kind, word, body),
         }
+    }
+
+    #[inline(never)]
+    fn send_long_word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> Sent {
         self.send_short(link, &Header::new(kind, [word]), body)
     }
 
@@ -112,14 +123,14 @@ unsafe impl Lane for Shm {
         outbound.wrote(ring.must_announce(), links, link)
     }
 
+    #[inline(never)]
     fn send_word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> Sent {
         // With the length known, the same code needs no register that would have to be saved.
-        if body.len() == 8
-            && let Some(sent) = self.try_word(link, kind, word, body)
-        {
-            return sent;
+        if body.len() != 8 {
+            return self.send_any_word(link, kind, word, body);
         }
-        self.send_any_word(link, kind, word, body)
+        self.try_word(link, kind, word, body)
+            .unwrap_or_else(|| self.resume(link, kind, word, body))
     }
 
     fn send_bcopy(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent {

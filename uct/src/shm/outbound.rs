@@ -54,11 +54,11 @@ impl Outbound {
         }
     }
 
-    /// Readies a ring for a frame, and says whether it has room.
+    /// Readies a ring for a frame, and says whether it is known to have room.
     #[inline(always)]
-    pub fn prepare(&self, ring: &mut Sender) -> Result<bool> {
+    pub fn prepare(&self, ring: &mut Sender) -> bool {
         let claims = self.tricks.contains(Tricks::CLAIM_SLOTS);
-        Ok(ring.is_ready() || ring.prepare(claims, self.prefetch.is_streaming())?)
+        ring.prepare(claims, self.prefetch.is_streaming())
     }
 
     /// Notes a frame that has been written, and announces it if need be.
@@ -126,7 +126,10 @@ impl Outbound {
             Some(ring) => ring,
             None => to.tx.insert(self.make_ring(to)?),
         };
-        if !self.prepare(ring)? {
+        if !ring.has_slot() {
+            ring.refresh()?;
+        }
+        if !ring.is_ready() && !self.prepare(ring) {
             return Err(Lack::Ring(ring.consumed()));
         }
         self.prefetch_slot(ring);

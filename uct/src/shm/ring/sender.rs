@@ -102,10 +102,10 @@ impl Sender {
     pub fn write_word(&mut self, kind: u8, word: u64, body: View<'_>) {
         let (slot, sequence) = (slot_at(self.sent), self.sent.wrapping_add(1));
         let (head, first) = (self.area.word(slot), self.area.word(slot + 8));
-        self.area.write(slot + 16, body.len()).copy_from(body);
         first.store(word, Relaxed);
         self.sent = sequence;
         let control = Control::pack(sequence, body.len(), kind, 1);
+        self.area.write(slot + 16, body.len()).copy_from(body);
         head.store(control, Release);
     }
 
@@ -172,13 +172,10 @@ impl Sender {
         ));
     }
 
-    /// Makes it ready for the next slots, and says whether there are any. If it `claims`, it comes
+    /// Makes it ready for the next slots, and says whether any is known to be free. If it `claims`, it comes
     /// here for each group of them, and when `streaming` takes those from the receiver's cache.
     #[inline(always)]
-    pub fn prepare(&mut self, claims: bool, streaming: bool) -> Result<bool> {
-        if !self.has_slot() {
-            self.refresh()?;
-        }
+    pub fn prepare(&mut self, claims: bool, streaming: bool) -> bool {
         let (room, group) = (
             self.limit.wrapping_sub(self.sent),
             CLAIM - self.sent % CLAIM,
@@ -207,7 +204,7 @@ impl Sender {
                 std::array::from_fn(|i| self.area.word(slot(i + 1) + LINE - 8));
             words.into_iter().for_each(|word| word.store(0, Relaxed));
         }
-        Ok(room > 0)
+        room > 0
     }
 
     /// Takes the lines of `range` in the next spilled body, if they are known to be free. That body
