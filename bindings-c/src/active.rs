@@ -8,7 +8,7 @@ use crate::boundary::{Result, enter, fast_or, invalid, report, status};
 use crate::endpoint::Endpoint;
 use crate::library::status_number;
 use crate::loans::Loan;
-use crate::operation::{Kind, OWN_REQUEST, Options, attempt, flat, named};
+use crate::operation::{Kind, Options, attempt, named};
 use crate::worker::Worker;
 use std::ffi::{c_uint, c_void};
 use std::mem::MaybeUninit;
@@ -268,27 +268,23 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
             #[inline(always)]
             || {
                 const GENERAL: u32 = UCP_AM_SEND_FLAG_REPLY as u32 | UCP_AM_SEND_FLAG_RNDV as u32;
-                let (data, sender, id) = (
-                    flat(buffer, count, param, OWN_REQUEST)?,
-                    ep.as_ref()?,
-                    id.try_into().ok()?,
-                );
-                let flags = named!(param.flags, UCP_OP_ATTR_FIELD_FLAGS).unwrap_or(0);
-                (header_length == 0 && flags & GENERAL == 0).then_some(())?;
-                let (endpoint, header, reply, delivery) =
-                    (sender.id, &[][..], false, Delivery::Auto);
-                attempt(
-                    AmSend {
+                let make = |endpoint, data| {
+                    let flags = named!(param.flags, UCP_OP_ATTR_FIELD_FLAGS).unwrap_or(0);
+                    let id = id
+                        .try_into()
+                        .ok()
+                        .filter(|_| header_length == 0 && flags & GENERAL == 0)?;
+                    let (header, reply, delivery) = (&[][..], false, Delivery::Auto);
+                    Some(AmSend {
                         endpoint,
                         id,
                         header,
                         data,
                         reply,
                         delivery,
-                    },
-                    (sender, param),
-                    || (ep, param),
-                )
+                    })
+                };
+                attempt((ep, buffer, count, param), make, || (ep, param))
             },
             || send_in_general(ep, id, header, header_length, buffer, count, param),
         )

@@ -15,7 +15,7 @@ use crate::request::{Callback, Request};
 use crate::worker::Worker;
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
-use ucp::raw::{Attempt, Buffer, Guard, Outgoing, Started};
+use ucp::raw::{Attempt, Buffer, EndpointId, Guard, Outgoing, Started};
 
 /// A field of a non-null `ucp_request_param_t`, if its mask has `$flag`.
 macro_rules! named {
@@ -127,16 +127,16 @@ pub(crate) unsafe fn flat(
     }
 }
 
-/// What the C call returns for an attempt, unless that is declined. `call` gives the endpoint and the
-/// parameters again, from wherever it is cheapest to keep them.
+/// What the C call returns for an attempt at what `make` makes of an endpoint and a buffer, unless
+/// that is declined. `again` gives `ep` and `param` from wherever it is cheapest to keep them.
 ///
 /// # Safety
-/// See [`is_plain`]. [`flat`] has accepted the parameters, with at most [`OWN_REQUEST`].
+/// The contract of an operation.
 #[inline(always)]
-pub(crate) unsafe fn attempt(
-    operation: impl Outgoing,
-    (endpoint, param): (&Endpoint, *const ucp_request_param_t),
-    call: impl Fn() -> (ucp_ep_h, *const ucp_request_param_t),
+pub(crate) unsafe fn attempt<T: Outgoing>(
+    (ep, start, count, param): (ucp_ep_h, *const c_void, usize, *const ucp_request_param_t),
+    make: impl FnOnce(EndpointId, Buffer) -> Option<T>,
+    again: impl FnOnce() -> (ucp_ep_h, *const ucp_request_param_t),
 ) -> Option<ucs_status_ptr_t> {
     #[inline(never)]
     unsafe extern "C" fn gathered(
@@ -156,16 +156,25 @@ pub(crate) unsafe fn attempt(
     }
     // SAFETY: the caller's promise.
     unsafe {
-        let worker = endpoint.worker();
-        if let Some(handle) = named!(param.request, UCP_OP_ATTR_FIELD_REQUEST) {
-            Request::in_callers(NonNull::new(handle)?.as_ptr(), worker);
-        }
-        let guard = worker.core.lock_biased()?;
+        let endpoint = ep.as_ref()?;
+        let data = if is_plain(param) {
+            flat(start, count, param, 0)?
+        } else {
+            let data = flat(start, count, param, OWN_REQUEST)?;
+            if let Some(handle) = named!(param.request, UCP_OP_ATTR_FIELD_REQUEST) {
+                Request::in_callers(NonNull::new(handle)?.as_ptr(), endpoint.worker());
+            }
+            data
+        };
+        let (operation, guard) = (
+            make(endpoint.id, data)?,
+            endpoint.worker().core.lock_biased()?,
+        );
         let attempt = guard.attempt(&operation);
         if matches!(attempt, Attempt::Done(_)) {
             return Some(ptr::null_mut());
         }
-        let (ep, param) = call();
+        let (ep, param) = again();
         (attempt == Attempt::Gathered).then(|| gathered(ep, param))
     }
 }

@@ -8,9 +8,7 @@ use crate::argument::{array, given, not_null, object, required};
 use crate::boundary::{Result, enter, fast_or, invalid, report, status};
 use crate::datatype::{self, BYTES, Cursor, Direction};
 use crate::endpoint::Endpoint;
-use crate::operation::{
-    Kind, OWN_REQUEST, Options, attempt, block_on, flat, is_plain, mapped, named,
-};
+use crate::operation::{Kind, Options, attempt, block_on, is_plain, mapped, named};
 use std::ffi::c_void;
 use ucp::raw::{Buffer, Get, Guard, Outgoing, Place, Put, Started};
 
@@ -278,12 +276,10 @@ unsafe extern "C" fn plainly<'a, T: Transfer<'a>>(
         fast_or(
             #[inline(always)]
             || {
-                let (local, (endpoint, at)) = (
-                    flat(buffer, count, param, OWN_REQUEST)?,
-                    place(ep, address, rkey)?,
-                );
-                (!local.is_empty()).then_some(())?;
-                attempt(T::new(at, local), (endpoint, param), || (ep, param))
+                let make = |_, local: Buffer| {
+                    Some(T::new(place(ep, address, rkey)?.1, local)).filter(|_| !local.is_empty())
+                };
+                attempt((ep, buffer, count, param), make, || (ep, param))
             },
             || in_general::<T>(ep, buffer, count, address, rkey, param),
         )

@@ -139,18 +139,16 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
         fast_or(
             #[inline(always)]
             || {
-                let (data, sender) = (flat(buffer, count, param, OWN_REQUEST)?, ep.as_ref()?);
-                let (endpoint, sync) = (sender.id, false);
-                attempt(
-                    TagSend {
+                let sync = false;
+                let make = |endpoint, data| {
+                    Some(TagSend {
                         endpoint,
                         tag,
                         data,
                         sync,
-                    },
-                    (sender, param),
-                    || (call.0, call.4),
-                )
+                    })
+                };
+                attempt((ep, buffer, count, param), make, || (call.0, call.4))
             },
             || send_in_general(&call),
         )
