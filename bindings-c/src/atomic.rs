@@ -246,11 +246,15 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
         fast_or(
             #[inline(always)]
             || {
-                // The commonest atomic, a 64-bit add, has nothing else to decode.
+                // The commonest atomic, a 64-bit fetch-and-add, has nothing else to decode.
                 const ADD: c_uint = ucp_atomic_op_t::UCP_ATOMIC_OP_ADD as c_uint;
-                let wide = !param.is_null()
-                    && named!(param.datatype, UCP_OP_ATTR_FIELD_DATATYPE) == Some(8 << 3);
-                (number(opcode) == ADD && wide).then_some(())?;
+                const FIELDS: u32 =
+                    UCP_OP_ATTR_FIELD_DATATYPE as u32 | UCP_OP_ATTR_FIELD_REPLY_BUFFER as u32;
+                (number(opcode) == ADD
+                    && !param.is_null()
+                    && (*param).op_attr_mask & (UNUSUAL | FIELDS) == FIELDS)
+                    .then_some(())?;
+                ((*param).datatype == 8 << 3).then_some(())?;
                 on_mapping(ep, ADD, buffer, count, remote_addr, rkey, param)
             },
             || plainly(ep, opcode, buffer, count, remote_addr, rkey, param),

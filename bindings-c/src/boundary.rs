@@ -6,7 +6,26 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use ucs::{Error, ErrorKind};
 
 /// The result of a call's body.
-pub(crate) type Result<T = ()> = std::result::Result<T, Status>;
+pub(crate) type Result<T = (), E = Status> = std::result::Result<T, E>;
+
+/// A status as a whole word. Beside a larger value in a result, one of a byte has that copied in
+/// pieces, whose loads then wait for all earlier stores.
+pub(crate) struct Refusal(isize);
+
+impl From<Status> for Refusal {
+    #[inline(always)]
+    fn from(status: Status) -> Self {
+        Self(status as isize)
+    }
+}
+
+impl From<Refusal> for Status {
+    #[inline(always)]
+    fn from(Refusal(status): Refusal) -> Self {
+        // SAFETY: it was made from a status.
+        unsafe { std::mem::transmute(status as i8) }
+    }
+}
 
 /// What a C function can return.
 pub(crate) trait Returned {

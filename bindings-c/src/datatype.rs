@@ -3,7 +3,7 @@
 use crate::abi::ucs_status_t::{self as Status, *};
 use crate::abi::{ucp_datatype_attr_field::*, ucp_dt_type::*, *};
 use crate::argument::{answer, array, given, has, not_null, required};
-use crate::boundary::{Result, invalid, report, status};
+use crate::boundary::{Refusal, Result, invalid, report, status};
 use crate::library::{known_status, status_number};
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -103,7 +103,7 @@ impl Cursor {
         start: *const c_void,
         count: usize,
         direction: Direction,
-    ) -> Result<Buffer> {
+    ) -> Result<Buffer, Refusal> {
         // SAFETY: the datatype is live, and its functions get what the caller gave for them. The
         // core has the cell's contents to itself until the operation ends.
         unsafe {
@@ -177,7 +177,7 @@ impl Unpack for Open {
 /// # Safety
 /// As [`buffer`].
 #[inline(never)]
-unsafe fn vector(start: *const c_void, count: usize) -> Result<Buffer> {
+unsafe fn vector(start: *const c_void, count: usize) -> Result<Buffer, Refusal> {
     const { assert!(size_of::<Span>() == size_of::<ucp_dt_iov_t>()) };
     // SAFETY: the caller's promise; a `ucp_dt_iov_t` is laid out as a span.
     unsafe {
@@ -186,9 +186,9 @@ unsafe fn vector(start: *const c_void, count: usize) -> Result<Buffer> {
             .iter()
             .any(|span| span.start.is_null() && span.len > 0)
         {
-            return Err(invalid("a piece of a vector is null but not empty"));
+            return Err(invalid("a piece of a vector is null but not empty").into());
         }
-        Buffer::list(spans).map_err(report)
+        Ok(Buffer::list(spans).map_err(report)?)
     }
 }
 
@@ -203,16 +203,16 @@ pub(crate) unsafe fn buffer(
     count: usize,
     direction: Direction,
     cursor: &Cursor,
-) -> Result<Buffer> {
+) -> Result<Buffer, Refusal> {
     // SAFETY: the caller's promise.
     unsafe {
         match datatype & UCP_DATATYPE_CLASS_MASK {
             CONTIGUOUS => match contiguous_length(datatype, count) {
                 Some(0) => Ok(Buffer::EMPTY),
                 Some(length) if !start.is_null() => Ok(Buffer::flat(start.cast(), length)),
-                _ => Err(invalid(
-                    "a buffer is null but not empty, or is longer than memory",
-                )),
+                _ => {
+                    Err(invalid("a buffer is null but not empty, or is longer than memory").into())
+                }
             },
             VECTOR => vector(start, count),
             _ => cursor.open(datatype, start, count, direction),

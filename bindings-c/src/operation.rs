@@ -7,7 +7,7 @@
 use crate::abi::ucs_status_t::{self as Status, *};
 use crate::abi::{ucp_op_attr::*, *};
 use crate::argument::{has, not_null};
-use crate::boundary::{Result, Returned, enter, invalid, report};
+use crate::boundary::{Refusal, Result, Returned, enter, invalid, report};
 use crate::datatype::{self, BYTES, Direction};
 use crate::endpoint::Endpoint;
 use crate::region::check_host;
@@ -217,7 +217,11 @@ impl Starting<'_> {
     /// # Safety
     /// The buffer fits the datatype, and lasts until the operation ends.
     #[inline(always)]
-    pub(crate) unsafe fn buffer(&self, start: *const c_void, count: usize) -> Result<Buffer> {
+    pub(crate) unsafe fn buffer(
+        &self,
+        start: *const c_void,
+        count: usize,
+    ) -> Result<Buffer, Refusal> {
         let direction = if self.options.kind == Kind::Send {
             Direction::Pack
         } else {
@@ -237,12 +241,13 @@ impl Starting<'_> {
 
     /// Begins a send or an access, unless it would wait and must not.
     #[inline(always)]
-    pub(crate) fn send(&self, operation: impl Outgoing) -> Result<Started> {
+    pub(crate) fn send(&self, operation: impl Outgoing) -> Result<Started, Refusal> {
         if !self.options.now_or_never {
             return Ok(self.guard.start(operation));
         }
         let done = self.guard.start_now(operation).map_err(report)?;
-        done.then_some(Started::DONE).ok_or(UCS_ERR_NO_RESOURCE)
+        done.then_some(Started::DONE)
+            .ok_or(UCS_ERR_NO_RESOURCE.into())
     }
 }
 
@@ -306,7 +311,7 @@ impl Options {
     pub(crate) unsafe fn run(
         &self,
         worker: &Worker,
-        start: impl FnOnce(&Starting<'_>) -> Result<Started>,
+        start: impl FnOnce(&Starting<'_>) -> Result<Started, Refusal>,
     ) -> Result<ucs_status_ptr_t> {
         let guard = worker.core.lock();
         let request = match self.request.is_null() {
@@ -343,7 +348,7 @@ impl Options {
             },
             Err(status) => {
                 request.cursor.finish();
-                status
+                status.into()
             }
         };
         request.end_unseen(worker, status);

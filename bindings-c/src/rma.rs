@@ -5,7 +5,7 @@ use crate::abi::{
     ucp_dt_local_sgl_field::*, ucp_dt_remote_sgl_field::*, ucp_dt_type::*, ucp_op_attr::*, *,
 };
 use crate::argument::{array, given, not_null, object, required};
-use crate::boundary::{Result, enter, fast_or, invalid, report, status};
+use crate::boundary::{Refusal, Result, enter, fast_or, invalid, report, status};
 use crate::datatype::{self, BYTES, Cursor, Direction};
 use crate::endpoint::Endpoint;
 use crate::operation::{Kind, Options, attempt, block_on, is_plain, mapped, named};
@@ -40,13 +40,13 @@ pub(crate) unsafe fn place<'a>(
 
 /// A put or a get.
 trait Transfer<'a>: Outgoing {
-    const TAKES_LISTS: bool = false;
+    const IS_PUT: bool = false;
 
     fn new(at: Place<'a>, local: Buffer) -> Self;
 }
 
 impl<'a> Transfer<'a> for Put<'a> {
-    const TAKES_LISTS: bool = true;
+    const IS_PUT: bool = true;
 
     #[inline(always)]
     fn new(at: Place<'a>, data: Buffer) -> Self {
@@ -72,18 +72,18 @@ struct Access(ucp_ep_h, *const c_void, usize, u64, ucp_rkey_h);
 impl<'a> Access {
     /// The access to `local`. With no bytes there is none, and it needs no key.
     #[inline(always)]
-    unsafe fn of<T: Transfer<'a>>(self, local: Buffer) -> Result<Option<T>> {
+    unsafe fn of<T: Transfer<'a>>(self, local: Buffer) -> Result<Option<T>, Refusal> {
         let Self(ep, _, _, address, rkey) = self;
         // SAFETY: the caller's promise.
         match unsafe { place(ep, address, rkey) } {
             _ if local.is_empty() => Ok(None),
             Some((_, at)) => Ok(Some(T::new(at, local))),
-            None => Err(invalid("the argument `rkey` is null")),
+            None => Err(invalid("the argument `rkey` is null").into()),
         }
     }
 
     /// The access to plain bytes.
-    unsafe fn of_bytes<T: Transfer<'a>>(self) -> Result<Option<T>> {
+    unsafe fn of_bytes<T: Transfer<'a>>(self) -> Result<Option<T>, Refusal> {
         // SAFETY: the caller's promise. Bytes leave nothing in the cursor.
         unsafe {
             self.of(datatype::buffer(
@@ -226,7 +226,7 @@ unsafe fn put_list(
         options.run(object(ep)?.worker(), |start| {
             // Some of the puts might be done before one turns out to need to wait.
             if options.now_or_never {
-                return Err(UCS_ERR_NO_RESOURCE);
+                return Err(UCS_ERR_NO_RESOURCE.into());
             }
             let all = (0..count).flat_map(|i| (0..blocks(i)).map(move |block| (i, block)));
             Ok(start.guard.start_all(all.map(|(i, block)| {
@@ -255,7 +255,7 @@ unsafe extern "C" fn in_general<'a, T: Transfer<'a>>(
     // SAFETY: the contract of an operation.
     enter(|| unsafe {
         let options = Options::read(param, Kind::Send)?;
-        if T::TAKES_LISTS && options.datatype == UCP_DATATYPE_SGL as u64 {
+        if T::IS_PUT && options.datatype == UCP_DATATYPE_SGL as u64 {
             return put_list(ep, buffer.cast(), count, param, &options);
         }
         Access(ep, buffer, count, address, rkey).start::<T>(&options)
@@ -276,6 +276,8 @@ unsafe extern "C" fn plainly<'a, T: Transfer<'a>>(
         fast_or(
             #[inline(always)]
             || {
+                // In frames or by a device, a get always needs a request.
+                (T::IS_PUT || rkey.as_ref()?.0.is_direct()).then_some(())?;
                 let make = |_, local: Buffer| {
                     Some(T::new(place(ep, address, rkey)?.1, local)).filter(|_| !local.is_empty())
                 };

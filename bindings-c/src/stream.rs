@@ -55,7 +55,7 @@ unsafe fn receive(
                 element_size(options.datatype).unwrap_or(1)
             };
             if options.now_or_never && start.guard.stream_waiting(endpoint.id) < unit {
-                return Err(UCS_ERR_NO_RESOURCE);
+                return Err(UCS_ERR_NO_RESOURCE.into());
             }
             Ok(start.guard.stream_receive(endpoint.id, into, unit))
         })

@@ -53,7 +53,7 @@ unsafe fn receive(
             #[inline(always)]
             |start| {
                 if options.now_or_never && start.guard.tag_probe(tag, mask, false).is_none() {
-                    return Err(UCS_ERR_NO_RESOURCE);
+                    return Err(UCS_ERR_NO_RESOURCE.into());
                 }
                 Ok(start
                     .guard
@@ -63,6 +63,7 @@ unsafe fn receive(
     }
 }
 
+#[inline(always)]
 unsafe fn receive_claimed(
     worker: ucp_worker_h,
     buffer: *mut c_void,

@@ -44,12 +44,13 @@ impl Net {
             concerns_endpoint = endpoint.lift(id) || (may_go && endpoint.requests.is_empty());
         }
         let mut read = None;
-        match &mut request.op {
-            Op::Reading { offer, .. } => read = Some(*offer),
-            Op::Active { tail, .. } => self.tools.pool.give(std::mem::take(tail)),
-            _ => {}
+        if !matches!(request.op, Op::Receiving | Op::Waiting) {
+            match std::mem::replace(&mut request.op, Op::Waiting) {
+                Op::Reading { offer, .. } => read = Some(offer),
+                Op::Active { tail, .. } => self.tools.pool.give(tail),
+                _ => {}
+            }
         }
-        request.op = Op::Waiting;
         if listener == Listener::Starter {
             request.stage = Stage::Finished;
         } else {

@@ -171,6 +171,57 @@ impl Net {
         Attempt::Gathered
     }
 
+    /// Sends the frame of a get whose answer is not zcopy, and makes the request that awaits that.
+    #[inline(always)]
+    pub fn attempt_question(
+        &mut self,
+        id: EndpointId,
+        into: Buffer,
+        frame: impl FnOnce(u64) -> Frame,
+    ) -> Option<RequestId> {
+        let (endpoint, token) = (
+            self.endpoints.get_mut(id)?,
+            self.requests.next_spare()?.token(),
+        );
+        // A frame of four words takes as much room as a put of one.
+        let (out, len) = (endpoint.out(), into.len());
+        (endpoint.gate().put.short_below > 8 && len < self.plans.get(out.lane)?.message.zcopy_from)
+            .then_some(())?;
+        out.spoken.set(true);
+        match send(
+            &mut **self.lanes.get_mut(out.lane)?,
+            out.link,
+            true,
+            frame(token),
+            View::EMPTY,
+        ) {
+            Sent::Done => {}
+            Sent::Later => {
+                _ = self
+                    .peers
+                    .slots
+                    .get_mut(endpoint.peer().0)?
+                    .note(Sent::Later, &mut self.peers.gathering)
+            }
+            Sent::NoRoom | Sent::Invalid => return None,
+        }
+        self.tools
+            .counters
+            .issued(Operation::Get, Protocol::Bcopy, len, false);
+        let mut request = Request {
+            holds: 0,
+            started: true,
+            ..Request::new(Op::Receiving, into)
+        };
+        request.tally.kind = Some((Operation::Get, Protocol::Bcopy));
+        endpoint.order.await_answer(&mut request);
+        Some(self.adopt(
+            id,
+            #[inline(always)]
+            || request,
+        ))
+    }
+
     /// Puts `data` inside one work request of a device. Returns whether it did.
     #[inline(always)]
     pub fn attempt_on_device(

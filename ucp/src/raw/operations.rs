@@ -143,7 +143,7 @@ impl Outgoing for Atomic<'_> {
             return Attempt::Declined;
         };
         if let Some(reply) = &self.reply {
-            rma::atomic::store(reply, [old, 0, 0, 0], self.word.width());
+            rma::atomic::store(reply, old, self.word.width());
         }
         Attempt::Done(old)
     }

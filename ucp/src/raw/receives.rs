@@ -27,9 +27,12 @@ impl Guard<'_> {
 
     /// The oldest waiting message that fits, with its tag and length. With `claim` only
     /// [`Guard::receive_claimed`] can take it from then on.
-    #[inline]
+    #[inline(always)]
     pub fn tag_probe(&self, tag: u64, mask: u64, claim: bool) -> Option<(MessageId, u64, usize)> {
-        self.enter(|core| core.tags.probe(tag, mask, claim))?
+        self.enter(
+            #[inline(always)]
+            |core| core.tags.probe(tag, mask, claim),
+        )?
     }
 
     /// Receives a claimed message.

@@ -2,7 +2,6 @@
 
 use super::RequestId;
 use std::cell::Cell;
-use std::collections::VecDeque;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicI8, Ordering};
 use ucs::slab::Handle;
@@ -174,7 +173,7 @@ impl Completion {
 
     /// Whether a success is only a store of the status.
     #[inline(always)]
-    pub(crate) fn succeeds_quietly(&self) -> bool {
+    fn succeeds_quietly(&self) -> bool {
         matches!(self.notify.get(), Notify::Status | Notify::OnFailure(_))
     }
 
@@ -199,19 +198,6 @@ impl Completion {
     pub unsafe fn publish(cell: NonNull<Self>, status: i8) {
         // SAFETY: the cell is valid, and the only reference to it is to the word that is stored.
         unsafe { &(*cell.as_ptr()).status }.store(status, Ordering::Release);
-    }
-
-    /// Writes and publishes a success.
-    ///
-    /// # Safety
-    /// As [`Completion::publish`].
-    #[inline(always)]
-    pub(crate) unsafe fn succeed(cell: NonNull<Self>, length: usize, value: u64) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            cell.as_ref().write(Outcome::success(length, value));
-            Self::publish(cell, Self::SUCCEEDED);
-        }
     }
 
     /// Writes an outcome, but not the status. The cell holds no error before.
@@ -252,7 +238,9 @@ pub(crate) enum Due {
 /// Writes cells, and queues the notifications that this makes due.
 #[derive(Default)]
 pub(crate) struct Notifier {
-    due: VecDeque<Due>,
+    /// The first `made` are no longer due. It is emptied when that is all.
+    due: Vec<Due>,
+    made: usize,
 }
 
 impl Notifier {
@@ -262,12 +250,37 @@ impl Notifier {
     pub unsafe fn complete(&mut self, cell: NonNull<Completion>, outcome: Outcome) {
         // SAFETY: a cell stays valid until its status is published, which nothing here outlasts.
         unsafe {
-            if outcome.error.is_none() && cell.as_ref().succeeds_quietly() {
-                return Completion::succeed(cell, outcome.length, outcome.value);
+            if outcome.error.is_none() && self.is_ready_for(cell.as_ref()) {
+                return self.succeed(cell, outcome.length, outcome.value);
             }
             let failed = outcome.error.is_some();
             cell.as_ref().write(outcome);
             self.notify(cell, failed);
+        }
+    }
+
+    /// Whether [`Notifier::succeed`] takes this cell.
+    #[inline(always)]
+    pub fn is_ready_for(&self, cell: &Completion) -> bool {
+        cell.succeeds_quietly()
+            || (matches!(cell.notify.get(), Notify::Always(_))
+                && self.due.len() < self.due.capacity())
+    }
+
+    /// [`Notifier::complete`] for a success, in code that calls nothing.
+    ///
+    /// # Safety
+    /// As there, and it is [ready](Notifier::is_ready_for).
+    #[inline(always)]
+    pub unsafe fn succeed(&mut self, cell: NonNull<Completion>, length: usize, value: u64) {
+        // SAFETY: as there.
+        unsafe {
+            cell.as_ref().write(Outcome::success(length, value));
+            if cell.as_ref().succeeds_quietly() {
+                Completion::publish(cell, Completion::SUCCEEDED);
+            } else if self.due.len() != self.due.capacity() {
+                self.due.push(Due::Call(cell));
+            }
         }
     }
 
@@ -280,9 +293,9 @@ impl Notifier {
             match cell.as_ref().notify.get() {
                 Notify::Status => {}
                 Notify::OnFailure(_) | Notify::Always(_) => {
-                    return self.due.push_back(Due::Call(cell));
+                    return self.due.push(Due::Call(cell));
                 }
-                Notify::Waker(waker) => self.due.push_back(Due::Wake(waker)),
+                Notify::Waker(waker) => self.due.push(Due::Wake(waker)),
             }
             Completion::publish(
                 cell,
@@ -297,20 +310,31 @@ impl Notifier {
 
     #[inline(always)]
     pub fn count(&self) -> usize {
+        self.due.len() - self.made
+    }
+
+    /// Zero unless any is due.
+    #[inline(always)]
+    pub fn work(&self) -> usize {
         self.due.len()
     }
 
     #[inline(always)]
     pub fn next(&mut self) -> Option<Due> {
-        self.due.pop_front()
+        let next = *self.due.get(self.made)?;
+        self.made += 1;
+        if self.made == self.due.len() {
+            self.due.clear();
+            self.made = 0;
+        } else if self.made > 4096 && self.made > self.count() {
+            self.due.drain(..std::mem::take(&mut self.made));
+        }
+        Some(next)
     }
 
     /// Takes the call for `cell` out of its turn, if it was not among the first `count`.
     pub fn take_since(&mut self, count: usize, cell: NonNull<Completion>) -> Option<Due> {
-        let later = self
-            .due
-            .range(count..)
-            .position(|due| matches!(due, &Due::Call(its) if its == cell));
-        self.due.remove(count + later?)
+        let is_its = |due: &mut Due| matches!(due, &mut Due::Call(its) if its == cell);
+        self.due.extract_if(self.made + count.., is_its).next()
     }
 }

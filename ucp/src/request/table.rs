@@ -25,6 +25,12 @@ impl Requests {
         RequestId(self.slots.insert_with(make))
     }
 
+    /// The id that the next request will get, if that needs no memory.
+    #[inline(always)]
+    pub fn next_spare(&self) -> Option<RequestId> {
+        self.slots.next_spare().map(RequestId)
+    }
+
     /// The request, unless it has finished.
     #[inline(always)]
     pub fn unfinished(&mut self, id: RequestId) -> Option<&mut Request> {

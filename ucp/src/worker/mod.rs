@@ -169,7 +169,7 @@ impl Core {
     /// Zero unless a notification or a handler is due.
     #[inline(always)]
     pub(crate) fn calls(&self) -> usize {
-        self.net.notifier.count() | self.net.notices.len() | self.arrivals.due()
+        self.net.notifier.work() | self.net.notices.len() | self.arrivals.due()
     }
 
     /// Ends every link and fails every operation. Their notifications become due.

@@ -49,23 +49,23 @@ impl Sink for Receiver<'_> {
         }
     }
 
-    #[inline(never)]
     fn frame(&mut self, link: Link, header: &Header, body: View<'_>) {
-        if let Some(peer) = self.peer(link) {
-            let result = self.core.frame(peer, header, body);
-            self.core.judge(peer, result.map(|()| true));
+        match header.count {
+            1 => _ = self.word(link, header.kind, header.words[0], body),
+            _ => self.any_frame(link, header, body),
         }
     }
 
-    /// A few tagged bytes are the commonest of all, and are tried first, in code that calls nothing.
+    /// Each common kind has a function of its own, and so saves only the registers that it needs.
     fn word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> bool {
-        if kind == (Frame::Tag { tag: word }).header().kind && body.len() <= SMALL {
-            let Core { net, tags, .. } = self.core;
-            if let Some(more) = tags.attempt_arrival(net, (self.lane, link), word, body) {
-                return more;
-            }
+        let is = |frame: Frame| kind == frame.header().kind;
+        match () {
+            _ if is(Frame::Tag { tag: 0 }) => self.small_tag(link, word, body),
+            _ if is(Frame::Am { label: 0 }) => self.with_peer(link, word, body, Core::active),
+            _ if is(Frame::PutAgain { address: 0 }) => self.with_peer(link, word, body, Core::put),
+            _ if is(Frame::Data { token: 0 }) => self.with_peer(link, word, body, Core::whole_data),
+            _ => self.other_word(link, kind, word, body),
         }
-        self.any_word(link, kind, word, body)
     }
 
     fn piece(&mut self, link: Link, header: &Header, body: &mut dyn Incoming) {
@@ -114,25 +114,43 @@ impl Sink for Receiver<'_> {
 }
 
 impl Receiver<'_> {
-    /// Each common kind has a function of its own, and so saves only the registers that it needs.
+    /// It calls nothing unless that fails.
     #[inline(never)]
-    fn any_word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> bool {
-        let Some(peer) = self.peer(link) else {
-            return true;
-        };
-        match Frame::read(&Header::new(kind, [word])) {
-            Some(Frame::Tag { tag }) => self.core.tag(peer, tag, body),
-            Some(Frame::Am { label }) => self.core.active(peer, label, body),
-            Some(Frame::PutAgain { address }) => self.core.put(peer, address, body),
-            Some(Frame::Data { token }) => self.core.whole_data(peer, token, body),
-            _ => self.other_word(link, kind, word, body),
-        }
+    fn small_tag(&mut self, link: Link, tag: u64, body: View<'_>) -> bool {
+        let Core { net, tags, .. } = self.core;
+        let arrived =
+            (body.len() <= SMALL).then(|| tags.attempt_arrival(net, (self.lane, link), tag, body));
+        arrived
+            .flatten()
+            .unwrap_or_else(|| self.with_peer(link, tag, body, Core::tag))
+    }
+
+    #[inline(never)]
+    fn with_peer(
+        &mut self,
+        link: Link,
+        word: u64,
+        body: View<'_>,
+        take: impl FnOnce(&mut Core, PeerId, u64, View<'_>) -> bool,
+    ) -> bool {
+        self.peer(link).is_none_or(
+            #[inline(always)]
+            |peer| take(self.core, peer, word, body),
+        )
     }
 
     #[inline(never)]
     fn other_word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> bool {
-        self.frame(link, &Header::new(kind, [word]), body);
+        self.any_frame(link, &Header::new(kind, [word]), body);
         true
+    }
+
+    #[inline(never)]
+    fn any_frame(&mut self, link: Link, header: &Header, body: View<'_>) {
+        if let Some(peer) = self.peer(link) {
+            let result = self.core.frame(peer, header, body);
+            self.core.judge(peer, result.map(|()| true));
+        }
     }
 }
 
@@ -149,7 +167,7 @@ impl Core {
 
     /// After the last posted receive the caller gets a turn to post more, which spares the next
     /// messages a stay among the unexpected.
-    #[inline(never)]
+    #[inline(always)]
     fn tag(&mut self, peer: PeerId, tag: u64, body: View<'_>) -> bool {
         // It may reach an unpack callback.
         self.target.leave();
@@ -157,21 +175,21 @@ impl Core {
         self.judge(peer, result)
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn active(&mut self, peer: PeerId, label: u64, body: View<'_>) -> bool {
         self.target.leave();
         let result = self.arrivals.arrive(&mut self.net, peer, label, body);
         self.judge(peer, result.map(|()| true))
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn put(&mut self, peer: PeerId, address: u64, body: View<'_>) -> bool {
         self.target
             .put(&mut self.net, peer, address, &mut Arrived::new(body));
         true
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn whole_data(&mut self, peer: PeerId, token: u64, body: View<'_>) -> bool {
         self.target.leave();
         let result = self.data(peer, token, &mut Arrived::new(body));
@@ -202,18 +220,11 @@ impl Core {
     #[inline(always)]
     fn frame(&mut self, peer: PeerId, header: &Header, body: View<'_>) -> Result<()> {
         let frame = Frame::read(header).ok_or_else(|| unknown(header))?;
-        if !matches!(
-            frame,
-            Frame::Put { .. } | Frame::PutAgain { .. } | Frame::Get { .. }
-        ) {
+        if !matches!(frame, Frame::Put { .. } | Frame::Get { .. }) {
             self.target.leave();
         }
         let net = &mut self.net;
         match frame {
-            Frame::Tag { tag } => drop(self.tag(peer, tag, body)),
-            Frame::Am { label } => drop(self.active(peer, label, body)),
-            Frame::PutAgain { address } => drop(self.put(peer, address, body)),
-            Frame::Data { token } => drop(self.whole_data(peer, token, body)),
             Frame::Get {
                 region,
                 address,

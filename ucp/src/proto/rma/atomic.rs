@@ -24,16 +24,19 @@ fn operation(atomic: &AnyAtomic) -> Operation {
     }
 }
 
-/// Stores the old value of an atomic of `width` bytes, as far as it fits.
+/// Stores the old value of a word, if it fits.
 #[inline(always)]
-pub(crate) fn store(reply: &Buffer, old: Wide, width: usize) {
-    match (reply.as_flat(), width) {
-        (Some(to), 4) => to.copy_from((old[0] as u32).to_ne_bytes()[..].into()),
-        (Some(to), _) => to
-            .take(width)
-            .copy_from(old.map(u64::to_ne_bytes).as_flattened().into()),
-        (None, _) => 0,
+pub(crate) fn store(reply: &Buffer, old: u64, width: usize) {
+    let Some(to) = reply.as_flat().filter(|to| to.len() >= width) else {
+        return;
     };
+    // SAFETY: a destination's bytes are ours to write, and there are enough.
+    unsafe {
+        match width {
+            4 => to.as_ptr().cast::<u32>().write_unaligned(old as u32),
+            _ => to.as_ptr().cast::<u64>().write_unaligned(old),
+        }
+    }
 }
 
 /// An atomic on a mapping, if that applies. Returns the old value.
@@ -142,7 +145,14 @@ fn device_peer(net: &mut Net, endpoint: EndpointId, masked: Option<usize>) -> Re
 
 fn fetch(request: &mut Request, old: Wide) {
     request.outcome.value = old[0];
-    store(&request.buffer, old, request.outcome.length);
+    match (request.buffer.as_flat(), request.outcome.length) {
+        (Some(to), width @ 9..) => {
+            _ = to
+                .take(width)
+                .copy_from(old.map(u64::to_ne_bytes).as_flattened().into())
+        }
+        (_, width) => store(&request.buffer, old[0], width),
+    }
 }
 
 /// What a device is asked for, and whether that is a turn of a loop. `seen` is the word as last seen.

@@ -1,5 +1,6 @@
 //! Get: a copy out of a mapping, a device's read, or one frame that the owner's worker answers in fragments.
 
+use super::initiator::{awaited_mapping, device_key};
 use super::{Initiator, Place};
 use crate::memory::buffer::Buffer;
 use crate::net::{Net, Step, Turn};
@@ -29,12 +30,47 @@ impl Initiator {
 
     #[inline(always)]
     pub fn get(&mut self, net: &mut Net, into: Buffer, at: Place<'_>) -> Result<RequestId> {
+        attempt(net, into, at).map_or_else(|| self.enqueue_get(net, into, at), Ok)
+    }
+
+    #[inline(never)]
+    fn enqueue_get(&mut self, net: &mut Net, into: Buffer, at: Place<'_>) -> Result<RequestId> {
         let remote = self.locate_bytes(net, at, Operation::Get, &into)?;
         net.submit(at.endpoint, || Request::new(Op::Get { remote }, into), step)
     }
 }
 
+/// Asks at once for a few bytes that come in a frame, or does nothing.
 #[inline(always)]
+fn attempt(net: &mut Net, into: Buffer, at: Place<'_>) -> Option<RequestId> {
+    let (
+        Place {
+            endpoint,
+            key,
+            address,
+        },
+        len,
+    ) = (at, into.as_flat()?.len());
+    let framed = !key.is_direct()
+        && awaited_mapping(net, at).is_none()
+        && device_key(net, endpoint, key).is_none();
+    (framed && len > 0 && key.allows(address, len, Rights::READ)).then_some(())?;
+    let (region, ask) = (
+        key.region(),
+        Ask {
+            len,
+            zcopy: false,
+            last: false,
+        },
+    );
+    net.attempt_question(endpoint, into, |token| Frame::Get {
+        region,
+        address,
+        ask,
+        token,
+    })
+}
+
 pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
     let Turn {
         out,

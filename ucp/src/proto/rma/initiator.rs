@@ -13,6 +13,7 @@ use std::sync::{Arc, Once, OnceLock, Weak};
 use ucs::memory::{Mapping, Rights, SharedFile};
 use ucs::settings::AtomicMode;
 use ucs::{ErrorKind, Result, Settings, error};
+use uct::MemoryKey;
 
 /// By region, the keys that wait for its file.
 type Wanted = HashMap<u64, Vec<(Description, Weak<OnceLock<Mapping>>)>>;
@@ -55,8 +56,7 @@ pub(crate) fn way(
     operation: Operation,
     len: usize,
 ) -> Way {
-    let native =
-        || key.description.device.is_some() && net.plan(endpoint).is_some_and(|plan| plan.native);
+    let native = || device_key(net, endpoint, key).is_some();
     match operation {
         Operation::Put | Operation::Get if key.is_direct() => Way::Mapped,
         Operation::Put | Operation::Get if native() => Way::Device,
@@ -67,14 +67,18 @@ pub(crate) fn way(
     }
 }
 
+/// What the endpoint's device needs to reach the key's region, if it can.
+#[inline(always)]
+pub(super) fn device_key(net: &Net, endpoint: EndpointId, key: &Key) -> Option<MemoryKey> {
+    let found = key.description.device.as_ref()?;
+    net.plan(endpoint)?.native.then_some(*found)
+}
+
 /// The cell for the mapping of a key that is not direct, if it could be.
 #[inline(always)]
 pub(super) fn awaited_mapping<'a>(net: &Net, at: Place<'a>) -> Option<&'a Mapped> {
-    let maps = || net.plan(at.endpoint).is_some_and(LanePlan::maps_memory);
-    at.key
-        .mapped
-        .as_ref()
-        .filter(|_| !at.key.is_direct() && maps())
+    let cell = at.key.mapped.as_ref()?;
+    (!at.key.is_direct() && net.plan(at.endpoint)?.maps_memory()).then_some(cell)
 }
 
 impl Initiator {

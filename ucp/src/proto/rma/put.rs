@@ -1,10 +1,10 @@
 //! Put: a copy into a mapping, a device's write, or frames that the owner's worker applies.
 
-use super::initiator::awaited_mapping;
-use super::{Initiator, Place, way};
+use super::initiator::{awaited_mapping, device_key};
+use super::{Initiator, Place};
 use crate::memory::buffer::Buffer;
-use crate::net::{Attempt, Endpoint, Net, Step, Turn};
-use crate::plan::{Operation, Protocol, Way};
+use crate::net::{Attempt, Net, Step, Turn};
+use crate::plan::{Operation, Protocol};
 use crate::request::{Op, Path, PeerId, Request, RequestId};
 use crate::transfer::device;
 use crate::wire::Frame;
@@ -37,38 +37,50 @@ impl Initiator {
             key,
             address,
         } = at;
-        let unfit = |net: &Net| {
-            data.is_empty()
-                || !key.allows(address, data.len(), Rights::WRITE)
-                || awaited_mapping(net, at).is_some()
-        };
-        match (
-            way(net, endpoint, key, Operation::Put, data.len()),
-            key.description.device,
-        ) {
-            (Way::Mapped, _) => self.put_mapped(net, data, at).into(),
-            _ if unfit(net) => Attempt::Declined,
-            (Way::Device, Some(key)) => net.attempt_on_device(endpoint, data, address, key).into(),
-            _ => {
-                let (region, mut new_aim) = (key.region(), None::<(PeerId, u32)>);
-                let attempt = net.attempt(endpoint, Operation::Put, data, |sender: &Endpoint| {
-                    let endpoint = sender.opposite();
-                    if self.aims.get(sender.peer()) == Some(&Some((region, endpoint))) {
-                        return Frame::PutAgain { address };
-                    }
-                    new_aim = Some((sender.peer(), endpoint));
-                    Frame::Put {
-                        region,
-                        address,
-                        endpoint,
-                    }
-                });
-                if let Some((peer, endpoint)) = new_aim.filter(|_| attempt != Attempt::Declined) {
-                    *self.aims.entry(peer) = Some((region, endpoint));
-                }
-                attempt
-            }
+        if key.is_direct() {
+            return self.put_mapped(net, data, at).into();
+        } else if data.is_empty()
+            || !key.allows(address, data.len(), Rights::WRITE)
+            || awaited_mapping(net, at).is_some()
+        {
+            return Attempt::Declined;
+        } else if let Some(key) = device_key(net, endpoint, key) {
+            return net.attempt_on_device(endpoint, data, address, key).into();
         }
+        let Some((peer, number)) = net
+            .endpoints
+            .get(endpoint)
+            .map(|sender| (sender.peer(), sender.opposite()))
+        else {
+            return Attempt::Declined;
+        };
+        if self.aims.get(peer) != Some(&Some((key.region(), number))) {
+            return self.attempt_aimed(net, data, at, (peer, number));
+        }
+        net.attempt(endpoint, Operation::Put, data, move |_| Frame::PutAgain {
+            address,
+        })
+    }
+
+    /// A put that tells the peer of another region or endpoint than the last.
+    #[inline(never)]
+    fn attempt_aimed(
+        &mut self,
+        net: &mut Net,
+        data: View<'_>,
+        at: Place<'_>,
+        (peer, endpoint): (PeerId, u32),
+    ) -> Attempt {
+        let (region, address) = (at.key.region(), at.address);
+        let attempt = net.attempt(at.endpoint, Operation::Put, data, |_| Frame::Put {
+            region,
+            address,
+            endpoint,
+        });
+        if attempt != Attempt::Declined {
+            *self.aims.entry(peer) = Some((region, endpoint));
+        }
+        attempt
     }
 
     /// With `notify`, the target hears that value once all of the put is visible.

@@ -86,7 +86,7 @@ impl Tags {
     }
 
     /// The same, with its tag and length. With `claim` nothing finds it from then on.
-    #[inline]
+    #[inline(always)]
     pub fn probe(&mut self, tag: u64, mask: u64, claim: bool) -> Option<(MessageId, u64, usize)> {
         let id = self.unexpected.find(tag, mask)?;
         if claim {
@@ -170,7 +170,6 @@ impl Tags {
     /// Receives a message that has arrived, or begun to.
     #[inline(always)]
     pub fn take(&mut self, net: &mut Net, id: MessageId, into: Buffer) -> Result<Taken> {
-        net.requests.reserve()?;
         let gone = || {
             error!(
                 PeerFailed,
@@ -229,8 +228,7 @@ impl Tags {
         Ok(Taken::Partly(id))
     }
 
-    /// [`Tags::arrive`] for a few bytes that meet a receive which only has to be told by its status,
-    /// or nothing. It calls nothing.
+    /// [`Tags::arrive`] for a few bytes that meet one of the oldest receives, or nothing. It calls nothing.
     #[inline(always)]
     pub fn attempt_arrival(
         &mut self,
@@ -246,12 +244,14 @@ impl Tags {
             cell?,
         );
         // SAFETY: a cell is valid until its status is published.
-        unsafe { cell.as_ref() }.succeeds_quietly().then_some(())?;
+        net.notifier
+            .is_ready_for(unsafe { cell.as_ref() })
+            .then_some(())?;
         net.charge_plenty(net.peers.heard_on(link), body.len() + OVERHEAD)?;
         let more = found.remove();
         into.take(body.len()).copy_from(body);
         // SAFETY: the receive was given the cell, and has left the posted ones for good.
-        unsafe { Completion::succeed(cell, body.len(), tag) };
+        unsafe { net.notifier.succeed(cell, body.len(), tag) };
         Some(more)
     }
 

@@ -95,6 +95,7 @@ impl Unexpected {
             .and_then(|first| self.search(first, tag, mask))
     }
 
+    #[inline(always)]
     fn search(&mut self, mut id: Handle, tag: u64, mask: u64) -> Option<Handle> {
         for _ in 0..NEAR {
             if (self.entries.get(id)?.tag ^ tag) & mask == 0 {
