@@ -41,7 +41,7 @@ pub struct Links(Vec<(Handle, Handle)>);
 
 impl Links {
     /// Appends `id`, which is in none of the lists.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, list: &mut List, id: Handle) {
         if self.0.len() <= id.index() {
             self.grow(id);

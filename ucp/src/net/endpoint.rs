@@ -24,6 +24,7 @@ pub(super) struct Gate {
 }
 
 #[derive(Default)]
+#[repr(u8)]
 enum Life {
     #[default]
     Open,

@@ -28,10 +28,16 @@ impl Order {
         self.device_posts += 1;
     }
 
+    /// A request that is `awaited` has been made.
+    #[inline(always)]
+    pub(super) fn expect_answer(&mut self) {
+        self.awaited += 1;
+    }
+
     /// Has a request wait for its answer in frames, where a flush will wait behind it.
     #[inline(always)]
     pub fn await_answer(&mut self, request: &mut Request) {
-        self.awaited += 1;
+        self.expect_answer();
         request.awaited = true;
         request.holds += 1;
     }

@@ -5,7 +5,7 @@ use super::peer::LaneLink;
 use super::{Endpoint, Net, OVERHEAD};
 use crate::memory::buffer::Buffer;
 use crate::plan::{Operation, Protocol};
-use crate::request::{EndpointId, Op, Request, RequestId};
+use crate::request::{EndpointId, Op, Request, RequestId, Tally};
 use crate::wire::Frame;
 use ucs::{Result, View};
 use uct::{Header, Lane, Link, MemoryKey, Sent, Target};
@@ -208,17 +208,20 @@ impl Net {
         self.tools
             .counters
             .issued(Operation::Get, Protocol::Bcopy, len, false);
-        let mut request = Request {
-            holds: 0,
-            started: true,
-            ..Request::new(Op::Receiving, into)
+        endpoint.order.expect_answer();
+        let tally = Tally {
+            kind: Some((Operation::Get, Protocol::Bcopy)),
+            ..Tally::default()
         };
-        request.tally.kind = Some((Operation::Get, Protocol::Bcopy));
-        endpoint.order.await_answer(&mut request);
         Some(self.adopt(
             id,
             #[inline(always)]
-            || request,
+            || Request {
+                started: true,
+                awaited: true,
+                tally,
+                ..Request::new(Op::Receiving, into)
+            },
         ))
     }
 

@@ -5,7 +5,7 @@
 //! endpoint's failure is heard after the messages that came before it.
 
 use super::{ActiveMessage, EndpointId, Guard, ListenerId, Notify, Restore};
-use crate::proto::am;
+use crate::proto::am::Boxed;
 use crate::proto::cm::ConnectionRequest;
 use crate::request::Due;
 use crate::worker::{Core, Event};
@@ -51,22 +51,20 @@ impl Handlers {
     }
 }
 
-/// Frees a message when its handler returns or unwinds.
-struct Lent<'a>(&'a Guard<'a>, &'a mut ActiveMessage);
+/// Frees a message if its handler unwinds.
+struct Lent<'a>(&'a Guard<'a>, Option<Boxed>);
 
 impl Drop for Lent<'_> {
-    #[inline(always)]
+    #[cold]
     fn drop(&mut self) {
-        if !self.1.is_inline() || self.1.reply().is_some() {
-            self.0.enter(|core| am::retire(&mut core.net, self.1));
-        }
+        self.1.take().map(|message| self.0.retire(message));
     }
 }
 
 impl Guard<'_> {
     /// Notifies the cells and runs the handlers that are due, and returns how many. What becomes
     /// due meanwhile waits for the next call, so it ends even if handlers feed each other.
-    #[inline(never)]
+    #[inline(always)]
     pub fn dispatch(&self) -> usize {
         let handlers = &self.worker.handlers;
         let _dispatching = Restore::raise(&handlers.in_dispatch);
@@ -122,7 +120,7 @@ impl Guard<'_> {
     }
 
     #[inline(always)]
-    fn handle_message(&self, mut message: ActiveMessage) {
+    fn handle_message(&self, message: Boxed) {
         let slot = self
             .worker
             .handlers
@@ -133,15 +131,27 @@ impl Guard<'_> {
         match slot.flatten() {
             // Handlers never run inside each other, so this is the only borrow.
             Some(slot) if slot.takes_envelopes || !message.is_rendezvous() => {
-                slot.handler.borrow_mut()(Lent(self, &mut message).1)
+                let mut lent = Lent(self, None);
+                slot.handler.borrow_mut()(lent.1.insert(message));
+                if let Some(message) = std::mem::ManuallyDrop::new(lent).1.take() {
+                    self.retire(message);
+                }
             }
             slot => self.put_off(message, slot.is_some()),
         }
     }
 
+    #[inline(always)]
+    fn retire(&self, message: Boxed) {
+        self.enter(
+            #[inline(always)]
+            |core| core.arrivals.retire(&mut core.net, message),
+        );
+    }
+
     /// Has a message wait for its data if it `has_handler`, and otherwise for that.
     #[cold]
-    fn put_off(&self, message: ActiveMessage, has_handler: bool) {
+    fn put_off(&self, message: Boxed, has_handler: bool) {
         self.tell(|core| match has_handler {
             true => core.fetch_whole(message),
             false => core.arrivals.park(&mut core.net, message),

@@ -94,6 +94,7 @@ pub(crate) enum Offer {
 }
 
 /// What a request does next. A `protocol` is chosen by the first step.
+#[repr(u8)]
 pub(crate) enum Op {
     Put {
         remote: Remote,

@@ -48,6 +48,7 @@ macro_rules! frames {
     ($($(#[$doc:meta])* $kind:literal $name:ident { $($field:ident: $type:ty),* })+) => {
         /// A frame's header.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[repr(u64)]
         pub(crate) enum Frame {
             $($(#[$doc])* $name { $($field: $type),* },)+
         }

@@ -17,7 +17,6 @@ use crate::proto::rma::{Initiator, Target};
 use crate::proto::stream::Streams;
 use crate::proto::tag::Tags;
 use crate::request::PeerId;
-use receive::Receiver;
 use sleep::Sleep;
 use ucs::Error;
 use ucs::clock::Pacer;
@@ -39,6 +38,8 @@ pub struct Core {
     pub(crate) connections: ConnectionManager,
     pub(crate) sleep: Sleep,
     pacer: Pacer,
+    /// The lane that is reporting.
+    lane: usize,
 }
 
 impl Core {
@@ -47,7 +48,7 @@ impl Core {
     fn each_lane(
         &mut self,
         mut which: u32,
-        mut call: impl FnMut(&mut dyn Lane, &mut Receiver<'_>) -> usize,
+        mut call: impl FnMut(&mut dyn Lane, &mut Self) -> usize,
     ) -> usize {
         let (mut lanes, mut count) = (self.net.lend_lanes(), 0);
         while which != 0 {
@@ -55,7 +56,8 @@ impl Core {
             let Some(lane) = lanes.get_mut(index) else {
                 break;
             };
-            count += call(&mut **lane, &mut Receiver::new(self, index));
+            self.lane = index;
+            count += call(&mut **lane, self);
             which &= which - 1;
         }
         self.net.restore_lanes(lanes);

@@ -78,6 +78,7 @@ impl Core {
             target: Target::new(registrar),
             connections: ConnectionManager::new(sleep.set.clone()),
             pacer: Default::default(),
+            lane: 0,
             sleep,
         };
         Ok((core, missing))

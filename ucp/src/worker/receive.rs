@@ -17,64 +17,57 @@ use uct::{Header, Incoming, Link, Sink, Token, WorkerId};
 /// Bodies up to this size are copied without a call.
 const SMALL: usize = 32;
 
-pub(super) struct Receiver<'a> {
-    core: &'a mut Core,
-    pub lane: usize,
-}
-
-impl<'a> Receiver<'a> {
-    #[inline(always)]
-    pub fn new(core: &'a mut Core, lane: usize) -> Self {
-        Self { core, lane }
-    }
-
-    /// The peer of a link, unless it is no longer heard.
-    #[inline(always)]
-    fn peer(&self, link: Link) -> Option<PeerId> {
-        Some(self.core.net.peers.heard_on((self.lane, link))).filter(|&peer| peer != PeerId::NONE)
-    }
-}
-
-impl Sink for Receiver<'_> {
+impl Sink for Core {
     fn up(&mut self, link: Link, worker: WorkerId, channel: u32) {
-        self.core
-            .net
-            .peers
-            .link_up((self.lane, link), worker, channel);
+        self.net.peers.link_up((self.lane, link), worker, channel);
     }
 
     fn down(&mut self, link: Link, cause: Error) {
-        if let Some(peer) = self.core.net.peers.link_down((self.lane, link)) {
-            self.core.net.peers.fail(peer, cause);
+        if let Some(peer) = self.net.peers.link_down((self.lane, link)) {
+            self.net.peers.fail(peer, cause);
         }
     }
 
     fn frame(&mut self, link: Link, header: &Header, body: View<'_>) {
-        match header.count {
-            1 => _ = self.word(link, header.kind, header.words[0], body),
+        match (Frame::read(header), self.peer(link)) {
+            (
+                Some(Frame::Get {
+                    region,
+                    address,
+                    ask,
+                    token,
+                }),
+                Some(peer),
+            ) => {
+                let reply = Reply::new(token, ask);
+                self.net.peers.post(
+                    peer,
+                    Control::Get {
+                        region,
+                        address,
+                        reply,
+                    },
+                );
+            }
+            _ if header.count == 1 => _ = self.any_word(link, header.kind, header.words[0], body),
             _ => self.any_frame(link, header, body),
         }
     }
 
-    /// Each common kind has a function of its own, and so saves only the registers that it needs.
     fn word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> bool {
-        let is = |frame: Frame| kind == frame.header().kind;
-        match () {
-            _ if is(Frame::Tag { tag: 0 }) => self.small_tag(link, word, body),
-            _ if is(Frame::Am { label: 0 }) => self.with_peer(link, word, body, Core::active),
-            _ if is(Frame::PutAgain { address: 0 }) => self.with_peer(link, word, body, Core::put),
-            _ if is(Frame::Data { token: 0 }) => self.with_peer(link, word, body, Core::whole_data),
-            _ => self.other_word(link, kind, word, body),
+        match kind == (Frame::Tag { tag: word }).header().kind {
+            true => self.small_tag(link, kind, word, body),
+            false => self.any_word(link, kind, word, body),
         }
     }
 
     fn piece(&mut self, link: Link, header: &Header, body: &mut dyn Incoming) {
-        self.core.target.leave();
+        self.target.leave();
         let taken = self.peer(link).is_some_and(|peer| {
-            let result = self.core.bulk(peer, header, &mut Piece(body));
-            self.core.target.leave();
+            let result = self.bulk(peer, header, &mut Piece(body));
+            self.target.leave();
             result
-                .map_err(|cause| self.core.net.peers.expel(peer, cause))
+                .map_err(|cause| self.net.peers.expel(peer, cause))
                 .is_ok()
         });
         if !taken {
@@ -83,46 +76,64 @@ impl Sink for Receiver<'_> {
     }
 
     fn written(&mut self, link: Link) {
-        self.core.net.written((self.lane, link));
+        self.net.written((self.lane, link));
     }
 
     fn room(&mut self, link: Link) {
-        self.peer(link)
-            .map(|peer| self.core.net.peers.make_ready(peer));
+        self.peer(link).map(|peer| self.net.peers.make_ready(peer));
     }
 
     fn completed(&mut self, token: Token, fetched: View<'_>) {
-        if let Some(id) = device::completed(&mut self.core.net, token, fetched) {
-            atomic::fetched(&mut self.core.net, id, fetched);
+        if let Some(id) = device::completed(&mut self.net, token, fetched) {
+            atomic::fetched(&mut self.net, id, fetched);
         }
     }
 
     fn notified(&mut self, link: Link, value: u32) {
-        self.core.target.leave();
+        self.target.leave();
         if let Some(peer) = self.peer(link) {
-            let result = self.core.target.notify(&self.core.net, peer, None, value);
-            self.core.judge(peer, result.map(|()| true));
+            let result = self.target.notify(&self.net, peer, None, value);
+            self.judge(peer, result.map(|()| true));
         }
     }
 
     fn file(&mut self, link: Link, name: u64, file: SharedFile) {
-        self.core.target.leave();
+        self.target.leave();
         if let Some(peer) = self.peer(link) {
-            self.core.initiator.file_arrived(peer, name, &file);
+            self.initiator.file_arrived(peer, name, &file);
         }
     }
 }
 
-impl Receiver<'_> {
-    /// It calls nothing unless that fails.
+impl Core {
+    /// The peer of a link, unless it is no longer heard.
+    #[inline(always)]
+    fn peer(&self, link: Link) -> Option<PeerId> {
+        Some(self.net.peers.heard_on((self.lane, link))).filter(|&peer| peer != PeerId::NONE)
+    }
+
+    /// A few tagged bytes are the commonest of all, and are tried first, in code that calls nothing.
     #[inline(never)]
-    fn small_tag(&mut self, link: Link, tag: u64, body: View<'_>) -> bool {
-        let Core { net, tags, .. } = self.core;
-        let arrived =
-            (body.len() <= SMALL).then(|| tags.attempt_arrival(net, (self.lane, link), tag, body));
+    fn small_tag(&mut self, link: Link, kind: u8, tag: u64, body: View<'_>) -> bool {
+        let arrived = (body.len() <= SMALL).then(|| {
+            self.tags
+                .attempt_arrival(&mut self.net, (self.lane, link), tag, body)
+        });
         arrived
             .flatten()
-            .unwrap_or_else(|| self.with_peer(link, tag, body, Core::tag))
+            .unwrap_or_else(|| self.any_word(link, kind, tag, body))
+    }
+
+    /// Each common kind has a function of its own, and so saves only the registers that it needs.
+    #[inline(never)]
+    fn any_word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> bool {
+        match Frame::read(&Header::new(kind, [word])) {
+            Some(Frame::Tag { tag }) => self.with_peer(link, tag, body, Core::tag),
+            Some(Frame::Am { label }) => self.with_peer(link, label, body, Core::active),
+            Some(Frame::PutAgain { address }) => self.with_peer(link, address, body, Core::put),
+            Some(Frame::Data { token }) => self.with_peer(link, token, body, Core::whole_data),
+            _ => self.other_word(link, kind, word, body),
+        }
     }
 
     #[inline(never)]
@@ -135,7 +146,7 @@ impl Receiver<'_> {
     ) -> bool {
         self.peer(link).is_none_or(
             #[inline(always)]
-            |peer| take(self.core, peer, word, body),
+            |peer| take(self, peer, word, body),
         )
     }
 
@@ -148,13 +159,11 @@ impl Receiver<'_> {
     #[inline(never)]
     fn any_frame(&mut self, link: Link, header: &Header, body: View<'_>) {
         if let Some(peer) = self.peer(link) {
-            let result = self.core.frame(peer, header, body);
-            self.core.judge(peer, result.map(|()| true));
+            let result = self.take_frame(peer, header, body);
+            self.judge(peer, result.map(|()| true));
         }
     }
-}
 
-impl Core {
     /// Drops a peer whose frame was an error. Says whether the poll should go on.
     #[inline(always)]
     fn judge(&mut self, peer: PeerId, result: Result<bool>) -> bool {
@@ -218,29 +227,11 @@ impl Core {
     }
 
     #[inline(always)]
-    fn frame(&mut self, peer: PeerId, header: &Header, body: View<'_>) -> Result<()> {
+    fn take_frame(&mut self, peer: PeerId, header: &Header, body: View<'_>) -> Result<()> {
+        self.target.leave();
         let frame = Frame::read(header).ok_or_else(|| unknown(header))?;
-        if !matches!(frame, Frame::Put { .. } | Frame::Get { .. }) {
-            self.target.leave();
-        }
         let net = &mut self.net;
         match frame {
-            Frame::Get {
-                region,
-                address,
-                ask,
-                token,
-            } => {
-                let reply = Reply::new(token, ask);
-                net.peers.post(
-                    peer,
-                    Control::Get {
-                        region,
-                        address,
-                        reply,
-                    },
-                );
-            }
             Frame::Atomic { .. } => self.target.atomic(net, peer, header.words, body)?,
             Frame::Notify { region, value } => {
                 self.target.notify(net, peer, Some(region), value)?

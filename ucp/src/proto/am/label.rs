@@ -5,7 +5,7 @@ pub const MAX_AM_HEADER: usize = (1 << 14) - 1;
 
 /// The handler's id (16 bits), the header's length (14), two flags, and in the upper half the reply
 /// endpoint.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Label(pub u64);
 
 impl Label {

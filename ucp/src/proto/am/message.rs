@@ -6,6 +6,7 @@ use crate::transfer::rendezvous::Envelope;
 
 /// An active message on its way to its handler, or in it. Its bytes are the data or an envelope, and
 /// then the header.
+#[derive(Default)]
 #[repr(C, align(16))]
 pub struct ActiveMessage {
     /// A few bytes need no allocation.
@@ -16,7 +17,7 @@ pub struct ActiveMessage {
     pub(super) label: Label,
     pub(super) peer: PeerId,
     /// Held for the message until its handler has run.
-    pub(super) reply: EndpointId,
+    pub(super) reply: Option<EndpointId>,
     /// How many came before it.
     pub(super) serial: u64,
 }
@@ -97,7 +98,7 @@ impl ActiveMessage {
     /// The endpoint to answer on, if the sender asked for one.
     #[inline]
     pub fn reply(&self) -> Option<EndpointId> {
-        Some(self.reply).filter(|&reply| reply != EndpointId::NONE)
+        self.reply
     }
 
     /// Takes its bytes, which do not move unless they are inline. None are left.

@@ -9,7 +9,7 @@ pub use message::ActiveMessage;
 
 use crate::memory::buffer::{Buffer, append};
 use crate::net::{Net, OVERHEAD};
-use crate::request::{EndpointId, PeerId};
+use crate::request::PeerId;
 use crate::transfer::eager::Reassembly;
 use crate::transfer::rendezvous::Envelope;
 use crate::wire;
@@ -20,17 +20,25 @@ use ucs::slab::{Handle, Slab};
 use ucs::{Result, View, ViewMut};
 use uct::Incoming;
 
+/// How many spare messages are kept.
+const SPARES: usize = 256;
+
+/// A message stays where it was written, since a load could not be forwarded from a copy's stores.
+pub(crate) type Boxed = Box<ActiveMessage>;
+
 /// The active messages that have come to a worker, and whose handlers have not run.
 #[derive(Default)]
 pub(crate) struct Arrivals {
-    queue: VecDeque<ActiveMessage>,
+    queue: VecDeque<Boxed>,
+    /// Those whose handlers have run, to be filled again.
+    spare: Vec<Boxed>,
     /// How many have come so far.
     count: u64,
     fragments: Reassembly<(u64, Vec<u8>)>,
     /// Those whose data is being fetched.
-    fetching: Slab<ActiveMessage>,
+    fetching: Slab<Boxed>,
     /// By id, those that came before their handler, and what they all weigh.
-    parked: HashMap<u16, Vec<ActiveMessage>>,
+    parked: HashMap<u16, Vec<Boxed>>,
     parked_bytes: usize,
 }
 
@@ -53,7 +61,7 @@ impl Arrivals {
 
     /// The oldest, if it came before `mark`.
     #[inline(always)]
-    pub fn next_before(&mut self, mark: u64) -> Option<ActiveMessage> {
+    pub fn next_before(&mut self, mark: u64) -> Option<Boxed> {
         self.queue.front().filter(|first| first.serial < mark)?;
         self.queue.pop_front()
     }
@@ -67,10 +75,12 @@ impl Arrivals {
         label: u64,
         body: View<'_>,
     ) -> Result<()> {
-        if body.len() <= ActiveMessage::INLINE {
-            return self.push(net, peer, label, Vec::new(), body);
+        if body.len() > ActiveMessage::INLINE {
+            return self.arrive_large(net, peer, label, body);
         }
-        self.arrive_large(net, peer, label, body)
+        let mut message = self.blank(peer, label);
+        message.inline_len = ViewMut::from(&mut message.inline[..]).copy_from(body);
+        self.push(net, message)
     }
 
     #[inline(never)]
@@ -81,39 +91,38 @@ impl Arrivals {
         label: u64,
         body: View<'_>,
     ) -> Result<()> {
-        let mut bytes = net.tools.pool.take(body.len())?;
-        body.append_to(&mut bytes);
-        self.push(net, peer, label, bytes, View::EMPTY)
+        let mut message = self.blank(peer, label);
+        message.heap = net.tools.pool.take(body.len())?;
+        body.append_to(&mut message.heap);
+        self.push(net, message)
     }
 
     #[inline(always)]
-    fn push(
-        &mut self,
-        net: &mut Net,
-        peer: PeerId,
-        label: u64,
-        heap: Vec<u8>,
-        inline: View<'_>,
-    ) -> Result<()> {
-        self.queue.push_back(ActiveMessage {
-            inline: [0; ActiveMessage::INLINE],
-            inline_len: inline.len(),
-            heap,
-            label: Label(label),
-            peer,
-            reply: EndpointId::NONE,
-            serial: self.count,
-        });
+    fn blank(&mut self, peer: PeerId, label: u64) -> Boxed {
+        let mut message = self.spare.pop().unwrap_or_default();
+        (message.label, message.peer, message.serial) = (Label(label), peer, self.count);
         self.count += 1;
-        let Some(message) = self.queue.back_mut() else {
-            return Ok(());
-        };
-        ViewMut::from(&mut message.inline[..]).copy_from(inline);
-        if message.is_bare() || examine(net, message) {
-            return Ok(());
+        message
+    }
+
+    #[inline(always)]
+    fn push(&mut self, net: &mut Net, mut message: Boxed) -> Result<()> {
+        if !message.is_bare() && !examine(net, &mut message) {
+            return Err(wire::violation("a damaged active message"));
         }
-        self.queue.pop_back();
-        Err(wire::violation("a damaged active message"))
+        self.queue.push_back(message);
+        Ok(())
+    }
+
+    /// Frees what a message holds, and keeps it for another.
+    #[inline(always)]
+    pub fn retire(&mut self, net: &mut Net, mut message: Boxed) {
+        if !message.is_inline() || !message.is_bare() {
+            release(net, &mut message);
+        }
+        if self.spare.len() < SPARES {
+            self.spare.push(message);
+        }
     }
 
     /// The start of a message in fragments, unless this is a further piece of that frame.
@@ -142,7 +151,9 @@ impl Arrivals {
             .fragments
             .feed(peer, body, |(_, bytes), body| _ = append(bytes, body))?;
         whole.map_or(Ok(()), |(label, bytes)| {
-            self.push(net, peer, label, bytes, View::EMPTY)
+            let mut message = self.blank(peer, label);
+            message.heap = bytes;
+            self.push(net, message)
         })
     }
 
@@ -156,12 +167,12 @@ impl Arrivals {
     pub fn make_room(
         &mut self,
         net: &mut Net,
-        mut message: ActiveMessage,
+        mut message: Boxed,
     ) -> Option<(Handle, Envelope, Buffer)> {
         let envelope = message.envelope()?;
         let room = net.tools.pool.take(envelope.len + message.header().len());
         let Ok(mut bytes) = room.map_err(|cause| net.peers.expel(message.peer, cause)) else {
-            retire(net, &mut message);
+            self.retire(net, message);
             return None;
         };
         bytes.resize(envelope.len, 0);
@@ -176,17 +187,18 @@ impl Arrivals {
     }
 
     /// The message whose fetching has ended, if well. One that its sender gave up was never sent.
-    pub fn fetched(&mut self, net: &mut Net, id: Handle, well: bool) -> Option<ActiveMessage> {
-        let mut message = self.fetching.remove(id)?;
-        if !well {
-            retire(net, &mut message);
+    pub fn fetched(&mut self, net: &mut Net, id: Handle, well: bool) -> Option<Boxed> {
+        let message = self.fetching.remove(id)?;
+        if well {
+            return Some(message);
         }
-        well.then_some(message)
+        self.retire(net, message);
+        None
     }
 
     /// Keeps a message until its id has a handler.
     #[cold]
-    pub fn park(&mut self, net: &mut Net, mut message: ActiveMessage) {
+    pub fn park(&mut self, net: &mut Net, message: Boxed) {
         if self.parked_bytes == 0 {
             tracing::debug!(
                 "an active message waits for a handler of id {}",
@@ -198,7 +210,7 @@ impl Arrivals {
             .check_uncredited(self.parked_bytes, "active messages that have no handler")
         {
             net.peers.expel(message.peer, cause);
-            return retire(net, &mut message);
+            return self.retire(net, message);
         }
         net.budget.hold(weight(&message));
         self.parked_bytes += weight(&message);
@@ -230,15 +242,15 @@ fn examine(net: &mut Net, message: &mut ActiveMessage) -> bool {
     }
     envelope.inspect(|envelope| envelope.note(net));
     if let Some(number) = label.reply() {
-        message.reply = net.reply_endpoint(message.peer, number);
+        message.reply = Some(net.reply_endpoint(message.peer, number));
     }
     true
 }
 
-/// Frees what a message holds.
-pub(crate) fn retire(net: &mut Net, message: &mut ActiveMessage) {
+#[inline(never)]
+fn release(net: &mut Net, message: &mut ActiveMessage) {
     net.tools.pool.give(std::mem::take(&mut message.heap));
-    if let Some(reply) = message.reply() {
+    if let Some(reply) = message.reply.take() {
         net.release_endpoint(reply);
     }
 }
