@@ -15,7 +15,7 @@ use crate::request::{Callback, Request};
 use crate::worker::Worker;
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
-use ucp::raw::{Attempt, Buffer, EndpointId, Guard, Outgoing, Started};
+use ucp::raw::{Attempt, Buffer, EndpointId, Guard, OperationId, Outgoing, Started};
 
 /// A field of a non-null `ucp_request_param_t`, if its mask has `$flag`.
 macro_rules! named {
@@ -57,10 +57,7 @@ pub(crate) struct Options {
 /// # Safety
 /// `param` has the fields that it names.
 #[inline(always)]
-pub(crate) unsafe fn callback(
-    param: *const ucp_request_param_t,
-    kind: Kind,
-) -> (Callback, *mut c_void) {
+unsafe fn callback(param: *const ucp_request_param_t, kind: Kind) -> (Callback, *mut c_void) {
     // SAFETY: the caller's promise. The members of the union are all function pointers.
     unsafe {
         let Some(function) = named!(param.cb, UCP_OP_ATTR_FIELD_CALLBACK) else {
@@ -79,7 +76,7 @@ pub(crate) unsafe fn callback(
 }
 
 /// The caller's own request.
-pub(crate) const OWN_REQUEST: u32 = UCP_OP_ATTR_FIELD_REQUEST as u32;
+const OWN_REQUEST: u32 = UCP_OP_ATTR_FIELD_REQUEST as u32;
 
 /// What makes an operation more than plain bytes that end at once or never begin.
 pub(crate) const UNUSUAL: u32 = OWN_REQUEST
@@ -104,7 +101,7 @@ pub(crate) unsafe fn is_plain(param: *const ucp_request_param_t) -> bool {
 /// # Safety
 /// See [`is_plain`]. The buffer fits the datatype.
 #[inline(always)]
-pub(crate) unsafe fn flat(
+unsafe fn flat(
     start: *const c_void,
     count: usize,
     param: *const ucp_request_param_t,
@@ -176,6 +173,43 @@ pub(crate) unsafe fn attempt<T: Outgoing>(
         }
         let (ep, param) = again();
         (attempt == Attempt::Gathered).then(|| gathered(ep, param))
+    }
+}
+
+/// The request for an operation that always has to wait, unless `post` declines it.
+///
+/// # Safety
+/// The contract of an operation.
+#[inline(always)]
+pub(crate) unsafe fn attempt_to_post(
+    worker: &Worker,
+    (start, count, param): (*const c_void, usize, *const ucp_request_param_t),
+    kind: Kind,
+    post: impl FnOnce(&Guard<'_>, Buffer) -> Option<OperationId>,
+) -> Option<ucs_status_ptr_t> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let into = flat(
+            start,
+            count,
+            param,
+            OWN_REQUEST | UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32,
+        )?;
+        let guard = worker
+            .core
+            .lock_biased()
+            .filter(|_| into.len() <= isize::MAX as usize)?;
+        let own = named!(param.request, UCP_OP_ATTR_FIELD_REQUEST);
+        let request = match own {
+            Some(handle) => Request::in_callers(NonNull::new(handle)?.as_ptr(), worker),
+            None => worker.pool.next_spare()?,
+        };
+        let id = post(&guard, into)?;
+        if own.is_none() {
+            worker.pool.lend(request);
+        }
+        request.follow(&guard, id, callback(param, kind), false);
+        Some(request.handle())
     }
 }
 

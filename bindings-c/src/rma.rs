@@ -8,7 +8,9 @@ use crate::argument::{array, given, not_null, object, required};
 use crate::boundary::{Refusal, Result, enter, fast_or, invalid, report, status};
 use crate::datatype::{self, BYTES, Cursor, Direction};
 use crate::endpoint::Endpoint;
-use crate::operation::{Kind, Options, attempt, block_on, is_plain, mapped, named};
+use crate::operation::{
+    Kind, Options, attempt, attempt_to_post, block_on, is_plain, mapped, named,
+};
 use std::ffi::c_void;
 use ucp::raw::{Buffer, Get, Guard, Outgoing, Place, Put, Started};
 
@@ -110,6 +112,7 @@ impl<'a> Access {
                 || {
                     (is_plain(param) && !buffer.is_null()).then_some(())?;
                     let (endpoint, at) = place(ep, address, rkey)?;
+                    (T::IS_PUT || at.key.is_direct()).then_some(())?;
                     mapped(endpoint, T::new(at, Buffer::flat(buffer.cast(), WORD)))
                 },
                 || plainly::<T>(ep, buffer, WORD, address, rkey, param),
@@ -276,8 +279,16 @@ unsafe extern "C" fn plainly<'a, T: Transfer<'a>>(
         fast_or(
             #[inline(always)]
             || {
-                // In frames or by a device, a get always needs a request.
-                (T::IS_PUT || rkey.as_ref()?.0.is_direct()).then_some(())?;
+                if !T::IS_PUT && !rkey.as_ref()?.0.is_direct() {
+                    let (endpoint, at) = place(ep, address, rkey)?;
+                    let ask = |guard: &Guard<'_>, into| guard.attempt_get(Get { at, into });
+                    return attempt_to_post(
+                        endpoint.worker(),
+                        (buffer, count, param),
+                        Kind::Send,
+                        ask,
+                    );
+                }
                 let make = |_, local: Buffer| {
                     Some(T::new(place(ep, address, rkey)?.1, local)).filter(|_| !local.is_empty())
                 };

@@ -1,14 +1,14 @@
 //! Tagged messages.
 
 use crate::abi::ucs_status_t::*;
-use crate::abi::{ucp_op_attr::*, *};
+use crate::abi::*;
 use crate::argument::{not_null, object};
 use crate::boundary::{Result, enter, fast_or, in_memory};
-use crate::operation::{Kind, OWN_REQUEST, Options, attempt, callback, flat, named, status_of};
-use crate::request::{Callback, Request};
+use crate::operation::{Kind, Options, attempt, attempt_to_post, status_of};
+use crate::request::Callback;
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use ucp::raw::{MessageId, TagSend};
+use ucp::raw::{Guard, MessageId, TagSend};
 
 /// # Safety
 /// For this and the two below: the handles are null or live, the buffer lasts until the operation
@@ -210,25 +210,8 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
         fast_or(
             #[inline(always)]
             || {
-                // A receive that has to wait returns a request, whether or not the caller insists on one.
-                let handled = OWN_REQUEST | UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32;
-                let into = flat(buffer, count, param, handled)
-                    .filter(|into| into.len() <= isize::MAX as usize)?;
-                let worker = worker.as_ref()?;
-                let guard = worker.core.lock_biased()?;
-                let own = named!(param.request, UCP_OP_ATTR_FIELD_REQUEST);
-                let request = match own {
-                    Some(handle) => {
-                        Request::in_callers(ptr::NonNull::new(handle)?.as_ptr(), worker)
-                    }
-                    None => worker.pool.next_spare()?,
-                };
-                let id = guard.attempt_tag_receive(tag, tag_mask, into)?;
-                if own.is_none() {
-                    worker.pool.lend(request);
-                }
-                request.follow(&guard, id, callback(param, Kind::Tag), false);
-                Some(request.handle())
+                let post = |guard: &Guard<'_>, into| guard.attempt_tag_receive(tag, tag_mask, into);
+                attempt_to_post(worker.as_ref()?, (buffer, count, param), Kind::Tag, post)
             },
             || receive_in_general(worker, buffer, count, tag, tag_mask, param),
         )

@@ -3,11 +3,11 @@
 use super::{Net, Notice};
 use crate::memory::buffer::Buffer;
 use crate::request::{
-    EndpointId, Listener, Offer, Op, OperationId, PeerId, Request, RequestId, Stage, Started,
-    canceled,
+    EndpointId, Listener, Offer, Op, OperationId, Outcome, PeerId, Request, RequestId, Stage,
+    Started, canceled,
 };
 use crate::wire::{Ask, Frame};
-use ucs::{Error, Result};
+use ucs::{Error, Result, View};
 
 impl Net {
     /// Releases one hold of an active request.
@@ -19,6 +19,44 @@ impl Net {
                 self.finish(id);
             }
         }
+    }
+
+    /// Takes the answer to a get that is all in one frame, if only its cell has to hear of that.
+    #[inline(always)]
+    pub fn attempt_answer(&mut self, peer: PeerId, token: u64, body: View<'_>) -> Option<()> {
+        let (id, request) = self.requests.named(peer, token)?;
+        let &mut Request {
+            op: Op::Receiving,
+            awaited: true,
+            holds: 1,
+            moved: 0,
+            listener: Listener::Cell(cell),
+            ..
+        } = request
+        else {
+            return None;
+        };
+        let (operation, protocol) = request.tally.kind?;
+        let into = request
+            .buffer
+            .as_flat()
+            .filter(|into| into.len() == body.len())?;
+        let endpoint = self.endpoints.slots.get_mut(request.endpoint.0);
+        let endpoint =
+            endpoint.filter(|endpoint| endpoint.holders.owned && !endpoint.is_closing())?;
+        into.copy_from(body);
+        self.tools.counters.fragment(operation, protocol);
+        endpoint.order.answered();
+        self.endpoints
+            .request_links
+            .unlink(&mut endpoint.requests, id.0);
+        self.requests.forget(id);
+        // SAFETY: the request was given the cell, and is gone.
+        unsafe {
+            self.notifier
+                .complete(cell, Outcome::success(body.len(), 0))
+        };
+        Some(())
     }
 
     /// Ends a request that nothing uses any more, undoes what counted it, and tells its listener.

@@ -34,6 +34,11 @@ impl Order {
         self.awaited += 1;
     }
 
+    #[inline(always)]
+    pub(super) fn answered(&mut self) {
+        self.awaited -= 1;
+    }
+
     /// Has a request wait for its answer in frames, where a flush will wait behind it.
     #[inline(always)]
     pub fn await_answer(&mut self, request: &mut Request) {

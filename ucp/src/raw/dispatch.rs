@@ -5,7 +5,7 @@
 //! endpoint's failure is heard after the messages that came before it.
 
 use super::{ActiveMessage, EndpointId, Guard, ListenerId, Notify, Restore};
-use crate::proto::am::Boxed;
+use crate::proto::am;
 use crate::proto::cm::ConnectionRequest;
 use crate::request::Due;
 use crate::worker::{Core, Event};
@@ -37,6 +37,8 @@ pub(super) struct Handlers {
     pub connections: RefCell<HashMap<ListenerId, Rc<RefCell<ConnectionHandler>>>>,
     /// Those that cells notify.
     pub wakers: RefCell<Queue<Waker>>,
+    /// The one in its handler. Only that may be borrowed through a call.
+    message: RefCell<Box<ActiveMessage>>,
     pub in_handler: Cell<bool>,
     in_dispatch: Cell<bool>,
 }
@@ -51,13 +53,15 @@ impl Handlers {
     }
 }
 
-/// Frees a message if its handler unwinds.
-struct Lent<'a>(&'a Guard<'a>, Option<Boxed>);
+/// Frees what a message holds when its handler returns or unwinds.
+struct Lent<'a>(&'a Guard<'a>, &'a mut ActiveMessage);
 
 impl Drop for Lent<'_> {
-    #[cold]
+    #[inline(always)]
     fn drop(&mut self) {
-        self.1.take().map(|message| self.0.retire(message));
+        if !self.1.is_inline() || !self.1.is_bare() {
+            self.0.enter(|core| am::retire(&mut core.net, self.1));
+        }
     }
 }
 
@@ -72,8 +76,13 @@ impl Guard<'_> {
         let due = |core: &mut Core| (core.arrivals.mark(), core.net.notices.len());
         if let (false, Some((mark, notices))) = (handlers.in_handler.get(), self.visit(due)) {
             let _handling = Restore::raise(&handlers.in_handler);
-            while let Some(Some(message)) = self.visit(|core| core.arrivals.next_before(mark)) {
-                self.handle_message(message);
+            let mut message = handlers.message.borrow_mut();
+            while self
+                .visit(|core| core.arrivals.next_before(mark, &mut message))
+                .flatten()
+                .is_some()
+            {
+                self.handle_message(&mut message);
                 count += 1;
             }
             (0..notices).for_each(|_| self.handle_notice());
@@ -120,7 +129,7 @@ impl Guard<'_> {
     }
 
     #[inline(always)]
-    fn handle_message(&self, message: Boxed) {
+    fn handle_message(&self, message: &mut ActiveMessage) {
         let slot = self
             .worker
             .handlers
@@ -131,27 +140,16 @@ impl Guard<'_> {
         match slot.flatten() {
             // Handlers never run inside each other, so this is the only borrow.
             Some(slot) if slot.takes_envelopes || !message.is_rendezvous() => {
-                let mut lent = Lent(self, None);
-                slot.handler.borrow_mut()(lent.1.insert(message));
-                if let Some(message) = std::mem::ManuallyDrop::new(lent).1.take() {
-                    self.retire(message);
-                }
+                slot.handler.borrow_mut()(Lent(self, message).1)
             }
             slot => self.put_off(message, slot.is_some()),
         }
     }
 
-    #[inline(always)]
-    fn retire(&self, message: Boxed) {
-        self.enter(
-            #[inline(always)]
-            |core| core.arrivals.retire(&mut core.net, message),
-        );
-    }
-
     /// Has a message wait for its data if it `has_handler`, and otherwise for that.
     #[cold]
-    fn put_off(&self, message: Boxed, has_handler: bool) {
+    fn put_off(&self, message: &mut ActiveMessage, has_handler: bool) {
+        let message = std::mem::take(message);
         self.tell(|core| match has_handler {
             true => core.fetch_whole(message),
             false => core.arrivals.park(&mut core.net, message),
@@ -162,7 +160,7 @@ impl Guard<'_> {
     fn handle_notice(&self) {
         let handlers = &self.worker.handlers;
         match self.change(|core| Ok(core.next_event())) {
-            Ok(Some(Event::Message(message))) => self.handle_message(message),
+            Ok(Some(Event::Message(mut message))) => self.handle_message(&mut message),
             Ok(Some(Event::Gone(id))) => self.drop_error_handler(id),
             Ok(Some(Event::Failed(id))) => {
                 // An earlier handler may have ended requests of this endpoint, and those come first.

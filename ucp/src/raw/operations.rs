@@ -1,7 +1,10 @@
 //! The operations that leave through an endpoint. Each has two forms: an attempt that does all of it
 //! or nothing and is small enough to inline, and a request that joins the endpoint's queue.
 
-use super::{AmSend, Attempt, Buffer, EndpointId, Guard, Key, Outcome, Place, Started, WordAtomic};
+use super::{
+    AmSend, Attempt, Buffer, EndpointId, Guard, Key, OperationId, Outcome, Place, Started,
+    WordAtomic,
+};
 use crate::memory::atomic::AnyAtomic;
 use crate::plan::{Choice, Memory, Operation};
 use crate::proto::{rma, stream, tag};
@@ -117,7 +120,8 @@ impl Outgoing for Get<'_> {
 
     #[inline(always)]
     fn enqueue(self, core: &mut Core) -> Result<RequestId> {
-        core.initiator.get(&mut core.net, self.into, self.at)
+        let asked = rma::get::attempt(&mut core.net, self.into, self.at);
+        asked.map_or_else(|| core.initiator.get(&mut core.net, self.into, self.at), Ok)
     }
 }
 
@@ -279,6 +283,16 @@ impl Guard<'_> {
             |core| operation.attempt(core),
         );
         attempt.unwrap_or(Attempt::Declined)
+    }
+
+    /// Begins a get that can be asked for at once in a frame, or does nothing.
+    #[inline(always)]
+    pub fn attempt_get(&self, Get { at, into }: Get<'_>) -> Option<OperationId> {
+        let asked = self.enter(
+            #[inline(always)]
+            |core| rma::get::attempt(&mut core.net, into, at).inspect(|_| core.wake_sleeper()),
+        );
+        asked?.map(OperationId::Request)
     }
 
     /// The operation of an attempt whose lane has yet to write it. Its buffer is free already.

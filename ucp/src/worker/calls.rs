@@ -3,7 +3,7 @@
 use super::Core;
 use crate::memory::buffer::Buffer;
 use crate::net::Notice;
-use crate::proto::am::Boxed;
+use crate::proto::am::ActiveMessage;
 use crate::proto::cm::ListenerId;
 use crate::proto::tag::{MessageId, Taken};
 use crate::request::{Completion, EndpointId, Listener, OperationId, RequestId, Started, canceled};
@@ -17,7 +17,7 @@ pub(crate) enum Event {
     Failed(EndpointId),
     Gone(EndpointId),
     Client(ListenerId),
-    Message(Boxed),
+    Message(ActiveMessage),
 }
 
 impl Core {
@@ -111,7 +111,7 @@ impl Core {
     }
 
     /// Fetches the data of a rendezvous for a handler that takes only whole messages.
-    pub(crate) fn fetch_whole(&mut self, message: Boxed) {
+    pub(crate) fn fetch_whole(&mut self, message: ActiveMessage) {
         if let Some((id, envelope, room)) = self.arrivals.make_room(&mut self.net, message) {
             rendezvous::receive(&mut self.net, &envelope, room, 0, Listener::Message(id));
         }

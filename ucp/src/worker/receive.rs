@@ -200,9 +200,17 @@ impl Core {
 
     #[inline(always)]
     fn whole_data(&mut self, peer: PeerId, token: u64, body: View<'_>) -> bool {
+        if self.net.attempt_answer(peer, token, body).is_none() {
+            self.any_data(peer, token, body);
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn any_data(&mut self, peer: PeerId, token: u64, body: View<'_>) {
         self.target.leave();
         let result = self.data(peer, token, &mut Arrived::new(body));
-        self.judge(peer, result.map(|()| true))
+        self.judge(peer, result.map(|()| true));
     }
 
     /// The next bytes for a get, an atomic or a pull.

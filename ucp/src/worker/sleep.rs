@@ -70,7 +70,7 @@ impl Sleep {
 impl Core {
     /// After a call that may have left work: a sleeper must see to it, or arm again.
     #[inline(always)]
-    pub(super) fn wake_sleeper(&mut self) {
+    pub(crate) fn wake_sleeper(&mut self) {
         if self.sleep.armed && (self.sleep.guarded || !self.is_idle()) {
             self.sleep.interrupt();
         }

@@ -18,8 +18,6 @@ pub struct ActiveMessage {
     pub(super) peer: PeerId,
     /// Held for the message until its handler has run.
     pub(super) reply: Option<EndpointId>,
-    /// How many came before it.
-    pub(super) serial: u64,
 }
 
 impl ActiveMessage {

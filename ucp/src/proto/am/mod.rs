@@ -15,30 +15,25 @@ use crate::transfer::rendezvous::Envelope;
 use crate::wire;
 use foldhash::HashMap;
 use label::Label;
-use std::collections::VecDeque;
 use ucs::slab::{Handle, Slab};
 use ucs::{Result, View, ViewMut};
 use uct::Incoming;
 
-/// How many spare messages are kept.
-const SPARES: usize = 256;
-
-/// A message stays where it was written, since a load could not be forwarded from a copy's stores.
-pub(crate) type Boxed = Box<ActiveMessage>;
-
 /// The active messages that have come to a worker, and whose handlers have not run.
 #[derive(Default)]
 pub(crate) struct Arrivals {
-    queue: VecDeque<Boxed>,
-    /// Those whose handlers have run, to be filled again.
-    spare: Vec<Boxed>,
-    /// How many have come so far.
-    count: u64,
+    /// A ring whose length is zero or a power of two. A message is written in its slot and leaves by
+    /// an exchange of boxes, since a load could not be forwarded from the stores of a copy.
+    #[allow(clippy::vec_box)]
+    slots: Vec<Box<ActiveMessage>>,
+    /// The position of the oldest, and how many there are.
+    first: usize,
+    due: usize,
     fragments: Reassembly<(u64, Vec<u8>)>,
     /// Those whose data is being fetched.
-    fetching: Slab<Boxed>,
+    fetching: Slab<ActiveMessage>,
     /// By id, those that came before their handler, and what they all weigh.
-    parked: HashMap<u16, Vec<Boxed>>,
+    parked: HashMap<u16, Vec<ActiveMessage>>,
     parked_bytes: usize,
 }
 
@@ -50,20 +45,42 @@ impl Arrivals {
     /// How many are due.
     #[inline(always)]
     pub fn due(&self) -> usize {
-        self.queue.len()
+        self.due
     }
 
     /// Tells those that have come so far from later ones.
     #[inline(always)]
-    pub fn mark(&self) -> u64 {
-        self.count
+    pub fn mark(&self) -> usize {
+        self.first.wrapping_add(self.due)
     }
 
-    /// The oldest, if it came before `mark`.
+    /// Exchanges a [retired](retire) message for the oldest, if that came before `mark`.
     #[inline(always)]
-    pub fn next_before(&mut self, mark: u64) -> Option<Boxed> {
-        self.queue.front().filter(|first| first.serial < mark)?;
-        self.queue.pop_front()
+    pub fn next_before(&mut self, mark: usize, message: &mut Box<ActiveMessage>) -> Option<()> {
+        (self.first != mark && self.due > 0).then_some(())?;
+        let index = self.first & self.slots.len().wrapping_sub(1);
+        std::mem::swap(self.slots.get_mut(index)?, message);
+        (self.first, self.due) = (self.first.wrapping_add(1), self.due - 1);
+        Some(())
+    }
+
+    /// The free slot at `position`, which is next to those in use.
+    #[inline(always)]
+    fn slot(&mut self, position: usize) -> &mut ActiveMessage {
+        if self.due == self.slots.len() {
+            self.grow();
+        }
+        let index = position & (self.slots.len() - 1);
+        &mut self.slots[index]
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        let old = self.slots.len();
+        self.slots.resize_with((2 * old).max(16), Box::default);
+        for position in (0..old).map(|age| self.first.wrapping_add(age)) {
+            self.slots.swap(position % old, position % (2 * old));
+        }
     }
 
     /// A message that is all in one frame.
@@ -78,9 +95,9 @@ impl Arrivals {
         if body.len() > ActiveMessage::INLINE {
             return self.arrive_large(net, peer, label, body);
         }
-        let mut message = self.blank(peer, label);
-        message.inline_len = ViewMut::from(&mut message.inline[..]).copy_from(body);
-        self.push(net, message)
+        self.push(net, peer, label, |message| {
+            message.inline_len = ViewMut::from(&mut message.inline[..]).copy_from(body)
+        })
     }
 
     #[inline(never)]
@@ -91,38 +108,27 @@ impl Arrivals {
         label: u64,
         body: View<'_>,
     ) -> Result<()> {
-        let mut message = self.blank(peer, label);
-        message.heap = net.tools.pool.take(body.len())?;
-        body.append_to(&mut message.heap);
-        self.push(net, message)
+        let mut bytes = net.tools.pool.take(body.len())?;
+        body.append_to(&mut bytes);
+        self.push(net, peer, label, |message| message.heap = bytes)
     }
 
     #[inline(always)]
-    fn blank(&mut self, peer: PeerId, label: u64) -> Boxed {
-        let mut message = self.spare.pop().unwrap_or_default();
-        (message.label, message.peer, message.serial) = (Label(label), peer, self.count);
-        self.count += 1;
-        message
-    }
-
-    #[inline(always)]
-    fn push(&mut self, net: &mut Net, mut message: Boxed) -> Result<()> {
-        if !message.is_bare() && !examine(net, &mut message) {
-            return Err(wire::violation("a damaged active message"));
+    fn push(
+        &mut self,
+        net: &mut Net,
+        peer: PeerId,
+        label: u64,
+        fill: impl FnOnce(&mut ActiveMessage),
+    ) -> Result<()> {
+        let message = self.slot(self.mark());
+        (message.label, message.peer) = (Label(label), peer);
+        fill(message);
+        if !Label(label).is_bare() {
+            examine(net, message)?;
         }
-        self.queue.push_back(message);
+        self.due += 1;
         Ok(())
-    }
-
-    /// Frees what a message holds, and keeps it for another.
-    #[inline(always)]
-    pub fn retire(&mut self, net: &mut Net, mut message: Boxed) {
-        if !message.is_inline() || !message.is_bare() {
-            release(net, &mut message);
-        }
-        if self.spare.len() < SPARES {
-            self.spare.push(message);
-        }
     }
 
     /// The start of a message in fragments, unless this is a further piece of that frame.
@@ -151,9 +157,9 @@ impl Arrivals {
             .fragments
             .feed(peer, body, |(_, bytes), body| _ = append(bytes, body))?;
         whole.map_or(Ok(()), |(label, bytes)| {
-            let mut message = self.blank(peer, label);
-            message.heap = bytes;
-            self.push(net, message)
+            self.push(net, peer, label, |message| {
+                (message.heap, message.inline_len) = (bytes, 0)
+            })
         })
     }
 
@@ -167,12 +173,12 @@ impl Arrivals {
     pub fn make_room(
         &mut self,
         net: &mut Net,
-        mut message: Boxed,
+        mut message: ActiveMessage,
     ) -> Option<(Handle, Envelope, Buffer)> {
         let envelope = message.envelope()?;
         let room = net.tools.pool.take(envelope.len + message.header().len());
         let Ok(mut bytes) = room.map_err(|cause| net.peers.expel(message.peer, cause)) else {
-            self.retire(net, message);
+            retire(net, &mut message);
             return None;
         };
         bytes.resize(envelope.len, 0);
@@ -187,18 +193,18 @@ impl Arrivals {
     }
 
     /// The message whose fetching has ended, if well. One that its sender gave up was never sent.
-    pub fn fetched(&mut self, net: &mut Net, id: Handle, well: bool) -> Option<Boxed> {
-        let message = self.fetching.remove(id)?;
+    pub fn fetched(&mut self, net: &mut Net, id: Handle, well: bool) -> Option<ActiveMessage> {
+        let mut message = self.fetching.remove(id)?;
         if well {
             return Some(message);
         }
-        self.retire(net, message);
+        retire(net, &mut message);
         None
     }
 
     /// Keeps a message until its id has a handler.
     #[cold]
-    pub fn park(&mut self, net: &mut Net, message: Boxed) {
+    pub fn park(&mut self, net: &mut Net, mut message: ActiveMessage) {
         if self.parked_bytes == 0 {
             tracing::debug!(
                 "an active message waits for a handler of id {}",
@@ -210,7 +216,7 @@ impl Arrivals {
             .check_uncredited(self.parked_bytes, "active messages that have no handler")
         {
             net.peers.expel(message.peer, cause);
-            return self.retire(net, message);
+            return retire(net, &mut message);
         }
         net.budget.hold(weight(&message));
         self.parked_bytes += weight(&message);
@@ -228,27 +234,31 @@ impl Arrivals {
         {
             net.budget.free(weight(&message));
             self.parked_bytes -= weight(&message);
-            self.queue.push_front(message);
+            let position = self.first.wrapping_sub(1);
+            *self.slot(position) = message;
+            (self.first, self.due) = (position, self.due + 1);
         }
     }
 }
 
-/// Takes note of a message's envelope and reply endpoint, and says whether it makes sense.
+/// Takes note of a message's envelope and reply endpoint, if it makes sense.
 #[inline(never)]
-fn examine(net: &mut Net, message: &mut ActiveMessage) -> bool {
+fn examine(net: &mut Net, message: &mut ActiveMessage) -> Result<()> {
     let (label, envelope) = (message.label, message.envelope());
     if label.header_len() > message.bytes().len() || label.is_rendezvous() != envelope.is_some() {
-        return false;
+        retire(net, message);
+        return Err(wire::violation("a damaged active message"));
     }
     envelope.inspect(|envelope| envelope.note(net));
     if let Some(number) = label.reply() {
         message.reply = Some(net.reply_endpoint(message.peer, number));
     }
-    true
+    Ok(())
 }
 
+/// Frees what a message holds.
 #[inline(never)]
-fn release(net: &mut Net, message: &mut ActiveMessage) {
+pub(crate) fn retire(net: &mut Net, message: &mut ActiveMessage) {
     net.tools.pool.give(std::mem::take(&mut message.heap));
     if let Some(reply) = message.reply.take() {
         net.release_endpoint(reply);

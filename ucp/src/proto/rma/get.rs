@@ -28,13 +28,7 @@ impl Initiator {
         Some(())
     }
 
-    #[inline(always)]
     pub fn get(&mut self, net: &mut Net, into: Buffer, at: Place<'_>) -> Result<RequestId> {
-        attempt(net, into, at).map_or_else(|| self.enqueue_get(net, into, at), Ok)
-    }
-
-    #[inline(never)]
-    fn enqueue_get(&mut self, net: &mut Net, into: Buffer, at: Place<'_>) -> Result<RequestId> {
         let remote = self.locate_bytes(net, at, Operation::Get, &into)?;
         net.submit(at.endpoint, || Request::new(Op::Get { remote }, into), step)
     }
@@ -42,7 +36,7 @@ impl Initiator {
 
 /// Asks at once for a few bytes that come in a frame, or does nothing.
 #[inline(always)]
-fn attempt(net: &mut Net, into: Buffer, at: Place<'_>) -> Option<RequestId> {
+pub(crate) fn attempt(net: &mut Net, into: Buffer, at: Place<'_>) -> Option<RequestId> {
     let (
         Place {
             endpoint,
