@@ -1,19 +1,18 @@
 //! The side that chooses the tests, times them and reports.
 
-use crate::control::{Control, Message, dial};
+use crate::control::{self, Control, Message, dial};
 use crate::cpus;
 use crate::input::command::{Command, Mode};
 use crate::measure::meter::Figures;
-use crate::measure::rounds::Course;
+use crate::measure::rounds::Leader;
 use crate::measure::{Peer, Traffic};
-use crate::plan::{Job, Plan};
+use crate::plan::{Job, plan};
 use crate::report::{Outcome, Report};
 use crate::supervise::{Event, Events, watch};
-use std::process::Child;
-use std::sync::{Arc, Barrier};
+use std::sync::Barrier;
 use std::time::{Duration, Instant};
 use ucs::settings::format_size;
-use ucs::{Error, ErrorKind, Result, error};
+use ucs::{ErrorKind, Result, error};
 
 /// How long each size of a sweep is measured.
 const SWEEP_BUDGET: Duration = Duration::from_millis(100);
@@ -25,42 +24,39 @@ const TOUR_LIMIT: Duration = Duration::from_secs(14);
 /// Runs every test of `command`.
 pub fn run(command: &Command) -> Result<()> {
     let launched = Instant::now();
-    let Plan { jobs, skipped } = Plan::new(command)?;
-    let jobs = Arc::new(jobs);
+    let (jobs, skipped) = plan(command)?;
     let mut report = Report::new(command, &jobs)?;
     let threads = jobs.iter().map(|job| job.spec.threads).max().unwrap_or(1);
     let (mut cpus, mut child) = (command.cpus.clone().unwrap_or_default(), None);
-    let socket = match &command.mode {
-        Mode::Client(host) => Some(dial::connect(host, command)?),
+    let (events, inbox) = Events::new();
+    let start = |socket| control::start(socket, "server", events.clone());
+    let control = match &command.mode {
+        Mode::Client(host) => Some(start(dial::connect(host, command)?)?),
         Mode::Local => {
             let (ours, theirs) = cpus::split(command.cpus.as_deref(), threads);
             let (socket, server) = dial::spawn(&theirs)?;
             (cpus, child) = (ours, Some(server));
-            Some(socket)
+            Some(start(socket)?)
         }
         _ => None,
     };
-    let (events, inbox) = Events::new();
-    let left = events.clone();
-    let start = |socket| Control::start(socket, "server", move |how| left.post(Event::Left(how)));
-    let control = socket.map(start).transpose()?;
-    let bounded = command.is_tour() && command.draft.iterations.is_none();
+    let bounded = command.is_tour() && !command.draft.names('n');
     let runner = Runner {
         control: control.clone(),
         cpus,
         budget: (command.sweep.is_some() || bounded).then_some(SWEEP_BUDGET),
         tour_start: bounded.then(Instant::now),
     };
-    skipped
-        .into_iter()
-        .for_each(|why| events.post(Event::Skipped(why)));
+    for why in skipped {
+        events.post(Event::Skipped(why));
+    }
     let planned = jobs.clone();
     events.spawn(move |events| runner.run_all(&planned, events))?;
 
     let deadline = bounded.then(|| launched + TOUR_LIMIT);
     let mut outcome = watch(&inbox, deadline, |event| report.show(event));
     if let Some(control) = control {
-        control.leave(outcome.as_ref().err());
+        control[0].leave(outcome.as_ref().err());
     }
     if let Ok(false) = outcome {
         let why = error!(
@@ -69,28 +65,24 @@ pub fn run(command: &Command) -> Result<()> {
         );
         outcome = report.show(Event::Skipped(why)).map(|()| false);
     }
-    if let Some(child) = child {
-        outcome = reap(child, outcome);
+    if let Some(mut child) = child {
+        // A process that is already exiting keeps its own status.
+        if !matches!(outcome, Ok(true)) {
+            let _ = child.kill();
+        }
+        // If the server's death is what failed the run, the error says how it died.
+        if let (Err(cause), Ok(status)) = (&outcome, child.wait())
+            && cause.kind() == ErrorKind::PeerFailed
+        {
+            outcome = Err(error!(PeerFailed, "{cause} ({status})"));
+        }
     }
     let finished = report.finish(outcome.as_ref().err());
     outcome.and(finished)
 }
 
-/// Ends the server of `--local`. If its death is what failed the run, the error says how it died.
-fn reap(mut child: Child, outcome: Result<bool>) -> Result<bool> {
-    let lost = |cause: &Error| cause.kind() == ErrorKind::PeerFailed;
-    // A process that is already exiting keeps its own status.
-    if !matches!(outcome, Ok(true)) {
-        let _ = child.kill();
-    }
-    match (outcome, child.wait()) {
-        (Err(cause), Ok(status)) if lost(&cause) => Err(error!(PeerFailed, "{cause} ({status})")),
-        (outcome, _) => outcome,
-    }
-}
-
 struct Runner {
-    control: Option<Arc<Control>>,
+    control: Option<Control>,
     cpus: Vec<usize>,
     budget: Option<Duration>,
     /// When the default sweeps began, if these are they.
@@ -101,11 +93,9 @@ impl Runner {
     fn run_all(&self, jobs: &[Job], events: &Events) -> Result<()> {
         let mut place = 0;
         for sweep in jobs.chunk_by(|a, b| a.series == b.series) {
-            let mut previous = Duration::ZERO;
+            let share = TOUR_SHARE * (sweep[0].series as u32 + 1);
+            let (due, mut previous) = (self.tour_start.map(|start| start + share), Duration::ZERO);
             for (index, job) in sweep.iter().enumerate() {
-                let due = self
-                    .tour_start
-                    .map(|start| start + TOUR_SHARE * (job.series as u32 + 1));
                 let started = Instant::now();
                 // A size takes at most about twice as long as the one before.
                 if index > 0 && due.is_some_and(|due| started + previous * 2 > due) {
@@ -126,32 +116,22 @@ impl Runner {
     }
 
     fn run_one(&self, job: &Job, events: &Events) -> Result<Outcome> {
-        let spec = &job.spec;
-        if let Some(control) = &self.control {
-            control.send(0, &Message::Test(spec.given.clone()))?;
+        let (spec, control) = (&job.spec, self.control.as_ref());
+        if let Some(control) = control {
+            control[0].send(&Message::Test(spec.draft.given.clone()))?;
         }
         let start = &Barrier::new(spec.threads);
         let threads = events.each_thread(spec.threads, &self.cpus, |thread| {
-            let course = Course {
-                spec,
-                budget: self.budget,
-                start,
-                report: &|figures, total| events.post(Event::Interim(thread, figures, total)),
-            };
-            let channel = self.control.as_ref().map(|control| control.channel(thread));
-            course.lead(
-                channel.as_ref().map_or(Peer::Itself, Peer::Server),
-                events.alarm(),
-            )
+            let peer = control.map_or(Peer::Itself, |control| Peer::Server(&control[thread]));
+            let report = |figures, total| events.post(Event::Interim(thread, figures, total));
+            Leader::open(spec, peer, events.alarm())?.lead(self.budget, start, report)
         })?;
         let (figures, traffic): (Vec<_>, Vec<_>) = threads.into_iter().unzip();
+        let traffic = traffic.into_iter().reduce(Traffic::merge);
         Ok(Outcome {
             job: job.clone(),
             figures: Figures::combine(&figures),
-            traffic: traffic
-                .into_iter()
-                .reduce(Traffic::merge)
-                .unwrap_or_default(),
+            traffic: traffic.unwrap_or_default(),
         })
     }
 }

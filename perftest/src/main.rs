@@ -15,7 +15,7 @@ mod report;
 mod server;
 mod supervise;
 
-use input::command::{Command, Mode, help};
+use input::command::{Command, Mode};
 use std::process::ExitCode;
 use ucs::settings::LevelFilter;
 use ucs::{Result, Settings};
@@ -40,12 +40,8 @@ fn main() -> ExitCode {
 }
 
 fn run(command: &Command) -> Result<()> {
-    match command.mode {
-        Mode::Help => return report::print(help().trim_end()),
-        Mode::Version => {
-            return report::print(concat!("rucx_perftest ", env!("CARGO_PKG_VERSION")));
-        }
-        _ => {}
+    if let Mode::Print(text) = &command.mode {
+        return report::print(text);
     }
     let level = Settings::from_env()?.log_level;
     ucs::log::to_stderr(level.unwrap_or(LevelFilter::WARN));

@@ -30,69 +30,52 @@ impl Job {
     }
 }
 
-/// The tests that will run, and why others will not.
-pub struct Plan {
-    pub jobs: Vec<Job>,
-    pub skipped: Vec<Error>,
-}
-
-impl Plan {
-    /// Expands batch files and sweeps. What rucx or the lane lacks is skipped while a test remains.
-    pub fn new(command: &Command) -> Result<Self> {
-        let mut entries = batch::expand(&command.draft, &command.batches)?;
-        if command.is_tour() {
-            entries = vec![entries[0].clone(); TOUR.len()];
-            for (entry, test) in entries.iter_mut().zip(TOUR) {
-                entry.draft.set('t', test)?;
-            }
-        }
-        let mut plan = Self {
-            jobs: Vec::new(),
-            skipped: Vec::new(),
-        };
-        for (series, entry) in entries.iter().enumerate() {
-            match plan.add(command, series, entry) {
-                Err(cause) if cause.kind() == ErrorKind::Unsupported => {
-                    plan.skipped.push(entry.blame(cause))
-                }
-                other => other.map_err(|cause| entry.blame(cause))?,
-            }
-        }
-        match plan.skipped.first() {
-            Some(cause) if plan.jobs.is_empty() => Err(cause.clone()),
-            _ => Ok(plan),
+/// Expands batch files and sweeps into the tests that will run, and says why others will not. What
+/// rucx or the lane lacks is skipped while a test remains.
+pub fn plan(command: &Command) -> Result<(Vec<Job>, Vec<Error>)> {
+    let mut entries = batch::expand(&command.draft, &command.batches)?;
+    if command.is_tour() {
+        entries = vec![entries[0].clone(); TOUR.len()];
+        for (entry, test) in entries.iter_mut().zip(TOUR) {
+            entry.draft.set('t', test)?;
         }
     }
-
-    fn add(&mut self, command: &Command, series: usize, entry: &Entry) -> Result<()> {
-        let mut draft = entry.draft.clone();
-        let whole = draft.finish()?;
-        let sizes = match &command.sweep {
-            None => vec![None],
-            Some(_) if whole.test.operation.is_atomic() => {
-                let name = whole.test.name;
-                return Err(error!(
-                    Unsupported,
-                    "{name} has no sizes to sweep, only -s 4 and -s 8"
-                ));
-            }
-            Some(sizes) => sizes.iter().map(Some).collect(),
-        };
-        for size in sizes {
-            if let Some(size) = size {
-                draft.set('s', &size.to_string())?;
-            }
-            let spec = draft.finish()?;
-            if spec.test.layer == Layer::Lane {
-                lane::check(&spec, command.mode == Mode::Loopback)?;
-            }
-            let names = entry.names.clone();
-            self.jobs.push(Job {
-                names,
-                series,
-                spec,
-            });
+    let (mut jobs, mut skipped) = (Vec::new(), Vec::new());
+    for (series, entry) in entries.iter().enumerate() {
+        match add(&mut jobs, command, series, entry).map_err(|cause| entry.blame(cause)) {
+            Err(cause) if cause.kind() == ErrorKind::Unsupported => skipped.push(cause),
+            other => other?,
         }
+    }
+    match skipped.first() {
+        Some(cause) if jobs.is_empty() => Err(cause.clone()),
+        _ => Ok((jobs, skipped)),
+    }
+}
+
+fn add(jobs: &mut Vec<Job>, command: &Command, series: usize, entry: &Entry) -> Result<()> {
+    let mut push = |spec: Spec| {
+        if spec.test.layer == Layer::Lane {
+            lane::check(&spec, command.mode == Mode::Loopback)?;
+        }
+        let names = entry.names.clone();
+        jobs.push(Job {
+            names,
+            series,
+            spec,
+        });
         Ok(())
+    };
+    let (whole, mut draft) = (entry.draft.finish()?, entry.draft.clone());
+    match &command.sweep {
+        None => push(whole),
+        Some(_) if whole.test.operation.is_atomic() => Err(error!(
+            Unsupported,
+            "{} has no sizes to sweep, only -s 4 and -s 8", whole.test.name
+        )),
+        Some(sizes) => sizes.iter().try_for_each(|size| {
+            draft.set('s', &size.to_string())?;
+            push(draft.finish()?)
+        }),
     }
 }

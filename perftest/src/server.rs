@@ -1,48 +1,35 @@
 //! The side that waits for one client, and is the target of whatever tests it announces.
 
-use crate::control::{Control, Message, dial};
+use crate::control::{self, Message, dial};
 use crate::input::command::{Command, Mode};
-use crate::input::spec::{Draft, Spec};
+use crate::input::spec::Draft;
 use crate::measure::rounds;
 use crate::report;
-use crate::supervise::{Event, Events, watch};
+use crate::supervise::{Events, watch};
 use ucs::Result;
 
 /// Serves until the client says goodbye.
 pub fn run(command: &Command) -> Result<()> {
     let local = command.mode == Mode::LocalServer;
-    let socket = if local {
-        dial::inherit()?
-    } else {
-        dial::accept(command)?
+    let socket = match local {
+        true => dial::inherit()?,
+        false => dial::accept(command)?,
     };
     let (events, inbox) = Events::new();
-    let left = events.clone();
-    let control = Control::start(socket, "client", move |how| left.post(Event::Left(how)))?;
+    let control = control::start(socket, "client", events.clone())?;
     let (ours, cpus) = (control.clone(), command.cpus.clone().unwrap_or_default());
     events.spawn(move |events| {
-        loop {
-            let spec = next_test(&ours)?;
+        while let Message::Test(given) = ours[0].receive()? {
+            let spec = Draft { given }.finish()?;
             if !local {
                 report::print(report::banner(&spec))?;
             }
             events.each_thread(spec.threads, &cpus, |thread| {
-                rounds::follow(&spec, &ours.channel(thread), events.alarm())
+                rounds::follow(&spec, &ours[thread], events.alarm())
             })?;
         }
+        Err(ours[0].out_of_turn())
     })?;
-    let outcome = watch(&inbox, None, |_| Ok(()));
-    outcome
-        .map(drop)
-        .inspect_err(|cause| control.leave(Some(cause)))
-}
-
-fn next_test(control: &Control) -> Result<Spec> {
-    let channel = control.channel(0);
-    let Message::Test(options) = channel.receive()? else {
-        return Err(channel.out_of_turn());
-    };
-    let mut draft = Draft::default();
-    draft.extend(&options)?;
-    draft.finish()
+    let outcome = watch(&inbox, None, |_| Ok(())).map(drop);
+    outcome.inspect_err(|cause| control[0].leave(Some(cause)))
 }

@@ -6,8 +6,10 @@ use crate::measure::meter::Figures;
 use crate::report::Outcome;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, Sender};
+use std::thread::Builder;
 use std::time::{Duration, Instant};
-use ucs::{Error, ErrorKind, Result, error};
+use ucs::ErrorKind::{PeerFailed, StaleKey, Unreachable};
+use ucs::{Error, Result, error};
 
 /// How long a side that lost its peer waits to hear the peer's own account.
 const LAST_WORDS: Duration = Duration::from_secs(2);
@@ -50,10 +52,7 @@ impl Events {
     pub fn spawn(&self, work: impl FnOnce(&Self) -> Result<()> + Send + 'static) -> Result<()> {
         let events = self.clone();
         let run = move || events.post(Event::Ended(guarded(|| work(&events))));
-        std::thread::Builder::new()
-            .spawn(run)
-            .map(drop)
-            .map_err(no_thread)
+        Builder::new().spawn(run).map(drop).map_err(no_thread)
     }
 
     /// Runs `work` on `count` threads, each pinned to its turn of `cpus`. A failure is posted at
@@ -70,13 +69,11 @@ impl Events {
             guarded(pinned).inspect_err(post_failure)
         };
         std::thread::scope(|scope| {
-            let start = |index| std::thread::Builder::new().spawn_scoped(scope, move || run(index));
+            let start = |index| Builder::new().spawn_scoped(scope, move || run(index));
             let threads: Result<Vec<_>, _> = (0..count).map(start).collect();
             let threads = threads.map_err(no_thread).inspect_err(post_failure)?;
-            let join = |thread: std::thread::ScopedJoinHandle<'_, _>| {
-                thread.join().unwrap_or_else(panicked)
-            };
-            threads.into_iter().map(join).collect()
+            let ends = threads.into_iter().map(|thread| thread.join());
+            ends.map(|end| end.unwrap_or_else(panicked)).collect()
         })
     }
 }
@@ -100,27 +97,20 @@ pub fn watch(
     deadline: Option<Instant>,
     mut handle: impl FnMut(Event) -> Result<()>,
 ) -> Result<bool> {
-    let next = |until: Option<Instant>| match until {
-        Some(until) => events
-            .recv_timeout(until.saturating_duration_since(Instant::now()))
-            .ok(),
-        None => events.recv().ok(),
+    let next = |until: Option<Instant>| {
+        let left = until.map(|until| until.saturating_duration_since(Instant::now()));
+        events.recv_timeout(left.unwrap_or(Duration::MAX)).ok()
     };
     while let Some(event) = next(deadline) {
         match event {
-            Event::Ended(Err(cause))
-                if matches!(
-                    cause.kind(),
-                    ErrorKind::PeerFailed | ErrorKind::Unreachable | ErrorKind::StaleKey
-                ) =>
-            {
+            Event::Ended(Err(why)) if matches!(why.kind(), PeerFailed | Unreachable | StaleKey) => {
                 let until = Some(Instant::now() + LAST_WORDS);
-                let mut rest = std::iter::from_fn(|| next(until));
-                let left = rest.find_map(|event| match event {
-                    Event::Left(how) => Some(how),
-                    _ => None,
-                });
-                return left.unwrap_or(Err(cause)).map(|()| true);
+                while let Some(event) = next(until) {
+                    if let Event::Left(how) = event {
+                        return how.map(|()| true);
+                    }
+                }
+                return Err(why);
             }
             Event::Ended(how) | Event::Left(how) => return how.map(|()| true),
             other => handle(other)?,

@@ -3,10 +3,9 @@
 
 use lexopt::Arg::{Long, Short};
 use lexopt::ValueExt;
-use std::io::Write;
-use std::process::ExitCode;
+use std::{fmt::Display, io::Write, iter::zip, process::ExitCode};
 use ucp::{Context, LanePlan, Memory, Operation, Settings, Worker};
-use ucs::settings::LevelFilter;
+use ucs::settings::{LevelFilter, format_size};
 use uct::{Caps, Features, Limits, Probe};
 
 const HELP: &str = "\
@@ -54,7 +53,7 @@ fn options() -> Result<Options, lexopt::Error> {
             // `ucx_info` needs these to show every setting with its meaning.
             Short('f' | 'a') => {}
             Short('t') => options.lane = Some(parser.value()?.string()?),
-            Short('F') => options.word = parser.value()?.string()?.to_uppercase(),
+            Short('F') => options.word = parser.value()?.string()?.to_lowercase(),
             other => return Err(other.unexpected()),
         }
     }
@@ -92,27 +91,27 @@ fn describe(options: &Options) -> Result<String, Failure> {
         // With no lane left there is no worker, and each lane's own reason matters most.
         let worker = Context::new().and_then(|context| context.worker());
         for probe in chosen_lanes(&settings, options.lane.as_deref())? {
-            blocks.push(match plan(&probe, &worker) {
-                Ok(plan) => lane(&probe, plan, wants('d'), wants('p')),
-                Err(why) => format!("lane {}: unavailable: {why}", probe.name),
-            });
+            let mut block = format!("lane {}", probe.name);
+            match plan(&probe, &worker) {
+                Ok(plan) => {
+                    block.extend(wants('d').then(|| devices(&probe, plan.caps())));
+                    block.extend(wants('p').then(|| protocols(plan)));
+                }
+                Err(why) => block += &format!(": unavailable: {why}"),
+            }
+            blocks.push(block);
         }
     }
     if wants('c') {
         let mut entries = settings.entries();
-        entries.retain(|entry| entry.name.contains(&options.word));
+        entries.retain(|entry| entry.name.contains(&options.word.to_uppercase()));
         if entries.is_empty() {
-            return Err(format!(
-                "-F: no setting's name contains {:?}",
-                options.word.to_lowercase()
-            )
-            .into());
+            return Err(format!("-F: no setting's name contains {:?}", options.word).into());
         }
-        blocks.extend(
-            entries
-                .iter()
-                .map(|entry| format!("{}{}={}", comment(&entry.meaning), entry.name, entry.value)),
-        );
+        for entry in entries {
+            let meaning = comment(&entry.meaning);
+            blocks.push(format!("{meaning}\n{}={}", entry.name, entry.value));
+        }
     }
     Ok(blocks.join("\n\n"))
 }
@@ -125,11 +124,7 @@ fn chosen_lanes(settings: &Settings, name: Option<&str>) -> Result<Vec<Probe>, F
         only.set("TLS", name)?;
         let all: Vec<_> = probes.iter().map(|probe| probe.name).collect();
         let named = uct::probe(&only);
-        probes.retain(|probe| {
-            named
-                .iter()
-                .any(|other| other.wanted && other.name == probe.name)
-        });
+        probes.retain(|probe| named.iter().any(|it| it.wanted && it.name == probe.name));
         if probes.is_empty() {
             return Err(format!("-t {name}: the lanes are {}", all.join(", ")).into());
         }
@@ -140,107 +135,60 @@ fn chosen_lanes(settings: &Settings, name: Option<&str>) -> Result<Vec<Probe>, F
 fn plan<'a>(probe: &Probe, worker: &'a ucp::Result<Worker>) -> Result<&'a LanePlan, String> {
     probe.driver.as_ref().map_err(ToString::to_string)?;
     let worker = worker.as_ref().map_err(ToString::to_string)?;
-    worker
-        .lanes()
-        .iter()
-        .find(|plan| plan.name() == probe.name)
-        .ok_or_else(|| {
-            let missing = worker
-                .missing_lanes()
-                .iter()
-                .find(|missing| missing.0 == probe.name);
-            missing.map_or("a worker does not open it".into(), |missing| {
-                missing.1.to_string()
-            })
-        })
+    let missing = worker.missing_lanes().iter().find(|it| it.0 == probe.name);
+    let why = missing.map_or("a worker does not open it".into(), |it| it.1.to_string());
+    let plan = worker.lanes().iter().find(|plan| plan.name() == probe.name);
+    plan.ok_or(why)
 }
 
-fn lane(probe: &Probe, plan: &LanePlan, with_devices: bool, with_protocols: bool) -> String {
-    let mut rows = Vec::new();
-    if with_devices {
-        for device in probe.driver.iter().flat_map(|driver| driver.devices()) {
-            let facts = device
-                .facts
-                .iter()
-                .map(|(name, value)| format!("{name} {value}"));
-            rows.push((
-                format!("device {}", device.name),
-                facts.collect::<Vec<_>>().join("; "),
-            ));
-        }
-        rows.extend(limits(plan.caps()).map(|(name, text)| (name.into(), text)));
-    }
-    if with_protocols {
-        rows.extend(protocols(plan));
-    }
-    let line =
-        |(name, text): &(String, String)| format!("\n  {name:29} {text}").trim_end().to_string();
-    format!(
-        "lane {}{}",
-        probe.name,
-        rows.iter().map(line).collect::<String>()
-    )
+/// One line of a lane's block, with the break before it.
+fn row(name: impl Display, text: impl Display) -> String {
+    format!("\n  {:29} {text}", name.to_string())
+        .trim_end()
+        .into()
 }
 
-fn limits(caps: &Caps) -> [(&'static str, String); 5] {
-    let maps = caps.features.contains(Features::SHARED_MEMORY);
-    let absent = if maps {
-        "none; library memory is mapped"
-    } else {
-        "none; carried by messages"
-    };
-    let listed = |items: Vec<String>| {
-        if items.is_empty() {
-            absent.into()
-        } else {
-            items.join(", ")
-        }
+/// A row for each device, and then the lane's limits.
+fn devices(probe: &Probe, caps: &Caps) -> String {
+    let mut rows = String::new();
+    for device in probe.driver.iter().flat_map(|driver| driver.devices()) {
+        let facts = device.facts.iter();
+        let facts: Vec<_> = facts.map(|(name, fact)| format!("{name} {fact}")).collect();
+        rows += &row(format!("device {}", device.name), facts.join("; "));
+    }
+    let listed = |items: Vec<String>| match caps.features.contains(Features::SHARED_MEMORY) {
+        _ if !items.is_empty() => items.join(", "),
+        true => "none; library memory is mapped".into(),
+        false => "none; carried by messages".into(),
     };
     let forms = |limits: Limits| {
-        let all = [
-            ("short", limits.short),
-            ("bcopy", limits.bcopy),
-            ("zcopy", limits.zcopy),
-        ];
-        let present = all.into_iter().filter(|form| form.1 > 0);
-        listed(
-            present
-                .map(|(form, limit)| format!("{form} up to {}", ucs::settings::format_size(limit)))
-                .collect(),
-        )
+        let limits = [limits.short, limits.bcopy, limits.zcopy];
+        let present = zip(["short", "bcopy", "zcopy"], limits).filter(|form| form.1 > 0);
+        let offer = |(form, limit)| format!("{form} up to {}", format_size(limit));
+        listed(present.map(offer).collect())
     };
-    let plain = caps
-        .features
-        .contains(Features::ATOMICS)
-        .then(|| "64-bit add and compare-and-swap".into());
-    let masked = [8, 16, 32]
-        .into_iter()
-        .filter(|width| caps.masked_widths & width != 0);
-    [
-        ("typical latency", format!("{} ns", caps.latency_ns)),
-        ("largest frame", forms(caps.send)),
-        ("largest put by the device", forms(caps.put)),
-        ("largest get by the device", forms(caps.get)),
-        (
-            "atomics by the device",
-            listed(
-                plain
-                    .into_iter()
-                    .chain(masked.map(|width| format!("masked on {width} bytes")))
-                    .collect(),
-            ),
-        ),
-    ]
+    let mut atomics = Vec::new();
+    if caps.features.contains(Features::ATOMICS) {
+        atomics.push("64-bit add and compare-and-swap".into());
+    }
+    let widths = [8, 16, 32]
+        .iter()
+        .filter(|&it| caps.masked_widths & it != 0);
+    atomics.extend(widths.map(|width| format!("masked on {width} bytes")));
+    rows += &row("typical latency", format!("{} ns", caps.latency_ns));
+    rows += &row("largest frame", forms(caps.send));
+    rows += &row("largest put by the device", forms(caps.put));
+    rows += &row("largest get by the device", forms(caps.get));
+    rows + &row("atomics by the device", listed(atomics))
 }
 
 /// A row for each operation, or two where the kind of the peer's memory matters.
-fn protocols(plan: &LanePlan) -> Vec<(String, String)> {
-    let mut rows = Vec::new();
+fn protocols(plan: &LanePlan) -> String {
+    let mut rows = String::new();
     for &operation in Operation::ALL {
         let [library, user] = [Memory::Library, Memory::User].map(|memory| {
             let ranges = plan.ranges(operation, memory).into_iter();
-            let used =
-                ranges.filter(|range| operation != Operation::Atomic || *range.0.start() <= 8);
+            let used = ranges.filter(|it| operation != Operation::Atomic || *it.0.start() <= 8);
             let starts = used.map(|(sizes, protocol)| match sizes.start() {
                 0 => protocol.to_string(),
                 start => format!("{protocol} from {start}"),
@@ -248,10 +196,10 @@ fn protocols(plan: &LanePlan) -> Vec<(String, String)> {
             starts.collect::<Vec<_>>().join(", ")
         });
         if library == user {
-            rows.push((operation.to_string(), library));
+            rows += &row(operation, library);
         } else {
-            rows.push((format!("{operation}, library memory"), library));
-            rows.push((format!("{operation}, user memory"), user));
+            rows += &row(format!("{operation}, library memory"), library);
+            rows += &row(format!("{operation}, user memory"), user);
         }
     }
     rows
@@ -267,5 +215,5 @@ fn comment(text: &str) -> String {
         }
         line = format!("{line} {word}");
     }
-    lines + &line + "\n"
+    lines + &line
 }

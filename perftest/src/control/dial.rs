@@ -70,12 +70,10 @@ pub fn connect(host: &str, command: &Command) -> Result<Socket> {
 pub fn spawn(cpus: &[usize]) -> Result<(Socket, Child)> {
     let failed = |cause| Error::os("start the server", cause);
     let (ours, theirs) = UnixStream::pair().map_err(failed)?;
+    let cpus: Vec<_> = cpus.iter().map(usize::to_string).collect();
     let child = std::process::Command::new(std::env::current_exe().map_err(failed)?)
         .arg(format!("--{LOCAL_SERVER}"))
-        .args((!cpus.is_empty()).then(|| {
-            let cpus: Vec<_> = cpus.iter().map(usize::to_string).collect();
-            format!("-c{}", cpus.join(","))
-        }))
+        .args((!cpus.is_empty()).then(|| format!("-c{}", cpus.join(","))))
         .stdin(OwnedFd::from(theirs))
         .spawn()
         .map_err(failed)?;

@@ -32,16 +32,14 @@ pub enum Message {
 
 /// Checks the other side's greeting.
 pub fn check_greeting(theirs: [u8; 16]) -> Result<()> {
-    let version = |greeting: [u8; 16]| u16::from_le_bytes([greeting[14], greeting[15]]);
+    let [version, ours] = [theirs, GREETING].map(|it| u16::from_le_bytes([it[14], it[15]]));
     if theirs[..NAME_LEN] != GREETING[..NAME_LEN] {
         return Err(error!(Malformed, "it is not rucx_perftest"));
     }
-    if theirs != GREETING {
+    if version != ours {
         return Err(error!(
             Malformed,
-            "it speaks version {} of the control protocol, and this side {}; run one release on both",
-            version(theirs),
-            version(GREETING)
+            "it speaks version {version} of the control protocol, and this side {ours}; run one release on both"
         ));
     }
     Ok(())

@@ -8,78 +8,46 @@ mod message;
 pub use message::Message;
 
 use crate::input::spec::MAX_THREADS;
-use parking_lot::{Mutex, MutexGuard};
+use crate::supervise::{Event, Events};
+use parking_lot::Mutex;
 use socket2::Socket;
 use std::io::{ErrorKind, Write};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
-use ucs::{Error, Result, error};
+use ucs::{Error, Result, error, event::failed};
 
 /// The sides take turns, so only a broken one gets this far ahead.
 const BACKLOG: usize = 8;
 
-/// One side's end of the connection.
-pub struct Control {
-    writer: Mutex<Socket>,
-    inboxes: Vec<Mutex<Receiver<Message>>>,
-    /// `client` or `server`.
-    other: &'static str,
-}
+/// One side's end of the connection: a channel for each thread. Tests are announced on the first.
+pub type Control = Arc<[Channel]>;
 
-impl Control {
-    /// Takes over `socket`. `ended` hears once how the `other` side left: with a goodbye, or why not.
-    pub fn start(
-        socket: Socket,
-        other: &'static str,
-        ended: impl FnOnce(Result<()>) + Send + 'static,
-    ) -> Result<Arc<Self>> {
-        let failed = |cause| Error::os("watch the control connection", cause);
-        let reader = socket.try_clone().map_err(failed)?;
-        let (posts, inboxes): (Vec<_>, Vec<_>) =
-            (0..MAX_THREADS).map(|_| sync_channel(BACKLOG)).unzip();
-        std::thread::Builder::new()
-            .spawn(move || ended(deliver(reader, other, &posts)))
-            .map_err(failed)?;
-        Ok(Arc::new(Self {
-            writer: Mutex::new(socket),
-            inboxes: inboxes.into_iter().map(Mutex::new).collect(),
-            other,
-        }))
-    }
-
-    /// Sends `message` to the other side's `thread`.
-    pub fn send(&self, thread: usize, message: &Message) -> Result<()> {
-        let sent = self.writer.lock().write_all(&message.encode(thread)?);
-        sent.map_err(|_| self.gone())
-    }
-
-    /// Tells the other side, if it is still there, that this one stops, and for what `cause` if any.
-    pub fn leave(&self, cause: Option<&Error>) {
-        let _ = self.send(0, &cause.map_or(Message::Bye, Message::failed));
-    }
-
-    /// The conversation of one pair of threads. Tests are announced on the first.
-    pub fn channel(&self, thread: usize) -> Channel<'_> {
+/// Takes over `socket`. `events` hears once how the `other` side left: with a goodbye, or why not.
+pub fn start(socket: Socket, other: &'static str, events: Events) -> Result<Control> {
+    let failed = failed("watch the control connection");
+    let (reader, mut posts) = (socket.try_clone().map_err(&failed)?, Vec::new());
+    let writer = Arc::new(Mutex::new(socket));
+    let channel = |thread| {
+        let (post, inbox) = sync_channel(BACKLOG);
+        posts.push(post);
         Channel {
-            control: self,
+            writer: writer.clone(),
             thread,
-            inbox: self.inboxes[thread].lock(),
+            inbox: Mutex::new(inbox),
+            other,
         }
-    }
-
-    fn gone(&self) -> Error {
-        error!(PeerFailed, "the {} went away", self.other)
-    }
+    };
+    let control = (0..MAX_THREADS).map(channel).collect();
+    let watch = move || events.post(Event::Left(deliver(reader, other, &posts)));
+    std::thread::Builder::new().spawn(watch).map_err(failed)?;
+    Ok(control)
 }
 
 fn deliver(mut socket: Socket, other: &str, posts: &[SyncSender<Message>]) -> Result<()> {
     loop {
         let (thread, message) = Message::read(&mut socket).map_err(|cause| match cause.kind() {
             ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset => {
-                error!(
-                    PeerFailed,
-                    "the {other} went away before the tests had ended"
-                )
+                error!(PeerFailed, "{} before the tests had ended", gone(other))
             }
             _ => error!(PeerFailed, "lost the connection to the {other}: {cause}"),
         })?;
@@ -88,42 +56,59 @@ fn deliver(mut socket: Socket, other: &str, posts: &[SyncSender<Message>]) -> Re
             Message::Failed(why) => return Err(error!(Io, "the {other} failed: {why}")),
             message => {
                 let post = posts.get(thread).and_then(|p| p.try_send(message).ok());
-                post.ok_or_else(|| error!(Malformed, "the {other} spoke out of turn"))?;
+                post.ok_or_else(|| out_of_turn(other))?;
             }
         }
     }
 }
 
-/// The conversation between one thread and its counterpart.
-pub struct Channel<'a> {
-    control: &'a Control,
-    thread: usize,
-    inbox: MutexGuard<'a, Receiver<Message>>,
+fn gone(other: &str) -> Error {
+    error!(PeerFailed, "the {other} went away")
 }
 
-impl Channel<'_> {
+fn out_of_turn(other: &str) -> Error {
+    error!(Malformed, "the {other} spoke out of turn")
+}
+
+/// The conversation between one thread and its counterpart.
+pub struct Channel {
+    writer: Arc<Mutex<Socket>>,
+    thread: usize,
+    inbox: Mutex<Receiver<Message>>,
+    /// `client` or `server`.
+    other: &'static str,
+}
+
+impl Channel {
     pub fn send(&self, message: &Message) -> Result<()> {
-        self.control.send(self.thread, message)
+        let sent = self.writer.lock().write_all(&message.encode(self.thread)?);
+        sent.map_err(|_| gone(self.other))
+    }
+
+    /// Tells the other side, if it is still there, that this one stops, and for what `cause` if any.
+    pub fn leave(&self, cause: Option<&Error>) {
+        let _ = self.send(&cause.map_or(Message::Bye, Message::failed));
     }
 
     /// Sleeps until the next message.
     pub fn receive(&self) -> Result<Message> {
-        self.inbox.recv().map_err(|_| self.control.gone())
+        self.inbox.lock().recv().map_err(|_| gone(self.other))
     }
 
     /// Calls `work` until the next message has come.
     pub fn receive_while(&self, mut work: impl FnMut() -> Result<()>) -> Result<Message> {
+        let inbox = self.inbox.lock();
         loop {
-            match self.inbox.try_recv() {
+            match inbox.try_recv() {
                 Ok(message) => return Ok(message),
                 Err(TryRecvError::Empty) => work()?,
-                Err(TryRecvError::Disconnected) => return Err(self.control.gone()),
+                Err(TryRecvError::Disconnected) => return Err(gone(self.other)),
             }
         }
     }
 
     /// The error for a message that does not belong at this point.
     pub fn out_of_turn(&self) -> Error {
-        error!(Malformed, "the {} spoke out of turn", self.control.other)
+        out_of_turn(self.other)
     }
 }

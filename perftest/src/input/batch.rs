@@ -1,18 +1,18 @@
 //! Batch files: each line is a name and the options of a test. Several files multiply, the first
 //! changing slowest. Line ends, byte-order marks and the kind of white space make no difference.
 
-use super::misuse;
 use super::spec::{Draft, VERIFY};
+use super::{misuse, refuse};
 use lexopt::Arg::{Long, Short, Value};
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use ucs::{Error, Result, error};
+use ucs::{Error, Result};
 
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_TESTS: usize = 100_000;
 
 /// One combination of lines.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Entry {
     /// The name on its line of each file.
     pub names: Vec<String>,
@@ -34,16 +34,12 @@ impl Entry {
 
 /// Every combination of one line from each file, on top of `base`. With no file, `base` alone.
 pub fn expand(base: &Draft, files: &[PathBuf]) -> Result<Vec<Entry>> {
-    let mut entries = vec![Entry {
-        names: Vec::new(),
-        places: Vec::new(),
-        draft: base.clone(),
-    }];
+    let mut entries = vec![Entry::default()];
+    entries[0].draft = base.clone();
     for file in files {
         let lines = lines(file)?;
         if entries.len() * lines.len() > MAX_TESTS {
-            return Err(error!(
-                InvalidInput,
+            return refuse(format!(
                 "the batch files multiply to more than {MAX_TESTS} tests"
             ));
         }
@@ -53,7 +49,9 @@ pub fn expand(base: &Draft, files: &[PathBuf]) -> Result<Vec<Entry>> {
                 let mut entry = entry.clone();
                 entry.names.extend_from_slice(&line.names);
                 entry.places.extend_from_slice(&line.places);
-                entry.draft.extend(&line.draft.given)?;
+                for (letter, text) in &line.draft.given {
+                    entry.draft.set(*letter, text)?;
+                }
                 product.push(entry);
             }
         }
@@ -69,10 +67,7 @@ fn lines(file: &Path) -> Result<Vec<Entry>> {
         .and_then(|opened| opened.take(MAX_BYTES + 1).read_to_end(&mut bytes))
         .map_err(|cause| Error::os(format_args!("read the batch file {shown}"), cause))?;
     if bytes.len() as u64 > MAX_BYTES {
-        return Err(error!(
-            InvalidInput,
-            "{shown}: a batch file is at most 1 MiB"
-        ));
+        return refuse(format!("{shown}: a batch file is at most 1 MiB"));
     }
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     let mut entries = Vec::new();
@@ -93,8 +88,7 @@ fn lines(file: &Path) -> Result<Vec<Entry>> {
         entries.push(entry);
     }
     if entries.is_empty() {
-        return Err(error!(
-            InvalidInput,
+        return refuse(format!(
             "{shown} has no tests; a line looks like: small -t tag_lat -s 8"
         ));
     }
@@ -105,12 +99,11 @@ fn lines(file: &Path) -> Result<Vec<Entry>> {
 fn options(words: &[&str]) -> Result<Draft> {
     if words.concat().contains(['\0', char::REPLACEMENT_CHARACTER]) {
         let remedy = "save the file as UTF-8, or as UTF-16 with a byte-order mark";
-        return Err(error!(InvalidInput, "its encoding is unknown; {remedy}"));
+        return refuse(format!("its encoding is unknown; {remedy}"));
     }
     let name = words[0];
     if name.starts_with('-') || name.contains(char::is_control) {
-        return Err(error!(
-            InvalidInput,
+        return refuse(format!(
             "a line starts with a name for the test, not {name:?}"
         ));
     }
@@ -120,19 +113,13 @@ fn options(words: &[&str]) -> Result<Draft> {
         match word {
             Short(letter) if Draft::has(letter) => draft.read(letter, &mut parser)?,
             Long("verify") => draft.set(VERIFY, "")?,
-            Value(stray) => {
-                return Err(error!(
-                    InvalidInput,
-                    "{stray:?} is no option; a line is a name of one word, then options"
-                ));
-            }
-            other => {
-                return Err(error!(
-                    InvalidInput,
-                    "{}; a line takes only the options of a test, which -h lists",
-                    other.unexpected()
-                ));
-            }
+            Value(stray) => refuse(format!(
+                "{stray:?} is no option; a line is a name of one word, then options"
+            ))?,
+            other => refuse(format!(
+                "{}; a line takes only the options of a test, which -h lists",
+                other.unexpected()
+            ))?,
         }
     }
     Ok(draft)

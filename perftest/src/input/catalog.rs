@@ -1,17 +1,19 @@
 //! The tests, under `ucx_perftest`'s names.
 
 /// The API that a test calls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Layer {
     /// One lane of `uct`.
     Lane,
     /// `ucp`.
+    #[default]
     Protocol,
 }
 
 /// What one iteration sends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Operation {
+    #[default]
     Put,
     Get,
     Add,
@@ -27,22 +29,15 @@ pub enum Operation {
 impl Operation {
     /// Whether it acts on one word of 4 or 8 bytes.
     pub fn is_atomic(self) -> bool {
-        matches!(
-            self,
-            Self::Add | Self::FetchAdd | Self::Swap | Self::CompareSwap
-        )
-    }
-
-    /// Whether the target posts nothing for it.
-    pub fn is_one_sided(self) -> bool {
-        self.is_atomic() || matches!(self, Self::Put | Self::Get)
+        [Self::Add, Self::FetchAdd, Self::Swap, Self::CompareSwap].contains(&self)
     }
 }
 
 /// How iterations follow each other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Pattern {
     /// The target answers each with the same. Half a round trip is reported.
+    #[default]
     PingPong,
     /// Each completes before the next starts, unless `-O` says otherwise.
     Serial,
@@ -51,7 +46,7 @@ pub enum Pattern {
 }
 
 /// One value of `-t`.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Test {
     pub name: &'static str,
     pub layer: Layer,

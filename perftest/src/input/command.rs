@@ -2,7 +2,7 @@
 
 use super::catalog::{Layer, TESTS};
 use super::spec::{Draft, VERIFY};
-use super::{misuse, number, size, value};
+use super::{expected, misuse, number, refuse, size, value};
 use lexopt::Arg::{Long, Short, Value};
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -10,6 +10,7 @@ use ucs::{Result, error};
 
 /// Makes a process the server half of `--local`, with its client on standard input.
 pub const LOCAL_SERVER: &str = "local-server";
+const VERSION: &str = concat!("rucx_perftest ", env!("CARGO_PKG_VERSION"));
 const FULL_SWEEP: &str = "8:64M";
 
 /// Which part this process plays.
@@ -21,8 +22,8 @@ pub enum Mode {
     Local,
     LocalServer,
     Loopback,
-    Help,
-    Version,
+    /// It only prints this text.
+    Print(String),
 }
 
 /// What goes to standard output.
@@ -64,8 +65,8 @@ impl Command {
         let parser = &mut lexopt::Parser::from_env();
         while let Some(word) = parser.next().map_err(misuse)? {
             match word {
-                Short('h') | Long("help") => return Ok(command.only(Mode::Help)),
-                Long("version") => return Ok(command.only(Mode::Version)),
+                Short('h') | Long("help") => return Ok(command.only(help().trim_end())),
+                Long("version") => return Ok(command.only(VERSION)),
                 Short(letter) if Draft::has(letter) => command.draft.read(letter, parser)?,
                 Long("verify") => command.draft.set(VERIFY, "")?,
                 Value(host) => command.play(Mode::Client(host.to_string_lossy().into()))?,
@@ -78,7 +79,7 @@ impl Command {
                     command.sweep = Some(sweep(&range.to_string_lossy())?);
                 }
                 Short('c') => command.cpus = Some(cpus(&value(parser)?)?),
-                Short('p') => command.port = number("-p", &value(parser)?, 0..=65_535)? as u16,
+                Short('p') => command.port = number("-p", &value(parser)?, 0..=u16::MAX)?,
                 Short('6') => command.ipv6 = true,
                 Long("bind") => command.bind = Some(address(&value(parser)?)?),
                 Short('v') => command.print(Format::Csv)?,
@@ -100,7 +101,8 @@ impl Command {
         command.settle()
     }
 
-    fn only(self, mode: Mode) -> Self {
+    fn only(self, text: &str) -> Self {
+        let mode = Mode::Print(text.into());
         Self { mode, ..self }
     }
 
@@ -108,44 +110,35 @@ impl Command {
         match (&self.mode, &mode) {
             (old, new) if *old == Mode::Server || old == new => self.mode = mode,
             (_, Mode::Client(word)) | (Mode::Client(word), _) => {
-                return Err(error!(
-                    InvalidInput,
+                return refuse(format!(
                     "{word:?} reads as the server's host; give one host, or --local, or -l"
                 ));
             }
-            _ => return Err(error!(InvalidInput, "give either --local or -l")),
+            _ => return refuse("give either --local or -l"),
         }
         Ok(())
     }
 
     fn print(&mut self, format: Format) -> Result<()> {
         if self.format != Format::Table && self.format != format {
-            return Err(error!(InvalidInput, "give either -v or --json"));
+            return refuse("give either -v or --json");
         }
         self.format = format;
         Ok(())
     }
 
     fn settle(mut self) -> Result<Self> {
-        if self.mode == Mode::Server && self.plot.is_some() {
-            return Err(error!(
-                InvalidInput,
-                "only a client has results to plot; add --local, or the server's host"
-            ));
+        let (sized, plots) = (self.draft.names('s'), self.plot.is_some());
+        if self.mode == Mode::Server && plots {
+            return refuse("only a client has results to plot; add --local, or the server's host");
         }
-        if self.sweep.is_none() && self.plot.is_some() && self.draft.names_size() {
-            return Err(error!(
-                InvalidInput,
-                "--plot draws a sweep; replace -s with --sweep=FROM:TO"
-            ));
+        if sized && self.sweep.is_some() {
+            return refuse("--sweep chooses the sizes; replace -s with --sweep=FROM:TO");
         }
-        if self.sweep.is_some() && self.draft.names_size() {
-            return Err(error!(
-                InvalidInput,
-                "--sweep chooses the sizes; replace -s with --sweep=FROM:TO"
-            ));
+        if sized && plots {
+            return refuse("--plot draws a sweep; replace -s with --sweep=FROM:TO");
         }
-        let implied = self.plot.is_some() || self.is_tour() && !self.draft.names_size();
+        let implied = plots || self.is_tour() && !sized;
         if implied && self.sweep.is_none() {
             self.sweep = Some(sweep(FULL_SWEEP)?);
         }
@@ -154,13 +147,13 @@ impl Command {
 
     /// Whether no test is named where put and get are then meant.
     pub fn is_tour(&self) -> bool {
-        let unnamed = !self.draft.names_test() && self.batches.is_empty();
+        let unnamed = !self.draft.names('t') && self.batches.is_empty();
         unnamed && (self.mode == Mode::Local || self.sweep.is_some() || self.plot.is_some())
     }
 }
 
 /// The text of `-h`.
-pub fn help() -> String {
+fn help() -> String {
     let mut tests = String::new();
     for test in TESTS {
         let layer = match test.layer {
@@ -185,18 +178,18 @@ fn sweep(text: &str) -> Result<Vec<usize>> {
 
 fn cpus(text: &str) -> Result<Vec<usize>> {
     let mut cpus = Vec::new();
-    let last = crate::cpus::LIMIT as u64 - 1;
+    let last = crate::cpus::LIMIT - 1;
     for item in text.split(',').filter(|_| text != "off") {
         let (from, to) = item.split_once('-').unwrap_or((item, item));
         let from = number("-c", from, 0..=last)?;
-        cpus.extend(from as usize..=number("-c", to, from..=last)? as usize);
+        cpus.extend(from..=number("-c", to, from..=last)?);
     }
     Ok(cpus)
 }
 
 fn address(text: &str) -> Result<IpAddr> {
     let parsed = text.trim_matches(['[', ']']).parse();
-    parsed.map_err(|_| error!(InvalidInput, "--bind {text:?}: expected an IP address"))
+    parsed.or_else(|_| expected("--bind", text, "an IP address"))
 }
 
 #[cfg(test)]
@@ -207,11 +200,9 @@ mod tests {
     fn a_sweep_doubles_and_ends_on_its_last_size() {
         assert_eq!(sweep("3:20").unwrap(), [3, 6, 12, 20]);
         assert_eq!(sweep(FULL_SWEEP).unwrap().len(), 24);
-        assert!(
-            ["0:8", "9:8", "8", "8:inf"]
-                .iter()
-                .all(|t| sweep(t).is_err())
-        );
+        for bad in ["0:8", "9:8", "8", "8:inf"] {
+            assert!(sweep(bad).is_err(), "{bad}");
+        }
     }
 
     #[test]

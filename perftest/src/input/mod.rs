@@ -5,19 +5,30 @@ pub mod catalog;
 pub mod command;
 pub mod spec;
 
-use std::ops::RangeInclusive;
+use std::{fmt::Display, ops::RangeInclusive, str::FromStr};
 use ucs::{Result, error};
 
+/// Turns the user's input down.
+fn refuse<T>(why: impl Display) -> Result<T> {
+    Err(error!(InvalidInput, "{why}"))
+}
+
+/// Turns down `text` as the value of the option `name`.
+fn expected<T>(name: &str, text: &str, what: impl Display) -> Result<T> {
+    refuse(format!("{name} {text:?}: expected {what}"))
+}
+
 /// The whole number `text`, which the option `name` wants within `range`.
-fn number(name: &str, text: &str, range: RangeInclusive<u64>) -> Result<u64> {
+fn number<T: FromStr + Ord + Display>(
+    name: &str,
+    text: &str,
+    range: RangeInclusive<T>,
+) -> Result<T> {
     let (low, high) = (range.start(), range.end());
-    let value = text.trim().parse().ok().filter(|n| range.contains(n));
-    value.ok_or_else(|| {
-        error!(
-            InvalidInput,
-            "{name} {text:?}: expected a whole number from {low} to {high}"
-        )
-    })
+    match text.trim().parse() {
+        Ok(value) if range.contains(&value) => Ok(value),
+        _ => expected(name, text, format!("a whole number from {low} to {high}")),
+    }
 }
 
 /// The finite size `text`, such as `4096` or `4k`, for the option `name`.
@@ -25,22 +36,18 @@ fn size(name: &str, text: &str) -> Result<usize> {
     const LARGEST: usize = 1 << 40;
     match ucs::settings::parse_size(text) {
         Ok(size) if size <= LARGEST => Ok(size),
-        Ok(_) => Err(error!(InvalidInput, "{name} {text:?}: at most 1 TiB")),
-        Err(why) => Err(error!(InvalidInput, "{name} {why}")),
+        Ok(_) => refuse(format!("{name} {text:?}: at most 1 TiB")),
+        Err(why) => refuse(format!("{name} {why}")),
     }
 }
 
 /// The value that `text` names among the `choices` of the option `name`.
 fn choice<T: Copy>(name: &str, text: &str, choices: &[(&str, T)]) -> Result<T> {
-    let found = choices.iter().find(|c| c.0.eq_ignore_ascii_case(text));
-    found.map(|c| c.1).ok_or_else(|| {
-        let names: Vec<_> = choices.iter().map(|c| c.0).collect();
-        error!(
-            InvalidInput,
-            "{name} {text:?}: expected one of {}",
-            names.join(", ")
-        )
-    })
+    let names: Vec<_> = choices.iter().map(|c| c.0).collect();
+    match choices.iter().find(|c| c.0.eq_ignore_ascii_case(text)) {
+        Some(&(_, value)) => Ok(value),
+        None => expected(name, text, format!("one of {}", names.join(", "))),
+    }
 }
 
 fn misuse(cause: lexopt::Error) -> ucs::Error {

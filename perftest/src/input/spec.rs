@@ -2,13 +2,12 @@
 //! through [`Draft::set`], and a [`Spec`] has passed every check that needs no lane.
 
 use super::catalog::{Layer, Operation, Pattern, TESTS, Test};
-use super::{choice, number, size, value};
-use std::ops::Deref;
-use ucs::{Result, error};
+use super::{choice, expected, number, refuse, size, value};
+use ucs::{ErrorKind, Result, error};
 
 /// The most threads on one side.
 pub const MAX_THREADS: usize = 256;
-const MAX_PIECES: u64 = 4096;
+const MAX_PIECES: usize = 4096;
 const MAX_COUNT: u64 = 1 << 50;
 const WITH_VALUE: &str = "tsnwORxdDHTMErimWAaLFYgG";
 const WITHOUT_VALUE: &str = "CUIeyzoB";
@@ -24,6 +23,8 @@ pub enum Form {
 }
 
 impl Form {
+    pub const ALL: [Self; 3] = [Self::Short, Self::Bcopy, Self::Zcopy];
+
     /// As `-D` spells it.
     pub fn name(self) -> &'static str {
         ["short", "bcopy", "zcopy"][self as usize]
@@ -33,16 +34,85 @@ impl Form {
 /// Options as given so far. Later ones override earlier ones.
 #[derive(Clone, Debug, Default)]
 pub struct Draft {
-    /// Every letter and value that was set, from which the server builds the same draft.
+    /// Every letter and value that counts, from which the server builds the same draft.
     pub given: Vec<(char, String)>,
-    test: Option<&'static Test>,
-    pieces: Option<Vec<usize>>,
+}
+
+impl Draft {
+    /// Whether `letter` is an option of a test.
+    pub fn has(letter: char) -> bool {
+        WITH_VALUE.contains(letter) || WITHOUT_VALUE.contains(letter)
+    }
+
+    /// Whether the option `letter` was given.
+    pub fn names(&self, letter: char) -> bool {
+        self.given.iter().any(|option| option.0 == letter)
+    }
+
+    /// Sets the option `letter`, taking its value from `parser`.
+    pub fn read(&mut self, letter: char, parser: &mut lexopt::Parser) -> Result<()> {
+        let text = WITH_VALUE.contains(letter).then(|| value(parser));
+        self.set(letter, &text.transpose()?.unwrap_or_default())
+    }
+
+    /// Sets the option `letter`. What rucx lacks is no error yet, since a later option may undo it.
+    pub fn set(&mut self, letter: char, text: &str) -> Result<()> {
+        match Spec::default().apply(letter, text) {
+            Err(cause) if cause.kind() != ErrorKind::Unsupported => return Err(cause),
+            _ => {}
+        }
+        // Only `-D` sets different things with different values.
+        let stays = |old: &(char, String)| old.0 != letter || letter == 'D' && old.1 != "shortiov";
+        self.given.retain(stays);
+        self.given.push((letter, text.into()));
+        Ok(())
+    }
+
+    /// Checks the options against each other. What rucx lacks is an error of kind `Unsupported`.
+    pub fn finish(&self) -> Result<Spec> {
+        if !self.names('t') {
+            return refuse("no test is named; give -t, as in -t tag_lat (-h lists the tests)");
+        }
+        let mut spec = Spec {
+            draft: self.clone(),
+            pieces: vec![8],
+            rank: 50.0,
+            threads: 1,
+            ..Spec::default()
+        };
+        for (letter, text) in &self.given {
+            spec.apply(*letter, text)?;
+        }
+        spec.size = spec.pieces.iter().sum();
+        spec.window = match (spec.window, spec.test.pattern) {
+            (_, Pattern::PingPong) | (0, Pattern::Serial) => 1,
+            (0, Pattern::Burst) => 32,
+            (window, _) => window,
+        };
+        if spec.test.layer == Layer::Lane && !self.names('H') {
+            spec.header = 8;
+        }
+        spec.check().map(|()| spec)
+    }
+}
+
+/// One test, ready to run.
+#[derive(Clone, Debug, Default)]
+pub struct Spec {
+    pub draft: Draft,
+    pub test: Test,
+    /// The bytes in one message.
+    pub size: usize,
+    /// The lengths in its scatter-gather list, which add up to `size`.
+    pub pieces: Vec<usize>,
     /// `-n`.
     pub iterations: Option<u64>,
     /// `-w`.
     pub warmup: Option<u64>,
-    window: usize,
-    rank: Option<f64>,
+    /// The most operations in flight.
+    pub window: usize,
+    /// The percentile to report.
+    pub rank: f64,
     /// `-x`.
     pub lane: Option<String>,
     /// `-d`.
@@ -53,8 +123,9 @@ pub struct Draft {
     pub lists: [bool; 2],
     /// `-i`, or zero.
     pub piece_distance: usize,
-    header: Option<usize>,
-    threads: usize,
+    /// The bytes in an active message's header.
+    pub header: usize,
+    pub threads: usize,
     /// `-M serialized` or `-M multi`.
     pub shared_worker: bool,
     /// `-C`.
@@ -71,42 +142,39 @@ pub struct Draft {
     pub registered: bool,
     /// `--verify`.
     pub verify: bool,
-    /// What was asked for that rucx does not have, by option.
-    lacks: Vec<(char, String)>,
 }
 
-impl Draft {
-    /// Whether `letter` is an option of a test.
-    pub fn has(letter: char) -> bool {
-        WITH_VALUE.contains(letter) || WITHOUT_VALUE.contains(letter)
-    }
-
-    /// Sets the option `letter`, taking its value from `parser`.
-    pub fn read(&mut self, letter: char, parser: &mut lexopt::Parser) -> Result<()> {
-        let text = WITH_VALUE.contains(letter).then(|| value(parser));
-        self.set(letter, &text.transpose()?.unwrap_or_default())
-    }
-
-    /// Sets the option `letter`.
-    pub fn set(&mut self, letter: char, text: &str) -> Result<()> {
+impl Spec {
+    fn apply(&mut self, letter: char, text: &str) -> Result<()> {
         let name = &format!("-{letter}");
-        self.lacks.retain(|lack| lack.0 != letter);
+        let lack = |what| {
+            let option = format!("{name} {text}");
+            Err(error!(
+                Unsupported,
+                "{}: rucx has no {what}",
+                option.trim_end()
+            ))
+        };
         match letter {
             't' => {
-                let tests: Vec<_> = TESTS.iter().map(|test| (test.name, test)).collect();
-                self.test = Some(choice(name, text, &tests)?);
+                let tests: Vec<_> = TESTS.iter().map(|&test| (test.name, test)).collect();
+                self.test = choice(name, text, &tests)?;
             }
-            's' => self.pieces = Some(pieces(text)?),
+            's' => self.pieces = pieces(text)?,
             'n' => self.iterations = Some(number(name, text, 1..=MAX_COUNT)?),
             'w' => self.warmup = Some(number(name, text, 0..=MAX_COUNT)?),
-            'O' => self.window = number(name, text, 0..=1 << 20)? as usize,
-            'R' => self.rank = Some(rank(text)?),
+            'O' => self.window = number(name, text, 0..=1 << 20)?,
+            'R' => self.rank = rank(text)?,
             'x' => self.lane = Some(text.into()),
             'd' => self.device = Some(text.into()),
-            'D' => self.set_layout(text)?,
+            'D' if text == "shortiov" => lack("lists at the lane level; use -D short")?,
+            'D' => match Form::ALL.into_iter().find(|form| form.name() == text) {
+                None => self.lists = lists(text)?,
+                form => self.form = form,
+            },
             'i' => self.piece_distance = size(name, text)?,
-            'H' => self.header = Some(size(name, text)?),
-            'T' => self.threads = number(name, text, 1..=MAX_THREADS as u64)? as usize,
+            'H' => self.header = size(name, text)?,
+            'T' => self.threads = number(name, text, 1..=MAX_THREADS)?,
             'M' => {
                 let modes = [("single", false), ("serialized", true), ("multi", true)];
                 self.shared_worker = choice(name, text, &modes)?;
@@ -124,125 +192,21 @@ impl Draft {
             // Every worker can sleep, and every endpoint handles errors.
             'I' | 'e' => {}
             'm' if text.split(',').all(|kind| kind == "host") => {}
-            'm' => self.lack(letter, text, "GPU or device memory, only -m host"),
-            'a' | 'L' | 'F' | 'Y' => self.lack(letter, text, "tests that run on a GPU"),
-            'g' | 'G' => self.lack(letter, text, "offload daemon"),
-            'A' => self.lack(letter, text, "progress thread or signal"),
-            'W' => self.lack(letter, text, "such window: lanes control their own flow"),
-            'B' => self.lack(letter, text, "on-demand registration"),
-            'o' => self.lack(letter, text, "test whose target never progresses"),
-            _ => return Err(error!(InvalidInput, "{name} is not an option of a test")),
-        }
-        // Only `-D` sets different things with different values.
-        self.given.retain(|old| old.0 != letter || letter == 'D');
-        self.given.push((letter, text.into()));
-        Ok(())
-    }
-
-    /// Sets each of the options that another draft was `given`.
-    pub fn extend(&mut self, given: &[(char, String)]) -> Result<()> {
-        given.iter().try_for_each(|it| self.set(it.0, &it.1))
-    }
-
-    fn lack(&mut self, letter: char, text: &str, what: &str) {
-        let option = format!("-{letter} {text}");
-        let message = format!("{}: rucx has no {what}", option.trim_end());
-        self.lacks.push((letter, message));
-    }
-
-    fn set_layout(&mut self, text: &str) -> Result<()> {
-        let forms = [Form::Short, Form::Bcopy, Form::Zcopy];
-        if let Some(&form) = forms.iter().find(|form| form.name() == text) {
-            self.form = Some(form);
-        } else if text == "shortiov" {
-            self.lack('D', text, "lists at the lane level; use -D short");
-        } else {
-            let (send, receive) = text.split_once(',').unwrap_or((text, "contig"));
-            let read = |side| choice("-D", side, &[("contig", false), ("iov", true)]);
-            let (Ok(send), Ok(receive)) = (read(send), read(receive)) else {
-                return Err(error!(
-                    InvalidInput,
-                    "-D {text:?}: expected short, bcopy or zcopy, or contig or iov for each side, as in iov,contig"
-                ));
-            };
-            self.lists = [send, receive];
+            'm' => lack("GPU or device memory, only -m host")?,
+            'a' | 'L' | 'F' | 'Y' => lack("tests that run on a GPU")?,
+            'g' | 'G' => lack("offload daemon")?,
+            'A' => lack("progress thread or signal")?,
+            'W' => lack("such window: lanes control their own flow")?,
+            'B' => lack("on-demand registration")?,
+            'o' => lack("test whose target never progresses")?,
+            _ => return refuse(format!("{name} is not an option of a test")),
         }
         Ok(())
     }
 
-    /// Whether `-t` was given.
-    pub fn names_test(&self) -> bool {
-        self.test.is_some()
-    }
-
-    /// Whether `-s` was given.
-    pub fn names_size(&self) -> bool {
-        self.pieces.is_some()
-    }
-
-    /// Checks the options against each other. What rucx lacks is an error of kind `Unsupported`.
-    pub fn finish(&self) -> Result<Spec> {
-        let test = self.test.ok_or_else(|| {
-            error!(
-                InvalidInput,
-                "no test is named; give -t, as in -t tag_lat (-h lists the tests)"
-            )
-        })?;
-        if let Some((_, message)) = self.lacks.first() {
-            return Err(error!(Unsupported, "{message}"));
-        }
-        let pieces = self.pieces.clone().unwrap_or(vec![8]);
-        let spec = Spec {
-            test,
-            size: pieces.iter().sum(),
-            pieces,
-            window: match (self.window, test.pattern) {
-                (_, Pattern::PingPong) | (0, Pattern::Serial) => 1,
-                (0, Pattern::Burst) => 32,
-                (window, _) => window,
-            },
-            rank: self.rank.unwrap_or(50.0),
-            header: self.header.unwrap_or(match test.layer {
-                Layer::Lane => 8,
-                Layer::Protocol => 0,
-            }),
-            threads: self.threads.max(1),
-            draft: self.clone(),
-        };
-        spec.check().map(|()| spec)
-    }
-}
-
-/// One test, ready to run.
-#[derive(Clone, Debug)]
-pub struct Spec {
-    pub test: &'static Test,
-    /// The bytes in one message.
-    pub size: usize,
-    /// The lengths in its scatter-gather list, which add up to `size`.
-    pub pieces: Vec<usize>,
-    /// The most operations in flight.
-    pub window: usize,
-    /// The percentile to report.
-    pub rank: f64,
-    /// The bytes in an active message's header.
-    pub header: usize,
-    pub threads: usize,
-    draft: Draft,
-}
-
-impl Deref for Spec {
-    type Target = Draft;
-
-    fn deref(&self) -> &Draft {
-        &self.draft
-    }
-}
-
-impl Spec {
     fn check(&self) -> Result<()> {
         let (name, operation, size) = (self.test.name, self.test.operation, self.size);
-        let refuse = |why: String| Err(error!(InvalidInput, "{why}"));
+        let (distance, header) = (self.piece_distance, self.header);
         let longest = self.pieces.iter().copied().max().unwrap_or(0);
         if operation.is_atomic() && size != 4 && size != 8 {
             return refuse(format!("{name} needs -s 4 or -s 8, not {size}"));
@@ -251,10 +215,9 @@ impl Spec {
         if size == 0 && (watched || operation == Operation::Stream) {
             return refuse(format!("{name} needs -s 1 or more, to see data arrive"));
         }
-        if self.piece_distance != 0 && self.piece_distance < longest {
+        if distance != 0 && distance < longest {
             return refuse(format!(
-                "-i {} is less than the longest piece of -s, {longest}",
-                self.piece_distance
+                "-i {distance} is less than the longest piece of -s, {longest}"
             ));
         }
         match self.test.layer {
@@ -265,11 +228,9 @@ impl Spec {
             Layer::Protocol if operation.is_atomic() && self.lists != [false; 2] => {
                 refuse(format!("{name} acts on one word, so it takes no -D iov"))
             }
-            Layer::Protocol if self.header > ucp::MAX_AM_HEADER => refuse(format!(
-                "-H {}: at most {}",
-                self.header,
-                ucp::MAX_AM_HEADER
-            )),
+            Layer::Protocol if header > ucp::MAX_AM_HEADER => {
+                refuse(format!("-H {header}: at most {}", ucp::MAX_AM_HEADER))
+            }
             _ => Ok(()),
         }
     }
@@ -291,24 +252,34 @@ fn pieces(text: &str) -> Result<Vec<usize>> {
     for item in text.split(',') {
         let (length, count) = item.split_once(':').unwrap_or((item, "1"));
         if !pieces.is_empty() && length.len() == 3 && length.starts_with('0') {
-            return Err(error!(
-                InvalidInput,
+            return refuse(format!(
                 "-s {text:?}: a comma separates the pieces of a list; write a size without commas"
             ));
         }
         let count = number("the count in -s", count, 1..=MAX_PIECES)?;
-        pieces.extend(std::iter::repeat_n(size("-s", length)?, count as usize));
-        if pieces.len() as u64 > MAX_PIECES {
-            return Err(error!(InvalidInput, "-s: at most {MAX_PIECES} pieces"));
+        pieces.extend(std::iter::repeat_n(size("-s", length)?, count));
+        if pieces.len() > MAX_PIECES {
+            return refuse(format!("-s: at most {MAX_PIECES} pieces"));
         }
     }
     Ok(pieces)
 }
 
+/// Reads `-D` as the layouts of the sender and the receiver.
+fn lists(text: &str) -> Result<[bool; 2]> {
+    let (send, receive) = text.split_once(',').unwrap_or((text, "contig"));
+    let wanted = "short, bcopy or zcopy, or contig or iov for each side, as in iov,contig";
+    match [send, receive].map(|side| choice("-D", side, &[("contig", false), ("iov", true)])) {
+        [Ok(send), Ok(receive)] => Ok([send, receive]),
+        _ => expected("-D", text, wanted),
+    }
+}
+
 fn rank(text: &str) -> Result<f64> {
-    let rank = text.trim().trim_end_matches('%').parse().ok();
-    rank.filter(|rank| (0.0..=100.0).contains(rank))
-        .ok_or_else(|| error!(InvalidInput, "-R {text:?}: expected a number from 0 to 100"))
+    match text.trim().trim_end_matches('%').parse() {
+        Ok(rank @ 0.0..=100.0) => Ok(rank),
+        _ => expected("-R", text, "a number from 0 to 100"),
+    }
 }
 
 #[cfg(test)]

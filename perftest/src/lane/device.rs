@@ -11,7 +11,7 @@ use std::ops::Range;
 use ucs::codec::Reader;
 use ucs::memory::{Mapping, Rights};
 use ucs::{Result, ViewMut, error};
-use uct::{Atomic, Caps, Driver, Features, Lane, MemoryKey, Registration, Sent, Target, Token};
+use uct::{Atomic, Caps, Domain, Features, Lane, MemoryKey, Registration, Sent, Target, Token};
 
 /// The token of an operation whose fetched data goes nowhere in the buffer.
 const UNPLACED: Token = Token(u64::MAX, 0);
@@ -53,19 +53,11 @@ pub fn check_atomic(spec: &Spec, lane: &str, caps: &Caps) -> Result<()> {
 impl Device {
     pub fn new(
         mut port: Port,
-        driver: &dyn Driver,
+        domain: &dyn Domain,
         spec: &Spec,
         form: Form,
         peer: Peer<'_>,
     ) -> Result<Self> {
-        let no_domain = || {
-            error!(
-                Unsupported,
-                "the {} lane registers no memory",
-                driver.name()
-            )
-        };
-        let domain = driver.domain().ok_or_else(no_domain)?;
         let slots = Slots::new(spec);
         let (local, exposed) = (pages(slots.span())?, pages(slots.span())?);
         let register = |memory: &Mapping, rights| {
@@ -114,10 +106,8 @@ impl Device {
             ..self.target
         };
         let message = self.local.view().skip(at).take(self.slots.size);
-        self.posted += u64::from(
-            self.port
-                .post(|lane, _| operation(lane, &target, message))?,
-        );
+        let later = self.port.post(|lane, _| operation(lane, &target, message));
+        self.posted += u64::from(later?);
         let posted = self.posted;
         self.port.wait(|inbox| inbox.completions + open >= posted)
     }

@@ -11,8 +11,8 @@ use crate::measure::slots::{Bytes, Slots};
 use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence, fence};
+use ucs::Result;
 use ucs::memory::{Mapping, SharedFile};
-use ucs::{Result, error};
 
 pub struct Direct {
     port: Port,
@@ -49,8 +49,7 @@ impl Direct {
         let exposed = file.map(0, len, None).inspect(touch)?;
         port.send(|lane, link| lane.send_file(link, 0, &file))?;
         port.wait(|inbox| inbox.file.is_some())?;
-        let theirs = port.inbox.file.take();
-        let theirs = theirs.ok_or_else(|| error!(Malformed, "the peer sent no memory"))?;
+        let theirs = port.inbox.file.take().expect("it has come");
         Ok(Self {
             port,
             slots,
@@ -63,10 +62,8 @@ impl Direct {
 
     #[inline(always)]
     fn copy(&self, from: &Mapping, to: &Mapping, at: usize) {
-        let (from, to) = (
-            from.view().view().skip(at),
-            to.view().skip(at).take(self.slots.size),
-        );
+        let from = from.view().view().skip(at);
+        let to = to.view().skip(at).take(self.slots.size);
         if self.streaming {
             to.stream_from(from);
         } else {

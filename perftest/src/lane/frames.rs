@@ -8,6 +8,7 @@ use crate::measure::{Bench, Carrier, Role, buffer};
 use std::ops::Range;
 use ucs::{Result, View};
 use uct::Header;
+use zerocopy::IntoBytes;
 
 pub struct Frames {
     port: Port,
@@ -41,21 +42,15 @@ impl Frames {
         let message = &self.outgoing[self.slots.offset(round, number)..][..self.slots.size];
         let (head, body) = message.split_at(8 * usize::from(self.header.count));
         if self.slots.verifies() {
-            for (word, bytes) in self.header.words.iter_mut().zip(head.as_chunks().0) {
-                *word = u64::from_ne_bytes(*bytes);
-            }
+            self.header.words.as_mut_bytes()[..head.len()].copy_from_slice(head);
         }
-        let (header, mut body) = (&self.header, View::from(body));
+        let (port, header, mut body) = (&mut self.port, &self.header, View::from(body));
         match self.form {
-            Form::Short => self
-                .port
-                .send(|lane, link| lane.send_short(link, header, body)),
-            Form::Bcopy => self
-                .port
-                .send(|lane, link| lane.send_bcopy(link, header, body)),
+            Form::Short => port.send(|lane, link| lane.send_short(link, header, body)),
+            Form::Bcopy => port.send(|lane, link| lane.send_bcopy(link, header, body)),
             Form::Zcopy => {
                 while !body.is_empty() {
-                    self.port.send(|lane, link| {
+                    port.send(|lane, link| {
                         let (sent, taken) = lane.send_zcopy(link, header, body);
                         body = body.skip(taken);
                         sent
@@ -95,11 +90,8 @@ impl Bench for Frames {
         }
         meter.run(round.clone(), |number| self.send(round, number))?;
         // A target in another process says with one frame that it has them all.
-        self.receive(if self.role.target {
-            round.end - round.start
-        } else {
-            1
-        })
+        let count = round.end - round.start;
+        self.receive(if self.role.target { count } else { 1 })
     }
 
     fn respond(&mut self, round: &Range<u64>) -> Result<()> {

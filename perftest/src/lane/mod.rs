@@ -24,12 +24,8 @@ pub fn check(spec: &Spec, alone: bool) -> Result<()> {
             "the self lane stays within one process; test it with -l"
         ));
     }
-    form(
-        spec,
-        driver.name(),
-        driver.open(&Identity::generate()?)?.caps(),
-    )
-    .map(drop)
+    let lane = driver.open(&Identity::generate()?)?;
+    form(spec, driver.name(), lane.caps()).map(drop)
 }
 
 /// Opens the lane and connects it to the peer's.
@@ -44,7 +40,9 @@ pub fn open(spec: &Spec, peer: Peer<'_>) -> Result<Box<dyn Bench>> {
     } else if port.lane.caps().features.contains(Features::SHARED_MEMORY) {
         OneSided::boxed(direct::Direct::new(port, spec, form)?, spec, role)
     } else {
-        let access = device::Device::new(port, &*driver, spec, form, peer)?;
+        let lacks = || error!(Unsupported, "the {} lane registers no memory", port.name);
+        let domain = driver.domain().ok_or_else(lacks)?;
+        let access = device::Device::new(port, &*domain, spec, form, peer)?;
         OneSided::boxed(access, spec, role)
     })
 }
@@ -52,12 +50,8 @@ pub fn open(spec: &Spec, peer: Peer<'_>) -> Result<Box<dyn Bench>> {
 /// The lane that `-x` names, on the device that `-d` names.
 fn driver(spec: &Spec) -> Result<Arc<dyn Driver>> {
     let name = spec.lane.as_deref().unwrap_or_default();
-    let unknown = || {
-        error!(
-            Unsupported,
-            "-x {name:?}: rucx has no such lane; rucx_info -d lists those that it has"
-        )
-    };
+    let hint = "rucx_info -d lists those that it has";
+    let unknown = || error!(Unsupported, "-x {name:?}: rucx has no such lane; {hint}");
     let mut settings = Settings::from_env()?;
     settings.set("TLS", name).map_err(|_| unknown())?;
     if !settings.lanes.is_explicit() || settings.lanes.items().len() != 1 {
@@ -93,41 +87,24 @@ fn form(spec: &Spec, lane: &str, caps: &Caps) -> Result<Form> {
         Operation::Get => (caps.get, spec.size),
         _ => return device::check_atomic(spec, lane, caps).map(|()| Form::Short),
     };
-    let all = [
-        (Form::Short, limits.short),
-        (Form::Bcopy, limits.bcopy),
-        (Form::Zcopy, limits.zcopy),
-    ];
-    let present = all.into_iter().filter(|&(_, limit)| limit > 0);
-    let mut allowed = present
-        .clone()
-        .filter(|f| spec.form.is_none_or(|form| form == f.0));
-    if let Some((form, _)) = allowed.find(|&(_, limit)| size <= limit) {
-        return Ok(form);
+    let limits = [limits.short, limits.bcopy, limits.zcopy];
+    let mut offers = Vec::new();
+    for (form, limit) in Form::ALL.into_iter().zip(limits).filter(|it| it.1 > 0) {
+        if size <= limit && spec.form.is_none_or(|named| named == form) {
+            return Ok(form);
+        }
+        let limit = limit.saturating_add(spec.size - size);
+        offers.push(format!("{} up to {limit}", form.name()));
     }
-    let offers: Vec<_> = present
-        .map(|(form, limit)| {
-            format!(
-                "{} up to {}",
-                form.name(),
-                limit.saturating_add(spec.size - size)
-            )
-        })
-        .collect();
-    let name = spec.test.name;
-    if offers.is_empty() {
-        return Err(error!(
-            Unsupported,
-            "the {lane} lane carries only active messages, so it has no {name}; the ucp tests run puts, gets and atomics over it"
-        ));
-    }
-    Err(error!(
-        Unsupported,
-        "the {lane} lane has no {} {name} of {} bytes; it has {}",
-        spec.form.map_or("single", Form::name),
-        spec.size,
-        offers.join(", ")
-    ))
+    let (name, size, offers) = (spec.test.name, spec.size, offers.join(", "));
+    let form = spec.form.map_or("single", Form::name);
+    let why = match offers.is_empty() {
+        true => format!(
+            "carries only active messages, so it has no {name}; the ucp tests run puts, gets and atomics over it"
+        ),
+        false => format!("has no {form} {name} of {size} bytes; it has {offers}"),
+    };
+    Err(error!(Unsupported, "the {lane} lane {why}"))
 }
 
 /// The limits on a frame's body behind the header of `-H`, and the size of that body.
@@ -145,9 +122,7 @@ fn frame_limits(spec: &Spec, caps: &Caps) -> Result<(Limits, usize)> {
             "a zcopy frame needs bytes after its header; raise -s {size} or lower -H"
         ));
     }
-    let limits = Limits {
-        short: caps.send.short.saturating_sub(header.saturating_sub(8)),
-        ..caps.send
-    };
+    let mut limits = caps.send;
+    limits.short = limits.short.saturating_sub(header.saturating_sub(8));
     Ok((limits, size - header))
 }

@@ -8,6 +8,7 @@ use ucs::codec::Reader;
 use ucs::memory::{Mapping, SharedFile};
 use ucs::{Error, Result, View, ViewMut, error};
 use uct::{Driver, Header, Identity, Incoming, Lane, Link, Sent, Sink, Token, WorkerId};
+use zerocopy::IntoBytes;
 
 /// What the lane has reported.
 #[derive(Default)]
@@ -35,26 +36,19 @@ pub struct Inbox {
 
 impl Inbox {
     fn place(&self, at: usize) -> ViewMut<'_> {
-        let nowhere = || ViewMut::from(&mut [][..]);
-        self.buffer
-            .as_ref()
-            .map_or_else(nowhere, |b| b.view().skip(at))
+        match &self.buffer {
+            Some(buffer) => buffer.view().skip(at),
+            None => ViewMut::from(&mut [][..]),
+        }
     }
 
     /// Keeps the header only when it will be compared, and returns where the body goes.
     fn place_body(&self, header: &Header) -> ViewMut<'_> {
-        let place = self.place(self.at);
-        for (index, word) in header
-            .used()
-            .iter()
-            .enumerate()
-            .filter(|_| self.stride != 0)
-        {
-            place
-                .skip(8 * index)
-                .copy_from(word.to_ne_bytes()[..].into());
+        let (place, words) = (self.place(self.at), header.used().as_bytes());
+        if self.stride != 0 {
+            place.copy_from(words.into());
         }
-        place.skip(8 * header.used().len())
+        place.skip(words.len())
     }
 
     fn arrived(&mut self) {
@@ -79,10 +73,8 @@ impl Sink for Inbox {
     }
 
     fn piece(&mut self, _: Link, header: &Header, body: &mut dyn Incoming) {
-        let place = self
-            .place_body(header)
-            .take(self.body_len)
-            .skip(self.filled);
+        let whole = self.place_body(header).take(self.body_len);
+        let place = whole.skip(self.filled);
         if body.remaining() > place.len() {
             self.failure = Some(error!(Malformed, "a frame is longer than its message"));
             return body.discard();
@@ -117,7 +109,7 @@ pub struct Port {
     pub inbox: Inbox,
     /// What the report calls the way in which the test hands over its data.
     pub protocol: &'static str,
-    name: &'static str,
+    pub name: &'static str,
     pacer: Pacer,
 }
 
@@ -160,14 +152,11 @@ impl Port {
                 Sent::Done => return Ok(false),
                 Sent::Later => return Ok(true),
                 Sent::NoRoom => spin.turn(self.progress()?),
-                Sent::Invalid => {
-                    return Err(error!(
-                        Unsupported,
-                        "the {} lane refused the operation", self.name
-                    ));
-                }
+                Sent::Invalid => break,
             }
         }
+        let name = self.name;
+        Err(error!(Unsupported, "the {name} lane refused the operation"))
     }
 
     /// [`Port::post`] for a frame.

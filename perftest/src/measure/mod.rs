@@ -53,9 +53,9 @@ pub trait Bench {
 #[derive(Clone, Copy)]
 pub enum Peer<'a> {
     /// The server; this side initiates.
-    Server(&'a Channel<'a>),
+    Server(&'a Channel),
     /// The client; this side is the target.
-    Client(&'a Channel<'a>),
+    Client(&'a Channel),
     /// Nobody: this side is initiator and target at once.
     Itself,
 }
@@ -120,9 +120,8 @@ impl Spin {
 /// `len` bytes whose pages exist, or an error where the allocator would abort.
 pub fn buffer(len: usize) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    bytes
-        .try_reserve_exact(len)
-        .map_err(|_| ucs::error!(Exhausted, "cannot allocate {len} bytes; lower -s or -O"))?;
+    let full = |_| ucs::error!(Exhausted, "cannot allocate {len} bytes; lower -s or -O");
+    bytes.try_reserve_exact(len).map_err(full)?;
     bytes.resize(len, 1);
     Ok(bytes)
 }

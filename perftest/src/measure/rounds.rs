@@ -16,15 +16,7 @@ const ITERATIONS: u64 = 1_000_000;
 const WARMUP: u64 = 10_000;
 
 fn open(spec: &Spec, peer: Peer<'_>, alarm: Alarm) -> Result<Box<dyn Bench>> {
-    check_memory(spec)?;
-    match spec.test.layer {
-        Layer::Lane => lane::open(spec, peer),
-        Layer::Protocol => protocol::open(spec, peer, alarm),
-    }
-}
-
-/// Shared memory is promised freely and runs out only when touched, which kills the process.
-fn check_memory(spec: &Spec) -> Result<()> {
+    // Shared memory is promised freely and runs out only when touched, which kills the process.
     let machine = rustix::system::sysinfo();
     let total = (machine.totalram as usize).saturating_mul(machine.mem_unit as usize);
     let message = spec.extent();
@@ -35,60 +27,57 @@ fn check_memory(spec: &Spec) -> Result<()> {
             total >> 20
         ));
     }
-    Ok(())
-}
-
-/// How one client thread runs a test.
-pub struct Course<'a> {
-    pub spec: &'a Spec,
-    /// How long to measure if `-n` does not say.
-    pub budget: Option<Duration>,
-    /// Starts the threads' timed parts together.
-    pub start: &'a Barrier,
-    /// Hears the figures so far, and the iterations to reach.
-    pub report: &'a dyn Fn(Figures, u64),
-}
-
-impl Course<'_> {
-    /// Runs the client's side.
-    pub fn lead(&self, peer: Peer<'_>, alarm: Alarm) -> Result<(Figures, Traffic)> {
-        let spec = self.spec;
-        let mut leader = Leader {
-            bench: open(spec, peer, alarm)?,
-            spec,
-            peer,
-            next: 0,
-        };
-        let count = match (spec.iterations, self.budget) {
-            (None, Some(budget)) => leader.calibrate(budget)?,
-            (count, _) => {
-                let count = count.unwrap_or(ITERATIONS);
-                let warmup = spec.warmup.unwrap_or(WARMUP).min(count.div_ceil(10));
-                leader.run(warmup, &mut |_| {})?;
-                count
-            }
-        };
-        let before = leader.bench.carrier().traffic();
-        self.start.wait();
-        let figures = leader.run(count, &mut |figures| (self.report)(figures, count))?;
-        let traffic = leader.bench.carrier().traffic().since(&before);
-        if let Peer::Server(channel) = peer {
-            // No progress from here on: the server may already be closing.
-            channel.send(&Message::End)?;
-            channel.receive()?;
-        }
-        Ok((figures, traffic))
+    match spec.test.layer {
+        Layer::Lane => lane::open(spec, peer),
+        Layer::Protocol => protocol::open(spec, peer, alarm),
     }
 }
 
-struct Leader<'a> {
+/// One client thread's side of a test.
+pub struct Leader<'a> {
     bench: Box<dyn Bench>,
     spec: &'a Spec,
     peer: Peer<'a>,
     next: u64,
 }
 
-impl Leader<'_> {
+impl<'a> Leader<'a> {
+    pub fn open(spec: &'a Spec, peer: Peer<'a>, alarm: Alarm) -> Result<Self> {
+        Ok(Self {
+            bench: open(spec, peer, alarm)?,
+            spec,
+            peer,
+            next: 0,
+        })
+    }
+
+    /// Measures for `budget` if `-n` does not say. The threads' timed parts `start` together, and
+    /// `report` hears the figures so far and the iterations to reach.
+    pub fn lead(
+        mut self,
+        budget: Option<Duration>,
+        start: &Barrier,
+        report: impl Fn(Figures, u64),
+    ) -> Result<(Figures, Traffic)> {
+        let mut count = self.spec.iterations.unwrap_or(ITERATIONS);
+        if let (None, Some(budget)) = (self.spec.iterations, budget) {
+            count = self.calibrate(budget)?;
+        } else {
+            let warmup = self.spec.warmup.unwrap_or(WARMUP).min(count.div_ceil(10));
+            self.run(warmup, &mut |_| {})?;
+        }
+        let before = self.bench.carrier().traffic();
+        start.wait();
+        let figures = self.run(count, &mut |figures| report(figures, count))?;
+        let traffic = self.bench.carrier().traffic().since(&before);
+        if let Peer::Server(channel) = self.peer {
+            // No progress from here on: the server may already be closing.
+            channel.send(&Message::End)?;
+            channel.receive()?;
+        }
+        Ok((figures, traffic))
+    }
+
     fn run(&mut self, count: u64, report: &mut dyn FnMut(Figures)) -> Result<Figures> {
         let there_and_back =
             self.spec.test.pattern == Pattern::PingPong && matches!(self.peer, Peer::Server(_));
@@ -142,20 +131,20 @@ impl Leader<'_> {
     }
 }
 
-fn await_done(channel: &Channel<'_>, bench: &mut dyn Bench) -> Result<()> {
+fn await_done(channel: &Channel, bench: &mut dyn Bench) -> Result<()> {
     match next(channel, bench)? {
         Message::Done => Ok(()),
         _ => Err(channel.out_of_turn()),
     }
 }
 
-fn next(channel: &Channel<'_>, bench: &mut dyn Bench) -> Result<Message> {
+fn next(channel: &Channel, bench: &mut dyn Bench) -> Result<Message> {
     let mut spin = Spin::default();
     channel.receive_while(|| bench.carrier().idle(&mut spin))
 }
 
 /// Runs the server's side.
-pub fn follow(spec: &Spec, channel: &Channel<'_>, alarm: Alarm) -> Result<()> {
+pub fn follow(spec: &Spec, channel: &Channel, alarm: Alarm) -> Result<()> {
     let bench = &mut *open(spec, Peer::Client(channel), alarm)?;
     let limit = Slots::new(spec).round_limit();
     loop {

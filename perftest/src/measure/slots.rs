@@ -95,20 +95,18 @@ impl Slots {
 
     fn check(&self, round: &Range<u64>, buffer: &[u8]) -> Result<()> {
         let wanted = self.messages(round);
-        if buffer.starts_with(&wanted) {
+        if buffer == wanted {
             return Ok(());
         }
-        let at = wanted
-            .iter()
-            .zip(buffer)
-            .take_while(|(a, b)| a == b)
+        let at = (0..wanted.len())
+            .take_while(|&at| buffer[at] == wanted[at])
             .count();
         Err(error!(
             Malformed,
             "verification failed: byte {} of message {} is {:#04x}, not {:#04x}",
             at % self.size,
             round.start + (at / self.size) as u64,
-            buffer.get(at).copied().unwrap_or(0),
+            buffer[at],
             wanted[at]
         ))
     }

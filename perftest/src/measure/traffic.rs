@@ -1,5 +1,7 @@
 //! The way that a test's data took, as the counters show it.
 
+use std::cmp::Reverse;
+
 /// The lane and protocols of a test.
 #[derive(Clone, Debug, Default)]
 pub struct Traffic {
@@ -33,34 +35,25 @@ impl Traffic {
 
     fn fold(mut self, other: &Self, combine: fn(u64, u64) -> u64) -> Self {
         for theirs in &other.used {
-            match self
-                .used
-                .iter_mut()
-                .find(|ours| ours.protocol == theirs.protocol)
-            {
-                Some(ours) => {
-                    ours.operations = combine(ours.operations, theirs.operations);
-                    ours.bytes = combine(ours.bytes, theirs.bytes);
-                    ours.fragments = combine(ours.fragments, theirs.fragments);
-                    ours.queued = combine(ours.queued, theirs.queued);
-                }
-                None => self.used.push(theirs.clone()),
-            }
+            let mut used = self.used.iter_mut();
+            let Some(ours) = used.find(|ours| ours.protocol == theirs.protocol) else {
+                self.used.push(theirs.clone());
+                continue;
+            };
+            ours.operations = combine(ours.operations, theirs.operations);
+            ours.bytes = combine(ours.bytes, theirs.bytes);
+            ours.fragments = combine(ours.fragments, theirs.fragments);
+            ours.queued = combine(ours.queued, theirs.queued);
         }
         self.used.retain(|usage| usage.operations > 0);
-        self.used
-            .sort_by_key(|usage| std::cmp::Reverse(usage.operations));
+        self.used.sort_by_key(|usage| Reverse(usage.operations));
         self
     }
 
     /// The protocol that carried most operations; where nothing counts, the one chosen for `size`.
     pub fn protocol(&self, size: usize) -> &str {
-        let chosen = self
-            .ranges
-            .iter()
-            .rfind(|range| range.1 <= size)
-            .map(|range| &range.0);
-        let busiest = self.used.first().map(|usage| &usage.protocol);
-        busiest.or(chosen).map_or("", String::as_str)
+        let chosen = self.ranges.iter().rfind(|range| range.1 <= size);
+        let busiest = self.used.first().map(|usage| &usage.protocol[..]);
+        busiest.unwrap_or(chosen.map_or("", |range| &range.0))
     }
 }

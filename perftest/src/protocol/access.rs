@@ -1,7 +1,7 @@
 //! Put, get and atomics through `ucp`, on memory that the peer's library allocated.
 
 use super::buffer::{Buffer, Sources, touched};
-use super::side::{Side, Threading};
+use super::side::Side;
 use crate::input::catalog::Operation;
 use crate::input::spec::Spec;
 use crate::measure::meter::Meter;
@@ -10,12 +10,12 @@ use crate::measure::slots::{Bytes, Slots};
 use crate::measure::{Carrier, Peer};
 use std::collections::VecDeque;
 use std::ops::Range;
-use ucp::{AtomicOp, Region, RemoteRegion, Result, Word};
+use ucp::{AtomicOp, Mode, Region, RemoteRegion, Result, Word};
 
 /// An add has no completion to wait for, so a flush after this many bounds the pending queue.
 const ADDS_PER_FLUSH: u64 = 1 << 14;
 
-pub struct Remote<M: Threading> {
+pub struct Remote<M: Mode> {
     remote: RemoteRegion<M>,
     side: Side<M>,
     local: Buffer,
@@ -23,7 +23,7 @@ pub struct Remote<M: Threading> {
     slots: Slots,
 }
 
-impl<M: Threading> Remote<M> {
+impl<M: Mode> Remote<M> {
     pub fn new(side: Side<M>, spec: &Spec, peer: Peer<'_>) -> Result<Self> {
         let (context, slots) = (side.worker.context(), Slots::new(spec));
         let exposed = touched(context, slots.span().max(8))?;
@@ -53,32 +53,28 @@ impl<M: Threading> Remote<M> {
 
     fn fetch_words<W: Word>(
         &self,
-        operation: Operation,
         round: &Range<u64>,
         meter: &mut Meter<'_>,
         word: impl Fn(u64) -> W,
     ) -> Result<()> {
-        let (remote, window) = (&self.remote, self.side.window);
+        let (remote, window, operation) = (&self.remote, self.side.window, self.side.operation);
         self.side.worker.scope(|scope| {
             let mut tickets = VecDeque::with_capacity(window);
-            meter.run(round.clone(), |old| {
+            meter.run(round.clone(), |number| {
+                let (old, new) = (word(number), word(number + 1));
                 tickets.push_back(match operation {
-                    Operation::Swap => scope.fetch(remote, 0, AtomicOp::Swap, word(old + 1)),
-                    Operation::CompareSwap => {
-                        scope.compare_swap(remote, 0, word(old), word(old + 1))
-                    }
+                    Operation::Swap => scope.fetch(remote, 0, AtomicOp::Swap, new),
+                    Operation::CompareSwap => scope.compare_swap(remote, 0, old, new),
                     _ => scope.fetch(remote, 0, AtomicOp::Add, word(1)),
                 }?);
-                let oldest = (tickets.len() == window)
-                    .then(|| tickets.pop_front())
-                    .flatten();
-                oldest.map_or(Ok(()), |ticket| ticket.wait().map(drop))
+                let oldest = (tickets.len() == window).then(|| tickets.pop_front());
+                oldest.flatten().map_or(Ok(()), |it| it.wait().map(drop))
             })
         })
     }
 }
 
-impl<M: Threading> Access for Remote<M> {
+impl<M: Mode> Access for Remote<M> {
     fn carrier(&mut self) -> &mut impl Carrier {
         &mut self.side
     }
@@ -115,11 +111,8 @@ impl<M: Threading> Access for Remote<M> {
                 )
             }
             _ => side.burst(scope, round, meter, |number| {
-                scope.put(
-                    remote,
-                    slots.offset(round, number),
-                    sources.get(slots.index(round, number)),
-                )
+                let message = sources.get(slots.index(round, number));
+                scope.put(remote, slots.offset(round, number), message)
             }),
         })
     }
@@ -128,7 +121,7 @@ impl<M: Threading> Access for Remote<M> {
         let (side, remote, slots) = (&self.side, &self.remote, self.slots);
         match &mut self.local {
             // As for puts.
-            Buffer::Plain { bytes, start, size } if !slots.verifies() => {
+            Buffer::Plain(bytes, start, size) if !slots.verifies() => {
                 let message = &mut bytes[*start..][..*size];
                 meter.run(
                     round.clone(),
@@ -138,11 +131,8 @@ impl<M: Threading> Access for Remote<M> {
             }
             Buffer::Registered(registered) => side.worker.scope(|scope| {
                 side.burst(scope, round, meter, |number| {
-                    scope.get(
-                        remote,
-                        slots.offset(round, number),
-                        &registered.parts[slots.index(round, number)],
-                    )
+                    let place = &registered.parts[slots.index(round, number)];
+                    scope.get(remote, slots.offset(round, number), place)
                 })
             }),
             local => meter.run(round.clone(), |number| {
@@ -169,10 +159,9 @@ impl<M: Threading> Access for Remote<M> {
                 room = self.side.window;
                 self.side.progress()?;
             }
-            if (number + 1) % ADDS_PER_FLUSH == 0 {
-                self.flush()
-            } else {
-                Ok(())
+            match (number + 1) % ADDS_PER_FLUSH {
+                0 => self.flush(),
+                _ => Ok(()),
             }
         })
     }
@@ -181,22 +170,22 @@ impl<M: Threading> Access for Remote<M> {
     fn fetch(&mut self, operation: Operation, old: u64) -> Result<u64> {
         let words = [1, old, old + 1];
         match self.slots.size {
-            4 => self
-                .fetch_word(operation, words.map(|word| word as u32))
-                .map(u64::from),
+            4 => Ok(self
+                .fetch_word(operation, words.map(|word| word as u32))?
+                .into()),
             _ => self.fetch_word(operation, words),
         }
     }
 
     fn fetch_window(
         &mut self,
-        operation: Operation,
+        _: Operation,
         round: &Range<u64>,
         meter: &mut Meter<'_>,
     ) -> Result<()> {
         match self.slots.size {
-            4 => self.fetch_words(operation, round, meter, |word| word as u32),
-            _ => self.fetch_words(operation, round, meter, |word| word),
+            4 => self.fetch_words(round, meter, |word| word as u32),
+            _ => self.fetch_words(round, meter, |word| word),
         }
     }
 

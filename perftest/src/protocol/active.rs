@@ -2,8 +2,8 @@
 //! fetch one whose data is still at the sender.
 
 use super::buffer::Registered;
-use super::messages::{HANDLER, Inbox, header, wrong_length};
-use super::side::{Side, Threading};
+use super::messages::{Inbox, check_length};
+use super::side::Side;
 use crate::input::spec::Spec;
 use crate::measure::slots::{Bytes, Slots};
 use parking_lot::Mutex;
@@ -12,14 +12,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use ucp::{Message, RegionPart, Request, Result};
+use ucp::{Message, Mode, RegionPart, Request, Result};
 
 /// What the handler leaves for the test's loop: a fetch under way, or what was wrong.
 type Chore<M> = Result<Request<usize, RegionPart, M>>;
 
 /// Only the worker's thread uses this. It is `Sync` because a shared worker asks that of a handler,
 /// and its counts are loaded and stored, never locked.
-pub struct Handler<M: Threading> {
+pub struct Handler<M: Mode> {
     /// How many messages it has seen, which is the number of the next.
     seen: AtomicU64,
     /// The place of the next message.
@@ -33,12 +33,28 @@ pub struct Handler<M: Threading> {
     copies: bool,
 }
 
-impl<M: Threading> Handler<M> {
-    #[inline]
-    pub fn take(&self, message: &mut Message<'_, M>) {
-        self.seen.store(self.seen.load(Relaxed) + 1, Relaxed);
-        if self.copies || message.data().len() != self.slots.size {
-            self.keep(message);
+impl<M: Mode> Handler<M> {
+    pub fn new(side: &Side<M>, spec: &Spec) -> Result<Self> {
+        let slots = Slots::new(spec);
+        Ok(Self {
+            seen: 0.into(),
+            index: 0.into(),
+            has_chores: false.into(),
+            chores: Mutex::default(),
+            buffer: Registered::new(side.worker.context(), slots)?,
+            slots,
+            header: spec.verify.then(|| side.header.clone()),
+            copies: spec.verify || spec.copy_out,
+        })
+    }
+
+    /// What the worker calls with each message.
+    pub fn hook(self: Arc<Self>) -> impl FnMut(&mut Message<'_, M>) {
+        move |message| {
+            self.seen.store(self.seen.load(Relaxed) + 1, Relaxed);
+            if self.copies || message.data().len() != self.slots.size {
+                self.keep(message);
+            }
         }
     }
 
@@ -46,20 +62,17 @@ impl<M: Threading> Handler<M> {
     fn keep(&self, message: &mut Message<'_, M>) {
         let (index, size) = (self.index.load(Relaxed) % self.slots.count, self.slots.size);
         self.index.store(index + 1, Relaxed);
-        let chore = if self
-            .header
-            .as_ref()
-            .is_some_and(|wanted| wanted != message.header())
-        {
+        let wanted = self.header.as_ref();
+        let chore = if wanted.is_some_and(|wanted| wanted != message.header()) {
             Err(ucs::error!(
                 Malformed,
                 "verification failed: an active message's header has changed"
             ))
         } else if let Some(rendezvous) = message.rendezvous() {
             Ok(rendezvous.start_recv(self.buffer.parts[index].clone()))
-        } else if message.data().len() != size {
-            Err(wrong_length(message.data().len(), size))
-        } else if let Err(cause) = self.buffer.region.write(index * size, message.data()) {
+        } else if let Err(cause) = check_length(message.data().len(), size)
+            .and_then(|()| self.buffer.region.write(index * size, message.data()))
+        {
             Err(cause)
         } else {
             return;
@@ -77,54 +90,29 @@ impl<M: Threading> Handler<M> {
                 return Ok(());
             }
             let oldest = self.chores.lock().pop_front();
-            match oldest
-                .transpose()?
-                .map(|fetch| fetch.wait().0)
-                .transpose()?
-            {
+            match oldest {
                 None => self.has_chores.store(false, Relaxed),
-                Some(length) if length == self.slots.size => {}
-                Some(length) => return Err(wrong_length(length, self.slots.size)),
+                Some(fetch) => check_length(fetch?.wait().0?, self.slots.size)?,
             }
         }
     }
 }
 
-pub struct Handled<M: Threading>(Arc<Handler<M>>);
-
-impl<M: Threading> Handled<M> {
-    pub fn new(side: &Side<M>, spec: &Spec) -> Result<Self> {
-        let slots = Slots::new(spec);
-        let handler = Arc::new(Handler {
-            seen: 0.into(),
-            index: 0.into(),
-            has_chores: false.into(),
-            chores: Mutex::default(),
-            buffer: Registered::new(side.worker.context(), slots)?,
-            slots,
-            header: spec.verify.then(|| header(spec)),
-            copies: spec.verify || spec.copy_out,
-        });
-        M::on_message(&side.worker, HANDLER, handler.clone())?;
-        Ok(Self(handler))
-    }
-}
-
-impl<M: Threading> Inbox<M> for Handled<M> {
+impl<M: Mode> Inbox<M> for Arc<Handler<M>> {
     fn prepare(&mut self) {
-        self.0.index.store(0, Relaxed);
+        self.index.store(0, Relaxed);
     }
 
     #[inline(always)]
     fn receive(&mut self, side: &Side<M>, _: &Range<u64>, number: u64) -> Result<()> {
-        self.0.await_count(side, number + 1)
+        self.await_count(side, number + 1)
     }
 
     fn receive_all(&mut self, side: &Side<M>, round: &Range<u64>) -> Result<()> {
-        self.0.await_count(side, round.end)
+        self.await_count(side, round.end)
     }
 
     fn contents(&self) -> &impl Bytes {
-        &self.0.buffer.region
+        &self.buffer.region
     }
 }

@@ -12,18 +12,15 @@ use ucp::{Context, Destination, Region, RegionPart, Result, Source};
 use ucs::memory::page_size;
 
 pub enum Buffer {
-    /// The messages start at `start`, on a page like those of a region, so that copies compare.
-    Plain {
-        bytes: Vec<u8>,
-        start: usize,
-        size: usize,
-    },
+    /// The bytes, where the messages start in them, and the size of one. They start on a page like
+    /// those of a region, so that copies compare.
+    Plain(Vec<u8>, usize, usize),
+    /// The only shape that several operations may write at once.
     Registered(Registered),
     Listed(Listed),
 }
 
 /// A region, and each message's part of it.
-#[derive(Clone)]
 pub struct Registered {
     pub region: Region,
     pub parts: Vec<RegionPart>,
@@ -57,19 +54,14 @@ pub struct Listed {
 
 impl Listed {
     fn new(spec: &Spec, slots: Slots) -> Result<Self> {
-        let mut next = 0;
-        let lengths = spec
-            .pieces
-            .iter()
-            .cycle()
-            .take(slots.count * spec.pieces.len());
-        let place = |&len: &usize| {
+        let (mut next, lengths) = (0, spec.pieces.repeat(slots.count));
+        let place = |len: usize| {
             let start = next;
             next += len.max(spec.piece_distance);
             start..start + len
         };
         Ok(Self {
-            pieces: lengths.map(place).collect(),
+            pieces: lengths.into_iter().map(place).collect(),
             bytes: buffer(next)?,
             per_message: spec.pieces.len(),
             size: slots.size,
@@ -135,11 +127,7 @@ impl Buffer {
         }
         let bytes = buffer(slots.span() + page_size())?;
         let start = bytes.as_ptr().align_offset(page_size());
-        Ok(Self::Plain {
-            bytes,
-            start,
-            size: slots.size,
-        })
+        Ok(Self::Plain(bytes, start, slots.size))
     }
 
     /// For the receiving side. A window of operations lands in the same bytes, as in
@@ -155,32 +143,16 @@ impl Buffer {
     #[inline(always)]
     pub fn sources(&self, places: Range<usize>) -> Sources<'_> {
         match self {
-            Self::Plain { bytes, start, size } => {
+            Self::Plain(bytes, start, size) => {
                 Sources::Plain(&bytes[start + places.start * size..], *size)
             }
             Self::Registered(registered) => Sources::Registered(&registered.parts[places]),
-            Self::Listed(Listed {
-                bytes,
-                pieces,
-                per_message,
-                ..
-            }) => {
-                let pieces = pieces[places.start * per_message..places.end * per_message].iter();
-                Sources::Listed(
-                    pieces
-                        .map(|piece| IoSlice::new(&bytes[piece.clone()]))
-                        .collect(),
-                    *per_message,
-                )
+            Self::Listed(list) => {
+                let count = list.per_message;
+                let pieces = list.pieces[places.start * count..places.end * count].iter();
+                let slices = pieces.map(|piece| IoSlice::new(&list.bytes[piece.clone()]));
+                Sources::Listed(slices.collect(), count)
             }
-        }
-    }
-
-    /// The places that several operations may write at once, if it has any.
-    pub fn parts(&self) -> Option<&[RegionPart]> {
-        match self {
-            Self::Registered(registered) => Some(&registered.parts),
-            _ => None,
         }
     }
 
@@ -193,7 +165,7 @@ impl Buffer {
         receive: impl FnOnce(Destination<'_>) -> Result<T>,
     ) -> Result<T> {
         match self {
-            Self::Plain { bytes, start, size } => {
+            Self::Plain(bytes, start, size) => {
                 receive((&mut bytes[*start + index * *size..][skip..*size]).into())
             }
             Self::Registered(registered) if skip == 0 => receive((&registered.parts[index]).into()),
@@ -210,7 +182,7 @@ impl Bytes for Buffer {
     #[inline]
     fn store(&mut self, at: usize, data: &[u8]) -> Result<()> {
         match self {
-            Self::Plain { bytes, start, .. } => {
+            Self::Plain(bytes, start, _) => {
                 bytes[*start + at..][..data.len()].copy_from_slice(data)
             }
             Self::Registered(registered) => registered.region.write(at, data)?,
@@ -222,13 +194,11 @@ impl Bytes for Buffer {
     fn load(&self, at: usize, data: &mut [u8]) -> Result<()> {
         let len = data.len();
         match self {
-            Self::Plain { bytes, start, .. } => data.copy_from_slice(&bytes[start + at..][..len]),
+            Self::Plain(bytes, start, _) => data.copy_from_slice(&bytes[start + at..][..len]),
             Self::Registered(registered) => registered.region.read(at, data)?,
             Self::Listed(Listed { bytes, pieces, .. }) => {
                 let all = pieces.iter().flat_map(|piece| &bytes[piece.clone()]);
-                data.iter_mut()
-                    .zip(all.skip(at))
-                    .for_each(|(to, from)| *to = *from);
+                std::iter::zip(data, all.skip(at)).for_each(|(to, from)| *to = *from);
             }
         }
         Ok(())

@@ -2,14 +2,14 @@
 //! each way of receiving.
 
 use super::buffer::Buffer;
-use super::side::{Side, Threading};
+use super::side::Side;
 use crate::input::catalog::Operation;
 use crate::input::spec::Spec;
 use crate::measure::meter::Meter;
 use crate::measure::slots::{Bytes, Slots};
 use crate::measure::{Bench, Carrier, Role};
 use std::ops::Range;
-use ucp::{Am, Result, Scope, Source};
+use ucp::{Am, Mode, Result, Scope, Source};
 
 /// The tag of the measured messages.
 pub const DATA: u64 = 1;
@@ -18,14 +18,17 @@ const RECEIPT: u64 = 2;
 /// The id of the active messages' handler.
 pub const HANDLER: u16 = 1;
 
-/// The header of every active message.
-pub fn header(spec: &Spec) -> Vec<u8> {
-    (0..spec.header).map(|at| (at % 251) as u8 + 1).collect()
+/// Fails unless a message has the length that was sent.
+#[inline(always)]
+pub fn check_length(found: usize, wanted: usize) -> Result<()> {
+    match found == wanted {
+        true => Ok(()),
+        false => Err(wrong_length(found, wanted)),
+    }
 }
 
-/// The error for a message of the wrong length.
 #[cold]
-pub fn wrong_length(found: usize, wanted: usize) -> ucp::Error {
+fn wrong_length(found: usize, wanted: usize) -> ucp::Error {
     ucs::error!(
         Malformed,
         "verification failed: a message has {found} bytes, not {wanted}"
@@ -33,7 +36,7 @@ pub fn wrong_length(found: usize, wanted: usize) -> ucp::Error {
 }
 
 /// One way of receiving.
-pub trait Inbox<M: Threading> {
+pub trait Inbox<M: Mode> {
     /// Gets ready for a round.
     fn prepare(&mut self) {}
 
@@ -47,64 +50,52 @@ pub trait Inbox<M: Threading> {
     fn contents(&self) -> &impl Bytes;
 }
 
-pub struct TwoSided<M: Threading, I> {
+pub struct TwoSided<M: Mode, I> {
     inbox: I,
     side: Side<M>,
     outgoing: Buffer,
-    header: Vec<u8>,
-    operation: Operation,
     role: Role,
     slots: Slots,
 }
 
-/// Begins to send one message.
-#[inline(always)]
-fn begin<'s, M: Threading>(
-    scope: &Scope<'s, '_, M>,
-    side: &Side<M>,
-    operation: Operation,
-    header: &[u8],
-    data: Source<'s>,
-) -> Result<()> {
-    match operation {
-        Operation::Tag => scope.send(&side.endpoint, DATA, data),
-        Operation::TagSync => scope.send_sync(&side.endpoint, DATA, data),
-        Operation::Stream => scope.stream_send(&side.endpoint, data),
-        _ => scope.send_am(&side.endpoint, Am::new(HANDLER).header(header), data),
-    }
-}
-
-impl<M: Threading, I: Inbox<M>> TwoSided<M, I> {
-    pub fn new(side: Side<M>, inbox: I, spec: &Spec, role: Role) -> Result<Self> {
-        Ok(Self {
+impl<M: Mode, I: Inbox<M> + 'static> TwoSided<M, I> {
+    pub fn boxed(inbox: I, side: Side<M>, spec: &Spec, role: Role) -> Result<Box<dyn Bench>> {
+        Ok(Box::new(Self {
             inbox,
             outgoing: Buffer::outgoing(side.worker.context(), spec)?,
             side,
-            header: header(spec),
-            operation: spec.test.operation,
             role,
             slots: Slots::new(spec),
-        })
+        }))
     }
 }
 
-/// Sends one message, and waits until its buffer is free.
-#[inline(always)]
-fn send<M: Threading>(
-    side: &Side<M>,
-    operation: Operation,
-    header: &[u8],
-    data: Source<'_>,
-) -> Result<()> {
-    match operation {
-        Operation::Tag => side.endpoint.send(DATA, data),
-        Operation::TagSync => side.endpoint.send_sync(DATA, data),
-        Operation::Stream => side.endpoint.stream_send(data),
-        _ => side.endpoint.send_am(Am::new(HANDLER).header(header), data),
+impl<M: Mode> Side<M> {
+    /// Begins to send one message.
+    #[inline(always)]
+    fn begin<'s>(&self, scope: &Scope<'s, '_, M>, data: Source<'s>) -> Result<()> {
+        match self.operation {
+            Operation::Tag => scope.send(&self.endpoint, DATA, data),
+            Operation::TagSync => scope.send_sync(&self.endpoint, DATA, data),
+            Operation::Stream => scope.stream_send(&self.endpoint, data),
+            _ => scope.send_am(&self.endpoint, Am::new(HANDLER).header(&self.header), data),
+        }
+    }
+
+    /// Sends one message, and waits until its buffer is free.
+    #[inline(always)]
+    fn send(&self, data: Source<'_>) -> Result<()> {
+        let endpoint = &self.endpoint;
+        match self.operation {
+            Operation::Tag => endpoint.send(DATA, data),
+            Operation::TagSync => endpoint.send_sync(DATA, data),
+            Operation::Stream => endpoint.stream_send(data),
+            _ => endpoint.send_am(Am::new(HANDLER).header(&self.header), data),
+        }
     }
 }
 
-impl<M: Threading, I: Inbox<M>> Bench for TwoSided<M, I> {
+impl<M: Mode, I: Inbox<M>> Bench for TwoSided<M, I> {
     fn carrier(&mut self) -> &mut dyn Carrier {
         &mut self.side
     }
@@ -116,21 +107,20 @@ impl<M: Threading, I: Inbox<M>> Bench for TwoSided<M, I> {
 
     fn initiate(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
         let (side, inbox, slots) = (&self.side, &mut self.inbox, self.slots);
-        let (operation, header) = (self.operation, &self.header[..]);
         let sources = &self.outgoing.sources(0..slots.count);
         let message = |number| sources.get(slots.index(round, number));
         if self.role.target {
             // The send may wait for the receive, which only this thread can post.
             return meter.run(round.clone(), |number| {
                 side.worker.scope(|scope| {
-                    begin(scope, side, operation, header, message(number))?;
+                    side.begin(scope, message(number))?;
                     inbox.receive(side, round, number)
                 })
             });
         }
         if self.role.ping_pong {
             return meter.run(round.clone(), |number| {
-                send(side, operation, header, message(number))?;
+                side.send(message(number))?;
                 inbox.receive(side, round, number)
             });
         }
@@ -140,7 +130,7 @@ impl<M: Threading, I: Inbox<M>> Bench for TwoSided<M, I> {
                 round,
                 meter,
                 #[inline(always)]
-                |number| begin(scope, side, operation, header, message(number)),
+                |number| side.begin(scope, message(number)),
             )
         })?;
         side.worker.recv(RECEIPT, &mut []).map(drop)
@@ -154,8 +144,7 @@ impl<M: Threading, I: Inbox<M>> Bench for TwoSided<M, I> {
         let sources = self.outgoing.sources(0..self.slots.count);
         round.clone().try_for_each(|number| {
             self.inbox.receive(&self.side, round, number)?;
-            let message = sources.get(self.slots.index(round, number));
-            send(&self.side, self.operation, &self.header, message)
+            self.side.send(sources.get(self.slots.index(round, number)))
         })
     }
 

@@ -11,32 +11,43 @@ use crate::input::catalog::Operation;
 use crate::input::spec::Spec;
 use crate::measure::one_sided::OneSided;
 use crate::measure::{Alarm, Bench, Peer, Role};
-use messages::TwoSided;
-use side::{Side, Threading};
-use ucp::{Local, Result, Shared};
+use access::Remote;
+use active::Handler;
+use messages::{HANDLER, TwoSided};
+use side::Side;
+use std::sync::Arc;
+use ucp::{Context, Fits, Message, Mode, Result, Worker};
 
 /// Makes a context and a worker, and connects them to the peer's.
 pub fn open(spec: &Spec, peer: Peer<'_>, alarm: Alarm) -> Result<Box<dyn Bench>> {
+    let context = Context::new()?;
     match spec.shared_worker {
-        true => open_as::<Shared>(spec, peer, alarm),
-        false => open_as::<Local>(spec, peer, alarm),
+        true => open_on(context.shared_worker()?, Handler::hook, spec, peer, alarm),
+        false => open_on(context.worker()?, Handler::hook, spec, peer, alarm),
     }
 }
 
-fn open_as<M: Threading>(spec: &Spec, peer: Peer<'_>, alarm: Alarm) -> Result<Box<dyn Bench>> {
-    let side = Side::<M>::connect(spec, peer, alarm)?;
-    let role = Role::new(spec, peer);
-    Ok(match spec.test.operation {
-        operation if operation.is_one_sided() => {
-            OneSided::boxed(access::Remote::new(side, spec, peer)?, spec, role)
-        }
+/// `hook` is an argument because only a caller that knows the mode can tell that its result fits.
+fn open_on<M: Mode, H: FnMut(&mut Message<'_, M>) + Fits<M>>(
+    worker: Worker<M>,
+    hook: fn(Arc<Handler<M>>) -> H,
+    spec: &Spec,
+    peer: Peer<'_>,
+    alarm: impl FnOnce(ucp::Error) + Fits<M>,
+) -> Result<Box<dyn Bench>> {
+    let (side, role) = (Side::connect(worker, spec, peer)?, Role::new(spec, peer));
+    side.endpoint.on_failure(alarm)?;
+    let worker = &side.worker;
+    match spec.test.operation {
         Operation::ActiveMessage => {
-            let inbox = active::Handled::new(&side, spec)?;
-            Box::new(TwoSided::new(side, inbox, spec, role)?)
+            let inbox = Arc::new(Handler::new(&side, spec)?);
+            worker.on_message_or_rendezvous(HANDLER, hook(inbox.clone()))?;
+            TwoSided::boxed(inbox, side, spec, role)
         }
-        _ => {
-            let inbox = posted::Posted::new(side.worker.context(), spec)?;
-            Box::new(TwoSided::new(side, inbox, spec, role)?)
+        Operation::Tag | Operation::TagSync | Operation::Stream => {
+            let inbox = posted::Posted::new(worker.context(), spec)?;
+            TwoSided::boxed(inbox, side, spec, role)
         }
-    })
+        _ => Ok(OneSided::boxed(Remote::new(side, spec, peer)?, spec, role)),
+    }
 }

@@ -1,14 +1,14 @@
 //! Receiving tagged messages and streams, for which the receiver posts a buffer.
 
 use super::buffer::Buffer;
-use super::messages::{DATA, Inbox, wrong_length};
-use super::side::{Side, Threading};
+use super::messages::{DATA, Inbox, check_length};
+use super::side::Side;
 use crate::input::catalog::Operation;
 use crate::input::spec::Spec;
 use crate::measure::slots::{Bytes, Slots};
 use std::collections::VecDeque;
 use std::ops::Range;
-use ucp::{Context, Result, TagMatch, Ticket};
+use ucp::{Context, Mode, Result, TagMatch, Ticket};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Way {
@@ -37,22 +37,9 @@ impl Posted {
                 _ if spec.probe => Way::Claim,
                 _ => Way::Tag,
             },
-            which: if spec.wildcard {
-                TagMatch::ANY
-            } else {
-                DATA.into()
-            },
+            which: TagMatch::masked(DATA, if spec.wildcard { 0 } else { u64::MAX }),
             slots: Slots::new(spec),
         })
-    }
-
-    #[inline(always)]
-    fn check_length(&self, found: usize) -> Result<()> {
-        if found == self.slots.size {
-            Ok(())
-        } else {
-            Err(wrong_length(found, self.slots.size))
-        }
     }
 
     /// Keeps `window` receives posted until all of `round` has come.
@@ -72,57 +59,45 @@ impl Posted {
             let Some(oldest) = tickets.pop_front() else {
                 return Ok(());
             };
-            self.check_length(length(oldest.wait()?))?;
+            check_length(length(oldest.wait()?), self.slots.size)?;
         }
     }
 }
 
-impl<M: Threading> Inbox<M> for Posted {
+impl<M: Mode> Inbox<M> for Posted {
     #[inline(always)]
     fn receive(&mut self, side: &Side<M>, round: &Range<u64>, number: u64) -> Result<()> {
         let (index, which) = (self.slots.index(round, number), self.which);
-        let (worker, endpoint) = (&side.worker, &side.endpoint);
+        let (worker, endpoint, buffer) = (&side.worker, &side.endpoint, &mut self.buffer);
         let has_bytes = || endpoint.stream_waiting() > 0;
         // A blocking receive spins before it sleeps, so a sleeper waits for the message first.
         if side.sleeps {
             side.wait(|| has_bytes() || worker.probe(which).is_some())?;
         }
         let length = match self.way {
-            Way::Tag => {
-                self.buffer
-                    .fill(index, 0, |into| worker.recv(which, into))?
-                    .len
-            }
-            Way::Claim => {
-                self.buffer
-                    .fill(index, 0, |into| worker.claim(which)?.recv(into))?
-                    .len
-            }
-            Way::Stream => self
-                .buffer
-                .fill(index, 0, |into| endpoint.stream_recv_all(into))?,
+            Way::Tag => buffer.fill(index, 0, |into| Ok(worker.recv(which, into)?.len))?,
+            Way::Claim => buffer.fill(index, 0, |into| Ok(worker.claim(which)?.recv(into)?.len))?,
+            Way::Stream => buffer.fill(index, 0, |into| endpoint.stream_recv_all(into))?,
             Way::StreamAsItComes => {
                 let mut filled = 0;
                 while filled < self.slots.size {
                     side.wait(has_bytes)?;
-                    filled += self
-                        .buffer
-                        .fill(index, filled, |into| endpoint.stream_recv(into))?;
+                    filled += buffer.fill(index, filled, |into| endpoint.stream_recv(into))?;
                 }
                 filled
             }
         };
-        self.check_length(length)
+        check_length(length, self.slots.size)
     }
 
     fn receive_all(&mut self, side: &Side<M>, round: &Range<u64>) -> Result<()> {
-        match (self.way, self.buffer.parts().filter(|_| !side.sleeps)) {
-            (Way::Tag, Some(parts)) => side.worker.scope(|scope| {
-                let post = |index| scope.recv(self.which, &parts[index]);
+        match (self.way, &self.buffer) {
+            (Way::Tag, Buffer::Registered(to)) if !side.sleeps => side.worker.scope(|scope| {
+                let post = |index| scope.recv(self.which, &to.parts[index]);
                 self.slide(round, side.window, post, |info| info.len)
             }),
-            (Way::Stream, Some(parts)) => side.worker.scope(|scope| {
-                let post = |index| scope.stream_recv_all(&side.endpoint, &parts[index]);
+            (Way::Stream, Buffer::Registered(to)) if !side.sleeps => side.worker.scope(|scope| {
+                let post = |index| scope.stream_recv_all(&side.endpoint, &to.parts[index]);
                 self.slide(round, side.window, post, |length| length)
             }),
             _ => round

@@ -1,77 +1,37 @@
 //! What every `ucp` test has: a worker, an endpoint to the peer, and the counters of both.
 
-use super::active::Handler;
 use crate::input::catalog::Operation;
 use crate::input::spec::Spec;
 use crate::measure::meter::Meter;
-use crate::measure::{Alarm, Carrier, Peer, Spin, Traffic, Usage};
+use crate::measure::{Carrier, Peer, Spin, Traffic, Usage};
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
-use ucp::{Address, Context, Endpoint, Local, Memory, Mode, Result, Scope, Shared, Worker};
+use ucp::{Address, Endpoint, Memory, Mode, Result, Scope, Worker};
 
 /// The control connection cannot wake a sleeping worker, so between rounds it only naps.
 const NAP: Duration = Duration::from_millis(2);
 
-/// The calls that `ucp` types by a worker's mode, which `-M` chooses at run time.
-pub trait Threading: Mode + Sized {
-    fn worker(context: &Context) -> Result<Worker<Self>>;
-    fn on_failure(endpoint: &Endpoint<Self>, alarm: Alarm) -> Result<()>;
-    fn on_message(worker: &Worker<Self>, id: u16, handler: Arc<Handler<Self>>) -> Result<()>;
-}
-
-macro_rules! threading {
-    ($mode:ty, $constructor:ident) => {
-        impl Threading for $mode {
-            fn worker(context: &Context) -> Result<Worker<Self>> {
-                context.$constructor()
-            }
-
-            fn on_failure(endpoint: &Endpoint<Self>, alarm: Alarm) -> Result<()> {
-                endpoint.on_failure(alarm)
-            }
-
-            fn on_message(
-                worker: &Worker<Self>,
-                id: u16,
-                handler: Arc<Handler<Self>>,
-            ) -> Result<()> {
-                worker.on_message_or_rendezvous(id, move |message| handler.take(message))
-            }
-        }
-    };
-}
-threading!(Local, worker);
-threading!(Shared, shared_worker);
-
-pub struct Side<M: Threading> {
+pub struct Side<M: Mode> {
     pub endpoint: Endpoint<M>,
     pub worker: Worker<M>,
     pub window: usize,
     /// `-E sleep`.
     pub sleeps: bool,
-    counted: ucp::Operation,
+    pub operation: Operation,
+    /// The header of every active message.
+    pub header: Vec<u8>,
 }
 
-impl<M: Threading> Side<M> {
-    pub fn connect(spec: &Spec, peer: Peer<'_>, alarm: Alarm) -> Result<Self> {
-        let worker = M::worker(&Context::new()?)?;
+impl<M: Mode> Side<M> {
+    pub fn connect(worker: Worker<M>, spec: &Spec, peer: Peer<'_>) -> Result<Self> {
         let theirs = peer.exchange(worker.address().as_bytes().into())?;
-        let endpoint = worker.connect(&Address::from_bytes(&theirs)?)?;
-        M::on_failure(&endpoint, alarm)?;
         Ok(Self {
-            endpoint,
+            endpoint: worker.connect(&Address::from_bytes(&theirs)?)?,
             worker,
             window: spec.window,
             sleeps: spec.sleep,
-            counted: match spec.test.operation {
-                Operation::Put => ucp::Operation::Put,
-                Operation::Get => ucp::Operation::Get,
-                Operation::Tag | Operation::TagSync => ucp::Operation::Tag,
-                Operation::ActiveMessage => ucp::Operation::ActiveMessage,
-                Operation::Stream => ucp::Operation::Stream,
-                _ => ucp::Operation::Atomic,
-            },
+            operation: spec.test.operation,
+            header: (0..spec.header).map(|at| (at % 251) as u8 + 1).collect(),
         })
     }
 
@@ -115,7 +75,7 @@ impl<M: Threading> Side<M> {
     }
 }
 
-impl<M: Threading> Carrier for Side<M> {
+impl<M: Mode> Carrier for Side<M> {
     #[inline]
     fn progress(&mut self) -> Result<bool> {
         Ok(self.worker.progress() > 0)
@@ -130,9 +90,17 @@ impl<M: Threading> Carrier for Side<M> {
     }
 
     fn traffic(&self) -> Traffic {
+        let counted = match self.operation {
+            Operation::Put => ucp::Operation::Put,
+            Operation::Get => ucp::Operation::Get,
+            Operation::Tag | Operation::TagSync => ucp::Operation::Tag,
+            Operation::ActiveMessage => ucp::Operation::ActiveMessage,
+            Operation::Stream => ucp::Operation::Stream,
+            _ => ucp::Operation::Atomic,
+        };
         let lane = self.endpoint.lane().unwrap_or_default();
         let counters = self.worker.counters();
-        let counts = counters.iter().filter(|count| count.0 == self.counted);
+        let counts = counters.iter().filter(|count| count.0 == counted);
         let used = counts.map(|(_, protocol, count)| Usage {
             protocol: protocol.to_string(),
             operations: count.operations,
@@ -140,18 +108,13 @@ impl<M: Threading> Carrier for Side<M> {
             fragments: count.fragments,
             queued: count.queued,
         });
-        let plans = self
-            .worker
-            .lanes()
-            .iter()
-            .filter(|plan| plan.name() == lane);
-        let ranges = plans.flat_map(|plan| plan.ranges(self.counted, Memory::Library));
+        let plans = self.worker.lanes().iter().filter(|it| it.name() == lane);
+        let ranges = plans.flat_map(|plan| plan.ranges(counted, Memory::Library));
+        let starts = ranges.map(|(sizes, protocol)| (protocol.to_string(), *sizes.start()));
         Traffic {
             lane: lane.into(),
             used: used.collect(),
-            ranges: ranges
-                .map(|(sizes, protocol)| (protocol.to_string(), *sizes.start()))
-                .collect(),
+            ranges: starts.collect(),
         }
     }
 }

@@ -2,7 +2,6 @@
 
 mod json;
 mod plot;
-mod progress;
 mod table;
 
 pub use table::banner;
@@ -12,13 +11,13 @@ use crate::measure::Traffic;
 use crate::measure::meter::Figures;
 use crate::plan::Job;
 use crate::supervise::Event;
-use indicatif::ProgressBar;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 use table::Table;
-use ucs::{Error, Result};
+use ucs::{Error, Result, settings::format_size};
 
 /// The bytes in the unit that `ucx_perftest` calls MB.
 const MEBIBYTE: f64 = 1_048_576.0;
@@ -58,6 +57,17 @@ fn unwritable(path: &Path) -> impl Fn(std::io::Error) -> Error {
     |cause| Error::os(format_args!("write {}", path.display()), cause)
 }
 
+/// One line on standard error, only where that is a terminal, for the test at `place` among `count`.
+/// It clears itself when dropped. Nothing ticks it, so no thread competes with the measuring ones.
+fn bar(job: &Job, place: usize, count: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} [{bar:20}] {percent}%");
+    let style = style.expect("the template is valid").progress_chars("# ");
+    let bar = ProgressBar::no_length().with_style(style);
+    let (name, size) = (job.spec.test.name, format_size(job.spec.size));
+    bar.set_message(format!("[{}/{count}] {name} -s {size}", place + 1));
+    bar.with_finish(ProgressFinish::AndClear)
+}
+
 impl<'a> Report<'a> {
     /// A report on `jobs`. A plot that cannot be written is an error now, not after them.
     pub fn new(command: &'a Command, jobs: &'a [Job]) -> Result<Self> {
@@ -85,7 +95,7 @@ impl<'a> Report<'a> {
             (Event::Begin(place), None) => {
                 let job = &self.jobs[place];
                 table.map_or(Ok(()), |table| table.begin(job))?;
-                self.running = Some((job, progress::bar(&job.spec, place, self.jobs.len())));
+                self.running = Some((job, bar(job, place, self.jobs.len())));
             }
             (Event::Interim(thread, figures, total), Some((job, bar))) => {
                 bar.suspend(|| table.map_or(Ok(()), |it| it.interim(job, thread, &figures)))?;
@@ -95,7 +105,8 @@ impl<'a> Report<'a> {
             }
             (Event::Result(outcome), running) => {
                 drop(running);
-                table.map_or(Ok(()), |table| table.result(&outcome))?;
+                let (job, figures) = (&outcome.job, &outcome.figures);
+                table.map_or(Ok(()), |it| it.result(job, figures, &outcome.traffic))?;
                 self.outcomes.push(*outcome);
             }
             (Event::Skipped(why), running) => {

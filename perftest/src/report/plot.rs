@@ -41,29 +41,20 @@ fn panel(
     quantity: &str,
     value: fn(&Outcome) -> f64,
 ) -> Result<(), DrawingAreaErrorKind<io::Error>> {
-    let points: Vec<_> = sweep
-        .iter()
-        .map(|it| (it.job.spec.size as f64, value(it)))
-        .collect();
+    let point = |it: &Outcome| (it.job.spec.size as f64, value(it));
+    let points: Vec<_> = sweep.iter().map(point).collect();
     let (left, right) = (points[0].0 / 1.5, points[points.len() - 1].0 * 1.5);
-    let sizes = points
-        .iter()
-        .step_by(points.len().div_ceil(8))
-        .map(|it| it.0);
+    let sizes = points.chunks(points.len().div_ceil(8)).map(|it| it[0].0);
     let decades = points.iter().map(|it| it.1.log10().floor() as i32);
     let decades = decades.clone().min().unwrap_or(0)..=decades.max().unwrap_or(0) + 1;
     let ticks: Vec<f64> = decades.map(|decade| 10f64.powi(decade)).collect();
     let (bottom, top) = (ticks[0], ticks[ticks.len() - 1]);
 
-    let title = format!(
-        "{} on {}: {quantity}",
-        sweep[0].job.title(),
-        sweep[0].traffic.lane
-    );
+    let Outcome { job, traffic, .. } = &sweep[0];
+    let title = format!("{} on {}: {quantity}", job.title(), traffic.lane);
     area.fill(&WHITE)?;
-    let area = area
-        .margin(10, 10, 0, 20)
-        .titled(&title, (FONT, 19, FontStyle::Bold))?;
+    let area = area.margin(10, 10, 0, 20);
+    let area = area.titled(&title, (FONT, 19, FontStyle::Bold))?;
     let mut chart = ChartBuilder::on(&area)
         .margin_top(32)
         .x_label_area_size(42)
@@ -79,10 +70,8 @@ fn panel(
     let is_narrow = |&(_, from, to): &(_, f64, f64)| (to / from).log(right / left) < 0.12;
     let lines = 1 + usize::from(bands.iter().any(is_narrow));
     for (index, (name, from, to)) in bands.into_iter().enumerate() {
-        canvas.draw(&Rectangle::new(
-            [(from, top), (to, bottom)],
-            shade(name).filled(),
-        ))?;
+        let corners = [(from, top), (to, bottom)];
+        canvas.draw(&Rectangle::new(corners, shade(name).filled()))?;
         let name = Text::new(name.to_owned(), (0, [-2, -15][index % lines]), &label);
         canvas.draw(&(EmptyElement::at(((from * to).sqrt(), top)) + name))?;
     }
@@ -93,11 +82,7 @@ fn panel(
         .x_label_formatter(&|size| format_size(*size as usize))
         .y_label_formatter(&|tick| (*tick as f32).to_string())
         .draw()?;
-    chart.draw_series(
-        points
-            .iter()
-            .map(|&point| Circle::new(point, 3, CURVE.filled())),
-    )?;
+    chart.draw_series(points.iter().map(|&at| Circle::new(at, 3, CURVE.filled())))?;
     chart.draw_series(LineSeries::new(points, CURVE.stroke_width(2)))?;
     Ok(())
 }

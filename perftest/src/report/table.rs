@@ -1,11 +1,11 @@
 //! The table and the CSV, column for column those of `ucx_perftest`, so that its users' scripts
 //! read them. A sweep, which it lacks, has a row per size that also names lane and protocol.
 
-use super::{MEBIBYTE, Outcome, note, print};
+use super::{MEBIBYTE, note, print};
 use crate::input::catalog::{Layer, Operation};
 use crate::input::command::{Command, Format, Mode};
 use crate::input::spec::{Form, Spec};
-use crate::measure::meter::Figures;
+use crate::measure::{Traffic, meter::Figures};
 use crate::plan::Job;
 use indicatif::HumanCount;
 use ucs::Result;
@@ -24,13 +24,11 @@ fn rule(widths: &[usize]) -> String {
 
 /// The box that describes a test.
 pub fn banner(spec: &Spec) -> String {
-    let list = |listed| if listed { "iov" } else { "contig" };
+    let lists = spec.lists.map(|list| if list { "iov" } else { "contig" });
+    let form = spec.form.map_or("(automatic)", Form::name);
     let (api, layout) = match spec.test.layer {
-        Layer::Lane => (
-            "transport layer",
-            spec.form.map_or("(automatic)", Form::name).into(),
-        ),
-        Layer::Protocol => ("protocol layer", spec.lists.map(list).join(",")),
+        Layer::Lane => ("transport layer", form.into()),
+        Layer::Protocol => ("protocol layer", lists.join(",")),
     };
     let mut facts = vec![
         ("API:", api.into()),
@@ -82,12 +80,9 @@ impl<'a> Table<'a> {
             (false, true) => sweep_header(job),
             (false, false) => self.table_header(spec),
         };
-        if self.header.is_empty() || (!self.csv && header != self.header) {
-            let gap = if self.sweep && !self.header.is_empty() {
-                "\n"
-            } else {
-                ""
-            };
+        let is_first = self.header.is_empty();
+        if is_first || (!self.csv && header != self.header) {
+            let gap = if self.sweep && !is_first { "\n" } else { "" };
             print(format_args!("{gap}{header}"))?;
             self.header = header;
         }
@@ -106,12 +101,7 @@ impl<'a> Table<'a> {
         print(self.row(job, &format!("[thread {thread}]"), figures))
     }
 
-    pub fn result(&self, outcome: &Outcome) -> Result<()> {
-        let Outcome {
-            job,
-            figures,
-            traffic,
-        } = outcome;
+    pub fn result(&self, job: &Job, figures: &Figures, traffic: &Traffic) -> Result<()> {
         let (lane, size) = (&traffic.lane, job.spec.size);
         let protocol = traffic.protocol(size);
         if self.sweep && self.csv {
@@ -159,15 +149,9 @@ impl<'a> Table<'a> {
         if self.sweep {
             return format!("test,size,{figures},lane,protocol");
         }
-        let files = self
-            .command
-            .batches
-            .iter()
-            .filter_map(|path| path.file_name());
-        files
-            .map(|name| quoted(&name.to_string_lossy()) + ",")
-            .collect::<String>()
-            + &figures
+        let files = self.command.batches.iter().flat_map(|it| it.file_name());
+        let names = files.map(|name| quoted(&name.to_string_lossy()) + ",");
+        names.chain([figures]).collect()
     }
 
     fn table_header(&self, spec: &Spec) -> String {
@@ -175,11 +159,8 @@ impl<'a> Table<'a> {
             true => " latency (usec)",
             false => "overhead (usec)",
         };
-        let first = if self.command.final_only {
-            " Test"
-        } else {
-            "Stage"
-        };
+        let final_only = self.command.final_only;
+        let first = if final_only { " Test" } else { "Stage" };
         let rank = format!("{:4.1}%ile", spec.rank);
         let (blank, groups, columns) = ("", rule(&GROUPS), rule(&COLUMNS));
         format!(
@@ -195,10 +176,7 @@ impl<'a> Table<'a> {
             let names: String = job.names.iter().map(|name| quoted(name) + ",").collect();
             return format!("{names}{}", cells.join(","));
         }
-        let padded = cells
-            .iter()
-            .zip(FIGURES)
-            .map(|(cell, width)| format!("{cell:>width$}"));
+        let padded = std::iter::zip(cells, FIGURES).map(|(cell, width)| format!("{cell:>width$}"));
         format!("{stage:10}{}", padded.collect::<Vec<_>>().join(" "))
     }
 
@@ -224,11 +202,10 @@ impl<'a> Table<'a> {
 }
 
 fn sweep_header(job: &Job) -> String {
+    let (name, title) = (job.title(), job.spec.test.title);
     let rank = format!("{:.1}%ile us", job.spec.rank);
     format!(
-        "{}: {}\n    size   iterations {rank:>12}   overall us         MB/s         msg/s  lane     protocol",
-        job.title(),
-        job.spec.test.title
+        "{name}: {title}\n    size   iterations {rank:>12}   overall us         MB/s         msg/s  lane     protocol"
     )
 }
 
