@@ -2,10 +2,8 @@
 
 use crate::control::{self, Control, Message, dial};
 use crate::cpus;
-use crate::input::command::{Command, Mode};
-use crate::measure::meter::Figures;
-use crate::measure::rounds::Leader;
-use crate::measure::{Peer, Traffic};
+use crate::input::{Command, Mode};
+use crate::measure::{Figures, Peer, Traffic, rounds::Leader};
 use crate::plan::{Job, plan};
 use crate::report::{Outcome, Report};
 use crate::supervise::{Event, Events, watch};

@@ -15,7 +15,7 @@ mod report;
 mod server;
 mod supervise;
 
-use input::command::{Command, Mode};
+use input::{Command, Mode};
 use std::process::ExitCode;
 use ucs::settings::LevelFilter;
 use ucs::{Result, Settings};

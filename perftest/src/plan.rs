@@ -1,9 +1,7 @@
 //! The list of tests to run. It is complete, and every mistake in it found, before the first starts.
 
 use crate::input::batch::{self, Entry};
-use crate::input::catalog::Layer;
-use crate::input::command::{Command, Mode};
-use crate::input::spec::Spec;
+use crate::input::{Command, Layer, Mode, Spec};
 use crate::lane;
 use ucs::{Error, ErrorKind, Result, error};
 

@@ -1,8 +1,7 @@
 //! The side that waits for one client, and is the target of whatever tests it announces.
 
 use crate::control::{self, Message, dial};
-use crate::input::command::{Command, Mode};
-use crate::input::spec::Draft;
+use crate::input::{Command, Draft, Mode};
 use crate::measure::rounds;
 use crate::report;
 use crate::supervise::{Events, watch};

@@ -1,8 +1,7 @@
 //! Keeps the main thread free while others measure, so that it can print, and end the process
 //! with the true cause whatever those threads are waiting for.
 
-use crate::measure::Alarm;
-use crate::measure::meter::Figures;
+use crate::measure::{Alarm, Figures};
 use crate::report::Outcome;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, Sender};

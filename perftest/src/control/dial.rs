@@ -1,7 +1,7 @@
 //! How client and server find each other: over TCP, or as parent and child under `--local`.
 
 use super::message::{GREETING, check_greeting};
-use crate::input::command::{Command, LOCAL_SERVER};
+use crate::input::{Command, LOCAL_SERVER};
 use crate::report::note;
 use socket2::{Socket, TcpKeepalive};
 use std::io::{self, Read, Write};

@@ -7,7 +7,7 @@ mod message;
 
 pub use message::Message;
 
-use crate::input::spec::MAX_THREADS;
+use crate::input::MAX_THREADS;
 use crate::supervise::{Event, Events};
 use parking_lot::Mutex;
 use socket2::Socket;

@@ -1,9 +1,13 @@
 //! What the user asked for: the command line and batch files, checked before anything runs.
 
 pub mod batch;
-pub mod catalog;
-pub mod command;
-pub mod spec;
+mod catalog;
+mod command;
+mod spec;
+
+pub use catalog::{Layer, Operation, Pattern};
+pub use command::{Command, Format, LOCAL_SERVER, Mode};
+pub use spec::{Draft, Form, MAX_THREADS, Spec};
 
 use std::{fmt::Display, ops::RangeInclusive, str::FromStr};
 use ucs::{Result, error};

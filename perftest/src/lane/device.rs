@@ -1,12 +1,8 @@
 //! One-sided access on a lane whose device performs it, between registered buffers.
 
 use super::port::{Port, pages};
-use crate::input::catalog::Operation;
-use crate::input::spec::{Form, Spec};
-use crate::measure::meter::Meter;
-use crate::measure::one_sided::Access;
-use crate::measure::slots::{Bytes, Slots};
-use crate::measure::{Carrier, Peer};
+use crate::input::{Form, Operation, Spec};
+use crate::measure::{Access, Bytes, Carrier, Meter, Peer, Slots};
 use std::ops::Range;
 use ucs::codec::Reader;
 use ucs::memory::{Mapping, Rights};
@@ -142,14 +138,12 @@ impl Access for Device {
     }
 
     fn put_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
-        meter.run(round.clone(), |number| {
-            self.post_put(self.slots.offset(round, number), self.window - 1)
-        })
+        meter.run(|number| self.post_put(self.slots.offset(round, number), self.window - 1))
     }
 
     fn get_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
         let (form, key) = (self.form, self.local_key);
-        meter.run(round.clone(), |number| {
+        meter.run(|number| {
             let at = self.slots.offset(round, number);
             self.post(at, self.window - 1, |lane, from, into| match form {
                 // SAFETY: as for a zcopy put.

@@ -2,12 +2,8 @@
 //! is then the CPU's own access to its mapping.
 
 use super::port::{Port, pages, touch};
-use crate::input::catalog::Operation;
-use crate::input::spec::{Form, Spec};
-use crate::measure::Carrier;
-use crate::measure::meter::Meter;
-use crate::measure::one_sided::Access;
-use crate::measure::slots::{Bytes, Slots};
+use crate::input::{Form, Operation, Spec};
+use crate::measure::{Access, Bytes, Carrier, Meter, Slots};
 use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence, fence};
@@ -82,7 +78,6 @@ impl Direct {
         meter: &mut Meter<'_>,
     ) -> Result<()> {
         meter.run(
-            round.clone(),
             #[inline(always)]
             |number| {
                 self.copy(from, to, self.slots.offset(round, number));

@@ -1,10 +1,8 @@
 //! `am_lat` and `am_bw`: frames, whose header is the start of the message.
 
 use super::port::{Port, pages};
-use crate::input::spec::{Form, Spec};
-use crate::measure::meter::Meter;
-use crate::measure::slots::Slots;
-use crate::measure::{Bench, Carrier, Role, buffer};
+use crate::input::{Form, Spec};
+use crate::measure::{Bench, Carrier, Meter, Role, Slots, buffer};
 use std::ops::Range;
 use ucs::{Result, View};
 use uct::Header;
@@ -83,12 +81,12 @@ impl Bench for Frames {
 
     fn initiate(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
         if self.role.ping_pong {
-            return meter.run(round.clone(), |number| {
+            return meter.run(|number| {
                 self.send(round, number)?;
                 self.receive(number + 1 - round.start)
             });
         }
-        meter.run(round.clone(), |number| self.send(round, number))?;
+        meter.run(|number| self.send(round, number))?;
         // A target in another process says with one frame that it has them all.
         let count = round.end - round.start;
         self.receive(if self.role.target { count } else { 1 })

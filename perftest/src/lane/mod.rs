@@ -6,10 +6,8 @@ mod direct;
 mod frames;
 mod port;
 
-use crate::input::catalog::Operation;
-use crate::input::spec::{Form, Spec};
-use crate::measure::one_sided::OneSided;
-use crate::measure::{Bench, Peer, Role};
+use crate::input::{Form, Operation, Spec};
+use crate::measure::{Bench, OneSided, Peer, Role};
 use port::Port;
 use std::sync::Arc;
 use ucs::{Result, Settings, error};

@@ -1,7 +1,6 @@
 //! One lane with one link, driven the way a worker would drive it.
 
-use crate::measure::slots::Bytes;
-use crate::measure::{Carrier, Peer, Spin, Traffic};
+use crate::measure::{Bytes, Carrier, Peer, Spin, Traffic};
 use std::time::Duration;
 use ucs::clock::Pacer;
 use ucs::codec::Reader;

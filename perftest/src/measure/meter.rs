@@ -4,7 +4,7 @@
 //! irregular distances, less the cost of reading the clock. In a burst no iteration has a time of
 //! its own, so there the percentile is taken over the means of short batches.
 
-use crate::input::spec::Spec;
+use crate::input::Spec;
 use hdrhistogram::Histogram;
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -17,13 +17,6 @@ const INTERVAL: Duration = Duration::from_secs(1);
 /// How many samples should lie beyond the percentile.
 const TAIL: f64 = 128.0;
 
-/// Seconds per message, and messages per second, over some stretch of a test.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Pace {
-    pub seconds: f64,
-    pub rate: f64,
-}
-
 /// The state of a measurement.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Figures {
@@ -32,26 +25,28 @@ pub struct Figures {
     pub percentile: f64,
     /// How many timings the percentile rests on.
     pub samples: u64,
-    /// Since the previous report.
-    pub recent: Pace,
-    pub overall: Pace,
+    /// Seconds per message, and messages per second.
+    pub seconds: f64,
+    pub rate: f64,
+    /// The same since the previous report.
+    pub recent_seconds: f64,
+    pub recent_rate: f64,
 }
 
 impl Figures {
     /// The figures of threads that ran side by side: rates add up, and times are averaged.
     pub fn combine(threads: &[Self]) -> Self {
-        let share = 1.0 / threads.len() as f64;
-        let add = |sum: Pace, one: Pace| Pace {
-            seconds: sum.seconds + one.seconds * share,
-            rate: sum.rate + one.rate,
-        };
-        threads.iter().fold(Self::default(), |sum, one| Self {
-            iterations: sum.iterations + one.iterations,
-            percentile: sum.percentile + one.percentile * share,
-            samples: sum.samples + one.samples,
-            recent: add(sum.recent, one.recent),
-            overall: add(sum.overall, one.overall),
-        })
+        let sum = |of: fn(&Self) -> f64| threads.iter().map(of).sum::<f64>();
+        let mean = |of| sum(of) / threads.len() as f64;
+        Self {
+            iterations: threads.iter().map(|it| it.iterations).sum(),
+            samples: threads.iter().map(|it| it.samples).sum(),
+            percentile: mean(|it| it.percentile),
+            seconds: mean(|it| it.seconds),
+            rate: sum(|it| it.rate),
+            recent_seconds: mean(|it| it.recent_seconds),
+            recent_rate: sum(|it| it.recent_rate),
+        }
     }
 }
 
@@ -74,6 +69,7 @@ pub struct Meter<'a> {
     done: u64,
     /// The time of the rounds that have ended.
     banked: Duration,
+    round: Range<u64>,
     round_start: Instant,
     batch_start: Instant,
     /// The iterations and the time at the previous report.
@@ -106,6 +102,7 @@ impl<'a> Meter<'a> {
             samples: 0,
             done: 0,
             banked: Duration::ZERO,
+            round: 0..0,
             round_start: Instant::now(),
             batch_start: Instant::now(),
             reported: (0, Duration::ZERO),
@@ -113,9 +110,9 @@ impl<'a> Meter<'a> {
         }
     }
 
-    /// Starts the clock for a round.
-    pub fn start(&mut self) {
-        self.round_start = Instant::now();
+    /// Starts the clock for `round`.
+    pub fn start(&mut self, round: Range<u64>) {
+        (self.round, self.round_start) = (round, Instant::now());
     }
 
     /// Stops the clock, once the round's data has arrived.
@@ -123,17 +120,13 @@ impl<'a> Meter<'a> {
         self.banked += self.round_start.elapsed();
     }
 
-    /// Calls `iteration` with each number in `round`.
+    /// Calls `iteration` with each number of the round.
     #[inline(always)]
-    pub fn run(
-        &mut self,
-        round: Range<u64>,
-        mut iteration: impl FnMut(u64) -> Result<()>,
-    ) -> Result<()> {
-        let (mut next, mut batch) = (round.start, self.step);
+    pub fn run(&mut self, mut iteration: impl FnMut(u64) -> Result<()>) -> Result<()> {
+        let (mut next, end, mut batch) = (self.round.start, self.round.end, self.step);
         self.batch_start = Instant::now();
-        while next < round.end {
-            let count = batch.min(round.end - next);
+        while next < end {
+            let count = batch.min(end - next);
             for number in next..next + count {
                 iteration(number)?;
             }
@@ -171,11 +164,8 @@ impl<'a> Meter<'a> {
             }
             (true, _) => 1,
         };
-        self.batch_start = if self.singles && next <= 1 {
-            Instant::now()
-        } else {
-            now
-        };
+        let is_timed_alone = self.singles && next <= 1;
+        self.batch_start = if is_timed_alone { Instant::now() } else { now };
         next.max(1)
     }
 
@@ -185,19 +175,19 @@ impl<'a> Meter<'a> {
     }
 
     fn figures_at(&self, elapsed: Duration) -> Figures {
-        let pace = |iterations: u64, time: Duration| {
-            let seconds = time.as_secs_f64().max(1e-9) / (iterations.max(1) as f64 * self.trips);
-            Pace {
-                seconds,
-                rate: 1.0 / seconds,
-            }
+        let each = |iterations: u64, time: Duration| {
+            time.as_secs_f64().max(1e-9) / (iterations.max(1) as f64 * self.trips)
         };
+        let seconds = each(self.done, elapsed);
+        let recent_seconds = each(self.done - self.reported.0, elapsed - self.reported.1);
         Figures {
             iterations: self.done,
             percentile: self.histogram.value_at_percentile(self.rank) as f64 * 1e-12 / self.trips,
             samples: self.samples,
-            recent: pace(self.done - self.reported.0, elapsed - self.reported.1),
-            overall: pace(self.done, elapsed),
+            seconds,
+            rate: 1.0 / seconds,
+            recent_seconds,
+            recent_rate: 1.0 / recent_seconds,
         }
     }
 }
@@ -205,7 +195,7 @@ impl<'a> Meter<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::input::spec::Draft;
+    use crate::input::Draft;
 
     fn measure(test: &str, rank: &str, total: u64, mut each: impl FnMut(u64)) -> Figures {
         let mut draft = Draft::default();
@@ -213,12 +203,12 @@ mod tests {
         draft.set('R', rank).unwrap();
         let report = &mut |_| {};
         let mut meter = Meter::new(&draft.finish().unwrap(), 1, total, report);
-        meter.start();
+        meter.start(0..total);
         let iteration = |number| {
             each(number);
             Ok(())
         };
-        meter.run(0..total, iteration).unwrap();
+        meter.run(iteration).unwrap();
         meter.stop();
         meter.figures()
     }

@@ -1,16 +1,18 @@
 //! How a test is run and timed, whichever layer it calls.
 
-pub mod meter;
-pub mod one_sided;
+mod meter;
+mod one_sided;
 pub mod rounds;
-pub mod slots;
+mod slots;
 mod traffic;
 
+pub use meter::{Figures, Meter};
+pub use one_sided::{Access, OneSided};
+pub use slots::{Bytes, Slots};
 pub use traffic::{Traffic, Usage};
 
 use crate::control::{Channel, Message};
-use crate::input::{catalog::Pattern, spec::Spec};
-use meter::Meter;
+use crate::input::{Pattern, Spec};
 use std::ops::Range;
 use ucs::Result;
 

@@ -6,8 +6,7 @@
 use super::meter::Meter;
 use super::slots::{Bytes, Slots, marker};
 use super::{Bench, Carrier, Role, Spin};
-use crate::input::catalog::Operation;
-use crate::input::spec::Spec;
+use crate::input::{Operation, Spec};
 use std::ops::Range;
 use ucs::{Result, error};
 
@@ -41,24 +40,17 @@ pub trait Access {
     /// Adds one, without waiting for the result.
     fn add(&mut self) -> Result<()>;
 
-    /// Adds one for each iteration of `round`, a window at a time.
-    fn add_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
-        meter.run(round.clone(), |_| self.add())
+    /// Adds one for each iteration, a window at a time.
+    fn add_all(&mut self, meter: &mut Meter<'_>) -> Result<()> {
+        meter.run(|_| self.add())
     }
 
     /// Turns the word from `old` into `old + 1` with a fetching atomic, and returns what it was.
     fn fetch(&mut self, operation: Operation, old: u64) -> Result<u64>;
 
-    /// Runs [`Access::fetch`] for each iteration of `round`, a window at a time.
-    fn fetch_window(
-        &mut self,
-        operation: Operation,
-        round: &Range<u64>,
-        meter: &mut Meter<'_>,
-    ) -> Result<()> {
-        meter.run(round.clone(), |number| {
-            self.fetch(operation, number).map(drop)
-        })
+    /// Runs [`Access::fetch`] for each iteration, a window at a time.
+    fn fetch_window(&mut self, operation: Operation, meter: &mut Meter<'_>) -> Result<()> {
+        meter.run(|number| self.fetch(operation, number).map(drop))
     }
 
     /// Waits until everything so far has taken effect.
@@ -86,11 +78,7 @@ impl<A: Access + 'static> OneSided<A> {
             verify: spec.verify,
             role,
             slots: Slots::new(spec),
-            mask: if spec.size == 4 {
-                u32::MAX.into()
-            } else {
-                u64::MAX
-            },
+            mask: u64::MAX >> if spec.size == 4 { 32 } else { 0 },
         })
     }
 
@@ -125,15 +113,9 @@ impl<A: Access + 'static> OneSided<A> {
     }
 
     #[inline(always)]
-    fn fetch_all(
-        &mut self,
-        operation: Operation,
-        round: &Range<u64>,
-        meter: &mut Meter<'_>,
-    ) -> Result<()> {
+    fn fetch_all(&mut self, operation: Operation, meter: &mut Meter<'_>) -> Result<()> {
         let (access, mask) = (&mut self.access, self.mask);
         meter.run(
-            round.clone(),
             #[inline(always)]
             |number| match access.fetch(operation, number)? {
                 old if old == number & mask => Ok(()),
@@ -173,17 +155,17 @@ impl<A: Access + 'static> Bench for OneSided<A> {
     fn initiate(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
         // Each arm names its operation, so that each loop is compiled for one.
         match self.operation {
-            _ if self.role.ping_pong => meter.run(round.clone(), |number| {
+            _ if self.role.ping_pong => meter.run(|number| {
                 self.ping(round, number)?;
                 self.await_ping(round, number)
             }),
             Operation::Put => self.access.put_all(round, meter),
             Operation::Get => self.access.get_all(round, meter),
-            Operation::Add => self.access.add_all(round, meter),
-            operation if self.windowed => self.access.fetch_window(operation, round, meter),
-            Operation::Swap => self.fetch_all(Operation::Swap, round, meter),
-            Operation::CompareSwap => self.fetch_all(Operation::CompareSwap, round, meter),
-            _ => self.fetch_all(Operation::FetchAdd, round, meter),
+            Operation::Add => self.access.add_all(meter),
+            operation if self.windowed => self.access.fetch_window(operation, meter),
+            Operation::Swap => self.fetch_all(Operation::Swap, meter),
+            Operation::CompareSwap => self.fetch_all(Operation::CompareSwap, meter),
+            _ => self.fetch_all(Operation::FetchAdd, meter),
         }?;
         self.access.flush()
     }

@@ -5,8 +5,7 @@ use super::meter::{Figures, Meter};
 use super::slots::Slots;
 use super::{Alarm, Bench, Peer, Spin, Traffic};
 use crate::control::{Channel, Message};
-use crate::input::catalog::{Layer, Pattern};
-use crate::input::spec::Spec;
+use crate::input::{Layer, Pattern, Spec};
 use crate::{lane, protocol};
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
@@ -88,7 +87,7 @@ impl<'a> Leader<'a> {
             self.next = round.end;
             self.bench.prepare(&round)?;
             self.ask(&Message::Round(round.clone()))?;
-            meter.start();
+            meter.start(round.clone());
             self.bench.initiate(&round, &mut meter)?;
             meter.stop();
             self.ask(&Message::Done)?;
@@ -102,7 +101,7 @@ impl<'a> Leader<'a> {
         let mut time = |count| -> Result<_> {
             let started = Instant::now();
             let figures = self.run(count, &mut |_| {})?;
-            let measured = Duration::from_secs_f64(figures.overall.seconds * count as f64);
+            let measured = Duration::from_secs_f64(figures.seconds * count as f64);
             Ok((started.elapsed(), measured))
         };
         // The first iteration connects and touches pages, so it says little unless it is very slow.

@@ -3,7 +3,7 @@
 //! Without `--verify` all messages share one place. With it, each has its own place and its own
 //! bytes, which are written before the round and compared after it, while the clock stands still.
 
-use crate::input::spec::Spec;
+use crate::input::Spec;
 use std::ops::Range;
 use ucs::{Result, error};
 

@@ -2,12 +2,8 @@
 
 use super::buffer::{Buffer, Sources, touched};
 use super::side::Side;
-use crate::input::catalog::Operation;
-use crate::input::spec::Spec;
-use crate::measure::meter::Meter;
-use crate::measure::one_sided::Access;
-use crate::measure::slots::{Bytes, Slots};
-use crate::measure::{Carrier, Peer};
+use crate::input::{Operation, Spec};
+use crate::measure::{Access, Bytes, Carrier, Meter, Peer, Slots};
 use std::collections::VecDeque;
 use std::ops::Range;
 use ucp::{AtomicOp, Mode, Region, RemoteRegion, Result, Word};
@@ -51,16 +47,11 @@ impl<M: Mode> Remote<M> {
         }
     }
 
-    fn fetch_words<W: Word>(
-        &self,
-        round: &Range<u64>,
-        meter: &mut Meter<'_>,
-        word: impl Fn(u64) -> W,
-    ) -> Result<()> {
+    fn fetch_words<W: Word>(&self, meter: &mut Meter<'_>, word: impl Fn(u64) -> W) -> Result<()> {
         let (remote, window, operation) = (&self.remote, self.side.window, self.side.operation);
         self.side.worker.scope(|scope| {
             let mut tickets = VecDeque::with_capacity(window);
-            meter.run(round.clone(), |number| {
+            meter.run(|number| {
                 let (old, new) = (word(number), word(number + 1));
                 tickets.push_back(match operation {
                     Operation::Swap => scope.fetch(remote, 0, AtomicOp::Swap, new),
@@ -104,13 +95,12 @@ impl<M: Mode> Access for Remote<M> {
                 let message = &bytes[..size];
                 side.burst(
                     scope,
-                    round,
                     meter,
                     #[inline(always)]
                     move |_| scope.put(remote, 0, message),
                 )
             }
-            _ => side.burst(scope, round, meter, |number| {
+            _ => side.burst(scope, meter, |number| {
                 let message = sources.get(slots.index(round, number));
                 scope.put(remote, slots.offset(round, number), message)
             }),
@@ -124,18 +114,17 @@ impl<M: Mode> Access for Remote<M> {
             Buffer::Plain(bytes, start, size) if !slots.verifies() => {
                 let message = &mut bytes[*start..][..*size];
                 meter.run(
-                    round.clone(),
                     #[inline(always)]
                     move |_| remote.get(0, &mut *message),
                 )
             }
             Buffer::Registered(registered) => side.worker.scope(|scope| {
-                side.burst(scope, round, meter, |number| {
+                side.burst(scope, meter, |number| {
                     let place = &registered.parts[slots.index(round, number)];
                     scope.get(remote, slots.offset(round, number), place)
                 })
             }),
-            local => meter.run(round.clone(), |number| {
+            local => meter.run(|number| {
                 let at = slots.offset(round, number);
                 local.fill(slots.index(round, number), 0, |into| remote.get(at, into))
             }),
@@ -150,9 +139,9 @@ impl<M: Mode> Access for Remote<M> {
         }
     }
 
-    fn add_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+    fn add_all(&mut self, meter: &mut Meter<'_>) -> Result<()> {
         let mut room = self.side.window;
-        meter.run(round.clone(), |number| {
+        meter.run(|number| {
             self.add()?;
             room -= 1;
             if room == 0 {
@@ -177,15 +166,10 @@ impl<M: Mode> Access for Remote<M> {
         }
     }
 
-    fn fetch_window(
-        &mut self,
-        _: Operation,
-        round: &Range<u64>,
-        meter: &mut Meter<'_>,
-    ) -> Result<()> {
+    fn fetch_window(&mut self, _: Operation, meter: &mut Meter<'_>) -> Result<()> {
         match self.slots.size {
-            4 => self.fetch_words(round, meter, |word| word as u32),
-            _ => self.fetch_words(round, meter, |word| word),
+            4 => self.fetch_words(meter, |word| word as u32),
+            _ => self.fetch_words(meter, |word| word),
         }
     }
 

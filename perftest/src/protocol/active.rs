@@ -4,8 +4,8 @@
 use super::buffer::Registered;
 use super::messages::{Inbox, check_length};
 use super::side::Side;
-use crate::input::spec::Spec;
-use crate::measure::slots::{Bytes, Slots};
+use crate::input::Spec;
+use crate::measure::{Bytes, Slots};
 use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::ops::Range;

@@ -2,9 +2,8 @@
 //!
 //! Offsets count the bytes of the messages, whatever gaps a list leaves between them.
 
-use crate::input::spec::Spec;
-use crate::measure::buffer;
-use crate::measure::slots::{Bytes, Slots};
+use crate::input::Spec;
+use crate::measure::{Bytes, Slots, buffer};
 use smallvec::SmallVec;
 use std::io::{IoSlice, IoSliceMut};
 use std::ops::Range;

@@ -3,11 +3,8 @@
 
 use super::buffer::Buffer;
 use super::side::Side;
-use crate::input::catalog::Operation;
-use crate::input::spec::Spec;
-use crate::measure::meter::Meter;
-use crate::measure::slots::{Bytes, Slots};
-use crate::measure::{Bench, Carrier, Role};
+use crate::input::{Operation, Spec};
+use crate::measure::{Bench, Bytes, Carrier, Meter, Role, Slots};
 use std::ops::Range;
 use ucp::{Am, Mode, Result, Scope, Source};
 
@@ -111,7 +108,7 @@ impl<M: Mode, I: Inbox<M>> Bench for TwoSided<M, I> {
         let message = |number| sources.get(slots.index(round, number));
         if self.role.target {
             // The send may wait for the receive, which only this thread can post.
-            return meter.run(round.clone(), |number| {
+            return meter.run(|number| {
                 side.worker.scope(|scope| {
                     side.begin(scope, message(number))?;
                     inbox.receive(side, round, number)
@@ -119,7 +116,7 @@ impl<M: Mode, I: Inbox<M>> Bench for TwoSided<M, I> {
             });
         }
         if self.role.ping_pong {
-            return meter.run(round.clone(), |number| {
+            return meter.run(|number| {
                 side.send(message(number))?;
                 inbox.receive(side, round, number)
             });
@@ -127,7 +124,6 @@ impl<M: Mode, I: Inbox<M>> Bench for TwoSided<M, I> {
         side.worker.scope(|scope| {
             side.burst(
                 scope,
-                round,
                 meter,
                 #[inline(always)]
                 |number| side.begin(scope, message(number)),

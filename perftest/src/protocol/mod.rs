@@ -7,10 +7,8 @@ mod messages;
 mod posted;
 mod side;
 
-use crate::input::catalog::Operation;
-use crate::input::spec::Spec;
-use crate::measure::one_sided::OneSided;
-use crate::measure::{Alarm, Bench, Peer, Role};
+use crate::input::{Operation, Spec};
+use crate::measure::{Alarm, Bench, OneSided, Peer, Role};
 use access::Remote;
 use active::Handler;
 use messages::{HANDLER, TwoSided};

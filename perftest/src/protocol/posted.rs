@@ -3,9 +3,8 @@
 use super::buffer::Buffer;
 use super::messages::{DATA, Inbox, check_length};
 use super::side::Side;
-use crate::input::catalog::Operation;
-use crate::input::spec::Spec;
-use crate::measure::slots::{Bytes, Slots};
+use crate::input::{Operation, Spec};
+use crate::measure::{Bytes, Slots};
 use std::collections::VecDeque;
 use std::ops::Range;
 use ucp::{Context, Mode, Result, TagMatch, Ticket};

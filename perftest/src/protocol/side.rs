@@ -1,10 +1,7 @@
 //! What every `ucp` test has: a worker, an endpoint to the peer, and the counters of both.
 
-use crate::input::catalog::Operation;
-use crate::input::spec::Spec;
-use crate::measure::meter::Meter;
-use crate::measure::{Carrier, Peer, Spin, Traffic, Usage};
-use std::ops::Range;
+use crate::input::{Operation, Spec};
+use crate::measure::{Carrier, Meter, Peer, Spin, Traffic, Usage};
 use std::time::{Duration, Instant};
 use ucp::{Address, Endpoint, Memory, Mode, Result, Scope, Worker};
 
@@ -49,18 +46,16 @@ impl<M: Mode> Side<M> {
         Ok(())
     }
 
-    /// Begins an operation for each iteration of `round`, and waits for them after each window.
+    /// Begins an operation for each iteration, and waits for them after each window.
     #[inline(always)]
     pub fn burst(
         &self,
         scope: &Scope<'_, '_, M>,
-        round: &Range<u64>,
         meter: &mut Meter<'_>,
         mut begin: impl FnMut(u64) -> Result<()>,
     ) -> Result<()> {
         let (window, mut room) = (self.window, self.window);
         meter.run(
-            round.clone(),
             #[inline(always)]
             move |number| {
                 begin(number)?;

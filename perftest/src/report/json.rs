@@ -2,7 +2,7 @@
 //! name or meaning while `format_version` stays.
 
 use super::Outcome;
-use crate::input::catalog::Layer;
+use crate::input::Layer;
 use serde_json::{Value, json};
 use ucs::Error;
 
@@ -34,12 +34,12 @@ fn result(outcome: &Outcome) -> Value {
         "threads": spec.threads,
         "verified": spec.verify,
         "is_latency": spec.measures_latency(),
-        "mean_ns": nanoseconds(figures.overall.seconds),
+        "mean_ns": nanoseconds(figures.seconds),
         "percentile_rank": spec.rank,
         "percentile_ns": nanoseconds(figures.percentile),
         "percentile_samples": figures.samples,
-        "messages_per_second": figures.overall.rate,
-        "bytes_per_second": figures.overall.rate * spec.size as f64,
+        "messages_per_second": figures.rate,
+        "bytes_per_second": figures.rate * spec.size as f64,
         "lane": traffic.lane,
         "protocol": traffic.protocol(spec.size),
         "counters": traffic.used,

@@ -6,9 +6,8 @@ mod table;
 
 pub use table::banner;
 
-use crate::input::command::{Command, Format};
-use crate::measure::Traffic;
-use crate::measure::meter::Figures;
+use crate::input::{Command, Format};
+use crate::measure::{Figures, Traffic};
 use crate::plan::Job;
 use crate::supervise::Event;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};

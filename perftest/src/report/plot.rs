@@ -23,9 +23,9 @@ pub fn draw(outcomes: &[Outcome]) -> io::Result<String> {
             true => "latency (µs)",
             false => "time per message (µs)",
         };
-        panel(&row[0], sweep, time, |it| it.figures.overall.seconds * 1e6)?;
+        panel(&row[0], sweep, time, |it| it.figures.seconds * 1e6)?;
         panel(&row[1], sweep, "bandwidth (MiB/s)", |it| {
-            it.figures.overall.rate * it.job.spec.size as f64 / MEBIBYTE
+            it.figures.rate * it.job.spec.size as f64 / MEBIBYTE
         })
     });
     // The document is closed when the last panel goes.

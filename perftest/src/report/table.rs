@@ -2,10 +2,8 @@
 //! read them. A sweep, which it lacks, has a row per size that also names lane and protocol.
 
 use super::{MEBIBYTE, note, print};
-use crate::input::catalog::{Layer, Operation};
-use crate::input::command::{Command, Format, Mode};
-use crate::input::spec::{Form, Spec};
-use crate::measure::{Traffic, meter::Figures};
+use crate::input::{Command, Form, Format, Layer, Mode, Operation, Spec};
+use crate::measure::{Figures, Traffic};
 use crate::plan::Job;
 use indicatif::HumanCount;
 use ucs::Result;
@@ -187,16 +185,15 @@ impl<'a> Table<'a> {
             true => HumanCount(count.round_ties_even() as u64).to_string(),
             false => format!("{count:.0}"),
         };
-        let (recent, overall) = (figures.recent, figures.overall);
         [
             count(figures.iterations as f64),
             time(figures.percentile),
-            time(recent.seconds),
-            time(overall.seconds),
-            bandwidth(recent.rate),
-            bandwidth(overall.rate),
-            count(recent.rate),
-            count(overall.rate),
+            time(figures.recent_seconds),
+            time(figures.seconds),
+            bandwidth(figures.recent_rate),
+            bandwidth(figures.rate),
+            count(figures.recent_rate),
+            count(figures.rate),
         ]
     }
 }
