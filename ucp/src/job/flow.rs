@@ -129,8 +129,7 @@ impl Job {
         let bounds = [place.start, place.end].map(|bound| (bound as u64).to_le_bytes());
         let offer = [bounds.as_flattened(), &region.key_for(.., Rights::WRITE)?].concat();
         let tag = Topic::Offer(channel.number).by(self.rank());
-        let offered = channel.endpoint.send(tag, &offer);
-        offered.map_err(|cause| blame(rank, cause))?;
+        channel.endpoint.send(tag, &offer).map_err(blame(rank))?;
         channel.incoming.set(Use::Taken);
         Ok(Inflow {
             job: self,
@@ -153,7 +152,7 @@ impl Job {
             let offer = self.worker().try_claim(tag).map(Ok);
             offer.or_else(|| channel.endpoint.check().err().map(Err))
         })?;
-        let offer = offer.map_err(|cause| blame(rank, cause))?;
+        let offer = offer.map_err(blame(rank))?;
         let (target, room) = peers::take(rank, offer)
             .and_then(|offer| accept(&channel, &offer))
             .inspect_err(|_| channel.spoil(self, &channel.outgoing, Topic::End(channel.number)))?;
@@ -165,7 +164,7 @@ impl Job {
             room,
             chunks: 0,
             in_flight: VecDeque::new(),
-            failure: None,
+            state: Ok(()),
         })
     }
 }
@@ -202,6 +201,8 @@ pub struct Chunk {
 /// Dropping it while more chunks could come abandons the flow: those may still be written, and the
 /// channel takes no further flow in this direction.
 #[must_use = "dropping it abandons the flow"]
+#[derive(derive_more::Debug)]
+#[debug("Inflow(from rank {} on channel {})", channel.rank, channel.number)]
 pub struct Inflow<'a> {
     job: &'a Job,
     channel: Rc<Channel>,
@@ -232,8 +233,8 @@ impl Inflow<'_> {
                     (_, 0) => self.arrived = Some(Ok(None)),
                     (_, due) => self.channel.ends_due.set(due - 1),
                 }
-            } else if let Err(cause) = notified {
-                self.arrived = Some(Err(blame(rank, cause)));
+            } else if let Err(cause) = notified.map_err(blame(rank)) {
+                self.arrived = Some(Err(cause));
             } else {
                 return false;
             }
@@ -295,6 +296,8 @@ impl Drop for Inflow<'_> {
 /// The sending side of a flow. Dropping it unfinished abandons the flow: its receiver fails, and
 /// the channel takes no further flow in this direction.
 #[must_use = "dropping it abandons the flow"]
+#[derive(derive_more::Debug)]
+#[debug("Outflow(to rank {} on channel {})", channel.rank, channel.number)]
 pub struct Outflow<'a> {
     job: &'a Job,
     channel: Rc<Channel>,
@@ -303,7 +306,7 @@ pub struct Outflow<'a> {
     chunks: u64,
     in_flight: VecDeque<Request<(), RegionPart>>,
     /// A chunk that was lost leaves a gap, so the flow cannot go on.
-    failure: Option<crate::Error>,
+    state: Result<()>,
 }
 
 impl Outflow<'_> {
@@ -313,21 +316,20 @@ impl Outflow<'_> {
     }
 
     fn check(&self, len: usize, chunk: usize) -> Result<()> {
+        let (rank, room) = (self.channel.rank, self.room());
         if !(1..=u32::MAX as usize).contains(&chunk) {
             return Err(error!(
                 InvalidInput,
                 "a chunk has from 1 to 2^32 - 1 bytes, not {chunk}"
             ));
         }
-        if len > self.room() {
+        if len > room {
             return Err(error!(
                 OutOfBounds,
-                "rank {} has room for {} more bytes of this flow, not {len}",
-                self.channel.rank,
-                self.room()
+                "rank {rank} has room for {room} more bytes of this flow, not {len}"
             ));
         }
-        self.failure.clone().map_or(Ok(()), Err)
+        self.state.clone()
     }
 
     /// Where the next chunk goes.
@@ -338,10 +340,10 @@ impl Outflow<'_> {
     }
 
     fn note(&mut self, result: Result<()>) -> Result<()> {
-        if let Err(cause) = result {
-            self.failure.get_or_insert(blame(self.channel.rank, cause));
+        if self.state.is_ok() {
+            self.state = result.map_err(blame(self.channel.rank));
         }
-        self.failure.clone().map_or(Ok(()), Err)
+        self.state.clone()
     }
 
     /// Sends `data` as the next chunk, and returns its number. On return the buffer is free.
@@ -394,19 +396,5 @@ impl Drop for Outflow<'_> {
         if channel.outgoing.get() == Use::Taken {
             channel.spoil(self.job, &channel.outgoing, Topic::End(channel.number));
         }
-    }
-}
-
-impl std::fmt::Debug for Inflow<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Channel { rank, number, .. } = *self.channel;
-        write!(f, "Inflow(from rank {rank} on channel {number})")
-    }
-}
-
-impl std::fmt::Debug for Outflow<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Channel { rank, number, .. } = *self.channel;
-        write!(f, "Outflow(to rank {rank} on channel {number})")
     }
 }

@@ -22,7 +22,7 @@ impl Job {
     pub fn send<'a>(&self, rank: usize, tag: u32, data: impl Into<Source<'a>>) -> Result<()> {
         let endpoint = self.peers.recipient(rank)?;
         let sent = endpoint.send(Topic::User(tag).by(self.rank()), data);
-        sent.map_err(|cause| blame(rank, cause))
+        sent.map_err(blame(rank))
     }
 
     /// Begins a [`Job::send`].
@@ -50,14 +50,9 @@ impl Job {
         let attend = |ended: &dyn Fn() -> bool| {
             peers.wait_for(rank, peers.deadline(), || ended().then_some(()))
         };
-        let received =
-            peers
-                .worker
-                .recv_attended(Topic::User(tag).by(rank).into(), into.into(), attend)?;
-        Ok(received
-            .into_result()
-            .map_err(|cause| blame(rank, cause))?
-            .length)
+        let which = Topic::User(tag).by(rank).into();
+        let received = peers.worker.recv_attended(which, into.into(), attend)?;
+        Ok(received.into_result().map_err(blame(rank))?.length)
     }
 
     /// Receives the oldest message with this tag from any rank.
@@ -74,30 +69,21 @@ impl Job {
         let attend = |ended: &dyn Fn() -> bool| {
             let news = || {
                 peers.watch_all();
-                peers.has_death() || peers.is_alone()
+                !peers.unreported.borrow().is_empty() || peers.is_alone()
             };
             let awaited = || "a message from any rank".into();
-            peers
-                .wait(peers.deadline(), awaited, || {
-                    (ended() || news()).then_some(Ok(()))
-                })
-                .map_or_else(|cause| Err(Some(cause)), |()| Err(None))
+            let ready = || (ended() || news()).then_some(Ok(()));
+            Err(peers.wait(peers.deadline(), awaited, ready).err())
         };
-        let received =
-            peers
-                .worker
-                .recv_attended(Topic::User(tag).by_anyone(), into.into(), attend);
-        let received = received.map_err(|cause| {
-            cause.unwrap_or_else(|| match peers.next_death() {
-                Some(rank) => error!(PeerFailed, "rank {rank} has died"),
-                None => error!(PeerFailed, "no other rank is left to send"),
-            })
-        })?;
+        let loss = || match peers.unreported.borrow_mut().pop_front() {
+            Some(rank) => error!(PeerFailed, "rank {rank} has died"),
+            None => error!(PeerFailed, "no other rank is left to send"),
+        };
+        let which = Topic::User(tag).by_anyone();
+        let received = peers.worker.recv_attended(which, into.into(), attend);
+        let received = received.map_err(|cause| cause.unwrap_or_else(loss))?;
         let rank = tag::sender(received.value);
-        let len = received
-            .into_result()
-            .map_err(|cause| blame(rank, cause))?
-            .length;
+        let len = received.into_result().map_err(blame(rank))?.length;
         Ok(Received { rank, len })
     }
 
@@ -107,8 +93,8 @@ impl Job {
         tag: u32,
         sends: impl IntoIterator<Item = (usize, S)>,
     ) -> Result<()> {
-        self.exchange(tag, sends, None::<(_, Destination<'a>)>)
-            .map(drop)
+        self.exchange(tag, sends, None::<(_, Destination<'a>)>)?;
+        Ok(())
     }
 
     /// Sends the same message to each of `ranks`.
@@ -139,27 +125,21 @@ impl Job {
     ) -> Result<Vec<usize>> {
         let (peers, topic) = (&*self.peers, Topic::User(tag));
         // A bad rank is found before anything has moved.
-        let sends = sends
-            .into_iter()
-            .map(|(rank, data)| Ok((rank, peers.recipient(rank)?, data.into())))
-            .collect::<Result<Vec<_>>>()?;
-        let receives = receives
-            .into_iter()
-            .map(|(rank, into)| peers.check_rank(rank).map(|()| (rank, into.into())))
-            .collect::<Result<Vec<_>>>()?;
+        let sending = |(rank, data): (_, S)| Ok((rank, peers.recipient(rank)?, data.into()));
+        let sends = sends.into_iter().map(sending).collect::<Result<Vec<_>>>()?;
+        let receiving = |(rank, into): (_, D)| peers.check_rank(rank).map(|()| (rank, into.into()));
+        let receives: Vec<_> = receives.into_iter().map(receiving).collect::<Result<_>>()?;
         let deadline = peers.deadline();
         self.scope(deadline, |scope| {
             let mut tickets = Vec::new();
             for (rank, into) in receives {
                 peers.watch(rank);
-                let into: Destination<'_> = into;
-                let ticket = scope.recv(topic.by(rank), into);
-                tickets.push((rank, ticket.map_err(|cause| blame(rank, cause))?));
+                let ticket = scope.recv(topic.by(rank), into).map_err(blame(rank))?;
+                tickets.push((rank, ticket));
             }
             for (rank, endpoint, data) in sends {
-                let data: Source<'_> = data;
                 let sent = scope.send(endpoint, topic.by(peers.rank), data);
-                sent.map_err(|cause| blame(rank, cause))?;
+                sent.map_err(blame(rank))?;
             }
             let (mut lengths, mut tickets) = (Vec::new(), tickets.into_iter());
             while let Some((rank, ticket)) = tickets.next() {
@@ -174,7 +154,7 @@ impl Job {
                     });
                     lost.cloned().map(Err)
                 })?;
-                lengths.push(ticket.wait().map_err(|cause| blame(rank, cause))?.len);
+                lengths.push(ticket.wait().map_err(blame(rank))?.len);
             }
             Ok(lengths)
         })

@@ -50,6 +50,8 @@ use std::time::{Duration, Instant};
 ///
 /// [`Job::finish`] ends it together with the others. Dropping it, and all that came from it, leaves
 /// alone: what this rank has sent still arrives, but its memory is gone.
+#[derive(derive_more::Debug)]
+#[debug("Job(rank {} of {})", self.rank(), self.size())]
 pub struct Job {
     peers: Rc<Peers>,
     world: Team,
@@ -173,11 +175,5 @@ impl Job {
         self.peers.leave();
         result?;
         self.children.wait(self.peers.deadline())
-    }
-}
-
-impl std::fmt::Debug for Job {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Job(rank {} of {})", self.rank(), self.size())
     }
 }

@@ -8,6 +8,7 @@
 use crate::{Address, Claimed, Endpoint, Error, Request, Result, Worker};
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
+use std::fmt::Display;
 use std::os::fd::AsFd;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
@@ -29,8 +30,8 @@ const MAX_PUTS: usize = 1024;
 /// A send or put that owns its bytes.
 pub(super) type Sending = Request<(), Vec<u8>>;
 
+#[derive(Default)]
 struct Peer {
-    address: Address,
     endpoint: OnceCell<Result<Endpoint>>,
     /// The application's endpoint, which it may close or give a handler of its own.
     lent: OnceCell<Endpoint>,
@@ -52,6 +53,7 @@ impl Peer {
 pub(super) struct Peers {
     pub rank: usize,
     pub worker: Worker,
+    addresses: Vec<Address>,
     all: Vec<Peer>,
     this: Weak<Self>,
     pid: u32,
@@ -63,7 +65,8 @@ pub(super) struct Peers {
     departing: RefCell<Vec<(usize, Error)>>,
     gone: Cell<usize>,
     deaths: RefCell<Vec<usize>>,
-    deaths_reported: Cell<usize>,
+    /// The deaths that no receive has reported yet.
+    pub unreported: RefCell<VecDeque<usize>>,
     watches_all: Cell<bool>,
     puts: RefCell<VecDeque<(usize, Sending)>>,
     /// The first failure among the puts that are no longer listed.
@@ -71,21 +74,26 @@ pub(super) struct Peers {
     has_left: Cell<bool>,
 }
 
-/// Says which rank an error is about.
+/// Puts `context` before the message of an error, which keeps its kind.
 #[cold]
-pub(super) fn blame(rank: usize, cause: Error) -> Error {
-    Error::new(cause.kind(), format_args!("rank {rank}: {cause}"))
+pub(super) fn within(context: impl Display, cause: &Error) -> Error {
+    Error::new(cause.kind(), format_args!("{context}: {cause}"))
+}
+
+/// For `map_err`: says which rank an error is about.
+#[inline]
+pub(super) fn blame(rank: usize) -> impl Fn(Error) -> Error {
+    move |cause| within(format_args!("rank {rank}"), &cause)
 }
 
 /// The bytes of a message from `rank`, however many.
 pub(super) fn take(rank: usize, message: Claimed) -> Result<Vec<u8>> {
     let (len, mut bytes) = (message.info().len, Vec::new());
-    bytes
-        .try_reserve_exact(len)
-        .map_err(|_| error!(Exhausted, "no memory for {len} bytes from rank {rank}"))?;
+    let full = |_| error!(Exhausted, "no memory for {len} bytes from rank {rank}");
+    bytes.try_reserve_exact(len).map_err(full)?;
     bytes.resize(len, 0);
-    let received = message.recv(&mut bytes);
-    received.map(|_| bytes).map_err(|cause| blame(rank, cause))
+    message.recv(&mut bytes).map_err(blame(rank))?;
+    Ok(bytes)
 }
 
 fn tell(endpoint: &Endpoint, what: u8, rank: usize) -> Sending {
@@ -101,20 +109,11 @@ impl Peers {
         addresses: Vec<Address>,
         deadline: Instant,
     ) -> Result<Rc<Self>> {
-        let peer = |address| Peer {
-            address,
-            endpoint: OnceCell::new(),
-            lent: OnceCell::new(),
-            greeting: RefCell::default(),
-            greeted_us: false.into(),
-            left: false.into(),
-            died: false.into(),
-            gone: OnceCell::new(),
-        };
         let peers = Rc::new_cyclic(|this| Self {
             rank,
             worker,
-            all: addresses.into_iter().map(peer).collect(),
+            all: addresses.iter().map(|_| Peer::default()).collect(),
+            addresses,
             this: this.clone(),
             pid: std::process::id(),
             connected: RefCell::default(),
@@ -122,7 +121,7 @@ impl Peers {
             departing: RefCell::default(),
             gone: 0.into(),
             deaths: RefCell::default(),
-            deaths_reported: 0.into(),
+            unreported: RefCell::default(),
             watches_all: false.into(),
             puts: RefCell::default(),
             lost_put: RefCell::default(),
@@ -175,9 +174,7 @@ impl Peers {
             Some(endpoint) => endpoint,
             None => self.connect(rank)?,
         };
-        endpoint
-            .as_ref()
-            .map_err(|cause| blame(rank, cause.clone()))
+        endpoint.as_ref().map_err(Error::clone).map_err(blame(rank))
     }
 
     /// As [`Peers::endpoint`], unless `rank` is known to be gone: its worker may outlast it, and
@@ -194,10 +191,8 @@ impl Peers {
     #[cold]
     fn connect(&self, rank: usize) -> Result<&Result<Endpoint>> {
         self.check_present()?;
-        let peer = &self.all[rank];
-        let made = peer
-            .endpoint
-            .get_or_init(|| self.worker.connect(&peer.address));
+        let (peer, address) = (&self.all[rank], &self.addresses[rank]);
+        let made = peer.endpoint.get_or_init(|| self.worker.connect(address));
         match made {
             Ok(_) if rank == self.rank => {}
             Ok(endpoint) => {
@@ -223,22 +218,19 @@ impl Peers {
     /// The application's endpoint to `rank`. It is always made second, so that both sides pair alike.
     pub fn lend(&self, rank: usize) -> Result<&Endpoint> {
         self.endpoint(rank)?;
-        let peer = &self.all[rank];
+        let (peer, address) = (&self.all[rank], &self.addresses[rank]);
         if let Some(lent) = peer.lent.get() {
             return Ok(lent);
         }
-        let made = self.worker.connect(&peer.address);
-        let made = made.map_err(|cause| blame(rank, cause))?;
+        let made = self.worker.connect(address).map_err(blame(rank))?;
         Ok(peer.lent.get_or_init(|| made))
     }
 
     /// A new endpoint to `rank` on one of the worker's channels.
     pub fn connect_channel(&self, rank: usize, channel: u16) -> Result<Endpoint> {
         self.endpoint(rank)?;
-        let made = self
-            .worker
-            .connect_channel(&self.all[rank].address, channel);
-        let made = made.map_err(|cause| blame(rank, cause))?;
+        let made = self.worker.connect_channel(&self.addresses[rank], channel);
+        let made = made.map_err(blame(rank))?;
         self.channels.borrow_mut().push(made.clone());
         Ok(made)
     }
@@ -271,25 +263,12 @@ impl Peers {
         self.gone.get() + 1 >= self.size()
     }
 
-    /// Whether a death has yet to be reported.
-    pub fn has_death(&self) -> bool {
-        self.deaths.borrow().len() > self.deaths_reported.get()
-    }
-
     /// Fails once this rank has left.
     pub fn check_present(&self) -> Result<()> {
         match self.has_left.get() {
             true => Err(error!(Closed, "this rank has left the job")),
             false => Ok(()),
         }
-    }
-
-    /// A rank that has died, each one once.
-    pub fn next_death(&self) -> Option<usize> {
-        let reported = self.deaths_reported.get();
-        let rank = *self.deaths.borrow().get(reported)?;
-        self.deaths_reported.set(reported + 1);
-        Some(rank)
     }
 
     fn hear(&self, news: &[u8]) -> Result<()> {
@@ -319,6 +298,7 @@ impl Peers {
             return;
         }
         self.deaths.borrow_mut().push(rank);
+        self.unreported.borrow_mut().push_back(rank);
         let connected = self.connected.borrow().clone();
         for endpoint in connected.iter().flat_map(|&other| self.endpoint(other)) {
             drop(tell(endpoint, DIED, rank));
@@ -342,10 +322,9 @@ impl Peers {
         self.settle();
         for (rank, cause) in departing {
             let peer = &self.all[rank];
-            let cause = if peer.left.get() {
-                error!(PeerFailed, "rank {rank} has left the job")
-            } else {
-                Error::new(cause.kind(), format_args!("rank {rank} is gone: {cause}"))
+            let cause = match peer.left.get() {
+                true => error!(PeerFailed, "rank {rank} has left the job"),
+                false => within(format_args!("rank {rank} is gone"), &cause),
             };
             if peer.gone.set(cause).is_ok() && rank != self.rank {
                 self.gone.set(self.gone.get() + 1);
@@ -370,10 +349,7 @@ impl Peers {
                 result = ready();
                 result.is_some() || !self.departing.borrow().is_empty()
             });
-            if let Err(cause) = waited {
-                let message = format!("waiting for {}: {cause}", awaited());
-                return Err(Error::new(cause.kind(), message));
-            }
+            waited.map_err(|cause| within(format_args!("waiting for {}", awaited()), &cause))?;
             match result {
                 Some(result) => return result,
                 None => self.see_off(),
@@ -390,18 +366,15 @@ impl Peers {
     ) -> Result<T> {
         self.check_rank(rank)?;
         self.watch(rank);
-        let outcome = || {
-            ready()
-                .map(Ok)
-                .or_else(|| self.gone(rank).cloned().map(Err))
-        };
+        let gone = || self.gone(rank).cloned().map(Err);
+        let outcome = || ready().map(Ok).or_else(gone);
         self.wait(deadline, || format!("rank {rank}"), outcome)
     }
 
     /// Keeps a put to `rank` until it has ended, for [`Peers::wait_all`] to report.
     pub fn keep_put(&self, rank: usize, mut put: Sending) -> Result<()> {
         if put.is_done() {
-            return put.wait().0.map_err(|cause| blame(rank, cause));
+            return put.wait().0.map_err(blame(rank));
         }
         self.puts.borrow_mut().push_back((rank, put));
         self.end_puts(MAX_PUTS);
@@ -416,8 +389,8 @@ impl Peers {
             due.then(|| puts.pop_front())?
         };
         while let Some((rank, put)) = next() {
-            if let Err(cause) = put.wait().0 {
-                self.lost_put.borrow_mut().get_or_insert(blame(rank, cause));
+            if let Err(cause) = put.wait().0.map_err(blame(rank)) {
+                self.lost_put.borrow_mut().get_or_insert(cause);
                 // Each of the others would take a whole time-out more.
                 self.puts.borrow_mut().retain(|put| put.0 != rank);
             }

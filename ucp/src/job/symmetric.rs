@@ -2,7 +2,7 @@
 
 use super::peers::blame;
 use super::{Pod, Team};
-use crate::{AtomicOp, Error, ErrorKind, Pending, Region, RemoteRegion, Request, Result, Word};
+use crate::{AtomicOp, Pending, Region, RemoteRegion, Request, Result, Word};
 use bytemuck::{cast_slice, cast_slice_mut};
 use std::cell::OnceCell;
 use std::marker::PhantomData;
@@ -23,6 +23,8 @@ struct Part {
 ///
 /// Dropping it frees this rank's array at once, and later accesses to that fail.
 /// [`Symmetric::release`] waits for the others first.
+#[derive(derive_more::Debug)]
+#[debug("Symmetric({len} elements on {team:?})")]
 pub struct Symmetric<T> {
     parts: Vec<Part>,
     region: Region,
@@ -45,17 +47,15 @@ impl Team {
         let shape = (len, size_of::<T>());
         let outcomes = self.all_gather(&(shape, outcome))?;
         let (region, mut parts) = (region?, Vec::new());
-        for (&rank, (theirs, outcome)) in self.ranks().iter().zip(outcomes) {
-            if theirs != shape {
+        for (&rank, ((count, size), outcome)) in self.ranks().iter().zip(outcomes) {
+            if (count, size) != shape {
                 return Err(error!(
                     InvalidInput,
-                    "rank {rank} allocates {} elements of {} bytes, and this one {len} of {}",
-                    theirs.0,
-                    theirs.1,
+                    "rank {rank} allocates {count} elements of {size} bytes, and this one {len} of {}",
                     shape.1
                 ));
             }
-            let failed = |cause| blame(rank, Error::new(ErrorKind::Exhausted, cause));
+            let failed = |cause| error!(Exhausted, "rank {rank}: {cause}");
             let ((key, base), remote) = (outcome.map_err(failed)?, OnceCell::new());
             parts.push(Part { key, base, remote });
         }
@@ -98,7 +98,7 @@ impl<T: Pod> Symmetric<T> {
             return Ok(remote);
         }
         let remote = self.team.peers.endpoint(rank)?.unpack(&part.key);
-        let remote = remote.map_err(|cause| blame(rank, cause))?;
+        let remote = remote.map_err(blame(rank))?;
         Ok(part.remote.get_or_init(|| remote))
     }
 
@@ -123,7 +123,7 @@ impl<T: Pod> Symmetric<T> {
         count: usize,
         access: impl FnOnce(&RemoteRegion, usize) -> Result<R>,
     ) -> Result<R> {
-        access(self.remote(rank)?, self.offset(index, count)?).map_err(|cause| blame(rank, cause))
+        access(self.remote(rank)?, self.offset(index, count)?).map_err(blame(rank))
     }
 
     /// Copies out of this rank's array. A put that is under way may show in part.
@@ -320,12 +320,6 @@ impl<T: Pod + Word> Symmetric<T> {
     }
 }
 
-impl<T> std::fmt::Debug for Symmetric<T> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Symmetric({} elements on {:?})", self.len, self.team)
-    }
-}
-
 /// A get under way.
 #[derive(Debug)]
 #[must_use = "it holds the elements"]
@@ -344,7 +338,7 @@ impl<T: Pod> Reading<T> {
     /// Waits for the elements.
     pub fn wait(self) -> Result<Vec<T>> {
         let (result, bytes) = self.get.wait();
-        result.map_err(|cause| blame(self.rank, cause))?;
+        result.map_err(blame(self.rank))?;
         Ok(bytemuck::pod_collect_to_vec(&bytes))
     }
 }

@@ -4,7 +4,7 @@
 //! two before it. A member whose collective fails tells these partners why, behind its last step,
 //! so a failure reaches everyone who would wait in vain and nobody who has all that it needs.
 
-use super::peers::{self, Peers, Sending};
+use super::peers::{self, Peers, Sending, blame};
 use super::tag::Topic;
 use crate::{Error, ErrorKind, Result};
 use serde::{Serialize, de::DeserializeOwned};
@@ -33,7 +33,8 @@ enum Collective {
 /// A collective fails if a member that it needs has died or left, or at its deadline. The team is
 /// then broken: its collectives fail on every member that would wait for this one, and all later
 /// ones fail at once. Those who are left can make a new team.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Team({ranks:?})")]
 pub struct Team {
     pub(super) peers: Rc<Peers>,
     ranks: Rc<[usize]>,
@@ -70,13 +71,9 @@ fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
 }
 
 fn decode<T: DeserializeOwned>(rank: usize, bytes: &[u8]) -> Result<T> {
-    rmp_serde::from_slice(bytes).map_err(|cause| {
-        let name = std::any::type_name::<T>();
-        error!(
-            InvalidInput,
-            "the value of rank {rank} is no {name}: {cause}"
-        )
-    })
+    let name = std::any::type_name::<T>();
+    rmp_serde::from_slice(bytes)
+        .map_err(|why| error!(InvalidInput, "the value of rank {rank} is no {name}: {why}"))
 }
 
 impl Team {
@@ -174,9 +171,8 @@ impl Team {
     }
 
     fn distances(&self) -> impl Iterator<Item = usize> {
-        (0..)
-            .map(|round| 1 << round)
-            .take_while(|&distance| distance < self.ranks.len())
+        let rounds = self.ranks.len().next_power_of_two().ilog2();
+        (0..rounds).map(|round| 1 << round)
     }
 
     fn after(&self, distance: usize) -> usize {
@@ -319,15 +315,9 @@ impl Call<'_> {
                 (send.is_done() || team.has_lost(to)).then_some(Ok(()))
             })?;
             if send.is_done() && team.peers.endpoint(to)?.check().is_ok() {
-                send.wait().0.map_err(|cause| peers::blame(to, cause))?;
+                send.wait().0.map_err(blame(to))?;
             }
         }
         Ok(())
-    }
-}
-
-impl std::fmt::Debug for Team {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Team").field(&self.ranks).finish()
     }
 }

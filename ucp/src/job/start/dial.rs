@@ -2,7 +2,7 @@
 
 use super::frame::{Connection, Frame, Secret};
 use super::{Meeting, time_left};
-use crate::{Address, Error, ErrorKind, Result};
+use crate::{Address, ErrorKind, Result, job::peers::within};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 use ucs::error;
@@ -38,14 +38,14 @@ fn connect(to: SocketAddr, port: u16, secret: Secret, deadline: Instant) -> Resu
         return Err(error!(Unreachable, "nobody listens there"));
     }
     let theirs = match root.next(Instant::now() + PORT_TIMEOUT)? {
-        Some(Frame::Banner { port: job, nonce }) if job == port => nonce,
+        Some(Frame::Banner(job, nonce)) if job == port => nonce,
         _ => return Err(error!(Unreachable, "something else listens there")),
     };
     let nonce = ucs::random::bytes()?;
     let proof = secret.proof(false, theirs, nonce);
-    root.send(Frame::Hello { nonce, proof })?;
+    root.send(Frame::Hello(nonce, proof))?;
     match root.next(deadline + LAST_WORD)? {
-        Some(Frame::Accept { proof }) if proof == secret.proof(true, theirs, nonce) => Ok(root),
+        Some(Frame::Accept(proof)) if proof == secret.proof(true, theirs, nonce) => Ok(root),
         Some(Frame::Refuse(cause)) => Err(cause),
         Some(_) => Err(error!(
             PermissionDenied,
@@ -56,23 +56,21 @@ fn connect(to: SocketAddr, port: u16, secret: Secret, deadline: Instant) -> Resu
 }
 
 fn dial(meeting: &Meeting, secret: Secret, deadline: Instant) -> Result<Connection> {
+    let (host, rank, size) = (&meeting.host, meeting.rank, meeting.size);
     let mut pause = FIRST_PAUSE;
     loop {
         let mut causes = Vec::new();
         // A name may appear only when its host does.
         let ips = meeting
             .loopback()
-            .map_or_else(|| resolve(&meeting.host), |ip| Ok(vec![ip]));
+            .map_or_else(|| resolve(host), |ip| Ok(vec![ip]));
         let ips = ips.inspect_err(|cause| causes.push(cause.to_string()));
         for ip in ips.unwrap_or_default() {
             for to in meeting.ports.iter().map(|&port| SocketAddr::new(ip, port)) {
                 match connect(to, meeting.port, secret, deadline) {
                     Ok(root) => return Ok(root),
                     Err(cause) if cause.kind() == ErrorKind::PermissionDenied => {
-                        return Err(error!(
-                            PermissionDenied,
-                            "rank {} cannot join at {to}: {cause}", meeting.rank
-                        ));
+                        return Err(within(format!("rank {rank} cannot join at {to}"), &cause));
                     }
                     Err(cause) => causes.push(format!("{to}: {cause}")),
                 }
@@ -81,9 +79,7 @@ fn dial(meeting: &Meeting, secret: Secret, deadline: Instant) -> Result<Connecti
         let Some(left) = time_left(deadline) else {
             return Err(error!(
                 TimedOut,
-                "start-up timed out without rank 0 of {} on {} ({})",
-                meeting.size,
-                meeting.host,
+                "start-up timed out without rank 0 of {size} on {host} ({})",
                 causes.join("; ")
             ));
         };
@@ -99,15 +95,10 @@ pub(super) fn join(
     own: &Address,
     mut deadline: Instant,
 ) -> Result<Vec<Address>> {
-    let lost = |cause: Error| {
-        Error::new(
-            cause.kind(),
-            format_args!("lost rank 0 during start-up: {cause}"),
-        )
-    };
+    let lost = |cause| within("lost rank 0 during start-up", &cause);
     let mut root = dial(meeting, secret, deadline)?;
-    let place = (meeting.rank as u32, meeting.size as u32);
-    root.send(Frame::Join(place, own.clone())).map_err(lost)?;
+    let claim = Frame::Join(meeting.rank as u32, meeting.size as u32, own.clone());
+    root.send(claim).map_err(lost)?;
     let (mut addresses, mut given_up) = (Vec::new(), false);
     while addresses.len() < meeting.size {
         match root.next(deadline).map_err(lost)? {

@@ -50,19 +50,14 @@ impl Secret {
 
 #[derive(Debug)]
 pub(super) enum Frame {
-    Banner {
-        port: u16,
-        nonce: Token,
-    },
-    Hello {
-        nonce: Token,
-        proof: Token,
-    },
-    Accept {
-        proof: Token,
-    },
+    /// The job's port, and rank 0's nonce.
+    Banner(u16, Token),
+    /// The other side's nonce, and its proof.
+    Hello(Token, Token),
+    /// Rank 0's proof.
+    Accept(Token),
     /// The rank and the size that it claims, and its address.
-    Join((u32, u32), Address),
+    Join(u32, u32, Address),
     GiveUp,
     Member(Address),
     Refuse(Error),
@@ -71,10 +66,10 @@ pub(super) enum Frame {
 impl Frame {
     pub fn encode(&self) -> Result<Vec<u8>> {
         let payload = match self {
-            Self::Banner { port, nonce } => [&[0][..], &port.to_le_bytes(), nonce].concat(),
-            Self::Hello { nonce, proof } => [&[1][..], nonce, proof].concat(),
-            Self::Accept { proof } => [&[2][..], proof].concat(),
-            Self::Join((rank, size), address) => {
+            Self::Banner(port, nonce) => [&[0][..], &port.to_le_bytes(), nonce].concat(),
+            Self::Hello(nonce, proof) => [&[1][..], nonce, proof].concat(),
+            Self::Accept(proof) => [&[2][..], proof].concat(),
+            Self::Join(rank, size, address) => {
                 let place = [rank.to_le_bytes(), size.to_le_bytes()];
                 [&[3], place.as_flattened(), address.as_bytes()].concat()
             }
@@ -90,21 +85,10 @@ impl Frame {
 
     fn parse(mut from: Reader<'_>) -> Result<Self> {
         Ok(match from.u8()? {
-            0 => Self::Banner {
-                port: from.u16()?,
-                nonce: from.array()?,
-            },
-            1 => Self::Hello {
-                nonce: from.array()?,
-                proof: from.array()?,
-            },
-            2 => Self::Accept {
-                proof: from.array()?,
-            },
-            3 => {
-                let place = (from.u32()?, from.u32()?);
-                Self::Join(place, Address::from_bytes(from.rest())?)
-            }
+            0 => Self::Banner(from.u16()?, from.array()?),
+            1 => Self::Hello(from.array()?, from.array()?),
+            2 => Self::Accept(from.array()?),
+            3 => Self::Join(from.u32()?, from.u32()?, Address::from_bytes(from.rest())?),
             4 => Self::GiveUp,
             5 => Self::Member(Address::from_bytes(from.rest())?),
             6 => {
@@ -218,10 +202,8 @@ mod tests {
             assert!(inbox.take().unwrap().is_none());
             inbox.fill(byte).unwrap();
         }
-        assert_eq!(
-            format!("{:?}", inbox.take()),
-            "Ok(Some(Refuse(TimedOut: late)))"
-        );
+        let taken = format!("{:?}", inbox.take());
+        assert_eq!(taken, "Ok(Some(Refuse(TimedOut: late)))");
     }
 
     #[test]

@@ -21,14 +21,18 @@ pub(super) fn variable(name: &str) -> Option<String> {
     Some(text).filter(|text| !text.is_empty())
 }
 
+/// The error for a variable whose value is not `what` it should be.
+pub(super) fn expected(name: &str, text: &str, what: &str) -> crate::Error {
+    error!(InvalidInput, "{name}={text:?}: expected {what}")
+}
+
 fn required(lookup: Lookup<'_>, name: &str, beside: &str) -> Result<String> {
     lookup(name).ok_or_else(|| error!(InvalidInput, "{beside} is set, so {name} must be set too"))
 }
 
 fn number<T: FromStr>(lookup: Lookup<'_>, name: &str, beside: &str, what: &str) -> Result<T> {
     let text = required(lookup, name, beside)?;
-    let number = text.parse();
-    number.map_err(|_| error!(InvalidInput, "{name}={text:?}: expected {what}"))
+    text.parse().map_err(|_| expected(name, &text, what))
 }
 
 pub(super) fn detect(lookup: Lookup<'_>) -> Result<Option<Way>> {
@@ -101,31 +105,22 @@ mod tests {
     fn the_innermost_launcher_wins() {
         let pmi = "PMI_FD=5 PMI_RANK=0 PMI_SIZE=2";
         let torchrun = "TORCHELASTIC_RUN_ID=x TORCHELASTIC_USE_AGENT_STORE=True";
-        let slurm = "SLURM_PROCID=3 SLURM_NTASKS=4";
+        let (slurm, step) = ("SLURM_PROCID=3 SLURM_NTASKS=4", "SLURM_STEP_NUM_TASKS=5");
+        let open_mpi = "OMPI_COMM_WORLD_RANK=6 OMPI_COMM_WORLD_SIZE=7";
+        let inherited = "Some(Pmi(Inherited { fd: 5, rank: 0, size: 2 }))";
         for (variables, expected) in [
-            ("RANK=1 WORLD_SIZE=2", "1 of 2 at ::1 [70, 71]"),
-            (slurm, "3 of 4 at ::1 [70, 71]"),
+            (&["RANK=1 WORLD_SIZE=2"][..], "1 of 2 at ::1 [70, 71]"),
+            (&[slurm], "3 of 4 at ::1 [70, 71]"),
+            (&[slurm, step], "3 of 5 at ::1 [70, 71]"),
+            (&[slurm, open_mpi], "6 of 7 at ::1 [70, 71]"),
             (
-                &format!("{slurm} SLURM_STEP_NUM_TASKS=5"),
-                "3 of 5 at ::1 [70, 71]",
-            ),
-            (
-                &format!("{slurm} OMPI_COMM_WORLD_RANK=6 OMPI_COMM_WORLD_SIZE=7"),
-                "6 of 7 at ::1 [70, 71]",
-            ),
-            (
-                &format!("{pmi} {torchrun} RANK=1 WORLD_SIZE=8"),
+                &[pmi, torchrun, "RANK=1 WORLD_SIZE=8"],
                 "1 of 8 at ::1 [71]",
             ),
-            (
-                &format!("{pmi} {slurm}"),
-                "Some(Pmi(Inherited { fd: 5, rank: 0, size: 2 }))",
-            ),
+            (&[pmi, slurm], inherited),
         ] {
-            assert_eq!(
-                found(&format!("{variables} MASTER_ADDR=[::1] MASTER_PORT=70")),
-                expected
-            );
+            let variables = variables.join(" ") + " MASTER_ADDR=[::1] MASTER_PORT=70";
+            assert_eq!(found(&variables), expected);
         }
     }
 

@@ -4,9 +4,10 @@ use super::frame::Secret;
 use super::{Meeting, check_place, launcher::variable, root::Root, time_left};
 use crate::{Address, Error, Result};
 use serde_json::json;
+use std::env::{args_os, current_exe};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
-use ucs::error;
+use ucs::{error, event::failed};
 
 /// Tells a started process its rank, the size, the port of rank 0 and the secret, as a JSON list.
 const PARENT: &str = "RUCX_JOB_PARENT";
@@ -41,19 +42,12 @@ impl Children {
         }
         let secret = format!("{:x}", u128::from_ne_bytes(ucs::random::bytes()?));
         let root = Root::open(&Meeting::new(HOST, 0, 0, size), Secret::new(&secret))?;
-        let program =
-            std::env::current_exe().map_err(|cause| Error::os("find this program", cause))?;
-        let mut command = Command::new(program);
-        command
-            .args(std::env::args_os().skip(1))
-            .stdin(Stdio::null());
+        let mut command = Command::new(current_exe().map_err(failed("find this program"))?);
+        command.args(args_os().skip(1)).stdin(Stdio::null());
         let started = (1..size).try_for_each(|rank| {
-            command.env(PARENT, json!([rank, size, root.port(), secret]).to_string());
-            let child = command.spawn();
-            let child =
-                child.map_err(|cause| Error::os(format_args!("start rank {rank}"), cause))?;
-            self.0.push(child);
-            Ok(())
+            command.env(PARENT, json!([rank, size, root.port, secret]).to_string());
+            let child = command.spawn().map(|child| self.0.push(child));
+            child.map_err(failed(&format!("start rank {rank}")))
         });
         started
             .and_then(|()| root.admit(own, deadline, Some(&mut || self.check_running())))

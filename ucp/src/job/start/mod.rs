@@ -17,10 +17,10 @@ pub use network::{Host, NetworkFile};
 #[cfg(fuzzing)]
 pub use pmi::fuzz_pmi;
 
-use super::{Job, peers::Peers, tag::MAX_SIZE};
+use super::{Job, peers::Peers, peers::within, tag::MAX_SIZE};
 use crate::{Context, Result, Settings};
 use frame::Secret;
-use launcher::variable;
+use launcher::{expected, variable};
 use std::net::{IpAddr, Ipv4Addr, TcpStream};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
@@ -67,19 +67,14 @@ impl Meeting {
 }
 
 fn check_place(rank: usize, size: usize) -> Result<()> {
-    if !(1..=MAX_SIZE).contains(&size) {
-        return Err(error!(
-            InvalidInput,
-            "a job has from 1 to {MAX_SIZE} ranks, not {size}"
-        ));
-    }
-    if rank >= size {
-        return Err(error!(
-            InvalidInput,
-            "there is no rank {rank} in a job of {size}; ranks count from 0"
-        ));
-    }
-    Ok(())
+    let why = if !(1..=MAX_SIZE).contains(&size) {
+        format!("a job has from 1 to {MAX_SIZE} ranks, not {size}")
+    } else if rank >= size {
+        format!("there is no rank {rank} in a job of {size}; ranks count from 0")
+    } else {
+        return Ok(());
+    };
+    Err(error!(InvalidInput, "{why}"))
 }
 
 /// How this process finds the others.
@@ -105,7 +100,8 @@ enum Origin {
 ///
 /// - PMI-1, as MPICH's `mpiexec` and Slurm provide it;
 /// - `RANK` and `WORLD_SIZE`, or Open MPI's or Slurm's variables, with `MASTER_ADDR` and `MASTER_PORT`.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, derive_more::Debug)]
+#[debug("JobBuilder({origin:?})")]
 #[must_use]
 pub struct JobBuilder {
     origin: Origin,
@@ -118,10 +114,8 @@ pub struct JobBuilder {
 impl JobBuilder {
     pub(super) fn from_args(local: usize) -> Result<Self> {
         let arguments: Vec<_> = std::env::args_os().skip(1).collect();
-        let builder = Self {
-            warns: true,
-            ..Self::default()
-        };
+        let mut builder = Job::builder();
+        builder.warns = true;
         let usage = || error!(InvalidInput, "expected no arguments, or NETWORK.json RANK");
         match &arguments[..] {
             [] => Ok(builder.or_local(local)),
@@ -182,10 +176,9 @@ impl JobBuilder {
         let timeout = self.timeout.map_or_else(timeout_from_env, Ok)?;
         let deadline = Instant::now() + timeout.min(LONGEST_TIMEOUT);
         let mut secret = self.secret.clone().or_else(|| variable(SECRET));
+        let is_given = matches!(self.origin, Origin::File(..) | Origin::Given(_));
         let (way, device) = match local::parent()? {
-            Some((meeting, theirs))
-                if !matches!(self.origin, Origin::File(..) | Origin::Given(_)) =>
-            {
+            Some((meeting, theirs)) if !is_given => {
                 secret = Some(theirs);
                 (Way::Meet(meeting), None)
             }
@@ -217,24 +210,22 @@ impl JobBuilder {
 
     /// The way in, and the RDMA device that it names.
     fn way(&self) -> Result<(Way, Option<String>)> {
+        let detect = || launcher::detect(&variable);
         let way = match &self.origin {
-            Origin::Launcher => launcher::detect(&variable)?.ok_or_else(|| {
+            Origin::Launcher => detect()?.ok_or_else(|| {
                 error!(
                     InvalidInput,
                     "no launcher started this process; use mpiexec, srun or torchrun, or set RANK, \
                      WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
                 )
             })?,
-            &Origin::LauncherOrLocal(size) => {
-                launcher::detect(&variable)?.unwrap_or(Way::Spawn(size))
-            }
+            &Origin::LauncherOrLocal(size) => detect()?.unwrap_or(Way::Spawn(size)),
             &Origin::Local(size) => Way::Spawn(size),
             Origin::Given(meeting) => Way::Meet(meeting.clone()),
             &Origin::File(ref path, rank) => {
                 let file = NetworkFile::read(path)?;
                 let hosts = file.hosts();
-                check_place(rank, hosts.len())
-                    .map_err(|cause| error!(InvalidInput, "{}: {cause}", path.display()))?;
+                check_place(rank, hosts.len()).map_err(|cause| within(path.display(), &cause))?;
                 let meeting = Meeting::new(&hosts[0].hostname, hosts[0].port, rank, hosts.len());
                 return Ok((Way::Meet(meeting), hosts[rank].ibdev.clone()));
             }
@@ -259,10 +250,8 @@ impl JobBuilder {
         let devices = |context: &Context, lanes: &[&str]| -> Vec<String> {
             let all = context.lanes().into_iter();
             let chosen = all.filter(|lane| lanes.contains(&lane.name));
-            chosen
-                .flat_map(|lane| lane.devices)
-                .map(|it| it.name)
-                .collect()
+            let devices = chosen.flat_map(|lane| lane.devices);
+            devices.map(|device| device.name).collect()
         };
         // The same setting chooses the interfaces of TCP, which must stay as they are.
         let wanted = [vec![device.clone()], devices(&plain, &["tcp"])].concat();
@@ -283,14 +272,8 @@ fn timeout_from_env() -> Result<Duration> {
         return Ok(DEFAULT_TIMEOUT);
     };
     let seconds = text.trim_end_matches('s').trim().parse().ok();
-    seconds
-        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
-        .ok_or_else(|| {
-            error!(
-                InvalidInput,
-                "{TIMEOUT}={text:?}: expected a number of seconds"
-            )
-        })
+    let timeout = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    timeout.ok_or_else(|| expected(TIMEOUT, &text, "a number of seconds"))
 }
 
 /// The time until `deadline`, unless it has passed.
@@ -301,10 +284,4 @@ fn time_left(deadline: Instant) -> Option<Duration> {
 /// Sleeps until `socket` is readable, and says whether that was before `deadline`.
 fn readable_by(socket: &TcpStream, deadline: Instant) -> bool {
     std::iter::from_fn(|| time_left(deadline)).any(|left| wait_readable(socket.as_fd(), Some(left)))
-}
-
-impl std::fmt::Debug for JobBuilder {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("JobBuilder").field(&self.origin).finish()
-    }
 }

@@ -6,7 +6,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::{Value, error::Category, value::RawValue};
 use std::collections::HashMap;
 use std::io::Read;
-use std::path::Path;
+use std::{net::IpAddr, path::Path};
 use ucs::error;
 
 const MAX_FILE: u64 = 256 << 20;
@@ -61,10 +61,8 @@ impl NetworkFile {
             return Err(error!(InvalidInput, "the file has NUL bytes; {remedy}"));
         }
         // Places are counted in line feeds, and text from a web page is indented with no-break spaces.
-        let text = text
-            .replace("\r\n", "\n")
-            .replace('\r', "\n")
-            .replace('\u{a0}', " ");
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
+        let text = text.replace('\u{a0}', " ");
         let top: Fields<'_> = serde_json::from_str(&text).map_err(|cause| {
             let why = match cause.classify() {
                 Category::Syntax => "this is not plain JSON, which has no comments: ",
@@ -86,9 +84,7 @@ impl NetworkFile {
         for entry in entries {
             let (rank, host) = source.host(entry)?;
             let name = host.hostname.trim_end_matches('.').to_lowercase();
-            let name = name
-                .parse()
-                .map_or(name, |ip: std::net::IpAddr| ip.to_string());
+            let name = name.parse().map_or(name, |ip: IpAddr| ip.to_string());
             if let Some(first) = sockets.insert((name, host.port), entry) {
                 let (Host { hostname, port, .. }, first) = (host, source.place(first));
                 let fault = format!("host {hostname} with port {port} is already at {first}");
@@ -145,10 +141,8 @@ impl<'a> Visitor<'a> for Fields<'a> {
 impl<'a> Fields<'a> {
     /// The field `name`, in any case and with any spaces around it. Null counts as absent.
     fn get(&self, name: &str, source: Source<'_>) -> Result<Option<&'a RawValue>> {
-        let mut found = self
-            .0
-            .iter()
-            .filter(|field| field.0.trim().eq_ignore_ascii_case(name));
+        let is_it = |field: &&(String, _)| field.0.trim().eq_ignore_ascii_case(name);
+        let mut found = self.0.iter().filter(is_it);
         match (found.next(), found.next()) {
             (_, Some((_, again))) => Err(source.fault(again, format!("{name:?} is given twice"))),
             (first, None) => Ok(first.map(|field| field.1).filter(|it| it.get() != "null")),
@@ -162,11 +156,7 @@ struct Source<'a>(&'a str);
 
 impl Source<'_> {
     fn place(self, value: &RawValue) -> String {
-        let offset = value
-            .get()
-            .as_ptr()
-            .addr()
-            .wrapping_sub(self.0.as_ptr().addr());
+        let offset = value.get().as_ptr().addr() - self.0.as_ptr().addr();
         let before = self.0.get(..offset).unwrap_or_default();
         let column = before.chars().rev().take_while(|&c| c != '\n').count() + 1;
         format!("line {} column {column}", before.matches('\n').count() + 1)
@@ -184,38 +174,28 @@ impl Source<'_> {
             value.ok_or_else(|| self.fault(entry, format!("this host has no {name:?}")))
         };
         let wrong = |name: &str, value: &RawValue, expected: &str| {
-            self.fault(
-                value,
-                format!("{name:?} is {value}, but must be {expected}"),
-            )
+            let fault = format!("{name:?} is {value}, but must be {expected}");
+            self.fault(value, fault)
         };
-        let (rank, port, name) = (
-            required("rankid")?,
-            required("port")?,
-            required("hostname")?,
-        );
+        let [rank, port, name] = ["rankid", "port", "hostname"].map(required);
+        let (rank, port, name) = (rank?, port?, name?);
         let is_word = |text: &str| !text.contains(|c: char| !c.is_ascii_graphic() || c == ',');
         let hostname = text(name)
             .map(|text| text.trim_matches(['[', ']']).to_owned())
-            .filter(|text| !text.is_empty() && is_word(text))
             // One colon would be a port, which has a field of its own.
-            .filter(|text| text.matches(':').count() != 1)
+            .filter(|text| !text.is_empty() && is_word(text) && text.matches(':').count() != 1)
             .ok_or_else(|| wrong("hostname", name, "a host's name or IP address"))?;
         let ibdev = fields.get("ibdev", self)?.map(|value| {
             let device = text(value).filter(|text| is_word(text));
             device.ok_or_else(|| wrong("ibdev", value, "a device's name"))
         });
+        let bad_port = || wrong("port", port, "a whole number from 1 to 65535");
+        let filled = |text: Option<String>| text.filter(|text| !text.is_empty());
         let host = Host {
             hostname,
-            port: whole(port)
-                .and_then(|port| port.try_into().ok())
-                .filter(|&port| port != 0)
-                .ok_or_else(|| wrong("port", port, "a whole number from 1 to 65535"))?,
-            ibdev: ibdev.transpose()?.filter(|text| !text.is_empty()),
-            comment: fields
-                .get("comment", self)?
-                .and_then(text)
-                .filter(|text| !text.is_empty()),
+            port: whole(port).filter(|&it| it != 0).ok_or_else(bad_port)?,
+            ibdev: filled(ibdev.transpose()?),
+            comment: filled(fields.get("comment", self)?.and_then(text)),
         };
         let rank = whole(rank).ok_or_else(|| wrong("rankid", rank, "a whole number from 0"))?;
         Ok((rank, host))
@@ -232,11 +212,9 @@ fn text(value: &RawValue) -> Option<String> {
 }
 
 /// A whole number, in quotes or not. A spreadsheet's `7000.0` is one, but `7.000` may be 7000 or 7.
-fn whole(value: &RawValue) -> Option<usize> {
+fn whole<T: std::str::FromStr>(value: &RawValue) -> Option<T> {
     let text = text(value)?;
-    let bare = [".0", ".00"]
-        .iter()
-        .find_map(|zeros| text.strip_suffix(zeros));
+    let bare = text.strip_suffix(".0").or(text.strip_suffix(".00"));
     bare.unwrap_or(&text).parse().ok()
 }
 

@@ -1,14 +1,14 @@
 //! A client of PMI-1, whose requests and replies are lines of `name=value` words. Each rank puts
 //! its address in the launcher's store, and after a barrier gets those of the others.
 
-use super::{check_place, dial::resolve, readable_by, time_left};
+use super::{check_place, dial::resolve, launcher::expected, readable_by, time_left};
 use crate::{Address, Error, Result};
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{FromRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
-use ucs::error;
+use ucs::{error, event::failed};
 
 const MAX_LINE: usize = 8 << 10;
 /// The longest value that is stored. With its key it fits the 1024-byte lines of every launcher.
@@ -33,10 +33,7 @@ impl Reply {
     fn parse(line: &[u8], command: &str) -> Result<Self> {
         let reply = Self(String::from_utf8_lossy(line).trim().into());
         if reply.field("cmd").ok() != Some(command) {
-            return Err(error!(
-                Malformed,
-                "PMI sent {:?} instead of {command}", reply.0
-            ));
+            return Err(reply.fault(format!(" instead of {command}")));
         }
         if reply.field("rc").is_ok_and(|code| code != "0") {
             return Err(error!(Io, "PMI reports a failure: {:?}", reply.0));
@@ -47,17 +44,16 @@ impl Reply {
     fn field(&self, name: &str) -> Result<&str> {
         let mut words = self.0.split_ascii_whitespace();
         let value = words.find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
-        value.ok_or_else(|| error!(Malformed, "PMI sent {:?}, which lacks {name}", self.0))
+        value.ok_or_else(|| self.fault(format!(", which lacks {name}")))
     }
 
     fn number(&self, name: &str) -> Result<usize> {
         let number = self.field(name)?.parse();
-        number.map_err(|_| {
-            error!(
-                Malformed,
-                "PMI sent {:?}, whose {name} is no number", self.0
-            )
-        })
+        number.map_err(|_| self.fault(format!(", whose {name} is no number")))
+    }
+
+    fn fault(&self, what: String) -> Error {
+        error!(Malformed, "PMI sent {:?}{what}", self.0)
     }
 }
 
@@ -120,41 +116,29 @@ impl Client {
     }
 }
 
-fn connect(server: &Server, deadline: Instant) -> Result<(Client, usize, usize)> {
-    let client = |socket| Client {
-        socket,
-        unread: Vec::new(),
-        deadline,
-    };
+/// A socket to the launcher.
+fn connect(server: &Server, deadline: Instant) -> Result<TcpStream> {
     match server {
-        &Server::Inherited { fd, rank, size } => {
+        &Server::Inherited { fd, .. } => {
             // SAFETY: the call takes no pointer. The launcher's own descriptor stays as it is.
             let copy = unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 0) };
             if copy < 0 {
                 return Err(Error::last_os(format_args!("use PMI_FD={fd}")));
             }
             // SAFETY: the copy is new, and so ours.
-            Ok((client(unsafe { TcpStream::from_raw_fd(copy) }), rank, size))
+            Ok(unsafe { TcpStream::from_raw_fd(copy) })
         }
-        Server::Listening { address, id } => {
+        Server::Listening { address, .. } => {
             let parts = address.rsplit_once(':');
             let parts = parts.and_then(|(host, port)| Some((host, port.parse().ok()?)));
-            let (host, port) = parts
-                .ok_or_else(|| error!(InvalidInput, "PMI_PORT={address:?}: expected HOST:PORT"))?;
+            let (host, port) = parts.ok_or_else(|| expected("PMI_PORT", address, "HOST:PORT"))?;
             let mut stream = Err(io::ErrorKind::TimedOut.into());
             for ip in resolve(host)? {
                 if let (Err(_), Some(left)) = (&stream, time_left(deadline)) {
                     stream = TcpStream::connect_timeout(&SocketAddr::new(ip, port), left);
                 }
             }
-            let stream =
-                stream.map_err(|cause| Error::os(format_args!("reach PMI at {address}"), cause))?;
-            let mut client = client(stream);
-            client.ask(&format!("initack pmiid={id}"), "initack")?;
-            let size = client.read("set")?.number("size")?;
-            let rank = client.read("set")?.number("rank")?;
-            client.read("set")?.field("debug")?;
-            Ok((client, rank, size))
+            stream.map_err(failed(&format!("reach PMI at {address}")))
         }
     }
 }
@@ -172,7 +156,21 @@ pub(super) fn exchange(
             "a process can join through PMI only once"
         ));
     }
-    let (mut pmi, rank, size) = connect(server, deadline)?;
+    let mut pmi = Client {
+        socket: connect(server, deadline)?,
+        unread: Vec::new(),
+        deadline,
+    };
+    let (size, rank) = match *server {
+        Server::Inherited { rank, size, .. } => (size, rank),
+        Server::Listening { id, .. } => {
+            pmi.ask(&format!("initack pmiid={id}"), "initack")?;
+            let size = pmi.read("set")?.number("size")?;
+            let rank = pmi.read("set")?.number("rank")?;
+            pmi.read("set")?.field("debug")?;
+            (size, rank)
+        }
+    };
     check_place(rank, size)?;
     pmi.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
     // The launcher's limit counts a terminating zero.

@@ -11,7 +11,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 use ucs::error;
-use ucs::event::{EventSet, Interest, wait_readable};
+use ucs::event::{EventSet, Interest, failed, wait_readable};
 
 const LISTENER: u64 = 0;
 /// How many connections may wait unproven before the oldest is dropped. A rank dials again.
@@ -29,7 +29,7 @@ enum Stage {
 
 pub(super) struct Root {
     listener: TcpListener,
-    port: u16,
+    pub port: u16,
     secret: Secret,
     events: EventSet,
     connections: BTreeMap<u64, (Connection, Stage)>,
@@ -60,13 +60,11 @@ fn listen(ip: IpAddr, port: u16) -> io::Result<TcpListener> {
 /// Ranks as people write them: `rank 3`, or `ranks 1, 4-7`.
 fn name_ranks(ranks: &[usize]) -> String {
     const MAX_RUNS: usize = 100;
-    let runs = ranks.chunk_by(|rank, next| rank + 1 == *next);
-    let mut runs: Vec<_> = runs
-        .map(|run| match run {
-            [first, .., last] => format!("{first}-{last}"),
-            _ => run[0].to_string(),
-        })
-        .collect();
+    let name = |run: &[usize]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    let mut runs: Vec<_> = ranks.chunk_by(|a, b| a + 1 == *b).map(name).collect();
     if runs.len() > MAX_RUNS {
         runs.truncate(MAX_RUNS);
         runs.push(format!("... ({} in all)", ranks.len()));
@@ -87,18 +85,13 @@ impl Root {
         for &port in &meeting.ports {
             opened = opened.or_else(|_| on(port));
         }
-        let failed = |cause| {
-            let ports: Vec<_> = meeting.ports.iter().map(u16::to_string).collect();
-            Error::os(
-                format_args!("await the other ranks on port {}", ports.join(" or ")),
-                cause,
-            )
-        };
-        let (listener, events) = (opened.map_err(failed)?, EventSet::new()?);
+        let ports: Vec<_> = meeting.ports.iter().map(u16::to_string).collect();
+        let action = format!("await the other ranks on port {}", ports.join(" or "));
+        let (listener, events) = (opened.map_err(failed(&action))?, EventSet::new()?);
         events.add(listener.as_fd(), Interest::Read, LISTENER)?;
         Ok(Self {
             port: match meeting.port {
-                0 => listener.local_addr().map_err(failed)?.port(),
+                0 => listener.local_addr().map_err(failed(&action))?.port(),
                 given => given,
             },
             listener,
@@ -112,10 +105,6 @@ impl Root {
             refusal: None,
             given_up: false,
         })
-    }
-
-    pub fn port(&self) -> u16 {
-        self.port
     }
 
     /// Every rank's address. `look` is called now and then, and can end the wait.
@@ -134,10 +123,8 @@ impl Root {
         }
         // Closed first, so that no rank's next job finds this one listening.
         drop(self.listener);
-        let addresses: Vec<_> = [own.clone()]
-            .into_iter()
-            .chain(self.joined.into_values())
-            .collect();
+        let mut addresses = vec![own.clone()];
+        addresses.extend(self.joined.into_values());
         let mut table = Vec::new();
         for address in &addresses {
             table.extend(Frame::Member(address.clone()).encode()?);
@@ -148,9 +135,7 @@ impl Root {
                     .set_nonblocking(false)
                     .and_then(|()| stream.set_write_timeout(Some(WRITE_TIMEOUT)))
                     .and_then(|()| stream.write_all(&table))
-                    .map_err(|cause| {
-                        Error::os(format_args!("send the addresses to rank {rank}"), cause)
-                    })?;
+                    .map_err(failed(&format!("send the addresses to rank {rank}")))?;
             }
         }
         Ok(addresses)
@@ -194,8 +179,7 @@ impl Root {
     }
 
     fn accept(&mut self) -> Result<()> {
-        let accepted = self.listener.accept();
-        let connection = match accepted.map_err(|cause| Error::os("accept a rank", cause)) {
+        let connection = match self.listener.accept().map_err(failed("accept a rank")) {
             Ok((stream, _)) => Connection::new(stream),
             Err(cause) if cause.kind() == ErrorKind::Exhausted => return Err(cause),
             // Any other failure is that of one connection.
@@ -203,7 +187,7 @@ impl Root {
         };
         let (port, nonce) = (self.port, ucs::random::bytes()?);
         if connection.stream.set_nonblocking(true).is_err()
-            || connection.send(Frame::Banner { port, nonce }).is_err()
+            || connection.send(Frame::Banner(port, nonce)).is_err()
         {
             return Ok(());
         }
@@ -250,7 +234,7 @@ impl Root {
         connection.fill()?;
         while let Some(frame) = connection.next(Instant::now())? {
             match (&*stage, frame) {
-                (&Stage::Challenged(ours), Frame::Hello { nonce, proof }) => {
+                (&Stage::Challenged(ours), Frame::Hello(nonce, proof)) => {
                     if proof != self.secret.proof(false, ours, nonce) {
                         return Err(error!(
                             PermissionDenied,
@@ -258,10 +242,10 @@ impl Root {
                         ));
                     }
                     let proof = self.secret.proof(true, ours, nonce);
-                    connection.send(Frame::Accept { proof })?;
+                    connection.send(Frame::Accept(proof))?;
                     *stage = Stage::Proven;
                 }
-                (Stage::Proven, Frame::Join((rank, size), address)) => {
+                (Stage::Proven, Frame::Join(rank, size, address)) => {
                     self.check_claim(rank as usize, size as usize)?;
                     self.joined.insert(rank as usize, address);
                     *stage = Stage::Joined(rank as usize);
