@@ -2,9 +2,9 @@
 
 use crate::control::{self, Control, Message, dial};
 use crate::cpus;
-use crate::input::{Command, Mode};
-use crate::measure::{Figures, Peer, Traffic, rounds::Leader};
-use crate::plan::{Job, plan};
+use crate::input::{Command, Mode, Spec};
+use crate::measure::{Figures, Leader, Peer, Traffic};
+use crate::plan::plan;
 use crate::report::{Outcome, Report};
 use crate::supervise::{Event, Events, watch};
 use std::sync::Barrier;
@@ -22,9 +22,9 @@ const TOUR_LIMIT: Duration = Duration::from_secs(14);
 /// Runs every test of `command`.
 pub fn run(command: &Command) -> Result<()> {
     let launched = Instant::now();
-    let (jobs, skipped) = plan(command)?;
-    let mut report = Report::new(command, &jobs)?;
-    let threads = jobs.iter().map(|job| job.spec.threads).max().unwrap_or(1);
+    let (specs, skipped) = plan(command)?;
+    let mut report = Report::new(command, &specs)?;
+    let threads = specs.iter().map(|spec| spec.threads).max().unwrap_or(1);
     let (mut cpus, mut child) = (command.cpus.clone().unwrap_or_default(), None);
     let (events, inbox) = Events::new();
     let start = |socket| control::start(socket, "server", events.clone());
@@ -38,7 +38,7 @@ pub fn run(command: &Command) -> Result<()> {
         }
         _ => None,
     };
-    let bounded = command.is_tour() && !command.draft.names('n');
+    let bounded = command.is_tour() && !command.draft.sets('n');
     let runner = Runner {
         control: control.clone(),
         cpus,
@@ -48,7 +48,7 @@ pub fn run(command: &Command) -> Result<()> {
     for why in skipped {
         events.post(Event::Skipped(why));
     }
-    let planned = jobs.clone();
+    let planned = specs.clone();
     events.spawn(move |events| runner.run_all(&planned, events))?;
 
     let deadline = bounded.then(|| launched + TOUR_LIMIT);
@@ -88,16 +88,16 @@ struct Runner {
 }
 
 impl Runner {
-    fn run_all(&self, jobs: &[Job], events: &Events) -> Result<()> {
+    fn run_all(&self, specs: &[Spec], events: &Events) -> Result<()> {
         let mut place = 0;
-        for sweep in jobs.chunk_by(|a, b| a.series == b.series) {
+        for sweep in specs.chunk_by(|a, b| a.series == b.series) {
             let share = TOUR_SHARE * (sweep[0].series as u32 + 1);
             let (due, mut previous) = (self.tour_start.map(|start| start + share), Duration::ZERO);
-            for (index, job) in sweep.iter().enumerate() {
+            for (index, spec) in sweep.iter().enumerate() {
                 let started = Instant::now();
                 // A size takes at most about twice as long as the one before.
                 if index > 0 && due.is_some_and(|due| started + previous * 2 > due) {
-                    let (name, size) = (job.title(), format_size(job.spec.size));
+                    let (name, size) = (spec.title(), format_size(spec.size));
                     events.post(Event::Skipped(error!(
                         TimedOut,
                         "{name} from {size} up, for lack of time; -t {name} --sweep runs them all"
@@ -105,7 +105,7 @@ impl Runner {
                     break;
                 }
                 events.post(Event::Begin(place + index));
-                events.post(Event::Result(self.run_one(job, events)?.into()));
+                events.post(Event::Result(self.run_one(spec, events)?.into()));
                 previous = started.elapsed();
             }
             place += sweep.len();
@@ -113,8 +113,8 @@ impl Runner {
         Ok(())
     }
 
-    fn run_one(&self, job: &Job, events: &Events) -> Result<Outcome> {
-        let (spec, control) = (&job.spec, self.control.as_ref());
+    fn run_one(&self, spec: &Spec, events: &Events) -> Result<Outcome> {
+        let control = self.control.as_ref();
         if let Some(control) = control {
             control[0].send(&Message::Test(spec.draft.given.clone()))?;
         }
@@ -127,7 +127,7 @@ impl Runner {
         let (figures, traffic): (Vec<_>, Vec<_>) = threads.into_iter().unzip();
         let traffic = traffic.into_iter().reduce(Traffic::merge);
         Ok(Outcome {
-            job: job.clone(),
+            spec: spec.clone(),
             figures: Figures::combine(&figures),
             traffic: traffic.unwrap_or_default(),
         })

@@ -2,7 +2,7 @@
 
 use crate::control::{self, Message, dial};
 use crate::input::{Command, Draft, Mode};
-use crate::measure::rounds;
+use crate::measure::follow;
 use crate::report;
 use crate::supervise::{Events, watch};
 use ucs::Result;
@@ -19,12 +19,14 @@ pub fn run(command: &Command) -> Result<()> {
     let (ours, cpus) = (control.clone(), command.cpus.clone().unwrap_or_default());
     events.spawn(move |events| {
         while let Message::Test(given) = ours[0].receive()? {
-            let spec = Draft { given }.finish()?;
+            let mut draft = Draft::default();
+            draft.extend(&given)?;
+            let spec = draft.finish()?;
             if !local {
                 report::print(report::banner(&spec))?;
             }
             events.each_thread(spec.threads, &cpus, |thread| {
-                rounds::follow(&spec, &ours[thread], events.alarm())
+                follow(&spec, &ours[thread], events.alarm())
             })?;
         }
         Err(ours[0].out_of_turn())

@@ -15,7 +15,7 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 
 /// What the main thread hears.
 pub enum Event {
-    /// The job at this place in the plan starts.
+    /// The test at this place in the plan starts.
     Begin(usize),
     /// A thread's figures so far, and the iterations that it will reach.
     Interim(usize, Figures, u64),

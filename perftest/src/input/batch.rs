@@ -11,31 +11,9 @@ use ucs::{Error, Result};
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_TESTS: usize = 100_000;
 
-/// One combination of lines.
-#[derive(Clone, Debug, Default)]
-pub struct Entry {
-    /// The name on its line of each file.
-    pub names: Vec<String>,
-    /// Those lines, as `FILE, line N`.
-    places: Vec<String>,
-    pub draft: Draft,
-}
-
-impl Entry {
-    /// `cause`, with the lines that led to it in front.
-    pub fn blame(&self, cause: Error) -> Error {
-        if self.places.is_empty() {
-            return cause;
-        }
-        let places = self.places.join(" with ");
-        Error::new(cause.kind(), format_args!("{places}: {cause}"))
-    }
-}
-
 /// Every combination of one line from each file, on top of `base`. With no file, `base` alone.
-pub fn expand(base: &Draft, files: &[PathBuf]) -> Result<Vec<Entry>> {
-    let mut entries = vec![Entry::default()];
-    entries[0].draft = base.clone();
+pub fn expand(base: &Draft, files: &[PathBuf]) -> Result<Vec<Draft>> {
+    let mut entries = vec![base.clone()];
     for file in files {
         let lines = lines(file)?;
         if entries.len() * lines.len() > MAX_TESTS {
@@ -48,10 +26,8 @@ pub fn expand(base: &Draft, files: &[PathBuf]) -> Result<Vec<Entry>> {
             for line in &lines {
                 let mut entry = entry.clone();
                 entry.names.extend_from_slice(&line.names);
-                entry.places.extend_from_slice(&line.places);
-                for (letter, text) in &line.draft.given {
-                    entry.draft.set(*letter, text)?;
-                }
+                entry.lines.extend_from_slice(&line.lines);
+                entry.extend(&line.given)?;
                 product.push(entry);
             }
         }
@@ -60,7 +36,7 @@ pub fn expand(base: &Draft, files: &[PathBuf]) -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
-fn lines(file: &Path) -> Result<Vec<Entry>> {
+fn lines(file: &Path) -> Result<Vec<Draft>> {
     let shown = file.display();
     let mut bytes = Vec::new();
     std::fs::File::open(file)
@@ -79,12 +55,10 @@ fn lines(file: &Path) -> Result<Vec<Entry>> {
             .take_while(|word| !word.starts_with('#'))
             .collect();
         let Some(&name) = words.first() else { continue };
-        let mut entry = Entry {
-            names: vec![name.into()],
-            places: vec![format!("{shown}, line {}", index + 1)],
-            draft: Draft::default(),
-        };
-        entry.draft = options(&words).map_err(|cause| entry.blame(cause))?;
+        let mut entry = Draft::default();
+        entry.names.push(name.into());
+        entry.lines.push(format!("{shown}, line {}", index + 1));
+        options(&mut entry, &words).map_err(|cause| entry.blame(cause))?;
         entries.push(entry);
     }
     if entries.is_empty() {
@@ -96,7 +70,7 @@ fn lines(file: &Path) -> Result<Vec<Entry>> {
 }
 
 /// Reads a line's words, of which the first is its name.
-fn options(words: &[&str]) -> Result<Draft> {
+fn options(draft: &mut Draft, words: &[&str]) -> Result<()> {
     if words.concat().contains(['\0', char::REPLACEMENT_CHARACTER]) {
         let remedy = "save the file as UTF-8, or as UTF-16 with a byte-order mark";
         return refuse(format!("its encoding is unknown; {remedy}"));
@@ -107,7 +81,6 @@ fn options(words: &[&str]) -> Result<Draft> {
             "a line starts with a name for the test, not {name:?}"
         ));
     }
-    let mut draft = Draft::default();
     let mut parser = lexopt::Parser::from_iter(words);
     while let Some(word) = parser.next().map_err(misuse)? {
         match word {
@@ -122,5 +95,5 @@ fn options(words: &[&str]) -> Result<Draft> {
             ))?,
         }
     }
-    Ok(draft)
+    Ok(())
 }

@@ -26,15 +26,6 @@ pub enum Mode {
     Print(String),
 }
 
-/// What goes to standard output.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Format {
-    #[default]
-    Table,
-    Csv,
-    Json,
-}
-
 /// The whole command line.
 #[derive(Clone, Debug, Default)]
 pub struct Command {
@@ -48,7 +39,8 @@ pub struct Command {
     pub port: u16,
     pub ipv6: bool,
     pub bind: Option<IpAddr>,
-    pub format: Format,
+    pub csv: bool,
+    pub json: bool,
     pub final_only: bool,
     pub separators: bool,
     pub quiet: bool,
@@ -82,8 +74,9 @@ impl Command {
                 Short('p') => command.port = number("-p", &value(parser)?, 0..=u16::MAX)?,
                 Short('6') => command.ipv6 = true,
                 Long("bind") => command.bind = Some(address(&value(parser)?)?),
-                Short('v') => command.print(Format::Csv)?,
-                Long("json") => command.print(Format::Json)?,
+                Short('v') if !command.json => command.csv = true,
+                Long("json") if !command.csv => command.json = true,
+                Short('v') | Long("json") => return refuse("give either -v or --json"),
                 Short('f') => command.final_only = true,
                 Short('N') => command.separators = true,
                 Short('q') => command.quiet = true,
@@ -119,16 +112,8 @@ impl Command {
         Ok(())
     }
 
-    fn print(&mut self, format: Format) -> Result<()> {
-        if self.format != Format::Table && self.format != format {
-            return refuse("give either -v or --json");
-        }
-        self.format = format;
-        Ok(())
-    }
-
     fn settle(mut self) -> Result<Self> {
-        let (sized, plots) = (self.draft.names('s'), self.plot.is_some());
+        let (sized, plots) = (self.draft.sets('s'), self.plot.is_some());
         if self.mode == Mode::Server && plots {
             return refuse("only a client has results to plot; add --local, or the server's host");
         }
@@ -147,7 +132,7 @@ impl Command {
 
     /// Whether no test is named where put and get are then meant.
     pub fn is_tour(&self) -> bool {
-        let unnamed = !self.draft.names('t') && self.batches.is_empty();
+        let unnamed = !self.draft.sets('t') && self.batches.is_empty();
         unnamed && (self.mode == Mode::Local || self.sweep.is_some() || self.plot.is_some())
     }
 }

@@ -6,7 +6,7 @@ mod command;
 mod spec;
 
 pub use catalog::{Layer, Operation, Pattern};
-pub use command::{Command, Format, LOCAL_SERVER, Mode};
+pub use command::{Command, LOCAL_SERVER, Mode};
 pub use spec::{Draft, Form, MAX_THREADS, Spec};
 
 use std::{fmt::Display, ops::RangeInclusive, str::FromStr};

@@ -3,12 +3,14 @@
 
 use super::catalog::{Layer, Operation, Pattern, TESTS, Test};
 use super::{choice, expected, number, refuse, size, value};
-use ucs::{ErrorKind, Result, error};
+use ucs::{Error, ErrorKind, Result, error};
 
 /// The most threads on one side.
 pub const MAX_THREADS: usize = 256;
 const MAX_PIECES: usize = 4096;
 const MAX_COUNT: u64 = 1 << 50;
+const VERIFY_BYTES: usize = 4 << 20;
+const VERIFY_PIECES: usize = 1 << 16;
 const WITH_VALUE: &str = "tsnwORxdDHTMErimWAaLFYgG";
 const WITHOUT_VALUE: &str = "CUIeyzoB";
 /// Stands for `--verify` among the letters.
@@ -36,16 +38,29 @@ impl Form {
 pub struct Draft {
     /// Every letter and value that counts, from which the server builds the same draft.
     pub given: Vec<(char, String)>,
+    /// The test's name on its line of each batch file.
+    pub names: Vec<String>,
+    /// Those lines, as `FILE, line N`.
+    pub lines: Vec<String>,
 }
 
 impl Draft {
+    /// `cause`, with the lines that led to it in front.
+    pub fn blame(&self, cause: Error) -> Error {
+        if self.lines.is_empty() {
+            return cause;
+        }
+        let lines = self.lines.join(" with ");
+        Error::new(cause.kind(), format_args!("{lines}: {cause}"))
+    }
+
     /// Whether `letter` is an option of a test.
     pub fn has(letter: char) -> bool {
         WITH_VALUE.contains(letter) || WITHOUT_VALUE.contains(letter)
     }
 
     /// Whether the option `letter` was given.
-    pub fn names(&self, letter: char) -> bool {
+    pub fn sets(&self, letter: char) -> bool {
         self.given.iter().any(|option| option.0 == letter)
     }
 
@@ -68,9 +83,14 @@ impl Draft {
         Ok(())
     }
 
+    /// Sets each of the options that another draft was `given`.
+    pub fn extend(&mut self, given: &[(char, String)]) -> Result<()> {
+        given.iter().try_for_each(|it| self.set(it.0, &it.1))
+    }
+
     /// Checks the options against each other. What rucx lacks is an error of kind `Unsupported`.
     pub fn finish(&self) -> Result<Spec> {
-        if !self.names('t') {
+        if !self.sets('t') {
             return refuse("no test is named; give -t, as in -t tag_lat (-h lists the tests)");
         }
         let mut spec = Spec {
@@ -89,7 +109,7 @@ impl Draft {
             (0, Pattern::Burst) => 32,
             (window, _) => window,
         };
-        if spec.test.layer == Layer::Lane && !self.names('H') {
+        if spec.test.layer == Layer::Lane && !self.sets('H') {
             spec.header = 8;
         }
         spec.check().map(|()| spec)
@@ -100,6 +120,8 @@ impl Draft {
 #[derive(Clone, Debug, Default)]
 pub struct Spec {
     pub draft: Draft,
+    /// The tests of one sweep share this number.
+    pub series: usize,
     pub test: Test,
     /// The bytes in one message.
     pub size: usize,
@@ -235,9 +257,28 @@ impl Spec {
         }
     }
 
+    /// Its name in the batch files, or else its test's.
+    pub fn title(&self) -> String {
+        match self.draft.names.is_empty() {
+            true => self.test.name.into(),
+            false => self.draft.names.join("/"),
+        }
+    }
+
     /// The bytes that a message spans, with the gaps that `-i` leaves between its pieces.
     pub fn extent(&self) -> usize {
         self.size.max(self.piece_distance * self.pieces.len())
+    }
+
+    /// How many messages a buffer holds.
+    pub fn places(&self) -> usize {
+        let fitting = (VERIFY_BYTES / self.extent().max(1)).min(VERIFY_PIECES / self.pieces.len());
+        if self.verify { fitting.max(1) } else { 1 }
+    }
+
+    /// The bytes in a buffer.
+    pub fn span(&self) -> usize {
+        self.size * self.places()
     }
 
     /// Whether an iteration's time is a latency, rather than its share of a burst.

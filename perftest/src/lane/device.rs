@@ -2,8 +2,7 @@
 
 use super::port::{Port, pages};
 use crate::input::{Form, Operation, Spec};
-use crate::measure::{Access, Bytes, Carrier, Meter, Peer, Slots};
-use std::ops::Range;
+use crate::measure::{Access, Bytes, Carrier, Meter, Peer, Round};
 use ucs::codec::Reader;
 use ucs::memory::{Mapping, Rights};
 use ucs::{Result, ViewMut, error};
@@ -22,7 +21,7 @@ pub struct Device {
     local_key: MemoryKey,
     /// The start of the peer's exposed memory.
     target: Target,
-    slots: Slots,
+    size: usize,
     form: Form,
     window: u64,
     /// How many operations were posted with a token.
@@ -54,8 +53,7 @@ impl Device {
         form: Form,
         peer: Peer<'_>,
     ) -> Result<Self> {
-        let slots = Slots::new(spec);
-        let (local, exposed) = (pages(slots.span())?, pages(slots.span())?);
+        let (local, exposed) = (pages(spec.span())?, pages(spec.span())?);
         let register = |memory: &Mapping, rights| {
             // SAFETY: here and in `Self` the registration drops first, and only views read the memory.
             unsafe { domain.register(memory.as_ptr(), memory.view().len(), true, rights) }
@@ -73,7 +71,7 @@ impl Device {
             key: MemoryKey::read(&mut reader)?,
         };
         if spec.test.operation == Operation::Get && form != Form::Zcopy {
-            port.inbox.buffer = Some(pages(slots.span())?);
+            port.inbox.buffer = Some(pages(spec.span())?);
         }
         Ok(Self {
             port,
@@ -82,7 +80,7 @@ impl Device {
             local,
             exposed,
             target,
-            slots,
+            size: spec.size,
             form,
             window: spec.window as u64,
             posted: 0,
@@ -101,7 +99,7 @@ impl Device {
             address: self.target.address.wrapping_add(at as u64),
             ..self.target
         };
-        let message = self.local.view().skip(at).take(self.slots.size);
+        let message = self.local.view().skip(at).take(self.size);
         let later = self.port.post(|lane, _| operation(lane, &target, message));
         self.posted += u64::from(later?);
         let posted = self.posted;
@@ -133,18 +131,18 @@ impl Access for Device {
         &mut self.exposed
     }
 
-    fn put(&mut self, round: &Range<u64>, number: u64) -> Result<()> {
-        self.post_put(self.slots.offset(round, number), 0)
+    fn put(&mut self, round: &Round, number: u64) -> Result<()> {
+        self.post_put(round.offset(number), 0)
     }
 
-    fn put_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
-        meter.run(|number| self.post_put(self.slots.offset(round, number), self.window - 1))
+    fn put_all(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
+        meter.run(|number| self.post_put(round.offset(number), self.window - 1))
     }
 
-    fn get_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+    fn get_all(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
         let (form, key) = (self.form, self.local_key);
         meter.run(|number| {
-            let at = self.slots.offset(round, number);
+            let at = round.offset(number);
             self.post(at, self.window - 1, |lane, from, into| match form {
                 // SAFETY: as for a zcopy put.
                 Form::Zcopy => unsafe { lane.get_zcopy(from, into, key, UNPLACED) },

@@ -3,8 +3,7 @@
 
 use super::port::{Port, pages, touch};
 use crate::input::{Form, Operation, Spec};
-use crate::measure::{Access, Bytes, Carrier, Meter, Slots};
-use std::ops::Range;
+use crate::measure::{Access, Bytes, Carrier, Meter, Round};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence, fence};
 use ucs::Result;
@@ -12,7 +11,7 @@ use ucs::memory::{Mapping, SharedFile};
 
 pub struct Direct {
     port: Port,
-    slots: Slots,
+    size: usize,
     /// Whether huge copies bypass the cache, as `ucp`'s zcopy does.
     streaming: bool,
     local: Mapping,
@@ -24,7 +23,7 @@ pub struct Direct {
 macro_rules! on_word {
     ($self:ident.$memory:ident, |$word:ident| $action:expr) => {{
         let start = $self.$memory.as_ptr();
-        if $self.slots.size == 4 {
+        if $self.size == 4 {
             // SAFETY: a mapping starts a page, and both sides touch this word only atomically.
             let $word = unsafe { AtomicU32::from_ptr(start.cast()) };
             u64::from($action)
@@ -38,9 +37,8 @@ macro_rules! on_word {
 
 impl Direct {
     pub fn new(mut port: Port, spec: &Spec, form: Form) -> Result<Self> {
-        let slots = Slots::new(spec);
         port.protocol = "direct";
-        let len = slots.span().max(8);
+        let len = spec.span().max(8);
         let file = SharedFile::create(c"rucx_perftest", len)?;
         let exposed = file.map(0, len, None).inspect(touch)?;
         port.send(|lane, link| lane.send_file(link, 0, &file))?;
@@ -48,7 +46,7 @@ impl Direct {
         let theirs = port.inbox.file.take().expect("it has come");
         Ok(Self {
             port,
-            slots,
+            size: spec.size,
             streaming: form == Form::Zcopy,
             local: pages(len)?,
             exposed,
@@ -59,7 +57,7 @@ impl Direct {
     #[inline(always)]
     fn copy(&self, from: &Mapping, to: &Mapping, at: usize) {
         let from = from.view().view().skip(at);
-        let to = to.view().skip(at).take(self.slots.size);
+        let to = to.view().skip(at).take(self.size);
         if self.streaming {
             to.stream_from(from);
         } else {
@@ -74,13 +72,13 @@ impl Direct {
         &self,
         from: &Mapping,
         to: &Mapping,
-        round: &Range<u64>,
+        round: &Round,
         meter: &mut Meter<'_>,
     ) -> Result<()> {
         meter.run(
             #[inline(always)]
             |number| {
-                self.copy(from, to, self.slots.offset(round, number));
+                self.copy(from, to, round.offset(number));
                 Ok(())
             },
         )
@@ -106,17 +104,17 @@ impl Access for Direct {
     }
 
     #[inline(always)]
-    fn put(&mut self, round: &Range<u64>, number: u64) -> Result<()> {
+    fn put(&mut self, round: &Round, number: u64) -> Result<()> {
         fence(Release);
-        self.copy(&self.local, &self.remote, self.slots.offset(round, number));
+        self.copy(&self.local, &self.remote, round.offset(number));
         Ok(())
     }
 
-    fn put_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+    fn put_all(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
         self.copy_all(&self.local, &self.remote, round, meter)
     }
 
-    fn get_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+    fn get_all(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
         self.copy_all(&self.remote, &self.local, round, meter)
     }
 

@@ -2,8 +2,7 @@
 
 use super::port::{Port, pages};
 use crate::input::{Form, Spec};
-use crate::measure::{Bench, Carrier, Meter, Role, Slots, buffer};
-use std::ops::Range;
+use crate::measure::{Bench, Carrier, Meter, Round, buffer};
 use ucs::{Result, View};
 use uct::Header;
 use zerocopy::IntoBytes;
@@ -11,35 +10,30 @@ use zerocopy::IntoBytes;
 pub struct Frames {
     port: Port,
     form: Form,
-    role: Role,
-    slots: Slots,
     header: Header,
     outgoing: Vec<u8>,
 }
 
 impl Frames {
-    pub fn new(mut port: Port, spec: &Spec, form: Form, role: Role) -> Result<Self> {
-        let slots = Slots::new(spec);
-        port.inbox.buffer = Some(pages(slots.span())?);
+    pub fn new(mut port: Port, spec: &Spec, form: Form) -> Result<Self> {
+        port.inbox.buffer = Some(pages(spec.span())?);
         port.inbox.body_len = spec.size - spec.header;
         Ok(Self {
             port,
             form,
-            role,
-            slots,
             header: Header {
                 count: (spec.header / 8) as u8,
                 ..Header::new(0, [])
             },
-            outgoing: buffer(slots.span())?,
+            outgoing: buffer(spec.span())?,
         })
     }
 
     #[inline(always)]
-    fn send(&mut self, round: &Range<u64>, number: u64) -> Result<()> {
-        let message = &self.outgoing[self.slots.offset(round, number)..][..self.slots.size];
+    fn send(&mut self, round: &Round, number: u64) -> Result<()> {
+        let message = &self.outgoing[round.offset(number)..][..round.size];
         let (head, body) = message.split_at(8 * usize::from(self.header.count));
-        if self.slots.verifies() {
+        if round.verifies() {
             self.header.words.as_mut_bytes()[..head.len()].copy_from_slice(head);
         }
         let (port, header, mut body) = (&mut self.port, &self.header, View::from(body));
@@ -70,17 +64,17 @@ impl Bench for Frames {
         &mut self.port
     }
 
-    fn prepare(&mut self, round: &Range<u64>) -> Result<()> {
-        let messages = self.slots.messages(round);
+    fn prepare(&mut self, round: &Round) -> Result<()> {
+        let messages = round.messages();
         self.outgoing[..messages.len()].copy_from_slice(&messages);
-        let stride = self.slots.stride * usize::from(self.role.receives());
+        let stride = round.stride * usize::from(round.receives());
         let inbox = &mut self.port.inbox;
         (inbox.messages, inbox.at, inbox.stride) = (0, 0, stride);
         Ok(())
     }
 
-    fn initiate(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
-        if self.role.ping_pong {
+    fn initiate(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
+        if round.ping_pong {
             return meter.run(|number| {
                 self.send(round, number)?;
                 self.receive(number + 1 - round.start)
@@ -89,12 +83,12 @@ impl Bench for Frames {
         meter.run(|number| self.send(round, number))?;
         // A target in another process says with one frame that it has them all.
         let count = round.end - round.start;
-        self.receive(if self.role.target { count } else { 1 })
+        self.receive(if round.target { count } else { 1 })
     }
 
-    fn respond(&mut self, round: &Range<u64>) -> Result<()> {
-        if self.role.ping_pong {
-            return round.clone().try_for_each(|number| {
+    fn respond(&mut self, round: &Round) -> Result<()> {
+        if round.ping_pong {
+            return (round.start..round.end).try_for_each(|number| {
                 self.receive(number + 1 - round.start)?;
                 self.send(round, number)
             });
@@ -105,9 +99,9 @@ impl Bench for Frames {
             .send(|lane, link| lane.send_short(link, &receipt, View::EMPTY))
     }
 
-    fn check(&mut self, round: &Range<u64>) -> Result<()> {
+    fn check(&mut self, round: &Round) -> Result<()> {
         match &self.port.inbox.buffer {
-            Some(buffer) if self.role.receives() => self.slots.verify(round, buffer),
+            Some(buffer) if round.receives() => round.verify(buffer),
             _ => Ok(()),
         }
     }

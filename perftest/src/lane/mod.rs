@@ -7,7 +7,7 @@ mod frames;
 mod port;
 
 use crate::input::{Form, Operation, Spec};
-use crate::measure::{Bench, OneSided, Peer, Role};
+use crate::measure::{Bench, OneSided, Peer};
 use port::Port;
 use std::sync::Arc;
 use ucs::{Result, Settings, error};
@@ -32,16 +32,15 @@ pub fn open(spec: &Spec, peer: Peer<'_>) -> Result<Box<dyn Bench>> {
     let mut port = Port::connect(&*driver, peer)?;
     let form = form(spec, driver.name(), port.lane.caps())?;
     port.protocol = form.name();
-    let role = Role::new(spec, peer);
     Ok(if spec.test.operation == Operation::ActiveMessage {
-        Box::new(frames::Frames::new(port, spec, form, role)?)
+        Box::new(frames::Frames::new(port, spec, form)?)
     } else if port.lane.caps().features.contains(Features::SHARED_MEMORY) {
-        OneSided::boxed(direct::Direct::new(port, spec, form)?, spec, role)
+        OneSided::boxed(direct::Direct::new(port, spec, form)?, spec)
     } else {
         let lacks = || error!(Unsupported, "the {} lane registers no memory", port.name);
         let domain = driver.domain().ok_or_else(lacks)?;
         let access = device::Device::new(port, &*domain, spec, form, peer)?;
-        OneSided::boxed(access, spec, role)
+        OneSided::boxed(access, spec)
     })
 }
 

@@ -1,19 +1,18 @@
 //! How a test is run and timed, whichever layer it calls.
 
+mod course;
 mod meter;
 mod one_sided;
-pub mod rounds;
-mod slots;
+mod round;
 mod traffic;
 
+pub use course::{Leader, follow};
 pub use meter::{Figures, Meter};
 pub use one_sided::{Access, OneSided};
-pub use slots::{Bytes, Slots};
+pub use round::{Bytes, Round};
 pub use traffic::{Traffic, Usage};
 
 use crate::control::{Channel, Message};
-use crate::input::{Pattern, Spec};
-use std::ops::Range;
 use ucs::Result;
 
 /// Ends the run from a callback, since a receive does not notice that its sender has failed.
@@ -34,21 +33,21 @@ pub trait Carrier {
     fn traffic(&self) -> Traffic;
 }
 
-/// One thread's end of one test. Iterations are numbered from zero, warm-up included.
+/// One thread's end of one test.
 pub trait Bench {
     fn carrier(&mut self) -> &mut dyn Carrier;
 
     /// Sets the buffers up for `round`, on both sides.
-    fn prepare(&mut self, round: &Range<u64>) -> Result<()>;
+    fn prepare(&mut self, round: &Round) -> Result<()>;
 
     /// The client's part of `round`. It ends when the target has the data.
-    fn initiate(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()>;
+    fn initiate(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()>;
 
     /// The server's part of `round`.
-    fn respond(&mut self, round: &Range<u64>) -> Result<()>;
+    fn respond(&mut self, round: &Round) -> Result<()>;
 
     /// Under `--verify`, compares what `round` delivered to this side.
-    fn check(&mut self, round: &Range<u64>) -> Result<()>;
+    fn check(&mut self, round: &Round) -> Result<()>;
 }
 
 /// Who is at the other end of a test.
@@ -73,30 +72,6 @@ impl Peer<'_> {
             Message::Address(theirs) => Ok(theirs),
             _ => Err(channel.out_of_turn()),
         }
-    }
-}
-
-/// The parts that one side plays in a test. A side that talks to itself is initiator and target.
-#[derive(Clone, Copy, Debug)]
-pub struct Role {
-    pub initiator: bool,
-    pub target: bool,
-    /// Whether the target answers each message with the same.
-    pub ping_pong: bool,
-}
-
-impl Role {
-    pub fn new(spec: &Spec, peer: Peer<'_>) -> Self {
-        Self {
-            initiator: !matches!(peer, Peer::Client(_)),
-            target: !matches!(peer, Peer::Server(_)),
-            ping_pong: spec.test.pattern == Pattern::PingPong,
-        }
-    }
-
-    /// Whether the test's messages come to this side.
-    pub fn receives(self) -> bool {
-        self.target || self.ping_pong
     }
 }
 

@@ -4,10 +4,9 @@
 //! offset from one to the other. Atomics act on the first word, which counts the iterations.
 
 use super::meter::Meter;
-use super::slots::{Bytes, Slots, marker};
-use super::{Bench, Carrier, Role, Spin};
+use super::round::{Bytes, Round, marker};
+use super::{Bench, Carrier, Spin};
 use crate::input::{Operation, Spec};
-use std::ops::Range;
 use ucs::{Result, error};
 
 /// One layer's way to reach the peer's exposed memory.
@@ -29,13 +28,13 @@ pub trait Access {
     }
 
     /// Puts message `number` of `round`, and waits until its buffer is free.
-    fn put(&mut self, round: &Range<u64>, number: u64) -> Result<()>;
+    fn put(&mut self, round: &Round, number: u64) -> Result<()>;
 
     /// Puts each message of `round`, a window at a time.
-    fn put_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()>;
+    fn put_all(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()>;
 
     /// Gets each message of `round`, a window at a time.
-    fn get_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()>;
+    fn get_all(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()>;
 
     /// Adds one, without waiting for the result.
     fn add(&mut self) -> Result<()>;
@@ -63,44 +62,40 @@ pub struct OneSided<A> {
     operation: Operation,
     windowed: bool,
     verify: bool,
-    role: Role,
-    slots: Slots,
     /// The bits of an atomic's word.
     mask: u64,
 }
 
 impl<A: Access + 'static> OneSided<A> {
-    pub fn boxed(access: A, spec: &Spec, role: Role) -> Box<dyn Bench> {
+    pub fn boxed(access: A, spec: &Spec) -> Box<dyn Bench> {
         Box::new(Self {
             access,
             operation: spec.test.operation,
             windowed: spec.window > 1,
             verify: spec.verify,
-            role,
-            slots: Slots::new(spec),
             mask: u64::MAX >> if spec.size == 4 { 32 } else { 0 },
         })
     }
 
     /// This side's half of round trip `number`.
     #[inline(always)]
-    fn ping(&mut self, round: &Range<u64>, number: u64) -> Result<()> {
+    fn ping(&mut self, round: &Round, number: u64) -> Result<()> {
         if self.operation == Operation::Add {
             return self.access.add();
         }
-        let last = self.slots.offset(round, number) + self.slots.size - 1;
+        let last = round.offset(number) + round.size - 1;
         self.access.local().store(last, &[marker(number)])?;
         self.access.put(round, number)
     }
 
     /// Waits for the peer's half of round trip `number`.
     #[inline(always)]
-    fn await_ping(&mut self, round: &Range<u64>, number: u64) -> Result<()> {
-        let last = self.slots.offset(round, number) + self.slots.size - 1;
+    fn await_ping(&mut self, round: &Round, number: u64) -> Result<()> {
+        let last = round.offset(number) + round.size - 1;
         let (mut spin, mut seen) = (Spin::default(), [0]);
         loop {
             let arrived = if self.operation == Operation::Add {
-                self.access.exposed_word(self.slots.size)? == (number + 1) & self.mask
+                self.access.exposed_word(round.size)? == (number + 1) & self.mask
             } else {
                 self.access.exposed().load(last, &mut seen)?;
                 seen[0] == marker(number)
@@ -138,11 +133,11 @@ impl<A: Access + 'static> Bench for OneSided<A> {
         self.access.carrier()
     }
 
-    fn prepare(&mut self, round: &Range<u64>) -> Result<()> {
-        if !self.slots.verifies() || self.operation.is_atomic() {
+    fn prepare(&mut self, round: &Round) -> Result<()> {
+        if !round.verifies() || self.operation.is_atomic() {
             return Ok(());
         }
-        let messages = self.slots.messages(round);
+        let messages = round.messages();
         let blank = vec![0; messages.len()];
         let (local, exposed) = match self.operation {
             Operation::Get => (blank, messages),
@@ -152,10 +147,10 @@ impl<A: Access + 'static> Bench for OneSided<A> {
         self.access.exposed().store(0, &exposed)
     }
 
-    fn initiate(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+    fn initiate(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
         // Each arm names its operation, so that each loop is compiled for one.
         match self.operation {
-            _ if self.role.ping_pong => meter.run(|number| {
+            _ if round.ping_pong => meter.run(|number| {
                 self.ping(round, number)?;
                 self.await_ping(round, number)
             }),
@@ -170,26 +165,26 @@ impl<A: Access + 'static> Bench for OneSided<A> {
         self.access.flush()
     }
 
-    fn respond(&mut self, round: &Range<u64>) -> Result<()> {
-        if !self.role.ping_pong {
+    fn respond(&mut self, round: &Round) -> Result<()> {
+        if !round.ping_pong {
             return Ok(());
         }
-        for number in round.clone() {
+        for number in round.start..round.end {
             self.await_ping(round, number)?;
             self.ping(round, number)?;
         }
         self.access.flush()
     }
 
-    fn check(&mut self, round: &Range<u64>) -> Result<()> {
-        let (slots, access) = (self.slots, &mut self.access);
+    fn check(&mut self, round: &Round) -> Result<()> {
+        let access = &mut self.access;
         match self.operation {
             _ if !self.verify => Ok(()),
-            Operation::Get if self.role.initiator => slots.verify(round, access.local()),
+            Operation::Get if round.initiator => round.verify(access.local()),
             Operation::Get => Ok(()),
-            _ if !self.role.receives() => Ok(()),
-            Operation::Put => slots.verify(round, access.exposed()),
-            _ => match (access.exposed_word(slots.size)?, round.end & self.mask) {
+            _ if !round.receives() => Ok(()),
+            Operation::Put => round.verify(access.exposed()),
+            _ => match (access.exposed_word(round.size)?, round.end & self.mask) {
                 (found, wanted) if found == wanted => Ok(()),
                 (found, wanted) => Err(wrong_word("the atomics left", found, wanted)),
             },

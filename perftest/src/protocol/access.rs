@@ -3,9 +3,8 @@
 use super::buffer::{Buffer, Sources, touched};
 use super::side::Side;
 use crate::input::{Operation, Spec};
-use crate::measure::{Access, Bytes, Carrier, Meter, Peer, Slots};
+use crate::measure::{Access, Bytes, Carrier, Meter, Peer, Round};
 use std::collections::VecDeque;
-use std::ops::Range;
 use ucp::{AtomicOp, Mode, Region, RemoteRegion, Result, Word};
 
 /// An add has no completion to wait for, so a flush after this many bounds the pending queue.
@@ -16,13 +15,14 @@ pub struct Remote<M: Mode> {
     side: Side<M>,
     local: Buffer,
     exposed: Region,
-    slots: Slots,
+    size: usize,
+    places: usize,
 }
 
 impl<M: Mode> Remote<M> {
     pub fn new(side: Side<M>, spec: &Spec, peer: Peer<'_>) -> Result<Self> {
-        let (context, slots) = (side.worker.context(), Slots::new(spec));
-        let exposed = touched(context, slots.span().max(8))?;
+        let context = side.worker.context();
+        let exposed = touched(context, spec.span().max(8))?;
         let local = match spec.test.operation {
             Operation::Get if spec.window > 1 || spec.lists[1] => {
                 Buffer::incoming(context, spec, spec.lists != [false; 2])?
@@ -34,7 +34,8 @@ impl<M: Mode> Remote<M> {
             side,
             local,
             exposed,
-            slots,
+            size: spec.size,
+            places: spec.places(),
         })
     }
 
@@ -79,19 +80,18 @@ impl<M: Mode> Access for Remote<M> {
     }
 
     #[inline(always)]
-    fn put(&mut self, round: &Range<u64>, number: u64) -> Result<()> {
-        let index = self.slots.index(round, number);
+    fn put(&mut self, round: &Round, number: u64) -> Result<()> {
+        let index = round.index(number);
         let sources = self.local.sources(index..index + 1);
-        self.remote
-            .put(self.slots.offset(round, number), sources.get(0))
+        self.remote.put(round.offset(number), sources.get(0))
     }
 
-    fn put_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
-        let (side, remote, slots) = (&self.side, &self.remote, self.slots);
-        let sources = &self.local.sources(0..slots.count);
+    fn put_all(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
+        let (side, remote) = (&self.side, &self.remote);
+        let sources = &self.local.sources(0..self.places);
         side.worker.scope(|scope| match *sources {
             // The usual case gets a loop with nothing in it but the put.
-            Sources::Plain(bytes, size) if !slots.verifies() => {
+            Sources::Plain(bytes, size) if !round.verifies() => {
                 let message = &bytes[..size];
                 side.burst(
                     scope,
@@ -101,17 +101,17 @@ impl<M: Mode> Access for Remote<M> {
                 )
             }
             _ => side.burst(scope, meter, |number| {
-                let message = sources.get(slots.index(round, number));
-                scope.put(remote, slots.offset(round, number), message)
+                let message = sources.get(round.index(number));
+                scope.put(remote, round.offset(number), message)
             }),
         })
     }
 
-    fn get_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
-        let (side, remote, slots) = (&self.side, &self.remote, self.slots);
+    fn get_all(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
+        let (side, remote) = (&self.side, &self.remote);
         match &mut self.local {
             // As for puts.
-            Buffer::Plain(bytes, start, size) if !slots.verifies() => {
+            Buffer::Plain(bytes, start, size) if !round.verifies() => {
                 let message = &mut bytes[*start..][..*size];
                 meter.run(
                     #[inline(always)]
@@ -120,20 +120,20 @@ impl<M: Mode> Access for Remote<M> {
             }
             Buffer::Registered(registered) => side.worker.scope(|scope| {
                 side.burst(scope, meter, |number| {
-                    let place = &registered.parts[slots.index(round, number)];
-                    scope.get(remote, slots.offset(round, number), place)
+                    let place = &registered.parts[round.index(number)];
+                    scope.get(remote, round.offset(number), place)
                 })
             }),
             local => meter.run(|number| {
-                let at = slots.offset(round, number);
-                local.fill(slots.index(round, number), 0, |into| remote.get(at, into))
+                let at = round.offset(number);
+                local.fill(round.index(number), 0, |into| remote.get(at, into))
             }),
         }
     }
 
     #[inline(always)]
     fn add(&mut self) -> Result<()> {
-        match self.slots.size {
+        match self.size {
             4 => self.remote.apply(0, AtomicOp::Add, 1u32),
             _ => self.remote.apply(0, AtomicOp::Add, 1u64),
         }
@@ -158,7 +158,7 @@ impl<M: Mode> Access for Remote<M> {
     #[inline(always)]
     fn fetch(&mut self, operation: Operation, old: u64) -> Result<u64> {
         let words = [1, old, old + 1];
-        match self.slots.size {
+        match self.size {
             4 => Ok(self
                 .fetch_word(operation, words.map(|word| word as u32))?
                 .into()),
@@ -167,7 +167,7 @@ impl<M: Mode> Access for Remote<M> {
     }
 
     fn fetch_window(&mut self, _: Operation, meter: &mut Meter<'_>) -> Result<()> {
-        match self.slots.size {
+        match self.size {
             4 => self.fetch_words(meter, |word| word as u32),
             _ => self.fetch_words(meter, |word| word),
         }

@@ -5,10 +5,9 @@ use super::buffer::Registered;
 use super::messages::{Inbox, check_length};
 use super::side::Side;
 use crate::input::Spec;
-use crate::measure::{Bytes, Slots};
+use crate::measure::{Bytes, Round};
 use parking_lot::Mutex;
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -27,7 +26,7 @@ pub struct Handler<M: Mode> {
     has_chores: AtomicBool,
     chores: Mutex<VecDeque<Chore<M>>>,
     buffer: Registered,
-    slots: Slots,
+    size: usize,
     /// Under `--verify`, what every header must be.
     header: Option<Vec<u8>>,
     copies: bool,
@@ -35,14 +34,13 @@ pub struct Handler<M: Mode> {
 
 impl<M: Mode> Handler<M> {
     pub fn new(side: &Side<M>, spec: &Spec) -> Result<Self> {
-        let slots = Slots::new(spec);
         Ok(Self {
             seen: 0.into(),
             index: 0.into(),
             has_chores: false.into(),
             chores: Mutex::default(),
-            buffer: Registered::new(side.worker.context(), slots)?,
-            slots,
+            buffer: Registered::new(side.worker.context(), spec)?,
+            size: spec.size,
             header: spec.verify.then(|| side.header.clone()),
             copies: spec.verify || spec.copy_out,
         })
@@ -52,7 +50,7 @@ impl<M: Mode> Handler<M> {
     pub fn hook(self: Arc<Self>) -> impl FnMut(&mut Message<'_, M>) {
         move |message| {
             self.seen.store(self.seen.load(Relaxed) + 1, Relaxed);
-            if self.copies || message.data().len() != self.slots.size {
+            if self.copies || message.data().len() != self.size {
                 self.keep(message);
             }
         }
@@ -60,7 +58,10 @@ impl<M: Mode> Handler<M> {
 
     #[inline(never)]
     fn keep(&self, message: &mut Message<'_, M>) {
-        let (index, size) = (self.index.load(Relaxed) % self.slots.count, self.slots.size);
+        let (index, size) = (
+            self.index.load(Relaxed) % self.buffer.parts.len(),
+            self.size,
+        );
         self.index.store(index + 1, Relaxed);
         let wanted = self.header.as_ref();
         let chore = if wanted.is_some_and(|wanted| wanted != message.header()) {
@@ -92,7 +93,7 @@ impl<M: Mode> Handler<M> {
             let oldest = self.chores.lock().pop_front();
             match oldest {
                 None => self.has_chores.store(false, Relaxed),
-                Some(fetch) => check_length(fetch?.wait().0?, self.slots.size)?,
+                Some(fetch) => check_length(fetch?.wait().0?, self.size)?,
             }
         }
     }
@@ -104,11 +105,11 @@ impl<M: Mode> Inbox<M> for Arc<Handler<M>> {
     }
 
     #[inline(always)]
-    fn receive(&mut self, side: &Side<M>, _: &Range<u64>, number: u64) -> Result<()> {
+    fn receive(&mut self, side: &Side<M>, _: &Round, number: u64) -> Result<()> {
         self.await_count(side, number + 1)
     }
 
-    fn receive_all(&mut self, side: &Side<M>, round: &Range<u64>) -> Result<()> {
+    fn receive_all(&mut self, side: &Side<M>, round: &Round) -> Result<()> {
         self.await_count(side, round.end)
     }
 

@@ -3,7 +3,7 @@
 //! Offsets count the bytes of the messages, whatever gaps a list leaves between them.
 
 use crate::input::Spec;
-use crate::measure::{Bytes, Slots, buffer};
+use crate::measure::{Bytes, buffer};
 use smallvec::SmallVec;
 use std::io::{IoSlice, IoSliceMut};
 use std::ops::Range;
@@ -26,10 +26,10 @@ pub struct Registered {
 }
 
 impl Registered {
-    pub fn new(context: &Context, slots: Slots) -> Result<Self> {
-        let region = touched(context, slots.span())?;
-        let part = |index| region.part(index * slots.size..(index + 1) * slots.size);
-        let parts = (0..slots.count).map(part).collect::<Result<_>>()?;
+    pub fn new(context: &Context, spec: &Spec) -> Result<Self> {
+        let region = touched(context, spec.span())?;
+        let part = |index| region.part(index * spec.size..(index + 1) * spec.size);
+        let parts = (0..spec.places()).map(part).collect::<Result<_>>()?;
         Ok(Self { region, parts })
     }
 }
@@ -52,8 +52,8 @@ pub struct Listed {
 }
 
 impl Listed {
-    fn new(spec: &Spec, slots: Slots) -> Result<Self> {
-        let (mut next, lengths) = (0, spec.pieces.repeat(slots.count));
+    fn new(spec: &Spec) -> Result<Self> {
+        let (mut next, lengths) = (0, spec.pieces.repeat(spec.places()));
         let place = |len: usize| {
             let start = next;
             next += len.max(spec.piece_distance);
@@ -63,7 +63,7 @@ impl Listed {
             pieces: lengths.into_iter().map(place).collect(),
             bytes: buffer(next)?,
             per_message: spec.pieces.len(),
-            size: slots.size,
+            size: spec.size,
         })
     }
 
@@ -117,24 +117,23 @@ impl Sources<'_> {
 impl Buffer {
     /// For the sending side.
     pub fn outgoing(context: &Context, spec: &Spec) -> Result<Self> {
-        let slots = Slots::new(spec);
         if spec.lists[0] {
-            return Listed::new(spec, slots).map(Self::Listed);
+            return Listed::new(spec).map(Self::Listed);
         }
         if spec.registered {
-            return Registered::new(context, slots).map(Self::Registered);
+            return Registered::new(context, spec).map(Self::Registered);
         }
-        let bytes = buffer(slots.span() + page_size())?;
+        let bytes = buffer(spec.span() + page_size())?;
         let start = bytes.as_ptr().align_offset(page_size());
-        Ok(Self::Plain(bytes, start, slots.size))
+        Ok(Self::Plain(bytes, start, spec.size))
     }
 
     /// For the receiving side. A window of operations lands in the same bytes, as in
     /// `ucx_perftest`, which safe Rust allows only in a region.
     pub fn incoming(context: &Context, spec: &Spec, listed: bool) -> Result<Self> {
         match listed {
-            true => Listed::new(spec, Slots::new(spec)).map(Self::Listed),
-            false => Registered::new(context, Slots::new(spec)).map(Self::Registered),
+            true => Listed::new(spec).map(Self::Listed),
+            false => Registered::new(context, spec).map(Self::Registered),
         }
     }
 

@@ -4,8 +4,7 @@
 use super::buffer::Buffer;
 use super::side::Side;
 use crate::input::{Operation, Spec};
-use crate::measure::{Bench, Bytes, Carrier, Meter, Role, Slots};
-use std::ops::Range;
+use crate::measure::{Bench, Bytes, Carrier, Meter, Round};
 use ucp::{Am, Mode, Result, Scope, Source};
 
 /// The tag of the measured messages.
@@ -38,10 +37,10 @@ pub trait Inbox<M: Mode> {
     fn prepare(&mut self) {}
 
     /// Waits for message `number` of `round`.
-    fn receive(&mut self, side: &Side<M>, round: &Range<u64>, number: u64) -> Result<()>;
+    fn receive(&mut self, side: &Side<M>, round: &Round, number: u64) -> Result<()>;
 
     /// Waits for all messages of `round`.
-    fn receive_all(&mut self, side: &Side<M>, round: &Range<u64>) -> Result<()>;
+    fn receive_all(&mut self, side: &Side<M>, round: &Round) -> Result<()>;
 
     /// The messages received, one after the other.
     fn contents(&self) -> &impl Bytes;
@@ -51,18 +50,16 @@ pub struct TwoSided<M: Mode, I> {
     inbox: I,
     side: Side<M>,
     outgoing: Buffer,
-    role: Role,
-    slots: Slots,
+    places: usize,
 }
 
 impl<M: Mode, I: Inbox<M> + 'static> TwoSided<M, I> {
-    pub fn boxed(inbox: I, side: Side<M>, spec: &Spec, role: Role) -> Result<Box<dyn Bench>> {
+    pub fn boxed(inbox: I, side: Side<M>, spec: &Spec) -> Result<Box<dyn Bench>> {
         Ok(Box::new(Self {
             inbox,
             outgoing: Buffer::outgoing(side.worker.context(), spec)?,
             side,
-            role,
-            slots: Slots::new(spec),
+            places: spec.places(),
         }))
     }
 }
@@ -97,16 +94,16 @@ impl<M: Mode, I: Inbox<M>> Bench for TwoSided<M, I> {
         &mut self.side
     }
 
-    fn prepare(&mut self, round: &Range<u64>) -> Result<()> {
+    fn prepare(&mut self, round: &Round) -> Result<()> {
         self.inbox.prepare();
-        self.outgoing.store(0, &self.slots.messages(round))
+        self.outgoing.store(0, &round.messages())
     }
 
-    fn initiate(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
-        let (side, inbox, slots) = (&self.side, &mut self.inbox, self.slots);
-        let sources = &self.outgoing.sources(0..slots.count);
-        let message = |number| sources.get(slots.index(round, number));
-        if self.role.target {
+    fn initiate(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
+        let (side, inbox) = (&self.side, &mut self.inbox);
+        let sources = &self.outgoing.sources(0..self.places);
+        let message = |number| sources.get(round.index(number));
+        if round.target {
             // The send may wait for the receive, which only this thread can post.
             return meter.run(|number| {
                 side.worker.scope(|scope| {
@@ -115,7 +112,7 @@ impl<M: Mode, I: Inbox<M>> Bench for TwoSided<M, I> {
                 })
             });
         }
-        if self.role.ping_pong {
+        if round.ping_pong {
             return meter.run(|number| {
                 side.send(message(number))?;
                 inbox.receive(side, round, number)
@@ -132,21 +129,21 @@ impl<M: Mode, I: Inbox<M>> Bench for TwoSided<M, I> {
         side.worker.recv(RECEIPT, &mut []).map(drop)
     }
 
-    fn respond(&mut self, round: &Range<u64>) -> Result<()> {
-        if !self.role.ping_pong {
+    fn respond(&mut self, round: &Round) -> Result<()> {
+        if !round.ping_pong {
             self.inbox.receive_all(&self.side, round)?;
             return self.side.endpoint.send(RECEIPT, &[]);
         }
-        let sources = self.outgoing.sources(0..self.slots.count);
-        round.clone().try_for_each(|number| {
+        let sources = self.outgoing.sources(0..self.places);
+        (round.start..round.end).try_for_each(|number| {
             self.inbox.receive(&self.side, round, number)?;
-            self.side.send(sources.get(self.slots.index(round, number)))
+            self.side.send(sources.get(round.index(number)))
         })
     }
 
-    fn check(&mut self, round: &Range<u64>) -> Result<()> {
-        match self.role.receives() {
-            true => self.slots.verify(round, self.inbox.contents()),
+    fn check(&mut self, round: &Round) -> Result<()> {
+        match round.receives() {
+            true => round.verify(self.inbox.contents()),
             false => Ok(()),
         }
     }

@@ -8,7 +8,7 @@ mod posted;
 mod side;
 
 use crate::input::{Operation, Spec};
-use crate::measure::{Alarm, Bench, OneSided, Peer, Role};
+use crate::measure::{Alarm, Bench, OneSided, Peer};
 use access::Remote;
 use active::Handler;
 use messages::{HANDLER, TwoSided};
@@ -33,19 +33,19 @@ fn open_on<M: Mode, H: FnMut(&mut Message<'_, M>) + Fits<M>>(
     peer: Peer<'_>,
     alarm: impl FnOnce(ucp::Error) + Fits<M>,
 ) -> Result<Box<dyn Bench>> {
-    let (side, role) = (Side::connect(worker, spec, peer)?, Role::new(spec, peer));
+    let side = Side::connect(worker, spec, peer)?;
     side.endpoint.on_failure(alarm)?;
     let worker = &side.worker;
     match spec.test.operation {
         Operation::ActiveMessage => {
             let inbox = Arc::new(Handler::new(&side, spec)?);
             worker.on_message_or_rendezvous(HANDLER, hook(inbox.clone()))?;
-            TwoSided::boxed(inbox, side, spec, role)
+            TwoSided::boxed(inbox, side, spec)
         }
         Operation::Tag | Operation::TagSync | Operation::Stream => {
             let inbox = posted::Posted::new(worker.context(), spec)?;
-            TwoSided::boxed(inbox, side, spec, role)
+            TwoSided::boxed(inbox, side, spec)
         }
-        _ => Ok(OneSided::boxed(Remote::new(side, spec, peer)?, spec, role)),
+        _ => Ok(OneSided::boxed(Remote::new(side, spec, peer)?, spec)),
     }
 }

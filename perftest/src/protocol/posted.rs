@@ -4,9 +4,8 @@ use super::buffer::Buffer;
 use super::messages::{DATA, Inbox, check_length};
 use super::side::Side;
 use crate::input::{Operation, Spec};
-use crate::measure::{Bytes, Slots};
+use crate::measure::{Bytes, Round};
 use std::collections::VecDeque;
-use std::ops::Range;
 use ucp::{Context, Mode, Result, TagMatch, Ticket};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,7 +22,6 @@ pub struct Posted {
     buffer: Buffer,
     way: Way,
     which: TagMatch,
-    slots: Slots,
 }
 
 impl Posted {
@@ -37,36 +35,34 @@ impl Posted {
                 _ => Way::Tag,
             },
             which: TagMatch::masked(DATA, if spec.wildcard { 0 } else { u64::MAX }),
-            slots: Slots::new(spec),
         })
     }
+}
 
-    /// Keeps `window` receives posted until all of `round` has come.
-    #[inline(always)]
-    fn slide<'s, T>(
-        &self,
-        round: &Range<u64>,
-        window: usize,
-        post: impl Fn(usize) -> Result<Ticket<'s, T>>,
-        length: impl Fn(T) -> usize,
-    ) -> Result<()> {
-        let (mut tickets, mut numbers) = (VecDeque::with_capacity(window), round.clone());
-        loop {
-            for number in numbers.by_ref().take(window - tickets.len()) {
-                tickets.push_back(post(self.slots.index(round, number))?);
-            }
-            let Some(oldest) = tickets.pop_front() else {
-                return Ok(());
-            };
-            check_length(length(oldest.wait()?), self.slots.size)?;
+/// Keeps `window` receives posted until all of `round` has come.
+#[inline(always)]
+fn slide<'s, T>(
+    round: &Round,
+    window: usize,
+    post: impl Fn(usize) -> Result<Ticket<'s, T>>,
+    length: impl Fn(T) -> usize,
+) -> Result<()> {
+    let (mut tickets, mut numbers) = (VecDeque::with_capacity(window), round.start..round.end);
+    loop {
+        for number in numbers.by_ref().take(window - tickets.len()) {
+            tickets.push_back(post(round.index(number))?);
         }
+        let Some(oldest) = tickets.pop_front() else {
+            return Ok(());
+        };
+        check_length(length(oldest.wait()?), round.size)?;
     }
 }
 
 impl<M: Mode> Inbox<M> for Posted {
     #[inline(always)]
-    fn receive(&mut self, side: &Side<M>, round: &Range<u64>, number: u64) -> Result<()> {
-        let (index, which) = (self.slots.index(round, number), self.which);
+    fn receive(&mut self, side: &Side<M>, round: &Round, number: u64) -> Result<()> {
+        let (index, which) = (round.index(number), self.which);
         let (worker, endpoint, buffer) = (&side.worker, &side.endpoint, &mut self.buffer);
         let has_bytes = || endpoint.stream_waiting() > 0;
         // A blocking receive spins before it sleeps, so a sleeper waits for the message first.
@@ -79,29 +75,27 @@ impl<M: Mode> Inbox<M> for Posted {
             Way::Stream => buffer.fill(index, 0, |into| endpoint.stream_recv_all(into))?,
             Way::StreamAsItComes => {
                 let mut filled = 0;
-                while filled < self.slots.size {
+                while filled < round.size {
                     side.wait(has_bytes)?;
                     filled += buffer.fill(index, filled, |into| endpoint.stream_recv(into))?;
                 }
                 filled
             }
         };
-        check_length(length, self.slots.size)
+        check_length(length, round.size)
     }
 
-    fn receive_all(&mut self, side: &Side<M>, round: &Range<u64>) -> Result<()> {
+    fn receive_all(&mut self, side: &Side<M>, round: &Round) -> Result<()> {
         match (self.way, &self.buffer) {
             (Way::Tag, Buffer::Registered(to)) if !side.sleeps => side.worker.scope(|scope| {
                 let post = |index| scope.recv(self.which, &to.parts[index]);
-                self.slide(round, side.window, post, |info| info.len)
+                slide(round, side.window, post, |info| info.len)
             }),
             (Way::Stream, Buffer::Registered(to)) if !side.sleeps => side.worker.scope(|scope| {
                 let post = |index| scope.stream_recv_all(&side.endpoint, &to.parts[index]);
-                self.slide(round, side.window, post, |length| length)
+                slide(round, side.window, post, |length| length)
             }),
-            _ => round
-                .clone()
-                .try_for_each(|number| self.receive(side, round, number)),
+            _ => (round.start..round.end).try_for_each(|number| self.receive(side, round, number)),
         }
     }
 

@@ -19,11 +19,11 @@ pub fn document(outcomes: &[Outcome], skipped: &[Error], failure: Option<&Error>
 }
 
 fn result(outcome: &Outcome) -> Value {
-    let (spec, figures, traffic) = (&outcome.job.spec, &outcome.figures, &outcome.traffic);
+    let (spec, figures, traffic) = (&outcome.spec, &outcome.figures, &outcome.traffic);
     let nanoseconds = |seconds: f64| (seconds * 1e12).round() / 1e3;
     json!({
         "test": spec.test.name,
-        "batch": outcome.job.names,
+        "batch": outcome.spec.draft.names,
         "layer": match spec.test.layer {
             Layer::Lane => "uct",
             Layer::Protocol => "ucp",

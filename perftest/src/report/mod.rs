@@ -6,9 +6,8 @@ mod table;
 
 pub use table::banner;
 
-use crate::input::{Command, Format};
+use crate::input::{Command, Spec};
 use crate::measure::{Figures, Traffic};
-use crate::plan::Job;
 use crate::supervise::Event;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use std::fmt::Display;
@@ -36,7 +35,7 @@ pub fn note(line: impl Display) {
 
 /// A finished test.
 pub struct Outcome {
-    pub job: Job,
+    pub spec: Spec,
     pub figures: Figures,
     pub traffic: Traffic,
 }
@@ -44,10 +43,10 @@ pub struct Outcome {
 /// The results of a run, printed as they come where the format allows.
 pub struct Report<'a> {
     command: &'a Command,
-    jobs: &'a [Job],
+    specs: &'a [Spec],
     table: Option<Table<'a>>,
-    /// The job that has begun and not ended, and its progress.
-    running: Option<(&'a Job, ProgressBar)>,
+    /// The test that has begun and not ended, and its progress.
+    running: Option<(&'a Spec, ProgressBar)>,
     outcomes: Vec<Outcome>,
     skipped: Vec<Error>,
 }
@@ -58,18 +57,18 @@ fn unwritable(path: &Path) -> impl Fn(std::io::Error) -> Error {
 
 /// One line on standard error, only where that is a terminal, for the test at `place` among `count`.
 /// It clears itself when dropped. Nothing ticks it, so no thread competes with the measuring ones.
-fn bar(job: &Job, place: usize, count: usize) -> ProgressBar {
+fn bar(spec: &Spec, place: usize, count: usize) -> ProgressBar {
     let style = ProgressStyle::with_template("{msg} [{bar:20}] {percent}%");
     let style = style.expect("the template is valid").progress_chars("# ");
     let bar = ProgressBar::no_length().with_style(style);
-    let (name, size) = (job.spec.test.name, format_size(job.spec.size));
+    let (name, size) = (spec.test.name, format_size(spec.size));
     bar.set_message(format!("[{}/{count}] {name} -s {size}", place + 1));
     bar.with_finish(ProgressFinish::AndClear)
 }
 
 impl<'a> Report<'a> {
-    /// A report on `jobs`. A plot that cannot be written is an error now, not after them.
-    pub fn new(command: &'a Command, jobs: &'a [Job]) -> Result<Self> {
+    /// A report on `specs`. A plot that cannot be written is an error now, not after them.
+    pub fn new(command: &'a Command, specs: &'a [Spec]) -> Result<Self> {
         if let Some(path) = &command.plot {
             let existed = path.symlink_metadata().is_ok();
             let opened = File::options().append(true).create(true).open(path);
@@ -80,8 +79,8 @@ impl<'a> Report<'a> {
         }
         Ok(Self {
             command,
-            jobs,
-            table: (command.format != Format::Json).then(|| Table::new(command, jobs)),
+            specs,
+            table: (!command.json).then(|| Table::new(command, specs)),
             running: None,
             outcomes: Vec::new(),
             skipped: Vec::new(),
@@ -92,20 +91,20 @@ impl<'a> Report<'a> {
         let table = self.table.as_mut();
         match (event, self.running.take()) {
             (Event::Begin(place), None) => {
-                let job = &self.jobs[place];
-                table.map_or(Ok(()), |table| table.begin(job))?;
-                self.running = Some((job, bar(job, place, self.jobs.len())));
+                let spec = &self.specs[place];
+                table.map_or(Ok(()), |table| table.begin(spec))?;
+                self.running = Some((spec, bar(spec, place, self.specs.len())));
             }
-            (Event::Interim(thread, figures, total), Some((job, bar))) => {
-                bar.suspend(|| table.map_or(Ok(()), |it| it.interim(job, thread, &figures)))?;
+            (Event::Interim(thread, figures, total), Some((spec, bar))) => {
+                bar.suspend(|| table.map_or(Ok(()), |it| it.interim(spec, thread, &figures)))?;
                 bar.set_length(total);
                 bar.set_position(figures.iterations);
-                self.running = Some((job, bar));
+                self.running = Some((spec, bar));
             }
             (Event::Result(outcome), running) => {
                 drop(running);
-                let (job, figures) = (&outcome.job, &outcome.figures);
-                table.map_or(Ok(()), |it| it.result(job, figures, &outcome.traffic))?;
+                let (spec, figures) = (&outcome.spec, &outcome.figures);
+                table.map_or(Ok(()), |it| it.result(spec, figures, &outcome.traffic))?;
                 self.outcomes.push(*outcome);
             }
             (Event::Skipped(why), running) => {
@@ -121,7 +120,7 @@ impl<'a> Report<'a> {
     /// Writes what waits for the end. The results that came before a `failure` are kept.
     pub fn finish(self, failure: Option<&Error>) -> Result<()> {
         drop(self.running);
-        if self.command.format == Format::Json {
+        if self.command.json {
             let document = json::document(&self.outcomes, &self.skipped, failure);
             print(format_args!("{document:#}"))?;
         }

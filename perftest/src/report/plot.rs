@@ -14,18 +14,18 @@ const CURVE: RGBColor = RGBColor(0x1f, 0x5f, 0xa8);
 
 /// The whole picture, one sweep below the other.
 pub fn draw(outcomes: &[Outcome]) -> io::Result<String> {
-    let sweeps = outcomes.chunk_by(|a, b| a.job.series == b.job.series);
+    let sweeps = outcomes.chunk_by(|a, b| a.spec.series == b.spec.series);
     let (rows, mut svg) = (sweeps.clone().count(), String::new());
     let picture = SVGBackend::with_string(&mut svg, (2 * PANEL.0, rows as u32 * PANEL.1));
     let panels = picture.into_drawing_area().split_evenly((rows, 2));
     let drawn = sweeps.zip(panels.chunks(2)).try_for_each(|(sweep, row)| {
-        let time = match sweep[0].job.spec.measures_latency() {
+        let time = match sweep[0].spec.measures_latency() {
             true => "latency (µs)",
             false => "time per message (µs)",
         };
         panel(&row[0], sweep, time, |it| it.figures.seconds * 1e6)?;
         panel(&row[1], sweep, "bandwidth (MiB/s)", |it| {
-            it.figures.rate * it.job.spec.size as f64 / MEBIBYTE
+            it.figures.rate * it.spec.size as f64 / MEBIBYTE
         })
     });
     // The document is closed when the last panel goes.
@@ -41,7 +41,7 @@ fn panel(
     quantity: &str,
     value: fn(&Outcome) -> f64,
 ) -> Result<(), DrawingAreaErrorKind<io::Error>> {
-    let point = |it: &Outcome| (it.job.spec.size as f64, value(it));
+    let point = |it: &Outcome| (it.spec.size as f64, value(it));
     let points: Vec<_> = sweep.iter().map(point).collect();
     let (left, right) = (points[0].0 / 1.5, points[points.len() - 1].0 * 1.5);
     let sizes = points.chunks(points.len().div_ceil(8)).map(|it| it[0].0);
@@ -50,8 +50,8 @@ fn panel(
     let ticks: Vec<f64> = decades.map(|decade| 10f64.powi(decade)).collect();
     let (bottom, top) = (ticks[0], ticks[ticks.len() - 1]);
 
-    let Outcome { job, traffic, .. } = &sweep[0];
-    let title = format!("{} on {}: {quantity}", job.title(), traffic.lane);
+    let Outcome { spec, traffic, .. } = &sweep[0];
+    let title = format!("{} on {}: {quantity}", spec.title(), traffic.lane);
     area.fill(&WHITE)?;
     let area = area.margin(10, 10, 0, 20);
     let area = area.titled(&title, (FONT, 19, FontStyle::Bold))?;
@@ -92,9 +92,9 @@ fn bands(sweep: &[Outcome], left: f64, right: f64) -> Vec<(&str, f64, f64)> {
     let ranges = sweep[0].traffic.ranges.iter();
     let mut starts: Vec<_> = ranges.map(|(name, from)| (name.as_str(), *from)).collect();
     // A lane-level test knows only the protocol of its own size.
-    for (before, Outcome { job, traffic, .. }) in sweep.iter().zip(&sweep[1..]) {
+    for (before, Outcome { spec, traffic, .. }) in sweep.iter().zip(&sweep[1..]) {
         if before.traffic.ranges != traffic.ranges {
-            starts.push((traffic.protocol(job.spec.size), job.spec.size));
+            starts.push((traffic.protocol(spec.size), spec.size));
         }
     }
     let edges = starts.iter().map(|it| (it.1 as f64).clamp(left, right));

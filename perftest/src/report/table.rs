@@ -2,9 +2,8 @@
 //! read them. A sweep, which it lacks, has a row per size that also names lane and protocol.
 
 use super::{MEBIBYTE, note, print};
-use crate::input::{Command, Form, Format, Layer, Mode, Operation, Spec};
+use crate::input::{Command, Form, Layer, Mode, Operation, Spec};
 use crate::measure::{Figures, Traffic};
-use crate::plan::Job;
 use indicatif::HumanCount;
 use ucs::Result;
 use ucs::settings::format_size;
@@ -47,7 +46,6 @@ pub fn banner(spec: &Spec) -> String {
 /// Prints rows as results come.
 pub struct Table<'a> {
     command: &'a Command,
-    csv: bool,
     sweep: bool,
     /// Whether every test measures a latency.
     latency: bool,
@@ -56,68 +54,66 @@ pub struct Table<'a> {
 }
 
 impl<'a> Table<'a> {
-    pub fn new(command: &'a Command, jobs: &[Job]) -> Self {
+    pub fn new(command: &'a Command, specs: &[Spec]) -> Self {
         Self {
             command,
-            csv: command.format == Format::Csv,
             sweep: command.sweep.is_some() || command.is_tour(),
-            latency: jobs.iter().all(|job| job.spec.measures_latency()),
+            latency: specs.iter().all(|spec| spec.measures_latency()),
             header: String::new(),
         }
     }
 
-    pub fn begin(&mut self, job: &Job) -> Result<()> {
-        let spec = &job.spec;
+    pub fn begin(&mut self, spec: &Spec) -> Result<()> {
         let alone = !matches!(self.command.mode, Mode::Client(_));
-        let plain = !self.csv && !self.sweep;
-        if plain && alone && job.names.is_empty() {
+        let plain = !self.command.csv && !self.sweep;
+        if plain && alone && spec.draft.names.is_empty() {
             print(banner(spec))?;
         }
-        let header = match (self.csv, self.sweep) {
+        let header = match (self.command.csv, self.sweep) {
             (true, _) => self.csv_header(spec),
-            (false, true) => sweep_header(job),
+            (false, true) => sweep_header(spec),
             (false, false) => self.table_header(spec),
         };
         let is_first = self.header.is_empty();
-        if is_first || (!self.csv && header != self.header) {
+        if is_first || (!self.command.csv && header != self.header) {
             let gap = if self.sweep && !is_first { "\n" } else { "" };
             print(format_args!("{gap}{header}"))?;
             self.header = header;
         }
-        if plain && !job.names.is_empty() && !self.command.final_only {
-            let title = job.title();
+        if plain && !spec.draft.names.is_empty() && !self.command.final_only {
+            let title = spec.title();
             let rest = rule(&COLUMNS).split_off((title.chars().count() + 1).min(INNER + 1));
             print(format_args!("+{title}{rest}"))?;
         }
         Ok(())
     }
 
-    pub fn interim(&self, job: &Job, thread: usize, figures: &Figures) -> Result<()> {
+    pub fn interim(&self, spec: &Spec, thread: usize, figures: &Figures) -> Result<()> {
         if self.command.final_only || self.sweep {
             return Ok(());
         }
-        print(self.row(job, &format!("[thread {thread}]"), figures))
+        print(self.row(spec, &format!("[thread {thread}]"), figures))
     }
 
-    pub fn result(&self, job: &Job, figures: &Figures, traffic: &Traffic) -> Result<()> {
-        let (lane, size) = (&traffic.lane, job.spec.size);
+    pub fn result(&self, spec: &Spec, figures: &Figures, traffic: &Traffic) -> Result<()> {
+        let (lane, size) = (&traffic.lane, spec.size);
         let protocol = traffic.protocol(size);
-        if self.sweep && self.csv {
-            let (title, row) = (quoted(&job.title()), self.cells(job, figures).join(","));
+        if self.sweep && self.command.csv {
+            let (title, row) = (quoted(&spec.title()), self.cells(spec, figures).join(","));
             return print(format_args!("{title},{size},{row},{lane},{protocol}"));
         }
         if self.sweep {
-            let [count, percentile, _, overall, _, bandwidth, _, rate] = self.cells(job, figures);
+            let [count, percentile, _, overall, _, bandwidth, _, rate] = self.cells(spec, figures);
             let size = format_size(size);
             return print(format_args!(
                 "{size:>8} {count:>12} {percentile:>12} {overall:>12} {bandwidth:>12} {rate:>13}  {lane:8} {protocol}"
             ));
         }
         let stage = match self.command.final_only {
-            true => format!("{}{:10}", job.names.join("/"), ""),
+            true => format!("{}{:10}", spec.draft.names.join("/"), ""),
             false => "Final:".into(),
         };
-        print(self.row(job, &stage, figures))?;
+        print(self.row(spec, &stage, figures))?;
         let mut way = format!("lane {lane}");
         for usage in &traffic.used {
             way += &format!(
@@ -128,11 +124,11 @@ impl<'a> Table<'a> {
         if traffic.used.is_empty() {
             way += &format!("; {protocol}");
         }
-        if job.spec.verify {
+        if spec.verify {
             way += "; verified";
         }
         // Scripts take the last line of `-f` for the result, as they do each line of a CSV.
-        if self.csv || self.command.final_only {
+        if self.command.csv || self.command.final_only {
             note(way);
             return Ok(());
         }
@@ -168,20 +164,25 @@ impl<'a> Table<'a> {
         )
     }
 
-    fn row(&self, job: &Job, stage: &str, figures: &Figures) -> String {
-        let cells = self.cells(job, figures);
-        if self.csv {
-            let names: String = job.names.iter().map(|name| quoted(name) + ",").collect();
+    fn row(&self, spec: &Spec, stage: &str, figures: &Figures) -> String {
+        let cells = self.cells(spec, figures);
+        if self.command.csv {
+            let names: String = spec
+                .draft
+                .names
+                .iter()
+                .map(|name| quoted(name) + ",")
+                .collect();
             return format!("{names}{}", cells.join(","));
         }
         let padded = std::iter::zip(cells, FIGURES).map(|(cell, width)| format!("{cell:>width$}"));
         format!("{stage:10}{}", padded.collect::<Vec<_>>().join(" "))
     }
 
-    fn cells(&self, job: &Job, figures: &Figures) -> [String; 8] {
+    fn cells(&self, spec: &Spec, figures: &Figures) -> [String; 8] {
         let time = |seconds: f64| format!("{:.3}", seconds * 1e6);
-        let bandwidth = |rate: f64| format!("{:.2}", rate * job.spec.size as f64 / MEBIBYTE);
-        let count = |count: f64| match self.command.separators && !self.csv {
+        let bandwidth = |rate: f64| format!("{:.2}", rate * spec.size as f64 / MEBIBYTE);
+        let count = |count: f64| match self.command.separators && !self.command.csv {
             true => HumanCount(count.round_ties_even() as u64).to_string(),
             false => format!("{count:.0}"),
         };
@@ -198,9 +199,9 @@ impl<'a> Table<'a> {
     }
 }
 
-fn sweep_header(job: &Job) -> String {
-    let (name, title) = (job.title(), job.spec.test.title);
-    let rank = format!("{:.1}%ile us", job.spec.rank);
+fn sweep_header(spec: &Spec) -> String {
+    let (name, title) = (spec.title(), spec.test.title);
+    let rank = format!("{:.1}%ile us", spec.rank);
     format!(
         "{name}: {title}\n    size   iterations {rank:>12}   overall us         MB/s         msg/s  lane     protocol"
     )

@@ -2,8 +2,7 @@
 //! that the client announces. Both sides are ready before a round's clock starts.
 
 use super::meter::{Figures, Meter};
-use super::slots::Slots;
-use super::{Alarm, Bench, Peer, Spin, Traffic};
+use super::{Alarm, Bench, Peer, Round, Spin, Traffic};
 use crate::control::{Channel, Message};
 use crate::input::{Layer, Pattern, Spec};
 use crate::{lane, protocol};
@@ -81,13 +80,13 @@ impl<'a> Leader<'a> {
         let there_and_back =
             self.spec.test.pattern == Pattern::PingPong && matches!(self.peer, Peer::Server(_));
         let mut meter = Meter::new(self.spec, 1 + u32::from(there_and_back), count, report);
-        let (end, limit) = (self.next + count, Slots::new(self.spec).round_limit());
+        let end = self.next + count;
         while self.next < end {
-            let round = self.next..self.next + limit.min(end - self.next);
+            let round = Round::new(self.spec, self.peer, self.next..end);
             self.next = round.end;
             self.bench.prepare(&round)?;
-            self.ask(&Message::Round(round.clone()))?;
-            meter.start(round.clone());
+            self.ask(&Message::Round(round.start..round.end))?;
+            meter.start(round.start..round.end);
             self.bench.initiate(&round, &mut meter)?;
             meter.stop();
             self.ask(&Message::Done)?;
@@ -145,10 +144,13 @@ fn next(channel: &Channel, bench: &mut dyn Bench) -> Result<Message> {
 /// Runs the server's side.
 pub fn follow(spec: &Spec, channel: &Channel, alarm: Alarm) -> Result<()> {
     let bench = &mut *open(spec, Peer::Client(channel), alarm)?;
-    let limit = Slots::new(spec).round_limit();
     loop {
         match next(channel, bench)? {
-            Message::Round(round) if !round.is_empty() && round.end - round.start <= limit => {
+            Message::Round(numbers) => {
+                let round = Round::new(spec, Peer::Client(channel), numbers.clone());
+                if numbers.is_empty() || round.end != numbers.end {
+                    return Err(channel.out_of_turn());
+                }
                 bench.prepare(&round)?;
                 channel.send(&Message::Done)?;
                 bench.respond(&round)?;
