@@ -8,10 +8,11 @@ use std::sync::mpsc::{Receiver, Sender};
 use std::thread::Builder;
 use std::time::{Duration, Instant};
 use ucs::ErrorKind::{PeerFailed, StaleKey, Unreachable};
-use ucs::{Error, Result, error};
+use ucs::{Error, Result, error, event::failed};
 
 /// How long a side that lost its peer waits to hear the peer's own account.
 const LAST_WORDS: Duration = Duration::from_secs(2);
+const START: &str = "start a thread";
 
 /// What the main thread hears.
 pub enum Event {
@@ -51,7 +52,7 @@ impl Events {
     pub fn spawn(&self, work: impl FnOnce(&Self) -> Result<()> + Send + 'static) -> Result<()> {
         let events = self.clone();
         let run = move || events.post(Event::Ended(guarded(|| work(&events))));
-        Builder::new().spawn(run).map(drop).map_err(no_thread)
+        Builder::new().spawn(run).map(drop).map_err(failed(START))
     }
 
     /// Runs `work` on `count` threads, each pinned to its turn of `cpus`. A failure is posted at
@@ -70,23 +71,16 @@ impl Events {
         std::thread::scope(|scope| {
             let start = |index| Builder::new().spawn_scoped(scope, move || run(index));
             let threads: Result<Vec<_>, _> = (0..count).map(start).collect();
-            let threads = threads.map_err(no_thread).inspect_err(post_failure)?;
+            let threads = threads.map_err(failed(START)).inspect_err(post_failure)?;
             let ends = threads.into_iter().map(|thread| thread.join());
-            ends.map(|end| end.unwrap_or_else(panicked)).collect()
+            ends.map(|end| end.expect("its panics are caught"))
+                .collect()
         })
     }
 }
 
-fn no_thread(cause: std::io::Error) -> Error {
-    Error::os("start a thread", cause)
-}
-
-fn panicked<T>(_: Box<dyn std::any::Any + Send>) -> Result<T> {
-    Err(error!(Io, "a thread panicked"))
-}
-
 fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(panicked)
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(error!(Io, "a thread panicked")))
 }
 
 /// Hands events to `handle` until one side has ended, or `deadline` has passed. Says whether it

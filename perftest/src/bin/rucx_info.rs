@@ -59,12 +59,11 @@ fn options() -> Result<Options, lexopt::Error> {
     }
     if options.parts.is_empty() {
         options.parts = match (&options.lane, options.word.is_empty()) {
-            (None, true) => "vdpc",
-            (None, false) => "c",
-            (Some(_), true) => "dp",
-            (Some(_), false) => "dpc",
-        }
-        .into();
+            (None, true) => "vdpc".into(),
+            (None, false) => "c".into(),
+            (Some(_), true) => "dp".into(),
+            (Some(_), false) => "dpc".into(),
+        };
     }
     Ok(options)
 }
@@ -84,10 +83,10 @@ fn describe(options: &Options) -> Result<String, Failure> {
     let settings = Settings::from_env()?;
     ucs::log::to_stderr(settings.log_level.unwrap_or(LevelFilter::WARN));
     Settings::warn_of_unknown_variables();
+    if wants('d') && options.lane.is_none() {
+        blocks.push(format!("tuning {}", settings.tuning()));
+    }
     if wants('d') || wants('p') {
-        if wants('d') && options.lane.is_none() {
-            blocks.push(format!("tuning {}", settings.tuning()));
-        }
         // With no lane left there is no worker, and each lane's own reason matters most.
         let worker = Context::new().and_then(|context| context.worker());
         for probe in chosen_lanes(&settings, options.lane.as_deref())? {
@@ -208,12 +207,12 @@ fn protocols(plan: &LanePlan) -> String {
 /// `text` as comment lines.
 fn comment(text: &str) -> String {
     const WIDTH: usize = 96;
-    let (mut lines, mut line) = (String::new(), String::from("#"));
+    let mut lines = vec![String::from("#")];
     for word in text.split_whitespace() {
-        if line.len() + word.len() >= WIDTH {
-            lines += &(std::mem::replace(&mut line, "#".into()) + "\n");
+        match lines.last_mut() {
+            Some(line) if line.len() + word.len() < WIDTH => *line += &format!(" {word}"),
+            _ => lines.push(format!("# {word}")),
         }
-        line = format!("{line} {word}");
     }
-    lines + &line
+    lines.join("\n")
 }

@@ -47,12 +47,9 @@ pub fn connect(host: &str, command: &Command) -> Result<Socket> {
     loop {
         let mut cause = io::Error::other("it has no IPv6 address");
         for address in &addresses {
+            let unfit = |why| error!(Unreachable, "cannot use the server at {address}: {why}");
             match TcpStream::connect_timeout(address, TIMEOUT) {
-                Ok(stream) => {
-                    return greet(watched(stream)?).map_err(|why| {
-                        error!(Unreachable, "cannot use the server at {address}: {why}")
-                    });
-                }
+                Ok(stream) => return greet(watched(stream)?).map_err(unfit),
                 Err(failure) => cause = failure,
             }
         }

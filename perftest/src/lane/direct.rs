@@ -1,7 +1,7 @@
 //! One-sided access on a lane with shared memory: the lane hands over a file, and every operation
 //! is then the CPU's own access to its mapping.
 
-use super::port::{Port, pages, touch};
+use super::port::{Port, pages};
 use crate::input::{Form, Operation, Spec};
 use crate::measure::{Access, Bytes, Carrier, Meter, Round};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
@@ -40,7 +40,7 @@ impl Direct {
         port.protocol = "direct";
         let len = spec.span().max(8);
         let file = SharedFile::create(c"rucx_perftest", len)?;
-        let exposed = file.map(0, len, None).inspect(touch)?;
+        let exposed = file.map(0, len, None)?.touched(len)?;
         port.send(|lane, link| lane.send_file(link, 0, &file))?;
         port.wait(|inbox| inbox.file.is_some())?;
         let theirs = port.inbox.file.take().expect("it has come");

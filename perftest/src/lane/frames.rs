@@ -18,13 +18,12 @@ impl Frames {
     pub fn new(mut port: Port, spec: &Spec, form: Form) -> Result<Self> {
         port.inbox.buffer = Some(pages(spec.span())?);
         port.inbox.body_len = spec.size - spec.header;
+        let mut header = Header::new(0, []);
+        header.count = (spec.header / 8) as u8;
         Ok(Self {
             port,
             form,
-            header: Header {
-                count: (spec.header / 8) as u8,
-                ..Header::new(0, [])
-            },
+            header,
             outgoing: buffer(spec.span())?,
         })
     }
@@ -67,7 +66,7 @@ impl Bench for Frames {
     fn prepare(&mut self, round: &Round) -> Result<()> {
         let messages = round.messages();
         self.outgoing[..messages.len()].copy_from_slice(&messages);
-        let stride = round.stride * usize::from(round.receives());
+        let stride = round.stride * usize::from(round.receives);
         let inbox = &mut self.port.inbox;
         (inbox.messages, inbox.at, inbox.stride) = (0, 0, stride);
         Ok(())
@@ -100,9 +99,7 @@ impl Bench for Frames {
     }
 
     fn check(&mut self, round: &Round) -> Result<()> {
-        match &self.port.inbox.buffer {
-            Some(buffer) if round.receives() => round.verify(buffer),
-            _ => Ok(()),
-        }
+        let buffer = self.port.inbox.buffer.as_ref();
+        buffer.map_or(Ok(()), |buffer| round.verify(buffer))
     }
 }

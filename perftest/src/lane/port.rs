@@ -194,15 +194,7 @@ impl Carrier for Port {
 
 /// `len` private bytes whose pages exist.
 pub fn pages(len: usize) -> Result<Mapping> {
-    Mapping::private(len.max(8), None).inspect(touch)
-}
-
-/// Writes a zero to every page, so that no test pays for the first use of one.
-pub fn touch(mapping: &Mapping) {
-    let view = mapping.view();
-    for at in (0..view.len()).step_by(ucs::memory::page_size()) {
-        view.skip(at).copy_from([0][..].into());
-    }
+    Mapping::private(len.max(8), None)?.touched(len.max(8))
 }
 
 impl Bytes for Mapping {

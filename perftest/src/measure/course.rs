@@ -90,7 +90,9 @@ impl<'a> Leader<'a> {
             self.bench.initiate(&round, &mut meter)?;
             meter.stop();
             self.ask(&Message::Done)?;
-            self.bench.check(&round)?;
+            if self.spec.verify && round.receives {
+                self.bench.check(&round)?;
+            }
         }
         Ok(meter.figures())
     }
@@ -155,7 +157,9 @@ pub fn follow(spec: &Spec, channel: &Channel, alarm: Alarm) -> Result<()> {
                 channel.send(&Message::Done)?;
                 bench.respond(&round)?;
                 await_done(channel, bench)?;
-                bench.check(&round)?;
+                if spec.verify && round.receives {
+                    bench.check(&round)?;
+                }
                 channel.send(&Message::Done)?;
             }
             Message::End => return channel.send(&Message::Done),

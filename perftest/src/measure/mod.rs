@@ -9,7 +9,7 @@ mod traffic;
 pub use course::{Leader, follow};
 pub use meter::{Figures, Meter};
 pub use one_sided::{Access, OneSided};
-pub use round::{Bytes, Round};
+pub use round::{Bytes, Round, mismatch};
 pub use traffic::{Traffic, Usage};
 
 use crate::control::{Channel, Message};
@@ -46,7 +46,7 @@ pub trait Bench {
     /// The server's part of `round`.
     fn respond(&mut self, round: &Round) -> Result<()>;
 
-    /// Under `--verify`, compares what `round` delivered to this side.
+    /// Compares what `round` delivered. It is called under `--verify`, on a side that receives.
     fn check(&mut self, round: &Round) -> Result<()>;
 }
 

@@ -4,10 +4,10 @@
 //! offset from one to the other. Atomics act on the first word, which counts the iterations.
 
 use super::meter::Meter;
-use super::round::{Bytes, Round, marker};
+use super::round::{Bytes, Round, marker, mismatch};
 use super::{Bench, Carrier, Spin};
 use crate::input::{Operation, Spec};
-use ucs::{Result, error};
+use ucs::Result;
 
 /// One layer's way to reach the peer's exposed memory.
 pub trait Access {
@@ -61,7 +61,6 @@ pub struct OneSided<A> {
     access: A,
     operation: Operation,
     windowed: bool,
-    verify: bool,
     /// The bits of an atomic's word.
     mask: u64,
 }
@@ -72,7 +71,6 @@ impl<A: Access + 'static> OneSided<A> {
             access,
             operation: spec.test.operation,
             windowed: spec.window > 1,
-            verify: spec.verify,
             mask: u64::MAX >> if spec.size == 4 { 32 } else { 0 },
         })
     }
@@ -122,10 +120,7 @@ impl<A: Access + 'static> OneSided<A> {
 
 #[cold]
 fn wrong_word(what: &str, found: u64, wanted: u64) -> ucs::Error {
-    error!(
-        Malformed,
-        "verification failed: {what} {found}, not {wanted}"
-    )
+    mismatch(format!("{what} {found}, not {wanted}"))
 }
 
 impl<A: Access + 'static> Bench for OneSided<A> {
@@ -179,10 +174,7 @@ impl<A: Access + 'static> Bench for OneSided<A> {
     fn check(&mut self, round: &Round) -> Result<()> {
         let access = &mut self.access;
         match self.operation {
-            _ if !self.verify => Ok(()),
-            Operation::Get if round.initiator => round.verify(access.local()),
-            Operation::Get => Ok(()),
-            _ if !round.receives() => Ok(()),
+            Operation::Get => round.verify(access.local()),
             Operation::Put => round.verify(access.exposed()),
             _ => match (access.exposed_word(round.size)?, round.end & self.mask) {
                 (found, wanted) if found == wanted => Ok(()),

@@ -4,16 +4,22 @@
 //! bytes, which are written before the round and compared after it, while the clock stands still.
 
 use super::Peer;
-use crate::input::{Pattern, Spec};
-use std::ops::Range;
-use ucs::{Result, error};
+use crate::input::{Operation, Pattern, Spec};
+use std::{fmt::Display, iter::zip, ops::Range};
+use ucs::{Error, Result, error};
 
 /// Memory that a test fills and inspects.
-pub trait Bytes {
+pub trait Bytes: Sized {
     fn store(&mut self, at: usize, bytes: &[u8]) -> Result<()>;
 
     /// Reads afresh on every call, since a peer may be writing.
     fn load(&self, at: usize, bytes: &mut [u8]) -> Result<()>;
+
+    /// Writes a zero to each page of `len` bytes, so that no test pays for the first use of one.
+    fn touched(mut self, len: usize) -> Result<Self> {
+        let mut pages = (0..len).step_by(ucs::memory::page_size());
+        pages.try_for_each(|at| self.store(at, &[0])).map(|()| self)
+    }
 }
 
 /// The iterations from `start` to `end`, and this side's part in them. They are numbered from zero,
@@ -26,8 +32,9 @@ pub struct Round {
     pub size: usize,
     /// The distance between two messages.
     pub stride: usize,
-    pub initiator: bool,
     pub target: bool,
+    /// Whether the test's data comes to this side.
+    pub receives: bool,
     /// Whether the target answers each message with the same.
     pub ping_pong: bool,
 }
@@ -36,31 +43,32 @@ impl Round {
     /// The first of `numbers`, as many as the buffers of `spec` have places for.
     pub fn new(spec: &Spec, peer: Peer<'_>, numbers: Range<u64>) -> Self {
         let stride = if spec.verify { spec.size } else { 0 };
-        let limit = if stride == 0 {
-            u64::MAX
-        } else {
-            spec.places() as u64
-        };
+        let limit = (stride > 0).then(|| numbers.start.saturating_add(spec.places() as u64));
+        let target = !matches!(peer, Peer::Server(_));
+        let ping_pong = spec.test.pattern == Pattern::PingPong;
         Self {
             start: numbers.start,
-            end: numbers.end.min(numbers.start.saturating_add(limit)),
+            end: numbers.end.min(limit.unwrap_or(u64::MAX)),
             size: spec.size,
             stride,
-            initiator: !matches!(peer, Peer::Client(_)),
-            target: !matches!(peer, Peer::Server(_)),
-            ping_pong: spec.test.pattern == Pattern::PingPong,
+            target,
+            receives: match spec.test.operation {
+                Operation::Get => !matches!(peer, Peer::Client(_)),
+                _ => target || ping_pong,
+            },
+            ping_pong,
         }
-    }
-
-    /// Whether the test's messages come to this side.
-    pub fn receives(&self) -> bool {
-        self.target || self.ping_pong
     }
 
     /// The place of message `number`, counted in messages.
     #[inline(always)]
     pub fn index(&self, number: u64) -> usize {
         (number - self.start) as usize * usize::from(self.verifies())
+    }
+
+    /// The places that its messages take.
+    pub fn places(&self) -> Range<usize> {
+        0..self.index(self.end - 1) + 1
     }
 
     /// Where message `number` starts.
@@ -103,18 +111,18 @@ impl Round {
         if buffer == wanted {
             return Ok(());
         }
-        let at = (0..wanted.len())
-            .take_while(|&at| buffer[at] == wanted[at])
-            .count();
-        Err(error!(
-            Malformed,
-            "verification failed: byte {} of message {} is {:#04x}, not {:#04x}",
-            at % self.size,
-            self.start + (at / self.size) as u64,
-            buffer[at],
-            wanted[at]
-        ))
+        let at = zip(buffer, &wanted).take_while(|(a, b)| a == b).count();
+        let (byte, number) = (at % self.size, self.start + (at / self.size) as u64);
+        let (found, wanted) = (buffer[at], wanted[at]);
+        Err(mismatch(format!(
+            "byte {byte} of message {number} is {found:#04x}, not {wanted:#04x}"
+        )))
     }
+}
+
+/// The error for data that is not what was sent.
+pub fn mismatch(what: impl Display) -> Error {
+    error!(Malformed, "verification failed: {what}")
 }
 
 /// The last byte of message `number`: never zero, and never that of the message before.

@@ -1,6 +1,6 @@
 //! Put, get and atomics through `ucp`, on memory that the peer's library allocated.
 
-use super::buffer::{Buffer, Sources, touched};
+use super::buffer::{Buffer, Sources};
 use super::side::Side;
 use crate::input::{Operation, Spec};
 use crate::measure::{Access, Bytes, Carrier, Meter, Peer, Round};
@@ -16,26 +16,21 @@ pub struct Remote<M: Mode> {
     local: Buffer,
     exposed: Region,
     size: usize,
-    places: usize,
 }
 
 impl<M: Mode> Remote<M> {
     pub fn new(side: Side<M>, spec: &Spec, peer: Peer<'_>) -> Result<Self> {
-        let context = side.worker.context();
-        let exposed = touched(context, spec.span().max(8))?;
-        let local = match spec.test.operation {
-            Operation::Get if spec.window > 1 || spec.lists[1] => {
-                Buffer::incoming(context, spec, spec.lists != [false; 2])?
-            }
-            _ => Buffer::outgoing(context, spec)?,
-        };
+        let (context, len) = (side.worker.context(), spec.span().max(8));
+        let exposed = context.allocate(len)?.touched(len)?;
+        let incoming = spec.test.operation == Operation::Get && (spec.window > 1 || spec.lists[1]);
+        let listed = spec.lists[0] || incoming && spec.lists[1];
+        let local = Buffer::new(context, spec, listed, incoming || spec.registered)?;
         Ok(Self {
             remote: side.endpoint.unpack(&peer.exchange(exposed.key())?)?,
             side,
             local,
             exposed,
             size: spec.size,
-            places: spec.places(),
         })
     }
 
@@ -88,7 +83,7 @@ impl<M: Mode> Access for Remote<M> {
 
     fn put_all(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
         let (side, remote) = (&self.side, &self.remote);
-        let sources = &self.local.sources(0..self.places);
+        let sources = &self.local.sources(round.places());
         side.worker.scope(|scope| match *sources {
             // The usual case gets a loop with nothing in it but the put.
             Sources::Plain(bytes, size) if !round.verifies() => {
@@ -159,9 +154,7 @@ impl<M: Mode> Access for Remote<M> {
     fn fetch(&mut self, operation: Operation, old: u64) -> Result<u64> {
         let words = [1, old, old + 1];
         match self.size {
-            4 => Ok(self
-                .fetch_word(operation, words.map(|word| word as u32))?
-                .into()),
+            4 => Ok(self.fetch_word(operation, words.map(|it| it as u32))? as u64),
             _ => self.fetch_word(operation, words),
         }
     }

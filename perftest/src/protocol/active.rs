@@ -5,7 +5,7 @@ use super::buffer::Registered;
 use super::messages::{Inbox, check_length};
 use super::side::Side;
 use crate::input::Spec;
-use crate::measure::{Bytes, Round};
+use crate::measure::{Bytes, Round, mismatch};
 use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -58,21 +58,16 @@ impl<M: Mode> Handler<M> {
 
     #[inline(never)]
     fn keep(&self, message: &mut Message<'_, M>) {
-        let (index, size) = (
-            self.index.load(Relaxed) % self.buffer.parts.len(),
-            self.size,
-        );
+        let (Registered { region, parts }, size) = (&self.buffer, self.size);
+        let index = self.index.load(Relaxed) % parts.len();
         self.index.store(index + 1, Relaxed);
         let wanted = self.header.as_ref();
         let chore = if wanted.is_some_and(|wanted| wanted != message.header()) {
-            Err(ucs::error!(
-                Malformed,
-                "verification failed: an active message's header has changed"
-            ))
+            Err(mismatch("an active message's header has changed"))
         } else if let Some(rendezvous) = message.rendezvous() {
-            Ok(rendezvous.start_recv(self.buffer.parts[index].clone()))
+            Ok(rendezvous.start_recv(parts[index].clone()))
         } else if let Err(cause) = check_length(message.data().len(), size)
-            .and_then(|()| self.buffer.region.write(index * size, message.data()))
+            .and_then(|()| region.write(index * size, message.data()))
         {
             Err(cause)
         } else {

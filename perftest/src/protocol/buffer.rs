@@ -14,7 +14,6 @@ pub enum Buffer {
     /// The bytes, where the messages start in them, and the size of one. They start on a page like
     /// those of a region, so that copies compare.
     Plain(Vec<u8>, usize, usize),
-    /// The only shape that several operations may write at once.
     Registered(Registered),
     Listed(Listed),
 }
@@ -27,20 +26,11 @@ pub struct Registered {
 
 impl Registered {
     pub fn new(context: &Context, spec: &Spec) -> Result<Self> {
-        let region = touched(context, spec.span())?;
+        let region = context.allocate(spec.span())?.touched(spec.span())?;
         let part = |index| region.part(index * spec.size..(index + 1) * spec.size);
         let parts = (0..spec.places()).map(part).collect::<Result<_>>()?;
         Ok(Self { region, parts })
     }
-}
-
-/// A zeroed region whose pages exist, so that no test pays for the first use of one.
-pub fn touched(context: &Context, len: usize) -> Result<Region> {
-    let region = context.allocate(len)?;
-    (0..len)
-        .step_by(page_size())
-        .try_for_each(|at| region.write(at, &[0]))?;
-    Ok(region)
 }
 
 /// The pieces of all messages, in order.
@@ -115,26 +105,18 @@ impl Sources<'_> {
 }
 
 impl Buffer {
-    /// For the sending side.
-    pub fn outgoing(context: &Context, spec: &Spec) -> Result<Self> {
-        if spec.lists[0] {
+    /// A list if `listed`, or else a region if `registered`. A receiving side needs that: a window of
+    /// operations lands in the same bytes, as in `ucx_perftest`, which safe Rust allows only there.
+    pub fn new(context: &Context, spec: &Spec, listed: bool, registered: bool) -> Result<Self> {
+        if listed {
             return Listed::new(spec).map(Self::Listed);
         }
-        if spec.registered {
+        if registered {
             return Registered::new(context, spec).map(Self::Registered);
         }
         let bytes = buffer(spec.span() + page_size())?;
         let start = bytes.as_ptr().align_offset(page_size());
         Ok(Self::Plain(bytes, start, spec.size))
-    }
-
-    /// For the receiving side. A window of operations lands in the same bytes, as in
-    /// `ucx_perftest`, which safe Rust allows only in a region.
-    pub fn incoming(context: &Context, spec: &Spec, listed: bool) -> Result<Self> {
-        match listed {
-            true => Listed::new(spec).map(Self::Listed),
-            false => Registered::new(context, spec).map(Self::Registered),
-        }
     }
 
     /// The messages at `places`, counted from the first of them.
@@ -179,10 +161,9 @@ impl Buffer {
 impl Bytes for Buffer {
     #[inline]
     fn store(&mut self, at: usize, data: &[u8]) -> Result<()> {
+        let len = data.len();
         match self {
-            Self::Plain(bytes, start, _) => {
-                bytes[*start + at..][..data.len()].copy_from_slice(data)
-            }
+            Self::Plain(bytes, start, _) => bytes[*start + at..][..len].copy_from_slice(data),
             Self::Registered(registered) => registered.region.write(at, data)?,
             Self::Listed(listed) => listed.write(at, data),
         }

@@ -4,7 +4,7 @@
 use super::buffer::Buffer;
 use super::side::Side;
 use crate::input::{Operation, Spec};
-use crate::measure::{Bench, Bytes, Carrier, Meter, Round};
+use crate::measure::{Bench, Bytes, Carrier, Meter, Round, mismatch};
 use ucp::{Am, Mode, Result, Scope, Source};
 
 /// The tag of the measured messages.
@@ -25,10 +25,7 @@ pub fn check_length(found: usize, wanted: usize) -> Result<()> {
 
 #[cold]
 fn wrong_length(found: usize, wanted: usize) -> ucp::Error {
-    ucs::error!(
-        Malformed,
-        "verification failed: a message has {found} bytes, not {wanted}"
-    )
+    mismatch(format!("a message has {found} bytes, not {wanted}"))
 }
 
 /// One way of receiving.
@@ -50,16 +47,15 @@ pub struct TwoSided<M: Mode, I> {
     inbox: I,
     side: Side<M>,
     outgoing: Buffer,
-    places: usize,
 }
 
 impl<M: Mode, I: Inbox<M> + 'static> TwoSided<M, I> {
     pub fn boxed(inbox: I, side: Side<M>, spec: &Spec) -> Result<Box<dyn Bench>> {
+        let outgoing = Buffer::new(side.worker.context(), spec, spec.lists[0], spec.registered)?;
         Ok(Box::new(Self {
             inbox,
-            outgoing: Buffer::outgoing(side.worker.context(), spec)?,
             side,
-            places: spec.places(),
+            outgoing,
         }))
     }
 }
@@ -101,7 +97,7 @@ impl<M: Mode, I: Inbox<M>> Bench for TwoSided<M, I> {
 
     fn initiate(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
         let (side, inbox) = (&self.side, &mut self.inbox);
-        let sources = &self.outgoing.sources(0..self.places);
+        let sources = &self.outgoing.sources(round.places());
         let message = |number| sources.get(round.index(number));
         if round.target {
             // The send may wait for the receive, which only this thread can post.
@@ -134,7 +130,7 @@ impl<M: Mode, I: Inbox<M>> Bench for TwoSided<M, I> {
             self.inbox.receive_all(&self.side, round)?;
             return self.side.endpoint.send(RECEIPT, &[]);
         }
-        let sources = self.outgoing.sources(0..self.places);
+        let sources = self.outgoing.sources(round.places());
         (round.start..round.end).try_for_each(|number| {
             self.inbox.receive(&self.side, round, number)?;
             self.side.send(sources.get(round.index(number)))
@@ -142,9 +138,6 @@ impl<M: Mode, I: Inbox<M>> Bench for TwoSided<M, I> {
     }
 
     fn check(&mut self, round: &Round) -> Result<()> {
-        match round.receives() {
-            true => round.verify(self.inbox.contents()),
-            false => Ok(()),
-        }
+        round.verify(self.inbox.contents())
     }
 }

@@ -27,7 +27,7 @@ pub struct Posted {
 impl Posted {
     pub fn new(context: &Context, spec: &Spec) -> Result<Self> {
         Ok(Self {
-            buffer: Buffer::incoming(context, spec, spec.lists[1])?,
+            buffer: Buffer::new(context, spec, spec.lists[1], true)?,
             way: match spec.test.operation {
                 Operation::Stream if spec.stream_in_place => Way::StreamAsItComes,
                 Operation::Stream => Way::Stream,

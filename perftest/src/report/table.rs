@@ -167,13 +167,8 @@ impl<'a> Table<'a> {
     fn row(&self, spec: &Spec, stage: &str, figures: &Figures) -> String {
         let cells = self.cells(spec, figures);
         if self.command.csv {
-            let names: String = spec
-                .draft
-                .names
-                .iter()
-                .map(|name| quoted(name) + ",")
-                .collect();
-            return format!("{names}{}", cells.join(","));
+            let names = spec.draft.names.iter().map(|name| quoted(name));
+            return names.chain(cells).collect::<Vec<_>>().join(",");
         }
         let padded = std::iter::zip(cells, FIGURES).map(|(cell, width)| format!("{cell:>width$}"));
         format!("{stage:10}{}", padded.collect::<Vec<_>>().join(" "))

@@ -103,7 +103,7 @@ impl Frame {
 /// One end of a connection between rank 0 and another rank.
 pub(super) struct Connection {
     pub stream: TcpStream,
-    inbox: Inbox,
+    pub inbox: Inbox,
 }
 
 impl Connection {
@@ -117,16 +117,11 @@ impl Connection {
         sent.map_err(|cause| Error::os("send a start-up frame", cause))
     }
 
-    /// Reads once, from a connection that is readable.
-    pub fn fill(&mut self) -> Result<()> {
-        self.inbox.fill(&self.stream)
-    }
-
-    /// The next frame, unless the deadline comes first. One that has passed waits for nothing.
+    /// The next frame, unless the deadline comes first.
     pub fn next(&mut self, deadline: Instant) -> Result<Option<Frame>> {
         loop {
             match self.inbox.take()? {
-                None if readable_by(&self.stream, deadline) => self.fill()?,
+                None if readable_by(&self.stream, deadline) => self.inbox.fill(&self.stream)?,
                 frame => return Ok(frame),
             }
         }
@@ -135,10 +130,11 @@ impl Connection {
 
 /// What has come over one connection and is not yet a whole frame.
 #[derive(Default)]
-struct Inbox(Vec<u8>);
+pub(super) struct Inbox(Vec<u8>);
 
 impl Inbox {
-    fn fill(&mut self, mut from: impl Read) -> Result<()> {
+    /// Reads once, from a connection that is readable.
+    pub fn fill(&mut self, mut from: impl Read) -> Result<()> {
         let mut piece = [0; 4096];
         match from.read(&mut piece) {
             Ok(0) => return Err(error!(PeerFailed, "the connection was closed")),
@@ -152,7 +148,7 @@ impl Inbox {
     }
 
     /// The next frame, if all of it has come.
-    fn take(&mut self) -> Result<Option<Frame>> {
+    pub fn take(&mut self) -> Result<Option<Frame>> {
         let Some(head) = self.0.first_chunk::<HEAD_LEN>() else {
             return Ok(None);
         };

@@ -2,7 +2,7 @@
 
 use super::{Meeting, Way, check_place, pmi::Server};
 use crate::Result;
-use std::str::FromStr;
+use std::{num::NonZeroU16, str::FromStr};
 use ucs::error;
 
 /// The variables that hold a rank and a size, the innermost launcher first.
@@ -26,23 +26,21 @@ pub(super) fn expected(name: &str, text: &str, what: &str) -> crate::Error {
     error!(InvalidInput, "{name}={text:?}: expected {what}")
 }
 
-fn required(lookup: Lookup<'_>, name: &str, beside: &str) -> Result<String> {
-    lookup(name).ok_or_else(|| error!(InvalidInput, "{beside} is set, so {name} must be set too"))
-}
-
-fn number<T: FromStr>(lookup: Lookup<'_>, name: &str, beside: &str, what: &str) -> Result<T> {
-    let text = required(lookup, name, beside)?;
+/// The value of `name`, which must be set because `beside` is.
+fn required<T: FromStr>(lookup: Lookup<'_>, name: &str, beside: &str, what: &str) -> Result<T> {
+    let unset = || error!(InvalidInput, "{beside} is set, so {name} must be set too");
+    let text = lookup(name).ok_or_else(unset)?;
     text.parse().map_err(|_| expected(name, &text, what))
 }
 
 pub(super) fn detect(lookup: Lookup<'_>) -> Result<Option<Way>> {
     let has = |name| lookup(name).is_some();
-    let count = |name, beside| number::<usize>(lookup, name, beside, "a whole number");
+    let count = |name, beside| required::<usize>(lookup, name, beside, "a whole number");
     // The PMI variables around torchrun belong to the launcher that started torchrun itself.
     if !has("TORCHELASTIC_RUN_ID") {
         if has("PMI_FD") {
             return Ok(Some(Way::Pmi(Server::Inherited {
-                fd: number(lookup, "PMI_FD", "PMI_FD", "a descriptor")?,
+                fd: required(lookup, "PMI_FD", "PMI_FD", "a descriptor")?,
                 rank: count("PMI_RANK", "PMI_FD")?,
                 size: count("PMI_SIZE", "PMI_FD")?,
             })));
@@ -59,7 +57,7 @@ pub(super) fn detect(lookup: Lookup<'_>) -> Result<Option<Way>> {
         // Half of the pair is a mistake only where a job is clearly meant.
         for (one, other) in [("RANK", "WORLD_SIZE"), ("WORLD_SIZE", "RANK")] {
             if has(one) && has("MASTER_ADDR") {
-                required(lookup, other, one)?;
+                required::<String>(lookup, other, one, "a value")?;
             }
         }
         return Ok(None);
@@ -70,9 +68,8 @@ pub(super) fn detect(lookup: Lookup<'_>) -> Result<Option<Way>> {
     if size == 1 {
         return Ok(Some(Way::Spawn(1)));
     }
-    let host = required(lookup, "MASTER_ADDR", names.0)?;
-    let port: std::num::NonZeroU16 =
-        number(lookup, "MASTER_PORT", names.0, "a port from 1 to 65535")?;
+    let host: String = required(lookup, "MASTER_ADDR", names.0, "a host")?;
+    let port: NonZeroU16 = required(lookup, "MASTER_PORT", names.0, "a port from 1 to 65535")?;
     let mut meeting = Meeting::new(&host, port.get(), rank, size);
     // The launcher's own store may hold the port, and torchrun says when it does.
     let spare = port.get().checked_add(1).unwrap_or(u16::MAX - 1);

@@ -8,14 +8,10 @@ mod network;
 mod pmi;
 mod root;
 
-#[cfg(fuzzing)]
-pub use frame::fuzz_startup;
 pub(super) use local::Children;
-#[cfg(fuzzing)]
-pub use network::fuzz_network_file;
 pub use network::{Host, NetworkFile};
 #[cfg(fuzzing)]
-pub use pmi::fuzz_pmi;
+pub use {frame::fuzz_startup, network::fuzz_network_file, pmi::fuzz_pmi};
 
 use super::{Job, peers::Peers, peers::within, tag::MAX_SIZE};
 use crate::{Context, Result, Settings};

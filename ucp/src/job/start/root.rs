@@ -231,8 +231,8 @@ impl Root {
     }
 
     fn read(&mut self, connection: &mut Connection, stage: &mut Stage) -> Result<()> {
-        connection.fill()?;
-        while let Some(frame) = connection.next(Instant::now())? {
+        connection.inbox.fill(&connection.stream)?;
+        while let Some(frame) = connection.inbox.take()? {
             match (&*stage, frame) {
                 (&Stage::Challenged(ours), Frame::Hello(nonce, proof)) => {
                     if proof != self.secret.proof(false, ours, nonce) {
