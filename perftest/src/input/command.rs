@@ -83,10 +83,9 @@ impl Command {
                 Short('X') => {}
                 Long("plot") => command.plot = Some(parser.value().map_err(misuse)?.into()),
                 Short('K') | Long("daemon-local" | "daemon-remote") => {
-                    return Err(error!(
-                        Unsupported,
-                        "rucx has no set-up over MADs or through a daemon; name the server's host"
-                    ));
+                    return refuse(
+                        "rucx has no set-up over MADs or through a daemon; name the server's host",
+                    );
                 }
                 other => return Err(misuse(other.unexpected())),
             }

@@ -96,6 +96,7 @@ impl Draft {
         let mut spec = Spec {
             draft: self.clone(),
             pieces: vec![8],
+            warmup: 10_000,
             rank: 50.0,
             threads: 1,
             ..Spec::default()
@@ -130,7 +131,7 @@ pub struct Spec {
     /// `-n`.
     pub iterations: Option<u64>,
     /// `-w`.
-    pub warmup: Option<u64>,
+    pub warmup: u64,
     /// The most operations in flight.
     pub window: usize,
     /// The percentile to report.
@@ -169,14 +170,9 @@ pub struct Spec {
 impl Spec {
     fn apply(&mut self, letter: char, text: &str) -> Result<()> {
         let name = &format!("-{letter}");
-        let lack = |what| {
-            let option = format!("{name} {text}");
-            Err(error!(
-                Unsupported,
-                "{}: rucx has no {what}",
-                option.trim_end()
-            ))
-        };
+        let option = format!("{name} {text}");
+        let option = option.trim_end();
+        let lack = |what| Err(error!(Unsupported, "{option}: rucx has no {what}"));
         match letter {
             't' => {
                 let tests: Vec<_> = TESTS.iter().map(|&test| (test.name, test)).collect();
@@ -184,7 +180,7 @@ impl Spec {
             }
             's' => self.pieces = pieces(text)?,
             'n' => self.iterations = Some(number(name, text, 1..=MAX_COUNT)?),
-            'w' => self.warmup = Some(number(name, text, 0..=MAX_COUNT)?),
+            'w' => self.warmup = number(name, text, 0..=MAX_COUNT)?,
             'O' => self.window = number(name, text, 0..=1 << 20)?,
             'R' => self.rank = rank(text)?,
             'x' => self.lane = Some(text.into()),

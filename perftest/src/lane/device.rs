@@ -95,10 +95,8 @@ impl Device {
         open: u64,
         operation: impl Fn(&mut dyn Lane, &Target, ViewMut<'_>) -> Sent,
     ) -> Result<()> {
-        let target = Target {
-            address: self.target.address.wrapping_add(at as u64),
-            ..self.target
-        };
+        let mut target = self.target;
+        target.address = target.address.wrapping_add(at as u64);
         let message = self.local.view().skip(at).take(self.size);
         let later = self.port.post(|lane, _| operation(lane, &target, message));
         self.posted += u64::from(later?);

@@ -55,7 +55,7 @@ impl Direct {
     }
 
     #[inline(always)]
-    fn copy(&self, from: &Mapping, to: &Mapping, at: usize) {
+    fn copy(&self, from: &Mapping, to: &Mapping, at: usize) -> Result<()> {
         let from = from.view().view().skip(at);
         let to = to.view().skip(at).take(self.size);
         if self.streaming {
@@ -65,23 +65,7 @@ impl Direct {
         }
         // Otherwise the compiler may merge the copies of a loop into one.
         compiler_fence(SeqCst);
-    }
-
-    #[inline(always)]
-    fn copy_all(
-        &self,
-        from: &Mapping,
-        to: &Mapping,
-        round: &Round,
-        meter: &mut Meter<'_>,
-    ) -> Result<()> {
-        meter.run(
-            #[inline(always)]
-            |number| {
-                self.copy(from, to, round.offset(number));
-                Ok(())
-            },
-        )
+        Ok(())
     }
 }
 
@@ -106,16 +90,21 @@ impl Access for Direct {
     #[inline(always)]
     fn put(&mut self, round: &Round, number: u64) -> Result<()> {
         fence(Release);
-        self.copy(&self.local, &self.remote, round.offset(number));
-        Ok(())
+        self.copy(&self.local, &self.remote, round.offset(number))
     }
 
     fn put_all(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
-        self.copy_all(&self.local, &self.remote, round, meter)
+        meter.run(
+            #[inline(always)]
+            |number| self.copy(&self.local, &self.remote, round.offset(number)),
+        )
     }
 
     fn get_all(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
-        self.copy_all(&self.remote, &self.local, round, meter)
+        meter.run(
+            #[inline(always)]
+            |number| self.copy(&self.remote, &self.local, round.offset(number)),
+        )
     }
 
     #[inline(always)]

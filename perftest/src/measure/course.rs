@@ -4,14 +4,13 @@
 use super::meter::{Figures, Meter};
 use super::{Alarm, Bench, Peer, Round, Spin, Traffic};
 use crate::control::{Channel, Message};
-use crate::input::{Layer, Pattern, Spec};
+use crate::input::{Layer, Pattern::PingPong, Spec};
 use crate::{lane, protocol};
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
 use ucs::{Result, error};
 
 const ITERATIONS: u64 = 1_000_000;
-const WARMUP: u64 = 10_000;
 
 fn open(spec: &Spec, peer: Peer<'_>, alarm: Alarm) -> Result<Box<dyn Bench>> {
     // Shared memory is promised freely and runs out only when touched, which kills the process.
@@ -61,8 +60,7 @@ impl<'a> Leader<'a> {
         if let (None, Some(budget)) = (self.spec.iterations, budget) {
             count = self.calibrate(budget)?;
         } else {
-            let warmup = self.spec.warmup.unwrap_or(WARMUP).min(count.div_ceil(10));
-            self.run(warmup, &mut |_| {})?;
+            self.run(self.spec.warmup.min(count.div_ceil(10)), &mut |_| {})?;
         }
         let before = self.bench.carrier().traffic();
         start.wait();
@@ -77,9 +75,8 @@ impl<'a> Leader<'a> {
     }
 
     fn run(&mut self, count: u64, report: &mut dyn FnMut(Figures)) -> Result<Figures> {
-        let there_and_back =
-            self.spec.test.pattern == Pattern::PingPong && matches!(self.peer, Peer::Server(_));
-        let mut meter = Meter::new(self.spec, 1 + u32::from(there_and_back), count, report);
+        let answered = matches!(self.peer, Peer::Server(_)) && self.spec.test.pattern == PingPong;
+        let mut meter = Meter::new(self.spec, 1 + u32::from(answered), count, report);
         let end = self.next + count;
         while self.next < end {
             let round = Round::new(self.spec, self.peer, self.next..end);

@@ -10,7 +10,7 @@ pub use course::{Leader, follow};
 pub use meter::{Figures, Meter};
 pub use one_sided::{Access, OneSided};
 pub use round::{Bytes, Round, mismatch};
-pub use traffic::{Traffic, Usage};
+pub use traffic::Traffic;
 
 use crate::control::{Channel, Message};
 use ucs::Result;

@@ -1,25 +1,16 @@
 //! The way that a test's data took, as the counters show it.
 
 use std::cmp::Reverse;
+use ucp::Count;
 
 /// The lane and protocols of a test.
 #[derive(Clone, Debug, Default)]
 pub struct Traffic {
     pub lane: String,
     /// The protocols that ran, the busiest first.
-    pub used: Vec<Usage>,
+    pub used: Vec<(String, Count)>,
     /// The protocols of the test's operation, each with the size from which it is chosen.
     pub ranges: Vec<(String, usize)>,
-}
-
-/// What one protocol has carried. The JSON results hold it under these names.
-#[derive(Clone, Debug, Default, serde::Serialize)]
-pub struct Usage {
-    pub protocol: String,
-    pub operations: u64,
-    pub bytes: u64,
-    pub fragments: u64,
-    pub queued: u64,
 }
 
 impl Traffic {
@@ -34,10 +25,9 @@ impl Traffic {
     }
 
     fn fold(mut self, other: &Self, combine: fn(u64, u64) -> u64) -> Self {
-        for theirs in &other.used {
-            let mut used = self.used.iter_mut();
-            let Some(ours) = used.find(|ours| ours.protocol == theirs.protocol) else {
-                self.used.push(theirs.clone());
+        for (protocol, theirs) in &other.used {
+            let Some((_, ours)) = self.used.iter_mut().find(|it| it.0 == *protocol) else {
+                self.used.push((protocol.clone(), *theirs));
                 continue;
             };
             ours.operations = combine(ours.operations, theirs.operations);
@@ -45,15 +35,15 @@ impl Traffic {
             ours.fragments = combine(ours.fragments, theirs.fragments);
             ours.queued = combine(ours.queued, theirs.queued);
         }
-        self.used.retain(|usage| usage.operations > 0);
-        self.used.sort_by_key(|usage| Reverse(usage.operations));
+        self.used.retain(|usage| usage.1.operations > 0);
+        self.used.sort_by_key(|usage| Reverse(usage.1.operations));
         self
     }
 
     /// The protocol that carried most operations; where nothing counts, the one chosen for `size`.
     pub fn protocol(&self, size: usize) -> &str {
         let chosen = self.ranges.iter().rfind(|range| range.1 <= size);
-        let busiest = self.used.first().map(|usage| &usage.protocol[..]);
+        let busiest = self.used.first().map(|usage| &usage.0[..]);
         busiest.unwrap_or(chosen.map_or("", |range| &range.0))
     }
 }

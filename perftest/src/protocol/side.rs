@@ -1,7 +1,7 @@
 //! What every `ucp` test has: a worker, an endpoint to the peer, and the counters of both.
 
 use crate::input::{Operation, Spec};
-use crate::measure::{Carrier, Meter, Peer, Spin, Traffic, Usage};
+use crate::measure::{Carrier, Meter, Peer, Spin, Traffic};
 use std::time::{Duration, Instant};
 use ucp::{Address, Endpoint, Memory, Mode, Result, Scope, Worker};
 
@@ -96,13 +96,7 @@ impl<M: Mode> Carrier for Side<M> {
         let lane = self.endpoint.lane().unwrap_or_default();
         let counters = self.worker.counters();
         let counts = counters.iter().filter(|count| count.0 == counted);
-        let used = counts.map(|(_, protocol, count)| Usage {
-            protocol: protocol.to_string(),
-            operations: count.operations,
-            bytes: count.bytes,
-            fragments: count.fragments,
-            queued: count.queued,
-        });
+        let used = counts.map(|(_, protocol, count)| (protocol.to_string(), count));
         let plans = self.worker.lanes().iter().filter(|it| it.name() == lane);
         let ranges = plans.flat_map(|plan| plan.ranges(counted, Memory::Library));
         let starts = ranges.map(|(sizes, protocol)| (protocol.to_string(), *sizes.start()));

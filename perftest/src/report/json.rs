@@ -42,6 +42,12 @@ fn result(outcome: &Outcome) -> Value {
         "bytes_per_second": figures.rate * spec.size as f64,
         "lane": traffic.lane,
         "protocol": traffic.protocol(spec.size),
-        "counters": traffic.used,
+        "counters": traffic.used.iter().map(|(protocol, count)| json!({
+            "protocol": protocol,
+            "operations": count.operations,
+            "bytes": count.bytes,
+            "fragments": count.fragments,
+            "queued": count.queued,
+        })).collect::<Value>(),
     })
 }

@@ -13,9 +13,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Write;
-use std::path::Path;
 use table::Table;
-use ucs::{Error, Result, settings::format_size};
+use ucs::{Error, Result, event::failed, settings::format_size};
 
 /// The bytes in the unit that `ucx_perftest` calls MB.
 const MEBIBYTE: f64 = 1_048_576.0;
@@ -51,10 +50,6 @@ pub struct Report<'a> {
     skipped: Vec<Error>,
 }
 
-fn unwritable(path: &Path) -> impl Fn(std::io::Error) -> Error {
-    |cause| Error::os(format_args!("write {}", path.display()), cause)
-}
-
 /// One line on standard error, only where that is a terminal, for the test at `place` among `count`.
 /// It clears itself when dropped. Nothing ticks it, so no thread competes with the measuring ones.
 fn bar(spec: &Spec, place: usize, count: usize) -> ProgressBar {
@@ -72,7 +67,7 @@ impl<'a> Report<'a> {
         if let Some(path) = &command.plot {
             let existed = path.symlink_metadata().is_ok();
             let opened = File::options().append(true).create(true).open(path);
-            opened.map_err(unwritable(path))?;
+            opened.map_err(failed(&format!("write {}", path.display())))?;
             if !existed {
                 let _ = std::fs::remove_file(path);
             }
@@ -127,7 +122,7 @@ impl<'a> Report<'a> {
         match &self.command.plot {
             Some(path) if !self.outcomes.is_empty() => plot::draw(&self.outcomes)
                 .and_then(|svg| std::fs::write(path, svg))
-                .map_err(unwritable(path)),
+                .map_err(failed(&format!("write {}", path.display()))),
             _ => Ok(()),
         }
     }

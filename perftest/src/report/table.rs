@@ -115,10 +115,10 @@ impl<'a> Table<'a> {
         };
         print(self.row(spec, &stage, figures))?;
         let mut way = format!("lane {lane}");
-        for usage in &traffic.used {
+        for (name, usage) in &traffic.used {
             way += &format!(
-                "; {}: {} operations, {} fragments, {} queued",
-                usage.protocol, usage.operations, usage.fragments, usage.queued
+                "; {name}: {} operations, {} fragments, {} queued",
+                usage.operations, usage.fragments, usage.queued
             );
         }
         if traffic.used.is_empty() {

@@ -225,7 +225,9 @@ impl Inflow<'_> {
         while !self.ended && self.arrived.is_none() {
             let notified = self.channel.endpoint.try_notification();
             if let Ok(Some(notification)) = notified {
-                self.arrived = Some(Ok(Some(notification.value as usize)));
+                let (len, room) = (notification.value as usize, self.room.len());
+                let overrun = || error!(Malformed, "rank {rank} sent beyond the flow's buffer");
+                self.arrived = Some((len <= room).then_some(Some(len)).ok_or_else(overrun));
             } else if let Some(end) = worker.try_claim(end) {
                 // The end travels behind the chunks, and says by its length alone how the flow went.
                 match (end.info().len, self.channel.ends_due.get()) {
@@ -251,21 +253,14 @@ impl Inflow<'_> {
             let ready = self.is_ready().then_some(Ok(()));
             ready.or_else(|| peers.left(rank).cloned().map(Err))
         })?;
-        let len = match self.arrived.take() {
-            Some(Ok(Some(len))) if len <= self.room.len() => len,
-            Some(Ok(None)) | None => {
-                if !std::mem::replace(&mut self.ended, true) {
-                    self.channel.incoming.set(Use::Free);
-                }
-                return Ok(None);
+        // A failure stays, for every later call.
+        let Some(len) = self.arrived.clone().transpose()?.flatten() else {
+            if !std::mem::replace(&mut self.ended, true) {
+                self.channel.incoming.set(Use::Free);
             }
-            Some(failed) => {
-                let overrun = || error!(Malformed, "rank {rank} sent beyond the flow's buffer");
-                let cause = failed.err().unwrap_or_else(overrun);
-                self.arrived = Some(Err(cause.clone()));
-                return Err(cause);
-            }
+            return Ok(None);
         };
+        self.arrived = None;
         let (number, place) = (self.chunks, self.room.start..self.room.start + len);
         (self.chunks, self.room.start) = (number + 1, place.end);
         Ok(Some(Chunk { number, place }))
@@ -364,22 +359,19 @@ impl Outflow<'_> {
             let (data, offset) = (region.part(start..start + len)?, self.advance(len));
             let put = self.target.start_put_notify(offset, data, len as u32);
             self.in_flight.push_back(put);
-            while self.in_flight.front_mut().is_some_and(Request::is_done) {
-                self.end_oldest()?;
+            while self.in_flight.front_mut().is_some_and(Request::is_done)
+                && let Some(oldest) = self.in_flight.pop_front()
+            {
+                self.note(oldest.wait().0)?;
             }
         }
         Ok(())
     }
 
-    fn end_oldest(&mut self) -> Result<()> {
-        let oldest = self.in_flight.pop_front();
-        self.note(oldest.map_or(Ok(()), |put| put.wait().0))
-    }
-
     /// Waits until every chunk is in the receiver's region, and tells it that the flow has ended.
     pub fn finish(mut self) -> Result<()> {
-        while !self.in_flight.is_empty() {
-            self.end_oldest()?;
+        while let Some(put) = self.in_flight.pop_front() {
+            self.note(put.wait().0)?;
         }
         let channel = self.channel.clone();
         self.note(channel.endpoint.flush())?;

@@ -35,7 +35,6 @@ pub(super) struct Root {
     connections: BTreeMap<u64, (Connection, Stage)>,
     /// The connections that have not proved the secret, the oldest first.
     accept_queue: BTreeSet<u64>,
-    last_id: u64,
     /// By rank, without rank 0.
     joined: BTreeMap<usize, Address>,
     size: usize,
@@ -99,7 +98,6 @@ impl Root {
             events,
             connections: BTreeMap::new(),
             accept_queue: BTreeSet::new(),
-            last_id: LISTENER,
             joined: BTreeMap::new(),
             size: meeting.size,
             refusal: None,
@@ -191,10 +189,9 @@ impl Root {
         {
             return Ok(());
         }
-        self.last_id += 1;
-        let (id, stage) = (self.last_id, Stage::Challenged(nonce));
-        self.events
-            .add(connection.stream.as_fd(), Interest::Read, id)?;
+        let id = self.connections.keys().next_back().unwrap_or(&LISTENER) + 1;
+        let (fd, stage) = (connection.stream.as_fd(), Stage::Challenged(nonce));
+        self.events.add(fd, Interest::Read, id)?;
         self.connections.insert(id, (connection, stage));
         self.accept_queue.insert(id);
         if self.accept_queue.len() > MAX_UNPROVEN
@@ -246,8 +243,7 @@ impl Root {
                     *stage = Stage::Proven;
                 }
                 (Stage::Proven, Frame::Join(rank, size, address)) => {
-                    self.check_claim(rank as usize, size as usize)?;
-                    self.joined.insert(rank as usize, address);
+                    self.join(rank as usize, size as usize, address)?;
                     *stage = Stage::Joined(rank as usize);
                 }
                 (Stage::Joined(_), Frame::GiveUp) => self.given_up = true,
@@ -257,7 +253,7 @@ impl Root {
         Ok(())
     }
 
-    fn check_claim(&self, rank: usize, size: usize) -> Result<()> {
+    fn join(&mut self, rank: usize, size: usize, address: Address) -> Result<()> {
         if size != self.size || rank >= size {
             return Err(error!(
                 InvalidInput,
@@ -267,6 +263,7 @@ impl Root {
         if rank == 0 || self.joined.contains_key(&rank) {
             return Err(error!(InvalidInput, "two processes claim rank {rank}"));
         }
+        self.joined.insert(rank, address);
         Ok(())
     }
 }
