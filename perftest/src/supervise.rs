@@ -5,7 +5,7 @@ use crate::measure::{Alarm, Figures};
 use crate::report::Outcome;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, Sender};
-use std::thread::Builder;
+use std::thread::{Builder, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 use ucs::ErrorKind::{PeerFailed, StaleKey, Unreachable};
 use ucs::{Error, Result, error, event::failed};
@@ -72,9 +72,8 @@ impl Events {
             let start = |index| Builder::new().spawn_scoped(scope, move || run(index));
             let threads: Result<Vec<_>, _> = (0..count).map(start).collect();
             let threads = threads.map_err(failed(START)).inspect_err(post_failure)?;
-            let ends = threads.into_iter().map(|thread| thread.join());
-            ends.map(|end| end.expect("its panics are caught"))
-                .collect()
+            let join = |thread: ScopedJoinHandle<'_, _>| thread.join().expect("it is guarded");
+            threads.into_iter().map(join).collect()
         })
     }
 }

@@ -142,9 +142,8 @@ fn plan<'a>(probe: &Probe, worker: &'a ucp::Result<Worker>) -> Result<&'a LanePl
 
 /// One line of a lane's block, with the break before it.
 fn row(name: impl Display, text: impl Display) -> String {
-    format!("\n  {:29} {text}", name.to_string())
-        .trim_end()
-        .into()
+    let row = format!("\n  {:29} {text}", name.to_string());
+    row.trim_end().into()
 }
 
 /// A row for each device, and then the lane's limits.
@@ -166,14 +165,12 @@ fn devices(probe: &Probe, caps: &Caps) -> String {
         let offer = |(form, limit)| format!("{form} up to {}", format_size(limit));
         listed(present.map(offer).collect())
     };
-    let mut atomics = Vec::new();
+    let (mut atomics, masked_widths) = (Vec::new(), caps.masked_widths);
     if caps.features.contains(Features::ATOMICS) {
         atomics.push("64-bit add and compare-and-swap".into());
     }
-    let widths = [8, 16, 32]
-        .iter()
-        .filter(|&it| caps.masked_widths & it != 0);
-    atomics.extend(widths.map(|width| format!("masked on {width} bytes")));
+    let masked = [8, 16, 32].iter().filter(|&it| masked_widths & it != 0);
+    atomics.extend(masked.map(|width| format!("masked on {width} bytes")));
     rows += &row("typical latency", format!("{} ns", caps.latency_ns));
     rows += &row("largest frame", forms(caps.send));
     rows += &row("largest put by the device", forms(caps.put));

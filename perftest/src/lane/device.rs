@@ -22,7 +22,6 @@ pub struct Device {
     /// The start of the peer's exposed memory.
     target: Target,
     size: usize,
-    form: Form,
     window: u64,
     /// How many operations were posted with a token.
     posted: u64,
@@ -46,13 +45,7 @@ pub fn check_atomic(spec: &Spec, lane: &str, caps: &Caps) -> Result<()> {
 }
 
 impl Device {
-    pub fn new(
-        mut port: Port,
-        domain: &dyn Domain,
-        spec: &Spec,
-        form: Form,
-        peer: Peer<'_>,
-    ) -> Result<Self> {
+    pub fn new(mut port: Port, domain: &dyn Domain, spec: &Spec, peer: Peer<'_>) -> Result<Self> {
         let (local, exposed) = (pages(spec.span())?, pages(spec.span())?);
         let register = |memory: &Mapping, rights| {
             // SAFETY: here and in `Self` the registration drops first, and only views read the memory.
@@ -70,7 +63,7 @@ impl Device {
             address: reader.u64()?,
             key: MemoryKey::read(&mut reader)?,
         };
-        if spec.test.operation == Operation::Get && form != Form::Zcopy {
+        if spec.test.operation == Operation::Get && port.form != Form::Zcopy {
             port.inbox.buffer = Some(pages(spec.span())?);
         }
         Ok(Self {
@@ -81,7 +74,6 @@ impl Device {
             exposed,
             target,
             size: spec.size,
-            form,
             window: spec.window as u64,
             posted: 0,
         })
@@ -106,7 +98,7 @@ impl Device {
 
     #[inline(always)]
     fn post_put(&mut self, at: usize, open: u64) -> Result<()> {
-        let (form, key) = (self.form, self.local_key);
+        let (form, key) = (self.port.form, self.local_key);
         self.post(at, open, |lane, to, data| match form {
             Form::Short => lane.put_short(to, data.view(), None),
             Form::Bcopy => lane.put_bcopy(to, data.view(), None),
@@ -138,7 +130,7 @@ impl Access for Device {
     }
 
     fn get_all(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
-        let (form, key) = (self.form, self.local_key);
+        let (form, key) = (self.port.form, self.local_key);
         meter.run(|number| {
             let at = round.offset(number);
             self.post(at, self.window - 1, |lane, from, into| match form {

@@ -12,8 +12,6 @@ use ucs::memory::{Mapping, SharedFile};
 pub struct Direct {
     port: Port,
     size: usize,
-    /// Whether huge copies bypass the cache, as `ucp`'s zcopy does.
-    streaming: bool,
     local: Mapping,
     exposed: Mapping,
     remote: Mapping,
@@ -36,7 +34,7 @@ macro_rules! on_word {
 }
 
 impl Direct {
-    pub fn new(mut port: Port, spec: &Spec, form: Form) -> Result<Self> {
+    pub fn new(mut port: Port, spec: &Spec) -> Result<Self> {
         port.protocol = "direct";
         let len = spec.span().max(8);
         let file = SharedFile::create(c"rucx_perftest", len)?;
@@ -47,7 +45,6 @@ impl Direct {
         Ok(Self {
             port,
             size: spec.size,
-            streaming: form == Form::Zcopy,
             local: pages(len)?,
             exposed,
             remote: theirs.map(0, len, None)?,
@@ -58,7 +55,8 @@ impl Direct {
     fn copy(&self, from: &Mapping, to: &Mapping, at: usize) -> Result<()> {
         let from = from.view().view().skip(at);
         let to = to.view().skip(at).take(self.size);
-        if self.streaming {
+        // Huge copies then bypass the cache, as `ucp`'s zcopy does.
+        if self.port.form == Form::Zcopy {
             to.stream_from(from);
         } else {
             to.copy_from(from);

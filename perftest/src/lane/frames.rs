@@ -9,20 +9,18 @@ use zerocopy::IntoBytes;
 
 pub struct Frames {
     port: Port,
-    form: Form,
     header: Header,
     outgoing: Vec<u8>,
 }
 
 impl Frames {
-    pub fn new(mut port: Port, spec: &Spec, form: Form) -> Result<Self> {
+    pub fn new(mut port: Port, spec: &Spec) -> Result<Self> {
         port.inbox.buffer = Some(pages(spec.span())?);
         port.inbox.body_len = spec.size - spec.header;
         let mut header = Header::new(0, []);
         header.count = (spec.header / 8) as u8;
         Ok(Self {
             port,
-            form,
             header,
             outgoing: buffer(spec.span())?,
         })
@@ -36,7 +34,7 @@ impl Frames {
             self.header.words.as_mut_bytes()[..head.len()].copy_from_slice(head);
         }
         let (port, header, mut body) = (&mut self.port, &self.header, View::from(body));
-        match self.form {
+        match port.form {
             Form::Short => port.send(|lane, link| lane.send_short(link, header, body)),
             Form::Bcopy => port.send(|lane, link| lane.send_bcopy(link, header, body)),
             Form::Zcopy => {
@@ -93,9 +91,8 @@ impl Bench for Frames {
             });
         }
         self.receive(round.end - round.start)?;
-        let receipt = Header::new(0, []);
-        self.port
-            .send(|lane, link| lane.send_short(link, &receipt, View::EMPTY))
+        let (port, receipt) = (&mut self.port, Header::new(0, []));
+        port.send(|lane, link| lane.send_short(link, &receipt, View::EMPTY))
     }
 
     fn check(&mut self, round: &Round) -> Result<()> {

@@ -29,18 +29,15 @@ pub fn check(spec: &Spec, alone: bool) -> Result<()> {
 /// Opens the lane and connects it to the peer's.
 pub fn open(spec: &Spec, peer: Peer<'_>) -> Result<Box<dyn Bench>> {
     let driver = driver(spec)?;
-    let mut port = Port::connect(&*driver, peer)?;
-    let form = form(spec, driver.name(), port.lane.caps())?;
-    port.protocol = form.name();
+    let port = Port::connect(&*driver, spec, peer)?;
     Ok(if spec.test.operation == Operation::ActiveMessage {
-        Box::new(frames::Frames::new(port, spec, form)?)
+        Box::new(frames::Frames::new(port, spec)?)
     } else if port.lane.caps().features.contains(Features::SHARED_MEMORY) {
-        OneSided::boxed(direct::Direct::new(port, spec, form)?, spec)
+        OneSided::boxed(direct::Direct::new(port, spec)?, spec)
     } else {
         let lacks = || error!(Unsupported, "the {} lane registers no memory", port.name);
         let domain = driver.domain().ok_or_else(lacks)?;
-        let access = device::Device::new(port, &*domain, spec, form, peer)?;
-        OneSided::boxed(access, spec)
+        OneSided::boxed(device::Device::new(port, &*domain, spec, peer)?, spec)
     })
 }
 

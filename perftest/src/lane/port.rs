@@ -1,5 +1,6 @@
 //! One lane with one link, driven the way a worker would drive it.
 
+use crate::input::{Form, Spec};
 use crate::measure::{Bytes, Carrier, Peer, Spin, Traffic};
 use std::time::Duration;
 use ucs::clock::Pacer;
@@ -106,6 +107,7 @@ pub struct Port {
     pub lane: Box<dyn Lane>,
     pub link: Link,
     pub inbox: Inbox,
+    pub form: Form,
     /// What the report calls the way in which the test hands over its data.
     pub protocol: &'static str,
     pub name: &'static str,
@@ -113,7 +115,7 @@ pub struct Port {
 }
 
 impl Port {
-    pub fn connect(driver: &dyn Driver, peer: Peer<'_>) -> Result<Self> {
+    pub fn connect(driver: &dyn Driver, spec: &Spec, peer: Peer<'_>) -> Result<Self> {
         let identity = Identity::generate()?;
         let mut lane = driver.open(&identity)?;
         let mut address = Vec::new();
@@ -122,11 +124,13 @@ impl Port {
         let address = peer.exchange(address)?;
         let mut reader = Reader::new("lane address", &address);
         let link = lane.connect(&Identity::read(&mut reader)?, reader.rest(), 0)?;
+        let form = super::form(spec, driver.name(), lane.caps())?;
         Ok(Self {
             lane,
             link,
             inbox: Inbox::default(),
-            protocol: "",
+            form,
+            protocol: form.name(),
             name: driver.name(),
             pacer: Pacer::default(),
         })

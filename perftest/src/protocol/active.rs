@@ -76,12 +76,18 @@ impl<M: Mode> Handler<M> {
         self.chores.lock().push_back(chore);
         self.has_chores.store(true, Relaxed);
     }
+}
 
-    /// Waits until `count` messages have come, with their data.
+impl<M: Mode> Inbox<M> for Arc<Handler<M>> {
+    fn prepare(&mut self) {
+        self.index.store(0, Relaxed);
+    }
+
+    /// Waits for the data of all messages up to it, too.
     #[inline(always)]
-    fn await_count(&self, side: &Side<M>, count: u64) -> Result<()> {
+    fn receive(&mut self, side: &Side<M>, _: &Round, number: u64) -> Result<()> {
         loop {
-            side.wait(|| self.seen.load(Relaxed) >= count || self.has_chores.load(Relaxed))?;
+            side.wait(|| self.seen.load(Relaxed) > number || self.has_chores.load(Relaxed))?;
             if !self.has_chores.load(Relaxed) {
                 return Ok(());
             }
@@ -92,20 +98,9 @@ impl<M: Mode> Handler<M> {
             }
         }
     }
-}
-
-impl<M: Mode> Inbox<M> for Arc<Handler<M>> {
-    fn prepare(&mut self) {
-        self.index.store(0, Relaxed);
-    }
-
-    #[inline(always)]
-    fn receive(&mut self, side: &Side<M>, _: &Round, number: u64) -> Result<()> {
-        self.await_count(side, number + 1)
-    }
 
     fn receive_all(&mut self, side: &Side<M>, round: &Round) -> Result<()> {
-        self.await_count(side, round.end)
+        self.receive(side, round, round.end - 1)
     }
 
     fn contents(&self) -> &impl Bytes {

@@ -83,9 +83,12 @@ impl<'a> Report<'a> {
     }
 
     pub fn show(&mut self, event: Event) -> Result<()> {
+        if !matches!(event, Event::Interim(..)) {
+            self.running = None;
+        }
         let table = self.table.as_mut();
-        match (event, self.running.take()) {
-            (Event::Begin(place), None) => {
+        match (event, &self.running) {
+            (Event::Begin(place), _) => {
                 let spec = &self.specs[place];
                 table.map_or(Ok(()), |table| table.begin(spec))?;
                 self.running = Some((spec, bar(spec, place, self.specs.len())));
@@ -94,16 +97,13 @@ impl<'a> Report<'a> {
                 bar.suspend(|| table.map_or(Ok(()), |it| it.interim(spec, thread, &figures)))?;
                 bar.set_length(total);
                 bar.set_position(figures.iterations);
-                self.running = Some((spec, bar));
             }
-            (Event::Result(outcome), running) => {
-                drop(running);
+            (Event::Result(outcome), _) => {
                 let (spec, figures) = (&outcome.spec, &outcome.figures);
                 table.map_or(Ok(()), |it| it.result(spec, figures, &outcome.traffic))?;
                 self.outcomes.push(*outcome);
             }
-            (Event::Skipped(why), running) => {
-                drop(running);
+            (Event::Skipped(why), _) => {
                 note(format_args!("skipped {why}"));
                 self.skipped.push(why);
             }

@@ -373,11 +373,10 @@ impl Outflow<'_> {
         while let Some(put) = self.in_flight.pop_front() {
             self.note(put.wait().0)?;
         }
-        let channel = self.channel.clone();
-        self.note(channel.endpoint.flush())?;
-        let tag = Topic::End(channel.number).by(self.job.rank());
-        self.note(channel.endpoint.send(tag, &[1]))?;
-        channel.outgoing.set(Use::Free);
+        self.note(self.channel.endpoint.flush())?;
+        let tag = Topic::End(self.channel.number).by(self.job.rank());
+        self.note(self.channel.endpoint.send(tag, &[1]))?;
+        self.channel.outgoing.set(Use::Free);
         Ok(())
     }
 }

@@ -45,6 +45,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
+use ucs::error;
 
 /// This process's place among the ranks of a job. It stays on the thread that joined.
 ///
@@ -130,8 +131,20 @@ impl Job {
     /// The team of `ranks`, in any order, which must include this one. It does not wait: a member's
     /// nth team of a set of ranks is every other member's nth of that set.
     pub fn team(&self, ranks: impl IntoIterator<Item = usize>) -> Result<Team> {
-        let ranks = team::members(&self.peers, ranks)?;
-        let mut teams = self.teams.borrow_mut();
+        let checked = |rank| self.peers.check_rank(rank).map(|()| rank);
+        let ranks = ranks.into_iter().take(self.size() + 1).map(checked);
+        let (mut ranks, own) = (ranks.collect::<Result<Vec<_>>>()?, self.rank());
+        ranks.sort_unstable();
+        if let Some([twice, _]) = ranks.windows(2).find(|pair| pair[0] == pair[1]) {
+            return Err(error!(InvalidInput, "the team lists rank {twice} twice"));
+        }
+        if !ranks.contains(&own) {
+            return Err(error!(
+                InvalidInput,
+                "rank {own} is not in the team; only its members make it"
+            ));
+        }
+        let (ranks, mut teams) = (Rc::<[_]>::from(ranks), self.teams.borrow_mut());
         let made = teams.entry(ranks.clone()).or_default();
         *made += 1;
         Ok(Team::new(&self.peers, ranks, *made))

@@ -44,27 +44,6 @@ pub struct Team {
     broken: Rc<OnceCell<Error>>,
 }
 
-/// Checks and sorts the ranks of a team.
-pub(super) fn members(
-    peers: &Peers,
-    ranks: impl IntoIterator<Item = usize>,
-) -> Result<Rc<[usize]>> {
-    let checked = |rank| peers.check_rank(rank).map(|()| rank);
-    let ranks = ranks.into_iter().take(peers.size() + 1).map(checked);
-    let mut ranks = ranks.collect::<Result<Vec<_>>>()?;
-    ranks.sort_unstable();
-    if let Some([twice, _]) = ranks.windows(2).find(|pair| pair[0] == pair[1]) {
-        return Err(error!(InvalidInput, "the team lists rank {twice} twice"));
-    }
-    if !ranks.contains(&peers.rank) {
-        return Err(error!(
-            InvalidInput,
-            "rank {} is not in the team; only its members make it", peers.rank
-        ));
-    }
-    Ok(ranks.into())
-}
-
 fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
     rmp_serde::to_vec_named(value)
         .map_err(|cause| error!(InvalidInput, "cannot serialize the value: {cause}"))

@@ -61,9 +61,8 @@ fn dial(meeting: &Meeting, secret: Secret, deadline: Instant) -> Result<Connecti
     loop {
         let mut causes = Vec::new();
         // A name may appear only when its host does.
-        let ips = meeting
-            .loopback()
-            .map_or_else(|| resolve(host), |ip| Ok(vec![ip]));
+        let own = meeting.loopback().map(|ip| Ok(vec![ip]));
+        let ips = own.unwrap_or_else(|| resolve(host));
         let ips = ips.inspect_err(|cause| causes.push(cause.to_string()));
         for ip in ips.unwrap_or_default() {
             for to in meeting.ports.iter().map(|&port| SocketAddr::new(ip, port)) {

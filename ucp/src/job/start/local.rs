@@ -41,7 +41,7 @@ impl Children {
             return Ok(vec![own.clone()]);
         }
         let secret = format!("{:x}", u128::from_ne_bytes(ucs::random::bytes()?));
-        let root = Root::open(&Meeting::new(HOST, 0, 0, size), Secret::new(&secret))?;
+        let root = Root::open(&Meeting::new(HOST, 0, 0, size), Secret::new(&secret), own)?;
         let mut command = Command::new(current_exe().map_err(failed("find this program"))?);
         command.args(args_os().skip(1)).stdin(Stdio::null());
         let started = (1..size).try_for_each(|rank| {
@@ -50,7 +50,7 @@ impl Children {
             child.map_err(failed(&format!("start rank {rank}")))
         });
         started
-            .and_then(|()| root.admit(own, deadline, Some(&mut || self.check_running())))
+            .and_then(|()| root.admit(deadline, Some(&mut || self.check_running())))
             .inspect_err(|_| self.kill())
     }
 

@@ -193,7 +193,7 @@ impl JobBuilder {
                     _ if meeting.port == 0 => {
                         return Err(error!(InvalidInput, "rank 0 needs a port other than 0"));
                     }
-                    0 => root::Root::open(&meeting, secret)?.admit(own, deadline, None)?,
+                    0 => root::Root::open(&meeting, secret, own)?.admit(deadline, None)?,
                     _ => dial::join(&meeting, secret, own, deadline)?,
                 };
                 (meeting.rank, addresses)

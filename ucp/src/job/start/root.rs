@@ -21,6 +21,9 @@ const LOOK: Duration = Duration::from_millis(100);
 /// How long a rank may refuse to read the addresses.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// Is called now and then during the wait, and can end it.
+type Look<'a> = Option<&'a mut dyn FnMut() -> Result<()>>;
+
 enum Stage {
     Challenged(Token),
     Proven,
@@ -35,7 +38,7 @@ pub(super) struct Root {
     connections: BTreeMap<u64, (Connection, Stage)>,
     /// The connections that have not proved the secret, the oldest first.
     accept_queue: BTreeSet<u64>,
-    /// By rank, without rank 0.
+    /// By rank, from rank 0.
     joined: BTreeMap<usize, Address>,
     size: usize,
     /// Why the last caller was turned away, which may explain why a rank is missing.
@@ -74,7 +77,7 @@ fn name_ranks(ranks: &[usize]) -> String {
 
 impl Root {
     /// Listens on the first of the meeting's ports that is free.
-    pub fn open(meeting: &Meeting, secret: Secret) -> Result<Self> {
+    pub fn open(meeting: &Meeting, secret: Secret, own: &Address) -> Result<Self> {
         let on = |port| match meeting.loopback() {
             Some(ip) => listen(ip, port),
             None => listen(Ipv6Addr::UNSPECIFIED.into(), port)
@@ -98,20 +101,15 @@ impl Root {
             events,
             connections: BTreeMap::new(),
             accept_queue: BTreeSet::new(),
-            joined: BTreeMap::new(),
+            joined: [(0, own.clone())].into(),
             size: meeting.size,
             refusal: None,
             given_up: false,
         })
     }
 
-    /// Every rank's address. `look` is called now and then, and can end the wait.
-    pub fn admit(
-        mut self,
-        own: &Address,
-        deadline: Instant,
-        look: Option<&mut dyn FnMut() -> Result<()>>,
-    ) -> Result<Vec<Address>> {
+    /// Every rank's address.
+    pub fn admit(mut self, deadline: Instant, look: Look<'_>) -> Result<Vec<Address>> {
         if let Err(cause) = self.wait(deadline, look) {
             for (connection, _) in self.connections.values() {
                 // One that misses this finds the connection closed.
@@ -121,10 +119,8 @@ impl Root {
         }
         // Closed first, so that no rank's next job finds this one listening.
         drop(self.listener);
-        let mut addresses = vec![own.clone()];
-        addresses.extend(self.joined.into_values());
         let mut table = Vec::new();
-        for address in &addresses {
+        for address in self.joined.values() {
             table.extend(Frame::Member(address.clone()).encode()?);
         }
         for (Connection { mut stream, .. }, stage) in self.connections.into_values() {
@@ -136,15 +132,11 @@ impl Root {
                     .map_err(failed(&format!("send the addresses to rank {rank}")))?;
             }
         }
-        Ok(addresses)
+        Ok(self.joined.into_values().collect())
     }
 
-    fn wait(
-        &mut self,
-        deadline: Instant,
-        mut look: Option<&mut dyn FnMut() -> Result<()>>,
-    ) -> Result<()> {
-        while self.joined.len() + 1 < self.size {
+    fn wait(&mut self, deadline: Instant, mut look: Look<'_>) -> Result<()> {
+        while self.joined.len() < self.size {
             let left = time_left(deadline).filter(|_| !self.given_up);
             let mut left = left.ok_or_else(|| self.time_out())?;
             if let Some(look) = &mut look {
@@ -183,10 +175,9 @@ impl Root {
             // Any other failure is that of one connection.
             Err(_) => return Ok(()),
         };
-        let (port, nonce) = (self.port, ucs::random::bytes()?);
-        if connection.stream.set_nonblocking(true).is_err()
-            || connection.send(Frame::Banner(port, nonce)).is_err()
-        {
+        let nonce = ucs::random::bytes()?;
+        let banner = Frame::Banner(self.port, nonce);
+        if connection.stream.set_nonblocking(true).is_err() || connection.send(banner).is_err() {
             return Ok(());
         }
         let id = self.connections.keys().next_back().unwrap_or(&LISTENER) + 1;
@@ -260,7 +251,7 @@ impl Root {
                 "rank {rank} expects a job of {size} ranks, but rank 0 one of {}", self.size
             ));
         }
-        if rank == 0 || self.joined.contains_key(&rank) {
+        if self.joined.contains_key(&rank) {
             return Err(error!(InvalidInput, "two processes claim rank {rank}"));
         }
         self.joined.insert(rank, address);
