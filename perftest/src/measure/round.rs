@@ -23,7 +23,7 @@ pub trait Bytes: Sized {
 }
 
 /// The iterations from `start` to `end`, and this side's part in them. They are numbered from zero,
-/// warm-up included. A side that talks to itself is initiator and target.
+/// warm-up included. A side that talks to itself is also the target.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Round {
     pub start: u64,
