@@ -4,13 +4,10 @@ use rustix::io::Errno;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use ucs::{Error, Result, error};
 
-/// One more than the highest CPU that can be named.
-pub const LIMIT: usize = CpuSet::MAX_CPU;
-
 /// The CPUs that the calling thread may use.
 fn allowed() -> Vec<usize> {
     let set = sched_getaffinity(None).unwrap_or_default();
-    (0..LIMIT).filter(|&cpu| set.is_set(cpu)).collect()
+    (0..CpuSet::MAX_CPU).filter(|&it| set.is_set(it)).collect()
 }
 
 /// Pins the calling thread, the `index`th of its side, to its turn of `cpus`, if there are any.

@@ -162,7 +162,7 @@ fn sweep(text: &str) -> Result<Vec<usize>> {
 
 fn cpus(text: &str) -> Result<Vec<usize>> {
     let mut cpus = Vec::new();
-    let last = crate::cpus::LIMIT - 1;
+    let last = rustix::thread::CpuSet::MAX_CPU - 1;
     for item in text.split(',').filter(|_| text != "off") {
         let (from, to) = item.split_once('-').unwrap_or((item, item));
         let from = number("-c", from, 0..=last)?;

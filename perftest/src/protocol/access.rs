@@ -113,6 +113,10 @@ impl<M: Mode> Access for Remote<M> {
                     move |_| remote.get(0, &mut *message),
                 )
             }
+            Buffer::Registered(registered) if !round.verifies() => side.worker.scope(|scope| {
+                let place = &registered.parts[0];
+                side.burst(scope, meter, move |_| scope.get(remote, 0, place))
+            }),
             Buffer::Registered(registered) => side.worker.scope(|scope| {
                 side.burst(scope, meter, |number| {
                     let place = &registered.parts[round.index(number)];
