@@ -1,7 +1,7 @@
 //! How client and server find each other: over TCP, or as parent and child under `--local`.
 
 use super::message::{GREETING, check_greeting};
-use crate::input::command::{Command, LOCAL_SERVER};
+use crate::input::{Command, LOCAL_SERVER};
 use crate::report::note;
 use socket2::{Socket, TcpKeepalive};
 use std::io::{self, Read, Write};
@@ -47,12 +47,9 @@ pub fn connect(host: &str, command: &Command) -> Result<Socket> {
     loop {
         let mut cause = io::Error::other("it has no IPv6 address");
         for address in &addresses {
+            let unfit = |why| error!(Unreachable, "cannot use the server at {address}: {why}");
             match TcpStream::connect_timeout(address, TIMEOUT) {
-                Ok(stream) => {
-                    return greet(watched(stream)?).map_err(|why| {
-                        error!(Unreachable, "cannot use the server at {address}: {why}")
-                    });
-                }
+                Ok(stream) => return greet(watched(stream)?).map_err(unfit),
                 Err(failure) => cause = failure,
             }
         }
@@ -70,12 +67,10 @@ pub fn connect(host: &str, command: &Command) -> Result<Socket> {
 pub fn spawn(cpus: &[usize]) -> Result<(Socket, Child)> {
     let failed = |cause| Error::os("start the server", cause);
     let (ours, theirs) = UnixStream::pair().map_err(failed)?;
+    let cpus: Vec<_> = cpus.iter().map(usize::to_string).collect();
     let child = std::process::Command::new(std::env::current_exe().map_err(failed)?)
         .arg(format!("--{LOCAL_SERVER}"))
-        .args((!cpus.is_empty()).then(|| {
-            let cpus: Vec<_> = cpus.iter().map(usize::to_string).collect();
-            format!("-c{}", cpus.join(","))
-        }))
+        .args((!cpus.is_empty()).then(|| format!("-c{}", cpus.join(","))))
         .stdin(OwnedFd::from(theirs))
         .spawn()
         .map_err(failed)?;

@@ -1,49 +1,23 @@
 //! Batch files: each line is a name and the options of a test. Several files multiply, the first
 //! changing slowest. Line ends, byte-order marks and the kind of white space make no difference.
 
-use super::misuse;
 use super::spec::{Draft, VERIFY};
+use super::{misuse, refuse};
 use lexopt::Arg::{Long, Short, Value};
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use ucs::{Error, Result, error};
+use ucs::{Error, Result};
 
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_TESTS: usize = 100_000;
 
-/// One combination of lines.
-#[derive(Clone, Debug)]
-pub struct Entry {
-    /// The name on its line of each file.
-    pub names: Vec<String>,
-    /// Those lines, as `FILE, line N`.
-    places: Vec<String>,
-    pub draft: Draft,
-}
-
-impl Entry {
-    /// `cause`, with the lines that led to it in front.
-    pub fn blame(&self, cause: Error) -> Error {
-        if self.places.is_empty() {
-            return cause;
-        }
-        let places = self.places.join(" with ");
-        Error::new(cause.kind(), format_args!("{places}: {cause}"))
-    }
-}
-
 /// Every combination of one line from each file, on top of `base`. With no file, `base` alone.
-pub fn expand(base: &Draft, files: &[PathBuf]) -> Result<Vec<Entry>> {
-    let mut entries = vec![Entry {
-        names: Vec::new(),
-        places: Vec::new(),
-        draft: base.clone(),
-    }];
+pub fn expand(base: &Draft, files: &[PathBuf]) -> Result<Vec<Draft>> {
+    let mut entries = vec![base.clone()];
     for file in files {
         let lines = lines(file)?;
         if entries.len() * lines.len() > MAX_TESTS {
-            return Err(error!(
-                InvalidInput,
+            return refuse(format!(
                 "the batch files multiply to more than {MAX_TESTS} tests"
             ));
         }
@@ -52,8 +26,8 @@ pub fn expand(base: &Draft, files: &[PathBuf]) -> Result<Vec<Entry>> {
             for line in &lines {
                 let mut entry = entry.clone();
                 entry.names.extend_from_slice(&line.names);
-                entry.places.extend_from_slice(&line.places);
-                entry.draft.extend(&line.draft.given)?;
+                entry.lines.extend_from_slice(&line.lines);
+                entry.extend(&line.given)?;
                 product.push(entry);
             }
         }
@@ -62,17 +36,14 @@ pub fn expand(base: &Draft, files: &[PathBuf]) -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
-fn lines(file: &Path) -> Result<Vec<Entry>> {
+fn lines(file: &Path) -> Result<Vec<Draft>> {
     let shown = file.display();
     let mut bytes = Vec::new();
     std::fs::File::open(file)
         .and_then(|opened| opened.take(MAX_BYTES + 1).read_to_end(&mut bytes))
         .map_err(|cause| Error::os(format_args!("read the batch file {shown}"), cause))?;
     if bytes.len() as u64 > MAX_BYTES {
-        return Err(error!(
-            InvalidInput,
-            "{shown}: a batch file is at most 1 MiB"
-        ));
+        return refuse(format!("{shown}: a batch file is at most 1 MiB"));
     }
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     let mut entries = Vec::new();
@@ -84,17 +55,14 @@ fn lines(file: &Path) -> Result<Vec<Entry>> {
             .take_while(|word| !word.starts_with('#'))
             .collect();
         let Some(&name) = words.first() else { continue };
-        let mut entry = Entry {
-            names: vec![name.into()],
-            places: vec![format!("{shown}, line {}", index + 1)],
-            draft: Draft::default(),
-        };
-        entry.draft = options(&words).map_err(|cause| entry.blame(cause))?;
+        let mut entry = Draft::default();
+        entry.names.push(name.into());
+        entry.lines.push(format!("{shown}, line {}", index + 1));
+        options(&mut entry, &words).map_err(|cause| entry.blame(cause))?;
         entries.push(entry);
     }
     if entries.is_empty() {
-        return Err(error!(
-            InvalidInput,
+        return refuse(format!(
             "{shown} has no tests; a line looks like: small -t tag_lat -s 8"
         ));
     }
@@ -102,38 +70,30 @@ fn lines(file: &Path) -> Result<Vec<Entry>> {
 }
 
 /// Reads a line's words, of which the first is its name.
-fn options(words: &[&str]) -> Result<Draft> {
+fn options(draft: &mut Draft, words: &[&str]) -> Result<()> {
     if words.concat().contains(['\0', char::REPLACEMENT_CHARACTER]) {
         let remedy = "save the file as UTF-8, or as UTF-16 with a byte-order mark";
-        return Err(error!(InvalidInput, "its encoding is unknown; {remedy}"));
+        return refuse(format!("its encoding is unknown; {remedy}"));
     }
     let name = words[0];
     if name.starts_with('-') || name.contains(char::is_control) {
-        return Err(error!(
-            InvalidInput,
+        return refuse(format!(
             "a line starts with a name for the test, not {name:?}"
         ));
     }
-    let mut draft = Draft::default();
     let mut parser = lexopt::Parser::from_iter(words);
     while let Some(word) = parser.next().map_err(misuse)? {
         match word {
             Short(letter) if Draft::has(letter) => draft.read(letter, &mut parser)?,
             Long("verify") => draft.set(VERIFY, "")?,
-            Value(stray) => {
-                return Err(error!(
-                    InvalidInput,
-                    "{stray:?} is no option; a line is a name of one word, then options"
-                ));
-            }
-            other => {
-                return Err(error!(
-                    InvalidInput,
-                    "{}; a line takes only the options of a test, which -h lists",
-                    other.unexpected()
-                ));
-            }
+            Value(stray) => refuse(format!(
+                "{stray:?} is no option; a line is a name of one word, then options"
+            ))?,
+            other => refuse(format!(
+                "{}; a line takes only the options of a test, which -h lists",
+                other.unexpected()
+            ))?,
         }
     }
-    Ok(draft)
+    Ok(())
 }

@@ -1,17 +1,12 @@
 //! One-sided access on a lane whose device performs it, between registered buffers.
 
 use super::port::{Port, pages};
-use crate::input::catalog::Operation;
-use crate::input::spec::{Form, Spec};
-use crate::measure::meter::Meter;
-use crate::measure::one_sided::Access;
-use crate::measure::slots::{Bytes, Slots};
-use crate::measure::{Carrier, Peer};
-use std::ops::Range;
+use crate::input::{Form, Operation, Spec};
+use crate::measure::{Access, Bytes, Carrier, Meter, Peer, Round};
 use ucs::codec::Reader;
 use ucs::memory::{Mapping, Rights};
 use ucs::{Result, ViewMut, error};
-use uct::{Atomic, Caps, Driver, Features, Lane, MemoryKey, Registration, Sent, Target, Token};
+use uct::{Atomic, Caps, Domain, Features, Lane, MemoryKey, Registration, Sent, Target, Token};
 
 /// The token of an operation whose fetched data goes nowhere in the buffer.
 const UNPLACED: Token = Token(u64::MAX, 0);
@@ -26,8 +21,7 @@ pub struct Device {
     local_key: MemoryKey,
     /// The start of the peer's exposed memory.
     target: Target,
-    slots: Slots,
-    form: Form,
+    size: usize,
     window: u64,
     /// How many operations were posted with a token.
     posted: u64,
@@ -51,23 +45,8 @@ pub fn check_atomic(spec: &Spec, lane: &str, caps: &Caps) -> Result<()> {
 }
 
 impl Device {
-    pub fn new(
-        mut port: Port,
-        driver: &dyn Driver,
-        spec: &Spec,
-        form: Form,
-        peer: Peer<'_>,
-    ) -> Result<Self> {
-        let no_domain = || {
-            error!(
-                Unsupported,
-                "the {} lane registers no memory",
-                driver.name()
-            )
-        };
-        let domain = driver.domain().ok_or_else(no_domain)?;
-        let slots = Slots::new(spec);
-        let (local, exposed) = (pages(slots.span())?, pages(slots.span())?);
+    pub fn new(mut port: Port, domain: &dyn Domain, spec: &Spec, peer: Peer<'_>) -> Result<Self> {
+        let (local, exposed) = (pages(spec.span())?, pages(spec.span())?);
         let register = |memory: &Mapping, rights| {
             // SAFETY: here and in `Self` the registration drops first, and only views read the memory.
             unsafe { domain.register(memory.as_ptr(), memory.view().len(), true, rights) }
@@ -84,8 +63,8 @@ impl Device {
             address: reader.u64()?,
             key: MemoryKey::read(&mut reader)?,
         };
-        if spec.test.operation == Operation::Get && form != Form::Zcopy {
-            port.inbox.buffer = Some(pages(slots.span())?);
+        if spec.test.operation == Operation::Get && port.form != Form::Zcopy {
+            port.inbox.buffer = Some(pages(spec.span())?);
         }
         Ok(Self {
             port,
@@ -94,8 +73,7 @@ impl Device {
             local,
             exposed,
             target,
-            slots,
-            form,
+            size: spec.size,
             window: spec.window as u64,
             posted: 0,
         })
@@ -109,22 +87,18 @@ impl Device {
         open: u64,
         operation: impl Fn(&mut dyn Lane, &Target, ViewMut<'_>) -> Sent,
     ) -> Result<()> {
-        let target = Target {
-            address: self.target.address.wrapping_add(at as u64),
-            ..self.target
-        };
-        let message = self.local.view().skip(at).take(self.slots.size);
-        self.posted += u64::from(
-            self.port
-                .post(|lane, _| operation(lane, &target, message))?,
-        );
+        let mut target = self.target;
+        target.address = target.address.wrapping_add(at as u64);
+        let message = self.local.view().skip(at).take(self.size);
+        let later = self.port.post(|lane, _| operation(lane, &target, message));
+        self.posted += u64::from(later?);
         let posted = self.posted;
         self.port.wait(|inbox| inbox.completions + open >= posted)
     }
 
     #[inline(always)]
     fn post_put(&mut self, at: usize, open: u64) -> Result<()> {
-        let (form, key) = (self.form, self.local_key);
+        let (form, key) = (self.port.form, self.local_key);
         self.post(at, open, |lane, to, data| match form {
             Form::Short => lane.put_short(to, data.view(), None),
             Form::Bcopy => lane.put_bcopy(to, data.view(), None),
@@ -147,20 +121,18 @@ impl Access for Device {
         &mut self.exposed
     }
 
-    fn put(&mut self, round: &Range<u64>, number: u64) -> Result<()> {
-        self.post_put(self.slots.offset(round, number), 0)
+    fn put(&mut self, round: &Round, number: u64) -> Result<()> {
+        self.post_put(round.offset(number), 0)
     }
 
-    fn put_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
-        meter.run(round.clone(), |number| {
-            self.post_put(self.slots.offset(round, number), self.window - 1)
-        })
+    fn put_all(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
+        meter.run(|number| self.post_put(round.offset(number), self.window - 1))
     }
 
-    fn get_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
-        let (form, key) = (self.form, self.local_key);
-        meter.run(round.clone(), |number| {
-            let at = self.slots.offset(round, number);
+    fn get_all(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
+        let (form, key) = (self.port.form, self.local_key);
+        meter.run(|number| {
+            let at = round.offset(number);
             self.post(at, self.window - 1, |lane, from, into| match form {
                 // SAFETY: as for a zcopy put.
                 Form::Zcopy => unsafe { lane.get_zcopy(from, into, key, UNPLACED) },

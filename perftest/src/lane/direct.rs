@@ -1,24 +1,17 @@
 //! One-sided access on a lane with shared memory: the lane hands over a file, and every operation
 //! is then the CPU's own access to its mapping.
 
-use super::port::{Port, pages, touch};
-use crate::input::catalog::Operation;
-use crate::input::spec::{Form, Spec};
-use crate::measure::Carrier;
-use crate::measure::meter::Meter;
-use crate::measure::one_sided::Access;
-use crate::measure::slots::{Bytes, Slots};
-use std::ops::Range;
+use super::port::{Port, pages};
+use crate::input::{Form, Operation, Spec};
+use crate::measure::{Access, Bytes, Carrier, Meter, Round};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence, fence};
+use ucs::Result;
 use ucs::memory::{Mapping, SharedFile};
-use ucs::{Result, error};
 
 pub struct Direct {
     port: Port,
-    slots: Slots,
-    /// Whether huge copies bypass the cache, as `ucp`'s zcopy does.
-    streaming: bool,
+    size: usize,
     local: Mapping,
     exposed: Mapping,
     remote: Mapping,
@@ -28,7 +21,7 @@ pub struct Direct {
 macro_rules! on_word {
     ($self:ident.$memory:ident, |$word:ident| $action:expr) => {{
         let start = $self.$memory.as_ptr();
-        if $self.slots.size == 4 {
+        if $self.size == 4 {
             // SAFETY: a mapping starts a page, and both sides touch this word only atomically.
             let $word = unsafe { AtomicU32::from_ptr(start.cast()) };
             u64::from($action)
@@ -41,20 +34,17 @@ macro_rules! on_word {
 }
 
 impl Direct {
-    pub fn new(mut port: Port, spec: &Spec, form: Form) -> Result<Self> {
-        let slots = Slots::new(spec);
+    pub fn new(mut port: Port, spec: &Spec) -> Result<Self> {
         port.protocol = "direct";
-        let len = slots.span().max(8);
+        let len = spec.span().max(8);
         let file = SharedFile::create(c"rucx_perftest", len)?;
-        let exposed = file.map(0, len, None).inspect(touch)?;
+        let exposed = file.map(0, len, None)?.touched(len)?;
         port.send(|lane, link| lane.send_file(link, 0, &file))?;
         port.wait(|inbox| inbox.file.is_some())?;
-        let theirs = port.inbox.file.take();
-        let theirs = theirs.ok_or_else(|| error!(Malformed, "the peer sent no memory"))?;
+        let theirs = port.inbox.file.take().expect("it has come");
         Ok(Self {
             port,
-            slots,
-            streaming: form == Form::Zcopy,
+            size: spec.size,
             local: pages(len)?,
             exposed,
             remote: theirs.map(0, len, None)?,
@@ -62,36 +52,18 @@ impl Direct {
     }
 
     #[inline(always)]
-    fn copy(&self, from: &Mapping, to: &Mapping, at: usize) {
-        let (from, to) = (
-            from.view().view().skip(at),
-            to.view().skip(at).take(self.slots.size),
-        );
-        if self.streaming {
+    fn copy(&self, from: &Mapping, to: &Mapping, at: usize) -> Result<()> {
+        let from = from.view().view().skip(at);
+        let to = to.view().skip(at).take(self.size);
+        // Huge copies then bypass the cache, as `ucp`'s zcopy does.
+        if self.port.form == Form::Zcopy {
             to.stream_from(from);
         } else {
             to.copy_from(from);
         }
         // Otherwise the compiler may merge the copies of a loop into one.
         compiler_fence(SeqCst);
-    }
-
-    #[inline(always)]
-    fn copy_all(
-        &self,
-        from: &Mapping,
-        to: &Mapping,
-        round: &Range<u64>,
-        meter: &mut Meter<'_>,
-    ) -> Result<()> {
-        meter.run(
-            round.clone(),
-            #[inline(always)]
-            |number| {
-                self.copy(from, to, self.slots.offset(round, number));
-                Ok(())
-            },
-        )
+        Ok(())
     }
 }
 
@@ -114,18 +86,23 @@ impl Access for Direct {
     }
 
     #[inline(always)]
-    fn put(&mut self, round: &Range<u64>, number: u64) -> Result<()> {
+    fn put(&mut self, round: &Round, number: u64) -> Result<()> {
         fence(Release);
-        self.copy(&self.local, &self.remote, self.slots.offset(round, number));
-        Ok(())
+        self.copy(&self.local, &self.remote, round.offset(number))
     }
 
-    fn put_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
-        self.copy_all(&self.local, &self.remote, round, meter)
+    fn put_all(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
+        meter.run(
+            #[inline(always)]
+            |number| self.copy(&self.local, &self.remote, round.offset(number)),
+        )
     }
 
-    fn get_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
-        self.copy_all(&self.remote, &self.local, round, meter)
+    fn get_all(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
+        meter.run(
+            #[inline(always)]
+            |number| self.copy(&self.remote, &self.local, round.offset(number)),
+        )
     }
 
     #[inline(always)]

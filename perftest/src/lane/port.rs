@@ -1,13 +1,14 @@
 //! One lane with one link, driven the way a worker would drive it.
 
-use crate::measure::slots::Bytes;
-use crate::measure::{Carrier, Peer, Spin, Traffic};
+use crate::input::{Form, Spec};
+use crate::measure::{Bytes, Carrier, Peer, Spin, Traffic};
 use std::time::Duration;
 use ucs::clock::Pacer;
 use ucs::codec::Reader;
 use ucs::memory::{Mapping, SharedFile};
 use ucs::{Error, Result, View, ViewMut, error};
 use uct::{Driver, Header, Identity, Incoming, Lane, Link, Sent, Sink, Token, WorkerId};
+use zerocopy::IntoBytes;
 
 /// What the lane has reported.
 #[derive(Default)]
@@ -35,26 +36,19 @@ pub struct Inbox {
 
 impl Inbox {
     fn place(&self, at: usize) -> ViewMut<'_> {
-        let nowhere = || ViewMut::from(&mut [][..]);
-        self.buffer
-            .as_ref()
-            .map_or_else(nowhere, |b| b.view().skip(at))
+        match &self.buffer {
+            Some(buffer) => buffer.view().skip(at),
+            None => ViewMut::from(&mut [][..]),
+        }
     }
 
     /// Keeps the header only when it will be compared, and returns where the body goes.
     fn place_body(&self, header: &Header) -> ViewMut<'_> {
-        let place = self.place(self.at);
-        for (index, word) in header
-            .used()
-            .iter()
-            .enumerate()
-            .filter(|_| self.stride != 0)
-        {
-            place
-                .skip(8 * index)
-                .copy_from(word.to_ne_bytes()[..].into());
+        let (place, words) = (self.place(self.at), header.used().as_bytes());
+        if self.stride != 0 {
+            place.copy_from(words.into());
         }
-        place.skip(8 * header.used().len())
+        place.skip(words.len())
     }
 
     fn arrived(&mut self) {
@@ -79,10 +73,8 @@ impl Sink for Inbox {
     }
 
     fn piece(&mut self, _: Link, header: &Header, body: &mut dyn Incoming) {
-        let place = self
-            .place_body(header)
-            .take(self.body_len)
-            .skip(self.filled);
+        let whole = self.place_body(header).take(self.body_len);
+        let place = whole.skip(self.filled);
         if body.remaining() > place.len() {
             self.failure = Some(error!(Malformed, "a frame is longer than its message"));
             return body.discard();
@@ -115,14 +107,15 @@ pub struct Port {
     pub lane: Box<dyn Lane>,
     pub link: Link,
     pub inbox: Inbox,
+    pub form: Form,
     /// What the report calls the way in which the test hands over its data.
     pub protocol: &'static str,
-    name: &'static str,
+    pub name: &'static str,
     pacer: Pacer,
 }
 
 impl Port {
-    pub fn connect(driver: &dyn Driver, peer: Peer<'_>) -> Result<Self> {
+    pub fn connect(driver: &dyn Driver, spec: &Spec, peer: Peer<'_>) -> Result<Self> {
         let identity = Identity::generate()?;
         let mut lane = driver.open(&identity)?;
         let mut address = Vec::new();
@@ -131,11 +124,13 @@ impl Port {
         let address = peer.exchange(address)?;
         let mut reader = Reader::new("lane address", &address);
         let link = lane.connect(&Identity::read(&mut reader)?, reader.rest(), 0)?;
+        let form = super::form(spec, driver.name(), lane.caps())?;
         Ok(Self {
             lane,
             link,
             inbox: Inbox::default(),
-            protocol: "",
+            form,
+            protocol: form.name(),
             name: driver.name(),
             pacer: Pacer::default(),
         })
@@ -160,14 +155,11 @@ impl Port {
                 Sent::Done => return Ok(false),
                 Sent::Later => return Ok(true),
                 Sent::NoRoom => spin.turn(self.progress()?),
-                Sent::Invalid => {
-                    return Err(error!(
-                        Unsupported,
-                        "the {} lane refused the operation", self.name
-                    ));
-                }
+                Sent::Invalid => break,
             }
         }
+        let name = self.name;
+        Err(error!(Unsupported, "the {name} lane refused the operation"))
     }
 
     /// [`Port::post`] for a frame.
@@ -206,15 +198,7 @@ impl Carrier for Port {
 
 /// `len` private bytes whose pages exist.
 pub fn pages(len: usize) -> Result<Mapping> {
-    Mapping::private(len.max(8), None).inspect(touch)
-}
-
-/// Writes a zero to every page, so that no test pays for the first use of one.
-pub fn touch(mapping: &Mapping) {
-    let view = mapping.view();
-    for at in (0..view.len()).step_by(ucs::memory::page_size()) {
-        view.skip(at).copy_from([0][..].into());
-    }
+    Mapping::private(len.max(8), None)?.touched(len.max(8))
 }
 
 impl Bytes for Mapping {

@@ -1,17 +1,18 @@
 //! How a test is run and timed, whichever layer it calls.
 
-pub mod meter;
-pub mod one_sided;
-pub mod rounds;
-pub mod slots;
+mod course;
+mod meter;
+mod one_sided;
+mod round;
 mod traffic;
 
-pub use traffic::{Traffic, Usage};
+pub use course::{Leader, follow};
+pub use meter::{Figures, Meter};
+pub use one_sided::{Access, OneSided};
+pub use round::{Bytes, Round, mismatch};
+pub use traffic::Traffic;
 
 use crate::control::{Channel, Message};
-use crate::input::{catalog::Pattern, spec::Spec};
-use meter::Meter;
-use std::ops::Range;
 use ucs::Result;
 
 /// Ends the run from a callback, since a receive does not notice that its sender has failed.
@@ -32,30 +33,30 @@ pub trait Carrier {
     fn traffic(&self) -> Traffic;
 }
 
-/// One thread's end of one test. Iterations are numbered from zero, warm-up included.
+/// One thread's end of one test.
 pub trait Bench {
     fn carrier(&mut self) -> &mut dyn Carrier;
 
     /// Sets the buffers up for `round`, on both sides.
-    fn prepare(&mut self, round: &Range<u64>) -> Result<()>;
+    fn prepare(&mut self, round: &Round) -> Result<()>;
 
     /// The client's part of `round`. It ends when the target has the data.
-    fn initiate(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()>;
+    fn initiate(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()>;
 
     /// The server's part of `round`.
-    fn respond(&mut self, round: &Range<u64>) -> Result<()>;
+    fn respond(&mut self, round: &Round) -> Result<()>;
 
-    /// Under `--verify`, compares what `round` delivered to this side.
-    fn check(&mut self, round: &Range<u64>) -> Result<()>;
+    /// Compares what `round` delivered. It is called under `--verify`, on a side that receives.
+    fn check(&mut self, round: &Round) -> Result<()>;
 }
 
 /// Who is at the other end of a test.
 #[derive(Clone, Copy)]
 pub enum Peer<'a> {
     /// The server; this side initiates.
-    Server(&'a Channel<'a>),
+    Server(&'a Channel),
     /// The client; this side is the target.
-    Client(&'a Channel<'a>),
+    Client(&'a Channel),
     /// Nobody: this side is initiator and target at once.
     Itself,
 }
@@ -71,30 +72,6 @@ impl Peer<'_> {
             Message::Address(theirs) => Ok(theirs),
             _ => Err(channel.out_of_turn()),
         }
-    }
-}
-
-/// The parts that one side plays in a test. A side that talks to itself is initiator and target.
-#[derive(Clone, Copy, Debug)]
-pub struct Role {
-    pub initiator: bool,
-    pub target: bool,
-    /// Whether the target answers each message with the same.
-    pub ping_pong: bool,
-}
-
-impl Role {
-    pub fn new(spec: &Spec, peer: Peer<'_>) -> Self {
-        Self {
-            initiator: !matches!(peer, Peer::Client(_)),
-            target: !matches!(peer, Peer::Server(_)),
-            ping_pong: spec.test.pattern == Pattern::PingPong,
-        }
-    }
-
-    /// Whether the test's messages come to this side.
-    pub fn receives(self) -> bool {
-        self.target || self.ping_pong
     }
 }
 
@@ -120,9 +97,8 @@ impl Spin {
 /// `len` bytes whose pages exist, or an error where the allocator would abort.
 pub fn buffer(len: usize) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    bytes
-        .try_reserve_exact(len)
-        .map_err(|_| ucs::error!(Exhausted, "cannot allocate {len} bytes; lower -s or -O"))?;
+    let full = |_| ucs::error!(Exhausted, "cannot allocate {len} bytes; lower -s or -O");
+    bytes.try_reserve_exact(len).map_err(full)?;
     bytes.resize(len, 1);
     Ok(bytes)
 }

@@ -1,44 +1,36 @@
 //! Put, get and atomics through `ucp`, on memory that the peer's library allocated.
 
-use super::buffer::{Buffer, Sources, touched};
-use super::side::{Side, Threading};
-use crate::input::catalog::Operation;
-use crate::input::spec::Spec;
-use crate::measure::meter::Meter;
-use crate::measure::one_sided::Access;
-use crate::measure::slots::{Bytes, Slots};
-use crate::measure::{Carrier, Peer};
+use super::buffer::{Buffer, Sources};
+use super::side::Side;
+use crate::input::{Operation, Spec};
+use crate::measure::{Access, Bytes, Carrier, Meter, Peer, Round};
 use std::collections::VecDeque;
-use std::ops::Range;
-use ucp::{AtomicOp, Region, RemoteRegion, Result, Word};
+use ucp::{AtomicOp, Mode, Region, RemoteRegion, Result, Word};
 
 /// An add has no completion to wait for, so a flush after this many bounds the pending queue.
 const ADDS_PER_FLUSH: u64 = 1 << 14;
 
-pub struct Remote<M: Threading> {
+pub struct Remote<M: Mode> {
     remote: RemoteRegion<M>,
     side: Side<M>,
     local: Buffer,
     exposed: Region,
-    slots: Slots,
+    size: usize,
 }
 
-impl<M: Threading> Remote<M> {
+impl<M: Mode> Remote<M> {
     pub fn new(side: Side<M>, spec: &Spec, peer: Peer<'_>) -> Result<Self> {
-        let (context, slots) = (side.worker.context(), Slots::new(spec));
-        let exposed = touched(context, slots.span().max(8))?;
-        let local = match spec.test.operation {
-            Operation::Get if spec.window > 1 || spec.lists[1] => {
-                Buffer::incoming(context, spec, spec.lists != [false; 2])?
-            }
-            _ => Buffer::outgoing(context, spec)?,
-        };
+        let (context, len) = (side.worker.context(), spec.span().max(8));
+        let exposed = context.allocate(len)?.touched(len)?;
+        let incoming = spec.test.operation == Operation::Get && (spec.window > 1 || spec.lists[1]);
+        let listed = spec.lists[0] || incoming && spec.lists[1];
+        let local = Buffer::new(context, spec, listed, incoming || spec.registered)?;
         Ok(Self {
             remote: side.endpoint.unpack(&peer.exchange(exposed.key())?)?,
             side,
             local,
             exposed,
-            slots,
+            size: spec.size,
         })
     }
 
@@ -51,34 +43,25 @@ impl<M: Threading> Remote<M> {
         }
     }
 
-    fn fetch_words<W: Word>(
-        &self,
-        operation: Operation,
-        round: &Range<u64>,
-        meter: &mut Meter<'_>,
-        word: impl Fn(u64) -> W,
-    ) -> Result<()> {
-        let (remote, window) = (&self.remote, self.side.window);
+    fn fetch_words<W: Word>(&self, meter: &mut Meter<'_>, word: impl Fn(u64) -> W) -> Result<()> {
+        let (remote, window, operation) = (&self.remote, self.side.window, self.side.operation);
         self.side.worker.scope(|scope| {
             let mut tickets = VecDeque::with_capacity(window);
-            meter.run(round.clone(), |old| {
+            meter.run(|number| {
+                let (old, new) = (word(number), word(number + 1));
                 tickets.push_back(match operation {
-                    Operation::Swap => scope.fetch(remote, 0, AtomicOp::Swap, word(old + 1)),
-                    Operation::CompareSwap => {
-                        scope.compare_swap(remote, 0, word(old), word(old + 1))
-                    }
+                    Operation::Swap => scope.fetch(remote, 0, AtomicOp::Swap, new),
+                    Operation::CompareSwap => scope.compare_swap(remote, 0, old, new),
                     _ => scope.fetch(remote, 0, AtomicOp::Add, word(1)),
                 }?);
-                let oldest = (tickets.len() == window)
-                    .then(|| tickets.pop_front())
-                    .flatten();
-                oldest.map_or(Ok(()), |ticket| ticket.wait().map(drop))
+                let oldest = (tickets.len() == window).then(|| tickets.pop_front());
+                oldest.flatten().map_or(Ok(()), |it| it.wait().map(drop))
             })
         })
     }
 }
 
-impl<M: Threading> Access for Remote<M> {
+impl<M: Mode> Access for Remote<M> {
     fn carrier(&mut self) -> &mut impl Carrier {
         &mut self.side
     }
@@ -92,87 +75,81 @@ impl<M: Threading> Access for Remote<M> {
     }
 
     #[inline(always)]
-    fn put(&mut self, round: &Range<u64>, number: u64) -> Result<()> {
-        let index = self.slots.index(round, number);
+    fn put(&mut self, round: &Round, number: u64) -> Result<()> {
+        let index = round.index(number);
         let sources = self.local.sources(index..index + 1);
-        self.remote
-            .put(self.slots.offset(round, number), sources.get(0))
+        self.remote.put(round.offset(number), sources.get(0))
     }
 
-    fn put_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
-        let (side, remote, slots) = (&self.side, &self.remote, self.slots);
-        let sources = &self.local.sources(0..slots.count);
+    fn put_all(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
+        let (side, remote) = (&self.side, &self.remote);
+        let sources = &self.local.sources(round.places());
         side.worker.scope(|scope| match *sources {
             // The usual case gets a loop with nothing in it but the put.
-            Sources::Plain(bytes, size) if !slots.verifies() => {
+            Sources::Plain(bytes, size) if !round.verifies() => {
                 let message = &bytes[..size];
                 side.burst(
                     scope,
-                    round,
                     meter,
                     #[inline(always)]
                     move |_| scope.put(remote, 0, message),
                 )
             }
-            _ => side.burst(scope, round, meter, |number| {
-                scope.put(
-                    remote,
-                    slots.offset(round, number),
-                    sources.get(slots.index(round, number)),
-                )
+            _ => side.burst(scope, meter, |number| {
+                let message = sources.get(round.index(number));
+                scope.put(remote, round.offset(number), message)
             }),
         })
     }
 
-    fn get_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
-        let (side, remote, slots) = (&self.side, &self.remote, self.slots);
+    fn get_all(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
+        let (side, remote) = (&self.side, &self.remote);
         match &mut self.local {
             // As for puts.
-            Buffer::Plain { bytes, start, size } if !slots.verifies() => {
+            Buffer::Plain(bytes, start, size) if !round.verifies() => {
                 let message = &mut bytes[*start..][..*size];
                 meter.run(
-                    round.clone(),
                     #[inline(always)]
                     move |_| remote.get(0, &mut *message),
                 )
             }
+            Buffer::Registered(registered) if !round.verifies() => side.worker.scope(|scope| {
+                let place = &registered.parts[0];
+                side.burst(scope, meter, move |_| scope.get(remote, 0, place))
+            }),
             Buffer::Registered(registered) => side.worker.scope(|scope| {
-                side.burst(scope, round, meter, |number| {
-                    scope.get(
-                        remote,
-                        slots.offset(round, number),
-                        &registered.parts[slots.index(round, number)],
-                    )
+                side.burst(scope, meter, |number| {
+                    let place = &registered.parts[round.index(number)];
+                    scope.get(remote, round.offset(number), place)
                 })
             }),
-            local => meter.run(round.clone(), |number| {
-                let at = slots.offset(round, number);
-                local.fill(slots.index(round, number), 0, |into| remote.get(at, into))
+            local => meter.run(|number| {
+                let at = round.offset(number);
+                local.fill(round.index(number), 0, |into| remote.get(at, into))
             }),
         }
     }
 
     #[inline(always)]
     fn add(&mut self) -> Result<()> {
-        match self.slots.size {
+        match self.size {
             4 => self.remote.apply(0, AtomicOp::Add, 1u32),
             _ => self.remote.apply(0, AtomicOp::Add, 1u64),
         }
     }
 
-    fn add_all(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
+    fn add_all(&mut self, meter: &mut Meter<'_>) -> Result<()> {
         let mut room = self.side.window;
-        meter.run(round.clone(), |number| {
+        meter.run(|number| {
             self.add()?;
             room -= 1;
             if room == 0 {
                 room = self.side.window;
                 self.side.progress()?;
             }
-            if (number + 1) % ADDS_PER_FLUSH == 0 {
-                self.flush()
-            } else {
-                Ok(())
+            match (number + 1) % ADDS_PER_FLUSH {
+                0 => self.flush(),
+                _ => Ok(()),
             }
         })
     }
@@ -180,23 +157,16 @@ impl<M: Threading> Access for Remote<M> {
     #[inline(always)]
     fn fetch(&mut self, operation: Operation, old: u64) -> Result<u64> {
         let words = [1, old, old + 1];
-        match self.slots.size {
-            4 => self
-                .fetch_word(operation, words.map(|word| word as u32))
-                .map(u64::from),
+        match self.size {
+            4 => Ok(self.fetch_word(operation, words.map(|it| it as u32))? as u64),
             _ => self.fetch_word(operation, words),
         }
     }
 
-    fn fetch_window(
-        &mut self,
-        operation: Operation,
-        round: &Range<u64>,
-        meter: &mut Meter<'_>,
-    ) -> Result<()> {
-        match self.slots.size {
-            4 => self.fetch_words(operation, round, meter, |word| word as u32),
-            _ => self.fetch_words(operation, round, meter, |word| word),
+    fn fetch_window(&mut self, _: Operation, meter: &mut Meter<'_>) -> Result<()> {
+        match self.size {
+            4 => self.fetch_words(meter, |word| word as u32),
+            _ => self.fetch_words(meter, |word| word),
         }
     }
 

@@ -2,9 +2,8 @@
 //!
 //! Offsets count the bytes of the messages, whatever gaps a list leaves between them.
 
-use crate::input::spec::Spec;
-use crate::measure::buffer;
-use crate::measure::slots::{Bytes, Slots};
+use crate::input::Spec;
+use crate::measure::{Bytes, buffer};
 use smallvec::SmallVec;
 use std::io::{IoSlice, IoSliceMut};
 use std::ops::Range;
@@ -12,39 +11,26 @@ use ucp::{Context, Destination, Region, RegionPart, Result, Source};
 use ucs::memory::page_size;
 
 pub enum Buffer {
-    /// The messages start at `start`, on a page like those of a region, so that copies compare.
-    Plain {
-        bytes: Vec<u8>,
-        start: usize,
-        size: usize,
-    },
+    /// The bytes, where the messages start in them, and the size of one. They start on a page like
+    /// those of a region, so that copies compare.
+    Plain(Vec<u8>, usize, usize),
     Registered(Registered),
     Listed(Listed),
 }
 
 /// A region, and each message's part of it.
-#[derive(Clone)]
 pub struct Registered {
     pub region: Region,
     pub parts: Vec<RegionPart>,
 }
 
 impl Registered {
-    pub fn new(context: &Context, slots: Slots) -> Result<Self> {
-        let region = touched(context, slots.span())?;
-        let part = |index| region.part(index * slots.size..(index + 1) * slots.size);
-        let parts = (0..slots.count).map(part).collect::<Result<_>>()?;
+    pub fn new(context: &Context, spec: &Spec) -> Result<Self> {
+        let region = context.allocate(spec.span())?.touched(spec.span())?;
+        let part = |index| region.part(index * spec.size..(index + 1) * spec.size);
+        let parts = (0..spec.places()).map(part).collect::<Result<_>>()?;
         Ok(Self { region, parts })
     }
-}
-
-/// A zeroed region whose pages exist, so that no test pays for the first use of one.
-pub fn touched(context: &Context, len: usize) -> Result<Region> {
-    let region = context.allocate(len)?;
-    (0..len)
-        .step_by(page_size())
-        .try_for_each(|at| region.write(at, &[0]))?;
-    Ok(region)
 }
 
 /// The pieces of all messages, in order.
@@ -56,23 +42,18 @@ pub struct Listed {
 }
 
 impl Listed {
-    fn new(spec: &Spec, slots: Slots) -> Result<Self> {
-        let mut next = 0;
-        let lengths = spec
-            .pieces
-            .iter()
-            .cycle()
-            .take(slots.count * spec.pieces.len());
-        let place = |&len: &usize| {
+    fn new(spec: &Spec) -> Result<Self> {
+        let (mut next, lengths) = (0, spec.pieces.repeat(spec.places()));
+        let place = |len: usize| {
             let start = next;
             next += len.max(spec.piece_distance);
             start..start + len
         };
         Ok(Self {
-            pieces: lengths.map(place).collect(),
+            pieces: lengths.into_iter().map(place).collect(),
             bytes: buffer(next)?,
             per_message: spec.pieces.len(),
-            size: slots.size,
+            size: spec.size,
         })
     }
 
@@ -124,63 +105,34 @@ impl Sources<'_> {
 }
 
 impl Buffer {
-    /// For the sending side.
-    pub fn outgoing(context: &Context, spec: &Spec) -> Result<Self> {
-        let slots = Slots::new(spec);
-        if spec.lists[0] {
-            return Listed::new(spec, slots).map(Self::Listed);
+    /// A list if `listed`, or else a region if `registered`. A receiving side needs that: a window of
+    /// operations lands in the same bytes, as in `ucx_perftest`, which safe Rust allows only there.
+    pub fn new(context: &Context, spec: &Spec, listed: bool, registered: bool) -> Result<Self> {
+        if listed {
+            return Listed::new(spec).map(Self::Listed);
         }
-        if spec.registered {
-            return Registered::new(context, slots).map(Self::Registered);
+        if registered {
+            return Registered::new(context, spec).map(Self::Registered);
         }
-        let bytes = buffer(slots.span() + page_size())?;
+        let bytes = buffer(spec.span() + page_size())?;
         let start = bytes.as_ptr().align_offset(page_size());
-        Ok(Self::Plain {
-            bytes,
-            start,
-            size: slots.size,
-        })
-    }
-
-    /// For the receiving side. A window of operations lands in the same bytes, as in
-    /// `ucx_perftest`, which safe Rust allows only in a region.
-    pub fn incoming(context: &Context, spec: &Spec, listed: bool) -> Result<Self> {
-        match listed {
-            true => Listed::new(spec, Slots::new(spec)).map(Self::Listed),
-            false => Registered::new(context, Slots::new(spec)).map(Self::Registered),
-        }
+        Ok(Self::Plain(bytes, start, spec.size))
     }
 
     /// The messages at `places`, counted from the first of them.
     #[inline(always)]
     pub fn sources(&self, places: Range<usize>) -> Sources<'_> {
         match self {
-            Self::Plain { bytes, start, size } => {
+            Self::Plain(bytes, start, size) => {
                 Sources::Plain(&bytes[start + places.start * size..], *size)
             }
             Self::Registered(registered) => Sources::Registered(&registered.parts[places]),
-            Self::Listed(Listed {
-                bytes,
-                pieces,
-                per_message,
-                ..
-            }) => {
-                let pieces = pieces[places.start * per_message..places.end * per_message].iter();
-                Sources::Listed(
-                    pieces
-                        .map(|piece| IoSlice::new(&bytes[piece.clone()]))
-                        .collect(),
-                    *per_message,
-                )
+            Self::Listed(list) => {
+                let count = list.per_message;
+                let pieces = list.pieces[places.start * count..places.end * count].iter();
+                let slices = pieces.map(|piece| IoSlice::new(&list.bytes[piece.clone()]));
+                Sources::Listed(slices.collect(), count)
             }
-        }
-    }
-
-    /// The places that several operations may write at once, if it has any.
-    pub fn parts(&self) -> Option<&[RegionPart]> {
-        match self {
-            Self::Registered(registered) => Some(&registered.parts),
-            _ => None,
         }
     }
 
@@ -193,7 +145,7 @@ impl Buffer {
         receive: impl FnOnce(Destination<'_>) -> Result<T>,
     ) -> Result<T> {
         match self {
-            Self::Plain { bytes, start, size } => {
+            Self::Plain(bytes, start, size) => {
                 receive((&mut bytes[*start + index * *size..][skip..*size]).into())
             }
             Self::Registered(registered) if skip == 0 => receive((&registered.parts[index]).into()),
@@ -209,10 +161,9 @@ impl Buffer {
 impl Bytes for Buffer {
     #[inline]
     fn store(&mut self, at: usize, data: &[u8]) -> Result<()> {
+        let len = data.len();
         match self {
-            Self::Plain { bytes, start, .. } => {
-                bytes[*start + at..][..data.len()].copy_from_slice(data)
-            }
+            Self::Plain(bytes, start, _) => bytes[*start + at..][..len].copy_from_slice(data),
             Self::Registered(registered) => registered.region.write(at, data)?,
             Self::Listed(listed) => listed.write(at, data),
         }
@@ -222,13 +173,11 @@ impl Bytes for Buffer {
     fn load(&self, at: usize, data: &mut [u8]) -> Result<()> {
         let len = data.len();
         match self {
-            Self::Plain { bytes, start, .. } => data.copy_from_slice(&bytes[start + at..][..len]),
+            Self::Plain(bytes, start, _) => data.copy_from_slice(&bytes[start + at..][..len]),
             Self::Registered(registered) => registered.region.read(at, data)?,
             Self::Listed(Listed { bytes, pieces, .. }) => {
                 let all = pieces.iter().flat_map(|piece| &bytes[piece.clone()]);
-                data.iter_mut()
-                    .zip(all.skip(at))
-                    .for_each(|(to, from)| *to = *from);
+                std::iter::zip(data, all.skip(at)).for_each(|(to, from)| *to = *from);
             }
         }
         Ok(())

@@ -2,14 +2,10 @@
 //! each way of receiving.
 
 use super::buffer::Buffer;
-use super::side::{Side, Threading};
-use crate::input::catalog::Operation;
-use crate::input::spec::Spec;
-use crate::measure::meter::Meter;
-use crate::measure::slots::{Bytes, Slots};
-use crate::measure::{Bench, Carrier, Role};
-use std::ops::Range;
-use ucp::{Am, Result, Scope, Source};
+use super::side::Side;
+use crate::input::{Operation, Spec};
+use crate::measure::{Bench, Bytes, Carrier, Meter, Round, mismatch};
+use ucp::{Am, Mode, Result, Scope, Source};
 
 /// The tag of the measured messages.
 pub const DATA: u64 = 1;
@@ -18,151 +14,130 @@ const RECEIPT: u64 = 2;
 /// The id of the active messages' handler.
 pub const HANDLER: u16 = 1;
 
-/// The header of every active message.
-pub fn header(spec: &Spec) -> Vec<u8> {
-    (0..spec.header).map(|at| (at % 251) as u8 + 1).collect()
+/// Fails unless a message has the length that was sent.
+#[inline(always)]
+pub fn check_length(found: usize, wanted: usize) -> Result<()> {
+    match found == wanted {
+        true => Ok(()),
+        false => Err(wrong_length(found, wanted)),
+    }
 }
 
-/// The error for a message of the wrong length.
 #[cold]
-pub fn wrong_length(found: usize, wanted: usize) -> ucp::Error {
-    ucs::error!(
-        Malformed,
-        "verification failed: a message has {found} bytes, not {wanted}"
-    )
+fn wrong_length(found: usize, wanted: usize) -> ucp::Error {
+    mismatch(format!("a message has {found} bytes, not {wanted}"))
 }
 
 /// One way of receiving.
-pub trait Inbox<M: Threading> {
+pub trait Inbox<M: Mode> {
     /// Gets ready for a round.
     fn prepare(&mut self) {}
 
     /// Waits for message `number` of `round`.
-    fn receive(&mut self, side: &Side<M>, round: &Range<u64>, number: u64) -> Result<()>;
+    fn receive(&mut self, side: &Side<M>, round: &Round, number: u64) -> Result<()>;
 
     /// Waits for all messages of `round`.
-    fn receive_all(&mut self, side: &Side<M>, round: &Range<u64>) -> Result<()>;
+    fn receive_all(&mut self, side: &Side<M>, round: &Round) -> Result<()>;
 
     /// The messages received, one after the other.
     fn contents(&self) -> &impl Bytes;
 }
 
-pub struct TwoSided<M: Threading, I> {
+pub struct TwoSided<M: Mode, I> {
     inbox: I,
     side: Side<M>,
     outgoing: Buffer,
-    header: Vec<u8>,
-    operation: Operation,
-    role: Role,
-    slots: Slots,
 }
 
-/// Begins to send one message.
-#[inline(always)]
-fn begin<'s, M: Threading>(
-    scope: &Scope<'s, '_, M>,
-    side: &Side<M>,
-    operation: Operation,
-    header: &[u8],
-    data: Source<'s>,
-) -> Result<()> {
-    match operation {
-        Operation::Tag => scope.send(&side.endpoint, DATA, data),
-        Operation::TagSync => scope.send_sync(&side.endpoint, DATA, data),
-        Operation::Stream => scope.stream_send(&side.endpoint, data),
-        _ => scope.send_am(&side.endpoint, Am::new(HANDLER).header(header), data),
-    }
-}
-
-impl<M: Threading, I: Inbox<M>> TwoSided<M, I> {
-    pub fn new(side: Side<M>, inbox: I, spec: &Spec, role: Role) -> Result<Self> {
-        Ok(Self {
+impl<M: Mode, I: Inbox<M> + 'static> TwoSided<M, I> {
+    pub fn boxed(inbox: I, side: Side<M>, spec: &Spec) -> Result<Box<dyn Bench>> {
+        let outgoing = Buffer::new(side.worker.context(), spec, spec.lists[0], spec.registered)?;
+        Ok(Box::new(Self {
             inbox,
-            outgoing: Buffer::outgoing(side.worker.context(), spec)?,
             side,
-            header: header(spec),
-            operation: spec.test.operation,
-            role,
-            slots: Slots::new(spec),
-        })
+            outgoing,
+        }))
     }
 }
 
-/// Sends one message, and waits until its buffer is free.
-#[inline(always)]
-fn send<M: Threading>(
-    side: &Side<M>,
-    operation: Operation,
-    header: &[u8],
-    data: Source<'_>,
-) -> Result<()> {
-    match operation {
-        Operation::Tag => side.endpoint.send(DATA, data),
-        Operation::TagSync => side.endpoint.send_sync(DATA, data),
-        Operation::Stream => side.endpoint.stream_send(data),
-        _ => side.endpoint.send_am(Am::new(HANDLER).header(header), data),
+impl<M: Mode> Side<M> {
+    /// Begins to send one message.
+    #[inline(always)]
+    fn begin<'s>(&self, scope: &Scope<'s, '_, M>, data: Source<'s>) -> Result<()> {
+        match self.operation {
+            Operation::Tag => scope.send(&self.endpoint, DATA, data),
+            Operation::TagSync => scope.send_sync(&self.endpoint, DATA, data),
+            Operation::Stream => scope.stream_send(&self.endpoint, data),
+            _ => scope.send_am(&self.endpoint, Am::new(HANDLER).header(&self.header), data),
+        }
+    }
+
+    /// Sends one message, and waits until its buffer is free.
+    #[inline(always)]
+    fn send(&self, data: Source<'_>) -> Result<()> {
+        let endpoint = &self.endpoint;
+        match self.operation {
+            Operation::Tag => endpoint.send(DATA, data),
+            Operation::TagSync => endpoint.send_sync(DATA, data),
+            Operation::Stream => endpoint.stream_send(data),
+            _ => endpoint.send_am(Am::new(HANDLER).header(&self.header), data),
+        }
     }
 }
 
-impl<M: Threading, I: Inbox<M>> Bench for TwoSided<M, I> {
+impl<M: Mode, I: Inbox<M>> Bench for TwoSided<M, I> {
     fn carrier(&mut self) -> &mut dyn Carrier {
         &mut self.side
     }
 
-    fn prepare(&mut self, round: &Range<u64>) -> Result<()> {
+    fn prepare(&mut self, round: &Round) -> Result<()> {
         self.inbox.prepare();
-        self.outgoing.store(0, &self.slots.messages(round))
+        self.outgoing.store(0, &round.messages())
     }
 
-    fn initiate(&mut self, round: &Range<u64>, meter: &mut Meter<'_>) -> Result<()> {
-        let (side, inbox, slots) = (&self.side, &mut self.inbox, self.slots);
-        let (operation, header) = (self.operation, &self.header[..]);
-        let sources = &self.outgoing.sources(0..slots.count);
-        let message = |number| sources.get(slots.index(round, number));
-        if self.role.target {
+    fn initiate(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
+        let (side, inbox) = (&self.side, &mut self.inbox);
+        let sources = &self.outgoing.sources(round.places());
+        let message = |number| sources.get(round.index(number));
+        if round.target {
             // The send may wait for the receive, which only this thread can post.
-            return meter.run(round.clone(), |number| {
+            return meter.run(|number| {
                 side.worker.scope(|scope| {
-                    begin(scope, side, operation, header, message(number))?;
+                    side.begin(scope, message(number))?;
                     inbox.receive(side, round, number)
                 })
             });
         }
-        if self.role.ping_pong {
-            return meter.run(round.clone(), |number| {
-                send(side, operation, header, message(number))?;
+        if round.ping_pong {
+            return meter.run(|number| {
+                side.send(message(number))?;
                 inbox.receive(side, round, number)
             });
         }
         side.worker.scope(|scope| {
             side.burst(
                 scope,
-                round,
                 meter,
                 #[inline(always)]
-                |number| begin(scope, side, operation, header, message(number)),
+                |number| side.begin(scope, message(number)),
             )
         })?;
         side.worker.recv(RECEIPT, &mut []).map(drop)
     }
 
-    fn respond(&mut self, round: &Range<u64>) -> Result<()> {
-        if !self.role.ping_pong {
+    fn respond(&mut self, round: &Round) -> Result<()> {
+        if !round.ping_pong {
             self.inbox.receive_all(&self.side, round)?;
             return self.side.endpoint.send(RECEIPT, &[]);
         }
-        let sources = self.outgoing.sources(0..self.slots.count);
-        round.clone().try_for_each(|number| {
+        let sources = self.outgoing.sources(round.places());
+        (round.start..round.end).try_for_each(|number| {
             self.inbox.receive(&self.side, round, number)?;
-            let message = sources.get(self.slots.index(round, number));
-            send(&self.side, self.operation, &self.header, message)
+            self.side.send(sources.get(round.index(number)))
         })
     }
 
-    fn check(&mut self, round: &Range<u64>) -> Result<()> {
-        match self.role.receives() {
-            true => self.slots.verify(round, self.inbox.contents()),
-            false => Ok(()),
-        }
+    fn check(&mut self, round: &Round) -> Result<()> {
+        round.verify(self.inbox.contents())
     }
 }

@@ -2,7 +2,7 @@
 //! name or meaning while `format_version` stays.
 
 use super::Outcome;
-use crate::input::catalog::Layer;
+use crate::input::Layer;
 use serde_json::{Value, json};
 use ucs::Error;
 
@@ -19,11 +19,11 @@ pub fn document(outcomes: &[Outcome], skipped: &[Error], failure: Option<&Error>
 }
 
 fn result(outcome: &Outcome) -> Value {
-    let (spec, figures, traffic) = (&outcome.job.spec, &outcome.figures, &outcome.traffic);
+    let (spec, figures, traffic) = (&outcome.spec, &outcome.figures, &outcome.traffic);
     let nanoseconds = |seconds: f64| (seconds * 1e12).round() / 1e3;
     json!({
         "test": spec.test.name,
-        "batch": outcome.job.names,
+        "batch": outcome.spec.draft.names,
         "layer": match spec.test.layer {
             Layer::Lane => "uct",
             Layer::Protocol => "ucp",
@@ -34,14 +34,20 @@ fn result(outcome: &Outcome) -> Value {
         "threads": spec.threads,
         "verified": spec.verify,
         "is_latency": spec.measures_latency(),
-        "mean_ns": nanoseconds(figures.overall.seconds),
+        "mean_ns": nanoseconds(figures.seconds),
         "percentile_rank": spec.rank,
         "percentile_ns": nanoseconds(figures.percentile),
         "percentile_samples": figures.samples,
-        "messages_per_second": figures.overall.rate,
-        "bytes_per_second": figures.overall.rate * spec.size as f64,
+        "messages_per_second": figures.rate,
+        "bytes_per_second": figures.rate * spec.size as f64,
         "lane": traffic.lane,
         "protocol": traffic.protocol(spec.size),
-        "counters": traffic.used,
+        "counters": traffic.used.iter().map(|(protocol, count)| json!({
+            "protocol": protocol,
+            "operations": count.operations,
+            "bytes": count.bytes,
+            "fragments": count.fragments,
+            "queued": count.queued,
+        })).collect::<Value>(),
     })
 }

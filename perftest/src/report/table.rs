@@ -1,12 +1,9 @@
 //! The table and the CSV, column for column those of `ucx_perftest`, so that its users' scripts
 //! read them. A sweep, which it lacks, has a row per size that also names lane and protocol.
 
-use super::{MEBIBYTE, Outcome, note, print};
-use crate::input::catalog::{Layer, Operation};
-use crate::input::command::{Command, Format, Mode};
-use crate::input::spec::{Form, Spec};
-use crate::measure::meter::Figures;
-use crate::plan::Job;
+use super::{MEBIBYTE, note, print};
+use crate::input::{Command, Form, Layer, Mode, Operation, Spec};
+use crate::measure::{Figures, Traffic};
 use indicatif::HumanCount;
 use ucs::Result;
 use ucs::settings::format_size;
@@ -24,13 +21,11 @@ fn rule(widths: &[usize]) -> String {
 
 /// The box that describes a test.
 pub fn banner(spec: &Spec) -> String {
-    let list = |listed| if listed { "iov" } else { "contig" };
+    let lists = spec.lists.map(|list| if list { "iov" } else { "contig" });
+    let form = spec.form.map_or("(automatic)", Form::name);
     let (api, layout) = match spec.test.layer {
-        Layer::Lane => (
-            "transport layer",
-            spec.form.map_or("(automatic)", Form::name).into(),
-        ),
-        Layer::Protocol => ("protocol layer", spec.lists.map(list).join(",")),
+        Layer::Lane => ("transport layer", form.into()),
+        Layer::Protocol => ("protocol layer", lists.join(",")),
     };
     let mut facts = vec![
         ("API:", api.into()),
@@ -51,7 +46,6 @@ pub fn banner(spec: &Spec) -> String {
 /// Prints rows as results come.
 pub struct Table<'a> {
     command: &'a Command,
-    csv: bool,
     sweep: bool,
     /// Whether every test measures a latency.
     latency: bool,
@@ -60,91 +54,81 @@ pub struct Table<'a> {
 }
 
 impl<'a> Table<'a> {
-    pub fn new(command: &'a Command, jobs: &[Job]) -> Self {
+    pub fn new(command: &'a Command, specs: &[Spec]) -> Self {
         Self {
             command,
-            csv: command.format == Format::Csv,
             sweep: command.sweep.is_some() || command.is_tour(),
-            latency: jobs.iter().all(|job| job.spec.measures_latency()),
+            latency: specs.iter().all(|spec| spec.measures_latency()),
             header: String::new(),
         }
     }
 
-    pub fn begin(&mut self, job: &Job) -> Result<()> {
-        let spec = &job.spec;
+    pub fn begin(&mut self, spec: &Spec) -> Result<()> {
         let alone = !matches!(self.command.mode, Mode::Client(_));
-        let plain = !self.csv && !self.sweep;
-        if plain && alone && job.names.is_empty() {
+        let plain = !self.command.csv && !self.sweep;
+        if plain && alone && spec.draft.names.is_empty() {
             print(banner(spec))?;
         }
-        let header = match (self.csv, self.sweep) {
+        let header = match (self.command.csv, self.sweep) {
             (true, _) => self.csv_header(spec),
-            (false, true) => sweep_header(job),
+            (false, true) => sweep_header(spec),
             (false, false) => self.table_header(spec),
         };
-        if self.header.is_empty() || (!self.csv && header != self.header) {
-            let gap = if self.sweep && !self.header.is_empty() {
-                "\n"
-            } else {
-                ""
-            };
+        let is_first = self.header.is_empty();
+        if is_first || (!self.command.csv && header != self.header) {
+            let gap = if self.sweep && !is_first { "\n" } else { "" };
             print(format_args!("{gap}{header}"))?;
             self.header = header;
         }
-        if plain && !job.names.is_empty() && !self.command.final_only {
-            let title = job.title();
+        if plain && !spec.draft.names.is_empty() && !self.command.final_only {
+            let title = spec.title();
             let rest = rule(&COLUMNS).split_off((title.chars().count() + 1).min(INNER + 1));
             print(format_args!("+{title}{rest}"))?;
         }
         Ok(())
     }
 
-    pub fn interim(&self, job: &Job, thread: usize, figures: &Figures) -> Result<()> {
+    pub fn interim(&self, spec: &Spec, thread: usize, figures: &Figures) -> Result<()> {
         if self.command.final_only || self.sweep {
             return Ok(());
         }
-        print(self.row(job, &format!("[thread {thread}]"), figures))
+        print(self.row(spec, &format!("[thread {thread}]"), figures))
     }
 
-    pub fn result(&self, outcome: &Outcome) -> Result<()> {
-        let Outcome {
-            job,
-            figures,
-            traffic,
-        } = outcome;
-        let (lane, size) = (&traffic.lane, job.spec.size);
+    pub fn result(&self, spec: &Spec, figures: &Figures, traffic: &Traffic) -> Result<()> {
+        let (lane, size) = (&traffic.lane, spec.size);
         let protocol = traffic.protocol(size);
-        if self.sweep && self.csv {
-            let (title, row) = (quoted(&job.title()), self.cells(job, figures).join(","));
+        if self.sweep && self.command.csv {
+            let (title, row) = (quoted(&spec.title()), self.cells(spec, figures).join(","));
             return print(format_args!("{title},{size},{row},{lane},{protocol}"));
         }
         if self.sweep {
-            let [count, percentile, _, overall, _, bandwidth, _, rate] = self.cells(job, figures);
+            let [count, percentile, _, overall, _, bandwidth, _, rate] = self.cells(spec, figures);
             let size = format_size(size);
             return print(format_args!(
                 "{size:>8} {count:>12} {percentile:>12} {overall:>12} {bandwidth:>12} {rate:>13}  {lane:8} {protocol}"
             ));
         }
         let stage = match self.command.final_only {
-            true => format!("{}{:10}", job.names.join("/"), ""),
+            true => format!("{}{:10}", spec.draft.names.join("/"), ""),
             false => "Final:".into(),
         };
-        print(self.row(job, &stage, figures))?;
+        print(self.row(spec, &stage, figures))?;
         let mut way = format!("lane {lane}");
-        for usage in &traffic.used {
+        for (name, usage) in &traffic.used {
             way += &format!(
-                "; {}: {} operations, {} fragments, {} queued",
-                usage.protocol, usage.operations, usage.fragments, usage.queued
+                "; {name}: {} operations, {} fragments, {} queued",
+                usage.operations, usage.fragments, usage.queued
             );
         }
         if traffic.used.is_empty() {
             way += &format!("; {protocol}");
         }
-        if job.spec.verify {
+        if spec.verify {
             way += "; verified";
         }
         // Scripts take the last line of `-f` for the result, as they do each line of a CSV.
-        if self.csv || self.command.final_only {
+        if self.command.csv || self.command.final_only {
             note(way);
             return Ok(());
         }
@@ -159,15 +143,9 @@ impl<'a> Table<'a> {
         if self.sweep {
             return format!("test,size,{figures},lane,protocol");
         }
-        let files = self
-            .command
-            .batches
-            .iter()
-            .filter_map(|path| path.file_name());
-        files
-            .map(|name| quoted(&name.to_string_lossy()) + ",")
-            .collect::<String>()
-            + &figures
+        let files = self.command.batches.iter().flat_map(|it| it.file_name());
+        let names = files.map(|name| quoted(&name.to_string_lossy()) + ",");
+        names.chain([figures]).collect()
     }
 
     fn table_header(&self, spec: &Spec) -> String {
@@ -175,11 +153,8 @@ impl<'a> Table<'a> {
             true => " latency (usec)",
             false => "overhead (usec)",
         };
-        let first = if self.command.final_only {
-            " Test"
-        } else {
-            "Stage"
-        };
+        let final_only = self.command.final_only;
+        let first = if final_only { " Test" } else { "Stage" };
         let rank = format!("{:4.1}%ile", spec.rank);
         let (blank, groups, columns) = ("", rule(&GROUPS), rule(&COLUMNS));
         format!(
@@ -189,46 +164,41 @@ impl<'a> Table<'a> {
         )
     }
 
-    fn row(&self, job: &Job, stage: &str, figures: &Figures) -> String {
-        let cells = self.cells(job, figures);
-        if self.csv {
-            let names: String = job.names.iter().map(|name| quoted(name) + ",").collect();
-            return format!("{names}{}", cells.join(","));
+    fn row(&self, spec: &Spec, stage: &str, figures: &Figures) -> String {
+        let cells = self.cells(spec, figures);
+        if self.command.csv {
+            let names = spec.draft.names.iter().map(|name| quoted(name));
+            return names.chain(cells).collect::<Vec<_>>().join(",");
         }
-        let padded = cells
-            .iter()
-            .zip(FIGURES)
-            .map(|(cell, width)| format!("{cell:>width$}"));
+        let padded = std::iter::zip(cells, FIGURES).map(|(cell, width)| format!("{cell:>width$}"));
         format!("{stage:10}{}", padded.collect::<Vec<_>>().join(" "))
     }
 
-    fn cells(&self, job: &Job, figures: &Figures) -> [String; 8] {
+    fn cells(&self, spec: &Spec, figures: &Figures) -> [String; 8] {
         let time = |seconds: f64| format!("{:.3}", seconds * 1e6);
-        let bandwidth = |rate: f64| format!("{:.2}", rate * job.spec.size as f64 / MEBIBYTE);
-        let count = |count: f64| match self.command.separators && !self.csv {
+        let bandwidth = |rate: f64| format!("{:.2}", rate * spec.size as f64 / MEBIBYTE);
+        let count = |count: f64| match self.command.separators && !self.command.csv {
             true => HumanCount(count.round_ties_even() as u64).to_string(),
             false => format!("{count:.0}"),
         };
-        let (recent, overall) = (figures.recent, figures.overall);
         [
             count(figures.iterations as f64),
             time(figures.percentile),
-            time(recent.seconds),
-            time(overall.seconds),
-            bandwidth(recent.rate),
-            bandwidth(overall.rate),
-            count(recent.rate),
-            count(overall.rate),
+            time(figures.recent_seconds),
+            time(figures.seconds),
+            bandwidth(figures.recent_rate),
+            bandwidth(figures.rate),
+            count(figures.recent_rate),
+            count(figures.rate),
         ]
     }
 }
 
-fn sweep_header(job: &Job) -> String {
-    let rank = format!("{:.1}%ile us", job.spec.rank);
+fn sweep_header(spec: &Spec) -> String {
+    let (name, title) = (spec.title(), spec.test.title);
+    let rank = format!("{:.1}%ile us", spec.rank);
     format!(
-        "{}: {}\n    size   iterations {rank:>12}   overall us         MB/s         msg/s  lane     protocol",
-        job.title(),
-        job.spec.test.title
+        "{name}: {title}\n    size   iterations {rank:>12}   overall us         MB/s         msg/s  lane     protocol"
     )
 }
 

@@ -129,8 +129,7 @@ impl Job {
         let bounds = [place.start, place.end].map(|bound| (bound as u64).to_le_bytes());
         let offer = [bounds.as_flattened(), &region.key_for(.., Rights::WRITE)?].concat();
         let tag = Topic::Offer(channel.number).by(self.rank());
-        let offered = channel.endpoint.send(tag, &offer);
-        offered.map_err(|cause| blame(rank, cause))?;
+        channel.endpoint.send(tag, &offer).map_err(blame(rank))?;
         channel.incoming.set(Use::Taken);
         Ok(Inflow {
             job: self,
@@ -153,7 +152,7 @@ impl Job {
             let offer = self.worker().try_claim(tag).map(Ok);
             offer.or_else(|| channel.endpoint.check().err().map(Err))
         })?;
-        let offer = offer.map_err(|cause| blame(rank, cause))?;
+        let offer = offer.map_err(blame(rank))?;
         let (target, room) = peers::take(rank, offer)
             .and_then(|offer| accept(&channel, &offer))
             .inspect_err(|_| channel.spoil(self, &channel.outgoing, Topic::End(channel.number)))?;
@@ -165,7 +164,7 @@ impl Job {
             room,
             chunks: 0,
             in_flight: VecDeque::new(),
-            failure: None,
+            state: Ok(()),
         })
     }
 }
@@ -202,6 +201,8 @@ pub struct Chunk {
 /// Dropping it while more chunks could come abandons the flow: those may still be written, and the
 /// channel takes no further flow in this direction.
 #[must_use = "dropping it abandons the flow"]
+#[derive(derive_more::Debug)]
+#[debug("Inflow(from rank {} on channel {})", channel.rank, channel.number)]
 pub struct Inflow<'a> {
     job: &'a Job,
     channel: Rc<Channel>,
@@ -224,7 +225,9 @@ impl Inflow<'_> {
         while !self.ended && self.arrived.is_none() {
             let notified = self.channel.endpoint.try_notification();
             if let Ok(Some(notification)) = notified {
-                self.arrived = Some(Ok(Some(notification.value as usize)));
+                let (len, room) = (notification.value as usize, self.room.len());
+                let overrun = || error!(Malformed, "rank {rank} sent beyond the flow's buffer");
+                self.arrived = Some((len <= room).then_some(Some(len)).ok_or_else(overrun));
             } else if let Some(end) = worker.try_claim(end) {
                 // The end travels behind the chunks, and says by its length alone how the flow went.
                 match (end.info().len, self.channel.ends_due.get()) {
@@ -232,8 +235,8 @@ impl Inflow<'_> {
                     (_, 0) => self.arrived = Some(Ok(None)),
                     (_, due) => self.channel.ends_due.set(due - 1),
                 }
-            } else if let Err(cause) = notified {
-                self.arrived = Some(Err(blame(rank, cause)));
+            } else if let Err(cause) = notified.map_err(blame(rank)) {
+                self.arrived = Some(Err(cause));
             } else {
                 return false;
             }
@@ -250,21 +253,14 @@ impl Inflow<'_> {
             let ready = self.is_ready().then_some(Ok(()));
             ready.or_else(|| peers.left(rank).cloned().map(Err))
         })?;
-        let len = match self.arrived.take() {
-            Some(Ok(Some(len))) if len <= self.room.len() => len,
-            Some(Ok(None)) | None => {
-                if !std::mem::replace(&mut self.ended, true) {
-                    self.channel.incoming.set(Use::Free);
-                }
-                return Ok(None);
+        // A failure stays, for every later call.
+        let Some(len) = self.arrived.clone().transpose()?.flatten() else {
+            if !std::mem::replace(&mut self.ended, true) {
+                self.channel.incoming.set(Use::Free);
             }
-            Some(failed) => {
-                let overrun = || error!(Malformed, "rank {rank} sent beyond the flow's buffer");
-                let cause = failed.err().unwrap_or_else(overrun);
-                self.arrived = Some(Err(cause.clone()));
-                return Err(cause);
-            }
+            return Ok(None);
         };
+        self.arrived = None;
         let (number, place) = (self.chunks, self.room.start..self.room.start + len);
         (self.chunks, self.room.start) = (number + 1, place.end);
         Ok(Some(Chunk { number, place }))
@@ -295,6 +291,8 @@ impl Drop for Inflow<'_> {
 /// The sending side of a flow. Dropping it unfinished abandons the flow: its receiver fails, and
 /// the channel takes no further flow in this direction.
 #[must_use = "dropping it abandons the flow"]
+#[derive(derive_more::Debug)]
+#[debug("Outflow(to rank {} on channel {})", channel.rank, channel.number)]
 pub struct Outflow<'a> {
     job: &'a Job,
     channel: Rc<Channel>,
@@ -303,7 +301,7 @@ pub struct Outflow<'a> {
     chunks: u64,
     in_flight: VecDeque<Request<(), RegionPart>>,
     /// A chunk that was lost leaves a gap, so the flow cannot go on.
-    failure: Option<crate::Error>,
+    state: Result<()>,
 }
 
 impl Outflow<'_> {
@@ -313,21 +311,20 @@ impl Outflow<'_> {
     }
 
     fn check(&self, len: usize, chunk: usize) -> Result<()> {
+        let (rank, room) = (self.channel.rank, self.room());
         if !(1..=u32::MAX as usize).contains(&chunk) {
             return Err(error!(
                 InvalidInput,
                 "a chunk has from 1 to 2^32 - 1 bytes, not {chunk}"
             ));
         }
-        if len > self.room() {
+        if len > room {
             return Err(error!(
                 OutOfBounds,
-                "rank {} has room for {} more bytes of this flow, not {len}",
-                self.channel.rank,
-                self.room()
+                "rank {rank} has room for {room} more bytes of this flow, not {len}"
             ));
         }
-        self.failure.clone().map_or(Ok(()), Err)
+        self.state.clone()
     }
 
     /// Where the next chunk goes.
@@ -338,10 +335,10 @@ impl Outflow<'_> {
     }
 
     fn note(&mut self, result: Result<()>) -> Result<()> {
-        if let Err(cause) = result {
-            self.failure.get_or_insert(blame(self.channel.rank, cause));
+        if self.state.is_ok() {
+            self.state = result.map_err(blame(self.channel.rank));
         }
-        self.failure.clone().map_or(Ok(()), Err)
+        self.state.clone()
     }
 
     /// Sends `data` as the next chunk, and returns its number. On return the buffer is free.
@@ -362,28 +359,24 @@ impl Outflow<'_> {
             let (data, offset) = (region.part(start..start + len)?, self.advance(len));
             let put = self.target.start_put_notify(offset, data, len as u32);
             self.in_flight.push_back(put);
-            while self.in_flight.front_mut().is_some_and(Request::is_done) {
-                self.end_oldest()?;
+            while self.in_flight.front_mut().is_some_and(Request::is_done)
+                && let Some(oldest) = self.in_flight.pop_front()
+            {
+                self.note(oldest.wait().0)?;
             }
         }
         Ok(())
     }
 
-    fn end_oldest(&mut self) -> Result<()> {
-        let oldest = self.in_flight.pop_front();
-        self.note(oldest.map_or(Ok(()), |put| put.wait().0))
-    }
-
     /// Waits until every chunk is in the receiver's region, and tells it that the flow has ended.
     pub fn finish(mut self) -> Result<()> {
-        while !self.in_flight.is_empty() {
-            self.end_oldest()?;
+        while let Some(put) = self.in_flight.pop_front() {
+            self.note(put.wait().0)?;
         }
-        let channel = self.channel.clone();
-        self.note(channel.endpoint.flush())?;
-        let tag = Topic::End(channel.number).by(self.job.rank());
-        self.note(channel.endpoint.send(tag, &[1]))?;
-        channel.outgoing.set(Use::Free);
+        self.note(self.channel.endpoint.flush())?;
+        let tag = Topic::End(self.channel.number).by(self.job.rank());
+        self.note(self.channel.endpoint.send(tag, &[1]))?;
+        self.channel.outgoing.set(Use::Free);
         Ok(())
     }
 }
@@ -394,19 +387,5 @@ impl Drop for Outflow<'_> {
         if channel.outgoing.get() == Use::Taken {
             channel.spoil(self.job, &channel.outgoing, Topic::End(channel.number));
         }
-    }
-}
-
-impl std::fmt::Debug for Inflow<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Channel { rank, number, .. } = *self.channel;
-        write!(f, "Inflow(from rank {rank} on channel {number})")
-    }
-}
-
-impl std::fmt::Debug for Outflow<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Channel { rank, number, .. } = *self.channel;
-        write!(f, "Outflow(to rank {rank} on channel {number})")
     }
 }

@@ -50,19 +50,14 @@ impl Secret {
 
 #[derive(Debug)]
 pub(super) enum Frame {
-    Banner {
-        port: u16,
-        nonce: Token,
-    },
-    Hello {
-        nonce: Token,
-        proof: Token,
-    },
-    Accept {
-        proof: Token,
-    },
+    /// The job's port, and rank 0's nonce.
+    Banner(u16, Token),
+    /// The other side's nonce, and its proof.
+    Hello(Token, Token),
+    /// Rank 0's proof.
+    Accept(Token),
     /// The rank and the size that it claims, and its address.
-    Join((u32, u32), Address),
+    Join(u32, u32, Address),
     GiveUp,
     Member(Address),
     Refuse(Error),
@@ -71,10 +66,10 @@ pub(super) enum Frame {
 impl Frame {
     pub fn encode(&self) -> Result<Vec<u8>> {
         let payload = match self {
-            Self::Banner { port, nonce } => [&[0][..], &port.to_le_bytes(), nonce].concat(),
-            Self::Hello { nonce, proof } => [&[1][..], nonce, proof].concat(),
-            Self::Accept { proof } => [&[2][..], proof].concat(),
-            Self::Join((rank, size), address) => {
+            Self::Banner(port, nonce) => [&[0][..], &port.to_le_bytes(), nonce].concat(),
+            Self::Hello(nonce, proof) => [&[1][..], nonce, proof].concat(),
+            Self::Accept(proof) => [&[2][..], proof].concat(),
+            Self::Join(rank, size, address) => {
                 let place = [rank.to_le_bytes(), size.to_le_bytes()];
                 [&[3], place.as_flattened(), address.as_bytes()].concat()
             }
@@ -90,21 +85,10 @@ impl Frame {
 
     fn parse(mut from: Reader<'_>) -> Result<Self> {
         Ok(match from.u8()? {
-            0 => Self::Banner {
-                port: from.u16()?,
-                nonce: from.array()?,
-            },
-            1 => Self::Hello {
-                nonce: from.array()?,
-                proof: from.array()?,
-            },
-            2 => Self::Accept {
-                proof: from.array()?,
-            },
-            3 => {
-                let place = (from.u32()?, from.u32()?);
-                Self::Join(place, Address::from_bytes(from.rest())?)
-            }
+            0 => Self::Banner(from.u16()?, from.array()?),
+            1 => Self::Hello(from.array()?, from.array()?),
+            2 => Self::Accept(from.array()?),
+            3 => Self::Join(from.u32()?, from.u32()?, Address::from_bytes(from.rest())?),
             4 => Self::GiveUp,
             5 => Self::Member(Address::from_bytes(from.rest())?),
             6 => {
@@ -119,7 +103,7 @@ impl Frame {
 /// One end of a connection between rank 0 and another rank.
 pub(super) struct Connection {
     pub stream: TcpStream,
-    inbox: Inbox,
+    pub inbox: Inbox,
 }
 
 impl Connection {
@@ -133,16 +117,11 @@ impl Connection {
         sent.map_err(|cause| Error::os("send a start-up frame", cause))
     }
 
-    /// Reads once, from a connection that is readable.
-    pub fn fill(&mut self) -> Result<()> {
-        self.inbox.fill(&self.stream)
-    }
-
-    /// The next frame, unless the deadline comes first. One that has passed waits for nothing.
+    /// The next frame, unless the deadline comes first.
     pub fn next(&mut self, deadline: Instant) -> Result<Option<Frame>> {
         loop {
             match self.inbox.take()? {
-                None if readable_by(&self.stream, deadline) => self.fill()?,
+                None if readable_by(&self.stream, deadline) => self.inbox.fill(&self.stream)?,
                 frame => return Ok(frame),
             }
         }
@@ -151,10 +130,11 @@ impl Connection {
 
 /// What has come over one connection and is not yet a whole frame.
 #[derive(Default)]
-struct Inbox(Vec<u8>);
+pub(super) struct Inbox(Vec<u8>);
 
 impl Inbox {
-    fn fill(&mut self, mut from: impl Read) -> Result<()> {
+    /// Reads once, from a connection that is readable.
+    pub fn fill(&mut self, mut from: impl Read) -> Result<()> {
         let mut piece = [0; 4096];
         match from.read(&mut piece) {
             Ok(0) => return Err(error!(PeerFailed, "the connection was closed")),
@@ -168,7 +148,7 @@ impl Inbox {
     }
 
     /// The next frame, if all of it has come.
-    fn take(&mut self) -> Result<Option<Frame>> {
+    pub fn take(&mut self) -> Result<Option<Frame>> {
         let Some(head) = self.0.first_chunk::<HEAD_LEN>() else {
             return Ok(None);
         };
@@ -218,10 +198,8 @@ mod tests {
             assert!(inbox.take().unwrap().is_none());
             inbox.fill(byte).unwrap();
         }
-        assert_eq!(
-            format!("{:?}", inbox.take()),
-            "Ok(Some(Refuse(TimedOut: late)))"
-        );
+        let taken = format!("{:?}", inbox.take());
+        assert_eq!(taken, "Ok(Some(Refuse(TimedOut: late)))");
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use super::{Meeting, Way, check_place, pmi::Server};
 use crate::Result;
-use std::str::FromStr;
+use std::{num::NonZeroU16, str::FromStr};
 use ucs::error;
 
 /// The variables that hold a rank and a size, the innermost launcher first.
@@ -21,24 +21,26 @@ pub(super) fn variable(name: &str) -> Option<String> {
     Some(text).filter(|text| !text.is_empty())
 }
 
-fn required(lookup: Lookup<'_>, name: &str, beside: &str) -> Result<String> {
-    lookup(name).ok_or_else(|| error!(InvalidInput, "{beside} is set, so {name} must be set too"))
+/// The error for a variable whose value is not `what` it should be.
+pub(super) fn expected(name: &str, text: &str, what: &str) -> crate::Error {
+    error!(InvalidInput, "{name}={text:?}: expected {what}")
 }
 
-fn number<T: FromStr>(lookup: Lookup<'_>, name: &str, beside: &str, what: &str) -> Result<T> {
-    let text = required(lookup, name, beside)?;
-    let number = text.parse();
-    number.map_err(|_| error!(InvalidInput, "{name}={text:?}: expected {what}"))
+/// The value of `name`, which must be set because `beside` is.
+fn required<T: FromStr>(lookup: Lookup<'_>, name: &str, beside: &str, what: &str) -> Result<T> {
+    let unset = || error!(InvalidInput, "{beside} is set, so {name} must be set too");
+    let text = lookup(name).ok_or_else(unset)?;
+    text.parse().map_err(|_| expected(name, &text, what))
 }
 
 pub(super) fn detect(lookup: Lookup<'_>) -> Result<Option<Way>> {
     let has = |name| lookup(name).is_some();
-    let count = |name, beside| number::<usize>(lookup, name, beside, "a whole number");
+    let count = |name, beside| required::<usize>(lookup, name, beside, "a whole number");
     // The PMI variables around torchrun belong to the launcher that started torchrun itself.
     if !has("TORCHELASTIC_RUN_ID") {
         if has("PMI_FD") {
             return Ok(Some(Way::Pmi(Server::Inherited {
-                fd: number(lookup, "PMI_FD", "PMI_FD", "a descriptor")?,
+                fd: required(lookup, "PMI_FD", "PMI_FD", "a descriptor")?,
                 rank: count("PMI_RANK", "PMI_FD")?,
                 size: count("PMI_SIZE", "PMI_FD")?,
             })));
@@ -55,7 +57,7 @@ pub(super) fn detect(lookup: Lookup<'_>) -> Result<Option<Way>> {
         // Half of the pair is a mistake only where a job is clearly meant.
         for (one, other) in [("RANK", "WORLD_SIZE"), ("WORLD_SIZE", "RANK")] {
             if has(one) && has("MASTER_ADDR") {
-                required(lookup, other, one)?;
+                required::<String>(lookup, other, one, "a value")?;
             }
         }
         return Ok(None);
@@ -66,9 +68,8 @@ pub(super) fn detect(lookup: Lookup<'_>) -> Result<Option<Way>> {
     if size == 1 {
         return Ok(Some(Way::Spawn(1)));
     }
-    let host = required(lookup, "MASTER_ADDR", names.0)?;
-    let port: std::num::NonZeroU16 =
-        number(lookup, "MASTER_PORT", names.0, "a port from 1 to 65535")?;
+    let host: String = required(lookup, "MASTER_ADDR", names.0, "a host")?;
+    let port: NonZeroU16 = required(lookup, "MASTER_PORT", names.0, "a port from 1 to 65535")?;
     let mut meeting = Meeting::new(&host, port.get(), rank, size);
     // The launcher's own store may hold the port, and torchrun says when it does.
     let spare = port.get().checked_add(1).unwrap_or(u16::MAX - 1);
@@ -101,31 +102,22 @@ mod tests {
     fn the_innermost_launcher_wins() {
         let pmi = "PMI_FD=5 PMI_RANK=0 PMI_SIZE=2";
         let torchrun = "TORCHELASTIC_RUN_ID=x TORCHELASTIC_USE_AGENT_STORE=True";
-        let slurm = "SLURM_PROCID=3 SLURM_NTASKS=4";
+        let (slurm, step) = ("SLURM_PROCID=3 SLURM_NTASKS=4", "SLURM_STEP_NUM_TASKS=5");
+        let open_mpi = "OMPI_COMM_WORLD_RANK=6 OMPI_COMM_WORLD_SIZE=7";
+        let inherited = "Some(Pmi(Inherited { fd: 5, rank: 0, size: 2 }))";
         for (variables, expected) in [
-            ("RANK=1 WORLD_SIZE=2", "1 of 2 at ::1 [70, 71]"),
-            (slurm, "3 of 4 at ::1 [70, 71]"),
+            (&["RANK=1 WORLD_SIZE=2"][..], "1 of 2 at ::1 [70, 71]"),
+            (&[slurm], "3 of 4 at ::1 [70, 71]"),
+            (&[slurm, step], "3 of 5 at ::1 [70, 71]"),
+            (&[slurm, open_mpi], "6 of 7 at ::1 [70, 71]"),
             (
-                &format!("{slurm} SLURM_STEP_NUM_TASKS=5"),
-                "3 of 5 at ::1 [70, 71]",
-            ),
-            (
-                &format!("{slurm} OMPI_COMM_WORLD_RANK=6 OMPI_COMM_WORLD_SIZE=7"),
-                "6 of 7 at ::1 [70, 71]",
-            ),
-            (
-                &format!("{pmi} {torchrun} RANK=1 WORLD_SIZE=8"),
+                &[pmi, torchrun, "RANK=1 WORLD_SIZE=8"],
                 "1 of 8 at ::1 [71]",
             ),
-            (
-                &format!("{pmi} {slurm}"),
-                "Some(Pmi(Inherited { fd: 5, rank: 0, size: 2 }))",
-            ),
+            (&[pmi, slurm], inherited),
         ] {
-            assert_eq!(
-                found(&format!("{variables} MASTER_ADDR=[::1] MASTER_PORT=70")),
-                expected
-            );
+            let variables = variables.join(" ") + " MASTER_ADDR=[::1] MASTER_PORT=70";
+            assert_eq!(found(&variables), expected);
         }
     }
 

@@ -11,7 +11,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 use ucs::error;
-use ucs::event::{EventSet, Interest, wait_readable};
+use ucs::event::{EventSet, Interest, failed, wait_readable};
 
 const LISTENER: u64 = 0;
 /// How many connections may wait unproven before the oldest is dropped. A rank dials again.
@@ -21,6 +21,9 @@ const LOOK: Duration = Duration::from_millis(100);
 /// How long a rank may refuse to read the addresses.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// Is called now and then during the wait, and can end it.
+type Look<'a> = Option<&'a mut dyn FnMut() -> Result<()>>;
+
 enum Stage {
     Challenged(Token),
     Proven,
@@ -29,14 +32,13 @@ enum Stage {
 
 pub(super) struct Root {
     listener: TcpListener,
-    port: u16,
+    pub port: u16,
     secret: Secret,
     events: EventSet,
     connections: BTreeMap<u64, (Connection, Stage)>,
     /// The connections that have not proved the secret, the oldest first.
     accept_queue: BTreeSet<u64>,
-    last_id: u64,
-    /// By rank, without rank 0.
+    /// By rank, from rank 0.
     joined: BTreeMap<usize, Address>,
     size: usize,
     /// Why the last caller was turned away, which may explain why a rank is missing.
@@ -60,13 +62,11 @@ fn listen(ip: IpAddr, port: u16) -> io::Result<TcpListener> {
 /// Ranks as people write them: `rank 3`, or `ranks 1, 4-7`.
 fn name_ranks(ranks: &[usize]) -> String {
     const MAX_RUNS: usize = 100;
-    let runs = ranks.chunk_by(|rank, next| rank + 1 == *next);
-    let mut runs: Vec<_> = runs
-        .map(|run| match run {
-            [first, .., last] => format!("{first}-{last}"),
-            _ => run[0].to_string(),
-        })
-        .collect();
+    let name = |run: &[usize]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    let mut runs: Vec<_> = ranks.chunk_by(|a, b| a + 1 == *b).map(name).collect();
     if runs.len() > MAX_RUNS {
         runs.truncate(MAX_RUNS);
         runs.push(format!("... ({} in all)", ranks.len()));
@@ -77,7 +77,7 @@ fn name_ranks(ranks: &[usize]) -> String {
 
 impl Root {
     /// Listens on the first of the meeting's ports that is free.
-    pub fn open(meeting: &Meeting, secret: Secret) -> Result<Self> {
+    pub fn open(meeting: &Meeting, secret: Secret, own: &Address) -> Result<Self> {
         let on = |port| match meeting.loopback() {
             Some(ip) => listen(ip, port),
             None => listen(Ipv6Addr::UNSPECIFIED.into(), port)
@@ -87,18 +87,13 @@ impl Root {
         for &port in &meeting.ports {
             opened = opened.or_else(|_| on(port));
         }
-        let failed = |cause| {
-            let ports: Vec<_> = meeting.ports.iter().map(u16::to_string).collect();
-            Error::os(
-                format_args!("await the other ranks on port {}", ports.join(" or ")),
-                cause,
-            )
-        };
-        let (listener, events) = (opened.map_err(failed)?, EventSet::new()?);
+        let ports: Vec<_> = meeting.ports.iter().map(u16::to_string).collect();
+        let action = format!("await the other ranks on port {}", ports.join(" or "));
+        let (listener, events) = (opened.map_err(failed(&action))?, EventSet::new()?);
         events.add(listener.as_fd(), Interest::Read, LISTENER)?;
         Ok(Self {
             port: match meeting.port {
-                0 => listener.local_addr().map_err(failed)?.port(),
+                0 => listener.local_addr().map_err(failed(&action))?.port(),
                 given => given,
             },
             listener,
@@ -106,25 +101,15 @@ impl Root {
             events,
             connections: BTreeMap::new(),
             accept_queue: BTreeSet::new(),
-            last_id: LISTENER,
-            joined: BTreeMap::new(),
+            joined: [(0, own.clone())].into(),
             size: meeting.size,
             refusal: None,
             given_up: false,
         })
     }
 
-    pub fn port(&self) -> u16 {
-        self.port
-    }
-
-    /// Every rank's address. `look` is called now and then, and can end the wait.
-    pub fn admit(
-        mut self,
-        own: &Address,
-        deadline: Instant,
-        look: Option<&mut dyn FnMut() -> Result<()>>,
-    ) -> Result<Vec<Address>> {
+    /// Every rank's address.
+    pub fn admit(mut self, deadline: Instant, look: Look<'_>) -> Result<Vec<Address>> {
         if let Err(cause) = self.wait(deadline, look) {
             for (connection, _) in self.connections.values() {
                 // One that misses this finds the connection closed.
@@ -134,12 +119,8 @@ impl Root {
         }
         // Closed first, so that no rank's next job finds this one listening.
         drop(self.listener);
-        let addresses: Vec<_> = [own.clone()]
-            .into_iter()
-            .chain(self.joined.into_values())
-            .collect();
         let mut table = Vec::new();
-        for address in &addresses {
+        for address in self.joined.values() {
             table.extend(Frame::Member(address.clone()).encode()?);
         }
         for (Connection { mut stream, .. }, stage) in self.connections.into_values() {
@@ -148,20 +129,14 @@ impl Root {
                     .set_nonblocking(false)
                     .and_then(|()| stream.set_write_timeout(Some(WRITE_TIMEOUT)))
                     .and_then(|()| stream.write_all(&table))
-                    .map_err(|cause| {
-                        Error::os(format_args!("send the addresses to rank {rank}"), cause)
-                    })?;
+                    .map_err(failed(&format!("send the addresses to rank {rank}")))?;
             }
         }
-        Ok(addresses)
+        Ok(self.joined.into_values().collect())
     }
 
-    fn wait(
-        &mut self,
-        deadline: Instant,
-        mut look: Option<&mut dyn FnMut() -> Result<()>>,
-    ) -> Result<()> {
-        while self.joined.len() + 1 < self.size {
+    fn wait(&mut self, deadline: Instant, mut look: Look<'_>) -> Result<()> {
+        while self.joined.len() < self.size {
             let left = time_left(deadline).filter(|_| !self.given_up);
             let mut left = left.ok_or_else(|| self.time_out())?;
             if let Some(look) = &mut look {
@@ -194,23 +169,20 @@ impl Root {
     }
 
     fn accept(&mut self) -> Result<()> {
-        let accepted = self.listener.accept();
-        let connection = match accepted.map_err(|cause| Error::os("accept a rank", cause)) {
+        let connection = match self.listener.accept().map_err(failed("accept a rank")) {
             Ok((stream, _)) => Connection::new(stream),
             Err(cause) if cause.kind() == ErrorKind::Exhausted => return Err(cause),
             // Any other failure is that of one connection.
             Err(_) => return Ok(()),
         };
-        let (port, nonce) = (self.port, ucs::random::bytes()?);
-        if connection.stream.set_nonblocking(true).is_err()
-            || connection.send(Frame::Banner { port, nonce }).is_err()
-        {
+        let nonce = ucs::random::bytes()?;
+        let banner = Frame::Banner(self.port, nonce);
+        if connection.stream.set_nonblocking(true).is_err() || connection.send(banner).is_err() {
             return Ok(());
         }
-        self.last_id += 1;
-        let (id, stage) = (self.last_id, Stage::Challenged(nonce));
-        self.events
-            .add(connection.stream.as_fd(), Interest::Read, id)?;
+        let id = self.connections.keys().next_back().unwrap_or(&LISTENER) + 1;
+        let (fd, stage) = (connection.stream.as_fd(), Stage::Challenged(nonce));
+        self.events.add(fd, Interest::Read, id)?;
         self.connections.insert(id, (connection, stage));
         self.accept_queue.insert(id);
         if self.accept_queue.len() > MAX_UNPROVEN
@@ -247,10 +219,10 @@ impl Root {
     }
 
     fn read(&mut self, connection: &mut Connection, stage: &mut Stage) -> Result<()> {
-        connection.fill()?;
-        while let Some(frame) = connection.next(Instant::now())? {
+        connection.inbox.fill(&connection.stream)?;
+        while let Some(frame) = connection.inbox.take()? {
             match (&*stage, frame) {
-                (&Stage::Challenged(ours), Frame::Hello { nonce, proof }) => {
+                (&Stage::Challenged(ours), Frame::Hello(nonce, proof)) => {
                     if proof != self.secret.proof(false, ours, nonce) {
                         return Err(error!(
                             PermissionDenied,
@@ -258,12 +230,11 @@ impl Root {
                         ));
                     }
                     let proof = self.secret.proof(true, ours, nonce);
-                    connection.send(Frame::Accept { proof })?;
+                    connection.send(Frame::Accept(proof))?;
                     *stage = Stage::Proven;
                 }
-                (Stage::Proven, Frame::Join((rank, size), address)) => {
-                    self.check_claim(rank as usize, size as usize)?;
-                    self.joined.insert(rank as usize, address);
+                (Stage::Proven, Frame::Join(rank, size, address)) => {
+                    self.join(rank as usize, size as usize, address)?;
                     *stage = Stage::Joined(rank as usize);
                 }
                 (Stage::Joined(_), Frame::GiveUp) => self.given_up = true,
@@ -273,16 +244,17 @@ impl Root {
         Ok(())
     }
 
-    fn check_claim(&self, rank: usize, size: usize) -> Result<()> {
+    fn join(&mut self, rank: usize, size: usize, address: Address) -> Result<()> {
         if size != self.size || rank >= size {
             return Err(error!(
                 InvalidInput,
                 "rank {rank} expects a job of {size} ranks, but rank 0 one of {}", self.size
             ));
         }
-        if rank == 0 || self.joined.contains_key(&rank) {
+        if self.joined.contains_key(&rank) {
             return Err(error!(InvalidInput, "two processes claim rank {rank}"));
         }
+        self.joined.insert(rank, address);
         Ok(())
     }
 }

@@ -2,29 +2,18 @@
 //! that the client announces. Both sides are ready before a round's clock starts.
 
 use super::meter::{Figures, Meter};
-use super::slots::Slots;
-use super::{Alarm, Bench, Peer, Spin, Traffic};
+use super::{Alarm, Bench, Peer, Round, Spin, Traffic};
 use crate::control::{Channel, Message};
-use crate::input::catalog::{Layer, Pattern};
-use crate::input::spec::Spec;
+use crate::input::{Layer, Pattern::PingPong, Spec};
 use crate::{lane, protocol};
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
 use ucs::{Result, error};
 
 const ITERATIONS: u64 = 1_000_000;
-const WARMUP: u64 = 10_000;
 
 fn open(spec: &Spec, peer: Peer<'_>, alarm: Alarm) -> Result<Box<dyn Bench>> {
-    check_memory(spec)?;
-    match spec.test.layer {
-        Layer::Lane => lane::open(spec, peer),
-        Layer::Protocol => protocol::open(spec, peer, alarm),
-    }
-}
-
-/// Shared memory is promised freely and runs out only when touched, which kills the process.
-fn check_memory(spec: &Spec) -> Result<()> {
+    // Shared memory is promised freely and runs out only when touched, which kills the process.
     let machine = rustix::system::sysinfo();
     let total = (machine.totalram as usize).saturating_mul(machine.mem_unit as usize);
     let message = spec.extent();
@@ -35,75 +24,72 @@ fn check_memory(spec: &Spec) -> Result<()> {
             total >> 20
         ));
     }
-    Ok(())
-}
-
-/// How one client thread runs a test.
-pub struct Course<'a> {
-    pub spec: &'a Spec,
-    /// How long to measure if `-n` does not say.
-    pub budget: Option<Duration>,
-    /// Starts the threads' timed parts together.
-    pub start: &'a Barrier,
-    /// Hears the figures so far, and the iterations to reach.
-    pub report: &'a dyn Fn(Figures, u64),
-}
-
-impl Course<'_> {
-    /// Runs the client's side.
-    pub fn lead(&self, peer: Peer<'_>, alarm: Alarm) -> Result<(Figures, Traffic)> {
-        let spec = self.spec;
-        let mut leader = Leader {
-            bench: open(spec, peer, alarm)?,
-            spec,
-            peer,
-            next: 0,
-        };
-        let count = match (spec.iterations, self.budget) {
-            (None, Some(budget)) => leader.calibrate(budget)?,
-            (count, _) => {
-                let count = count.unwrap_or(ITERATIONS);
-                let warmup = spec.warmup.unwrap_or(WARMUP).min(count.div_ceil(10));
-                leader.run(warmup, &mut |_| {})?;
-                count
-            }
-        };
-        let before = leader.bench.carrier().traffic();
-        self.start.wait();
-        let figures = leader.run(count, &mut |figures| (self.report)(figures, count))?;
-        let traffic = leader.bench.carrier().traffic().since(&before);
-        if let Peer::Server(channel) = peer {
-            // No progress from here on: the server may already be closing.
-            channel.send(&Message::End)?;
-            channel.receive()?;
-        }
-        Ok((figures, traffic))
+    match spec.test.layer {
+        Layer::Lane => lane::open(spec, peer),
+        Layer::Protocol => protocol::open(spec, peer, alarm),
     }
 }
 
-struct Leader<'a> {
+/// One client thread's side of a test.
+pub struct Leader<'a> {
     bench: Box<dyn Bench>,
     spec: &'a Spec,
     peer: Peer<'a>,
     next: u64,
 }
 
-impl Leader<'_> {
+impl<'a> Leader<'a> {
+    pub fn open(spec: &'a Spec, peer: Peer<'a>, alarm: Alarm) -> Result<Self> {
+        Ok(Self {
+            bench: open(spec, peer, alarm)?,
+            spec,
+            peer,
+            next: 0,
+        })
+    }
+
+    /// Measures for `budget` if `-n` does not say. The threads' timed parts `start` together, and
+    /// `report` hears the figures so far and the iterations to reach.
+    pub fn lead(
+        mut self,
+        budget: Option<Duration>,
+        start: &Barrier,
+        report: impl Fn(Figures, u64),
+    ) -> Result<(Figures, Traffic)> {
+        let mut count = self.spec.iterations.unwrap_or(ITERATIONS);
+        if let (None, Some(budget)) = (self.spec.iterations, budget) {
+            count = self.calibrate(budget)?;
+        } else {
+            self.run(self.spec.warmup.min(count.div_ceil(10)), &mut |_| {})?;
+        }
+        let before = self.bench.carrier().traffic();
+        start.wait();
+        let figures = self.run(count, &mut |figures| report(figures, count))?;
+        let traffic = self.bench.carrier().traffic().since(&before);
+        if let Peer::Server(channel) = self.peer {
+            // No progress from here on: the server may already be closing.
+            channel.send(&Message::End)?;
+            channel.receive()?;
+        }
+        Ok((figures, traffic))
+    }
+
     fn run(&mut self, count: u64, report: &mut dyn FnMut(Figures)) -> Result<Figures> {
-        let there_and_back =
-            self.spec.test.pattern == Pattern::PingPong && matches!(self.peer, Peer::Server(_));
-        let mut meter = Meter::new(self.spec, 1 + u32::from(there_and_back), count, report);
-        let (end, limit) = (self.next + count, Slots::new(self.spec).round_limit());
+        let answered = matches!(self.peer, Peer::Server(_)) && self.spec.test.pattern == PingPong;
+        let mut meter = Meter::new(self.spec, 1 + u32::from(answered), count, report);
+        let end = self.next + count;
         while self.next < end {
-            let round = self.next..self.next + limit.min(end - self.next);
+            let round = Round::new(self.spec, self.peer, self.next..end);
             self.next = round.end;
             self.bench.prepare(&round)?;
-            self.ask(&Message::Round(round.clone()))?;
-            meter.start();
+            self.ask(&Message::Round(round.start..round.end))?;
+            meter.start(round.start..round.end);
             self.bench.initiate(&round, &mut meter)?;
             meter.stop();
             self.ask(&Message::Done)?;
-            self.bench.check(&round)?;
+            if self.spec.verify && round.receives {
+                self.bench.check(&round)?;
+            }
         }
         Ok(meter.figures())
     }
@@ -113,7 +99,7 @@ impl Leader<'_> {
         let mut time = |count| -> Result<_> {
             let started = Instant::now();
             let figures = self.run(count, &mut |_| {})?;
-            let measured = Duration::from_secs_f64(figures.overall.seconds * count as f64);
+            let measured = Duration::from_secs_f64(figures.seconds * count as f64);
             Ok((started.elapsed(), measured))
         };
         // The first iteration connects and touches pages, so it says little unless it is very slow.
@@ -142,30 +128,35 @@ impl Leader<'_> {
     }
 }
 
-fn await_done(channel: &Channel<'_>, bench: &mut dyn Bench) -> Result<()> {
+fn await_done(channel: &Channel, bench: &mut dyn Bench) -> Result<()> {
     match next(channel, bench)? {
         Message::Done => Ok(()),
         _ => Err(channel.out_of_turn()),
     }
 }
 
-fn next(channel: &Channel<'_>, bench: &mut dyn Bench) -> Result<Message> {
+fn next(channel: &Channel, bench: &mut dyn Bench) -> Result<Message> {
     let mut spin = Spin::default();
     channel.receive_while(|| bench.carrier().idle(&mut spin))
 }
 
 /// Runs the server's side.
-pub fn follow(spec: &Spec, channel: &Channel<'_>, alarm: Alarm) -> Result<()> {
+pub fn follow(spec: &Spec, channel: &Channel, alarm: Alarm) -> Result<()> {
     let bench = &mut *open(spec, Peer::Client(channel), alarm)?;
-    let limit = Slots::new(spec).round_limit();
     loop {
         match next(channel, bench)? {
-            Message::Round(round) if !round.is_empty() && round.end - round.start <= limit => {
+            Message::Round(numbers) => {
+                let round = Round::new(spec, Peer::Client(channel), numbers.clone());
+                if numbers.is_empty() || round.end != numbers.end {
+                    return Err(channel.out_of_turn());
+                }
                 bench.prepare(&round)?;
                 channel.send(&Message::Done)?;
                 bench.respond(&round)?;
                 await_done(channel, bench)?;
-                bench.check(&round)?;
+                if spec.verify && round.receives {
+                    bench.check(&round)?;
+                }
                 channel.send(&Message::Done)?;
             }
             Message::End => return channel.send(&Message::Done),
