@@ -308,10 +308,8 @@ pub unsafe extern "C" fn ucp_worker_progress(worker: ucp_worker_h) -> c_uint {
     #[inline(never)]
     extern "C" fn unbiased(worker: ucp_worker_h) -> c_uint {
         // SAFETY: the worker is null or live.
-        enter(|| {
-            Ok(unsafe { worker.as_ref() }
-                .map_or(0, |worker| worker.core.lock().progress() as c_uint))
-        })
+        let worker = unsafe { worker.as_ref() };
+        enter(|| Ok(worker.map_or(0, |worker| worker.core.lock().progress() as c_uint)))
     }
     // SAFETY: the worker is live.
     match unsafe { worker.as_ref() }.and_then(|worker| worker.core.lock_biased()) {

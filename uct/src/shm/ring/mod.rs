@@ -130,7 +130,10 @@ mod tests {
         let file = SharedFile::create(c"test", RING_SIZE).unwrap();
         let mut tx = Sender::new(RingArea::map(&file).unwrap());
         let mut rx = Receiver::new(RingArea::map(&file).unwrap()).unwrap();
-        let (mut pool, mut loans) = (ChunkPool::new(Tricks::empty()).unwrap(), Loans::new());
+        let (mut pool, mut loans) = (
+            ChunkPool::new(ucs::settings::Tricks::empty()).unwrap(),
+            Loans::new(),
+        );
         let peer_pool = PoolArea::map(&pool.file).ok();
         let (frames, bytes) = (SLOTS.wrapping_neg(), (SPILL as u32).wrapping_neg());
         (tx.sent, tx.consumed, tx.limit, rx.consumed) = (frames, frames, 0, frames);
