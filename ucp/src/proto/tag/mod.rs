@@ -244,9 +244,8 @@ impl Tags {
             cell?,
         );
         // SAFETY: a cell is valid until its status is published.
-        net.notifier
-            .is_ready_for(unsafe { cell.as_ref() })
-            .then_some(())?;
+        let ready = net.notifier.is_ready_for(unsafe { cell.as_ref() });
+        ready.then_some(())?;
         net.charge_plenty(net.peers.heard_on(link), body.len() + OVERHEAD)?;
         let more = found.remove();
         into.take(body.len()).copy_from(body);
