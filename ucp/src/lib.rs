@@ -26,6 +26,8 @@
 //! | in a [`Scope`], many in flight | [`Scope::put`] | borrowed until the scope ends |
 //! | as a [`Request`], which is a future too | [`RemoteRegion::start_put`] | owned, and given back |
 //!
+//! The module `job` is behind the default feature of that name.
+//!
 //! Completion means that the buffer is free again. Only a flush says that a put has taken effect.
 
 mod address;

@@ -4,7 +4,7 @@ use crate::{Result, error};
 
 /// The version of every address, key, handshake and frame. Peers must have the same one.
 #[doc(hidden)]
-pub const WIRE_VERSION: u8 = 1;
+pub const WIRE_VERSION: u8 = 2;
 
 /// How many bytes [`sealed_len`] needs.
 #[doc(hidden)]
@@ -180,7 +180,7 @@ mod tests {
         blob[4..6].copy_from_slice(&check);
         let message = unseal(NOTE, &blob).unwrap_err().to_string();
         assert!(
-            message.contains("version 9") && message.contains("version 1"),
+            message.contains("version 9") && message.contains("version 2"),
             "{message}"
         );
     }

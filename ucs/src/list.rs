@@ -110,6 +110,11 @@ impl<K: Hash + Eq> Chains<K> {
         self.links.push(self.lists.entry(key).or_default(), id);
     }
 
+    /// Empties every list.
+    pub fn clear(&mut self) {
+        self.lists = HashMap::default();
+    }
+
     /// The oldest member under `key`.
     pub fn first(&self, key: K) -> Option<Handle> {
         self.lists.get(&key)?.first()

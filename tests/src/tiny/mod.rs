@@ -18,6 +18,7 @@ pub struct Tiny {
     seed: AtomicU64,
     memory: Option<Arc<Memory>>,
     forgiving: bool,
+    latency_ns: u32,
 }
 
 impl Tiny {
@@ -27,6 +28,7 @@ impl Tiny {
             seed: seed.into(),
             memory: None,
             forgiving: false,
+            latency_ns: 1,
         }
     }
 
@@ -49,6 +51,12 @@ impl Tiny {
         self
     }
 
+    /// Loses to any other lane that reaches a peer.
+    pub fn slowest(mut self) -> Self {
+        self.latency_ns = u32::MAX;
+        self
+    }
+
     fn caps(&self) -> Caps {
         let limits = |short, bcopy, zcopy| Limits {
             short,
@@ -56,7 +64,7 @@ impl Tiny {
             zcopy,
         };
         let mut caps = Caps::default();
-        (caps.zcopy_from, caps.rendezvous_from, caps.latency_ns) = (100, 500, 1);
+        (caps.zcopy_from, caps.rendezvous_from, caps.latency_ns) = (100, 500, self.latency_ns);
         if self.memory.is_some() {
             caps.send = limits(8, 64, 0);
             caps.put = limits(8, 48, 200);

@@ -10,6 +10,7 @@ mod large;
 mod listeners;
 mod model;
 mod peer;
+mod queues;
 mod rdma;
 mod rma;
 mod sizes;

@@ -181,7 +181,10 @@ impl Net {
         if request.pinned == 0 {
             self.finish(id);
         }
-        // What stood behind it may not need the room that it waited for.
+        // What stood behind it may not need the room or the credit that it waited for.
+        if let Some(endpoint) = self.endpoints.get_mut(owner) {
+            endpoint.in_line &= endpoint.first() != Some(id);
+        }
         self.schedule(owner);
     }
 

@@ -102,6 +102,8 @@ pub(super) struct Turns {
     pub control: VecDeque<Control>,
     /// Whether the control queue had the last turn.
     control_went: bool,
+    /// Whether it was another peer's link that had no room in this round, as for a device's atomic.
+    full_elsewhere: bool,
     /// The endpoints that have something to send, and those that have stepped out of that line.
     line: VecDeque<EndpointId>,
     for_credit: VecDeque<EndpointId>,
@@ -333,6 +335,8 @@ impl Net {
             Some(Step::Waits(Wait::Fragments)) => turns.for_fragments.push_back(owner),
             Some(Step::NoRoom) => {
                 turns.line.push_front(owner);
+                let request = first.and_then(|id| self.requests.active(id));
+                turns.full_elsewhere |= request.is_some_and(|request| request.on_peer);
                 return Flow::NoRoom;
             }
             Some(step) => {
@@ -412,7 +416,8 @@ impl Net {
         let turns = &mut peer.turns;
         turns.ready = false;
         let lane = self.lanes.get_mut(peer.out.lane).filter(|_| full);
-        if !stuck || lane.is_some_and(|lane| !lane.await_room(peer.out.link)) {
+        let unannounced = std::mem::take(&mut turns.full_elsewhere);
+        if !stuck || unannounced || lane.is_some_and(|lane| !lane.await_room(peer.out.link)) {
             self.peers.make_ready(id);
         } else if !full && turns.for_fragments.is_empty() {
             peer.credit.refused = false;

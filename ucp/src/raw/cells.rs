@@ -140,6 +140,8 @@ impl Guard<'_> {
                 std::thread::yield_now();
             }
         }
+        // Those turns may have brought what somebody else waits for.
+        self.tell(|core| core.net.unreported = 1);
         let mut outcome = cell.take();
         let blame = |error: Error| {
             if error.kind() == ucs::ErrorKind::Canceled {

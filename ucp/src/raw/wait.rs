@@ -4,10 +4,11 @@
 //! progress. The others park, and it wakes them whenever something has happened.
 
 use super::{Completion, Guard, Notify, OperationId, Outcome, Started, Worker};
+use foldhash::HashMap;
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Wake, Waker};
+use std::task::{RawWakerVTable, Wake, Waker};
 use std::time::{Duration, Instant};
 use ucs::event::wait_readable;
 use ucs::{Result, error};
@@ -26,7 +27,7 @@ pub(super) struct Waiters {
     /// How many callers make progress for futures.
     pub drivers: Cell<usize>,
     /// Those who wait for anything to happen, and whether there are any.
-    watchers: RefCell<Vec<Waker>>,
+    watchers: RefCell<HashMap<(*const (), *const RawWakerVTable), Waker>>,
     watched: Cell<bool>,
 }
 
@@ -241,10 +242,8 @@ impl Guard<'_> {
     /// Wakes `waker` after the next progress in which anything happens.
     pub(crate) fn watch(&self, waker: &Waker) {
         let (waiters, waker) = (&self.worker.waiters, waker.clone());
-        let mut watchers = waiters.watchers.borrow_mut();
-        if !watchers.iter().any(|known| known.will_wake(&waker)) {
-            watchers.push(waker);
-        }
+        let name = (waker.data(), std::ptr::from_ref(waker.vtable()));
+        let _same = waiters.watchers.borrow_mut().insert(name, waker);
         waiters.watched.set(true);
     }
 
@@ -265,7 +264,8 @@ impl Guard<'_> {
         let waiters = &self.worker.waiters;
         waiters.watched.set(false);
         let mut watchers = waiters.watchers.take();
-        watchers.drain(..).for_each(Waker::wake);
+        let count = watchers.drain().map(|(_, waker)| waker.wake()).count();
+        watchers.shrink_to(2 * count + 8);
         if !waiters.watched.get() {
             waiters.watchers.replace(watchers);
         }

@@ -60,6 +60,8 @@ pub(super) struct Unexpected {
     links: Links,
     indexes: Vec<(u64, Chains<u64>)>,
     offers: HashMap<(PeerId, u64), Handle>,
+    /// A new index would cost as much as the largest backlog that there has ever been.
+    spare: Vec<Chains<u64>>,
 }
 
 impl Unexpected {
@@ -109,11 +111,13 @@ impl Unexpected {
     #[inline(never)]
     fn index(&mut self, mask: u64) -> Option<&Chains<u64>> {
         if self.indexes.iter().all(|(known, _)| *known != mask) {
-            let mut index = Chains::default();
+            let oldest = self.indexes.drain(self.indexes.len().min(INDEXES - 1)..);
+            self.spare.extend(oldest.map(|(_, index)| index));
+            let mut index = self.spare.pop().unwrap_or_default();
+            index.clear();
             for id in self.links.iter(self.arrivals) {
                 index.push(self.entries.get(id)?.tag & mask, id);
             }
-            self.indexes.truncate(INDEXES - 1);
             self.indexes.insert(0, (mask, index));
         }
         self.indexes
@@ -135,11 +139,12 @@ impl Unexpected {
         };
         entry.claimed = true;
         self.links.unlink(&mut self.arrivals, id);
-        if self.arrivals.is_empty() && !self.indexes.is_empty() {
-            self.indexes.clear();
-        }
         for (mask, index) in &mut self.indexes {
             index.unlink(entry.tag & *mask, id);
+        }
+        if self.arrivals.is_empty() && !self.indexes.is_empty() {
+            self.spare
+                .extend(self.indexes.drain(..).map(|(_, index)| index));
         }
         if let Some(offer) = entry.message.offer() {
             self.offers.remove(&offer);

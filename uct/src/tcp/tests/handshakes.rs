@@ -142,7 +142,7 @@ fn both_sides_learn_of_another_wire_version() {
     stream.write_all(b"rucx\x09").unwrap();
     let text = a.failure(link, || ()).to_string();
     assert!(
-        text.contains("version 9") && text.contains("version 1"),
+        text.contains("version 9") && text.contains("version 2"),
         "{text}"
     );
 }
