@@ -157,16 +157,15 @@ impl Net {
             return;
         };
         (request.outcome.error, request.stage) = (Some(cause), Stage::Draining);
-        let (owner, peer) = (request.endpoint, request.peer);
+        let (owner, peer, mut revoke) = (request.endpoint, request.peer, None);
         match request.op {
             Op::Offered(Offer::Sync | Offer::Message) => {
-                self.peers.tell(
-                    peer,
-                    Frame::Revoke {
-                        offer: id.token(),
-                        asks: false,
-                    },
-                );
+                let (offer, asks) = (id.token(), false);
+                self.peers.tell(peer, Frame::Revoke { offer, asks });
+                // A receiver that has seen a later message must know not to read with the dead key.
+                revoke = request
+                    .registered()
+                    .map(|_| Request::new(Op::Revoke(offer), Buffer::EMPTY));
             }
             Op::StreamReceive { .. } => request.outcome.length = request.moved,
             _ if self
@@ -180,6 +179,11 @@ impl Net {
         }
         if request.pinned == 0 {
             self.finish(id);
+        }
+        if let (Some(revoke), Ok(_)) = (revoke, self.endpoints.usable(owner)) {
+            let listener = Listener::Nobody;
+            let revoke = self.adopt(owner, || Request { listener, ..revoke });
+            self.enqueue(owner, revoke);
         }
         // What stood behind it may not need the room or the credit that it waited for.
         if let Some(endpoint) = self.endpoints.get_mut(owner) {

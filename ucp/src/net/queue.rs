@@ -164,7 +164,7 @@ impl Net {
     }
 
     #[inline(never)]
-    fn enqueue(&mut self, owner: EndpointId, id: RequestId) {
+    pub(super) fn enqueue(&mut self, owner: EndpointId, id: RequestId) {
         if let (Some(endpoint), Some(request)) =
             (self.endpoints.get_mut(owner), self.requests.active(id))
         {

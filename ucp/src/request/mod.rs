@@ -125,6 +125,8 @@ pub(crate) enum Op {
     },
     Stream,
     Offered(Offer),
+    /// It keeps its endpoint's later messages behind the word that this offer is withdrawn.
+    Revoke(u64),
     /// Frames are filling the buffer up to `until`.
     Receiving,
     /// The device is reading a rendezvous, whose sender calls it `offer`.

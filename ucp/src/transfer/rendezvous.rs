@@ -105,6 +105,13 @@ pub(crate) fn send(turn: &mut Turn<'_>, frame: Frame, offer: Offer) -> Result<St
     Ok(Step::Issued)
 }
 
+pub(crate) fn send_revocation(turn: &mut Turn<'_>, offer: u64) -> Result<Step> {
+    let sent = turn
+        .out
+        .control(Frame::Revoke { offer, asks: false }, View::EMPTY)?;
+    Ok(if sent { Step::Issued } else { Step::NoRoom })
+}
+
 /// The sender has given its message up or, if it `asks`, would like to. Says whether that stands.
 pub(crate) fn revoke(net: &mut Net, id: PeerId, offer: u64, asks: bool) -> bool {
     let unread = |served: Option<&Option<RequestId>>| served == Some(&None);

@@ -24,6 +24,7 @@ impl Core {
                 Op::Flush(_) => flush::step(turn),
                 Op::Tag { .. } => tag::send::step(turn),
                 Op::Active { .. } => am::send::step(turn),
+                Op::Revoke(offer) => rendezvous::send_revocation(turn, offer),
                 Op::Stream => stream::send::step(turn),
                 _ => Ok(Step::Issued),
             }

@@ -16,8 +16,6 @@ use ucs::slab::Handle;
 
 /// How many are looked at without the index.
 const NEAR: usize = 16;
-/// How many entries are made at once.
-const BLOCK: usize = 64;
 
 /// Where a message goes, and who hears of it.
 #[derive(Clone, Copy)]
@@ -43,6 +41,7 @@ pub(super) struct Posted {
     /// Both ends of the ring. Its mask fits every tag, which ends a search.
     end: *mut Entry,
     spare: *mut Entry,
+    /// Each is twice as long as the last, and its length is the number of its first entry.
     blocks: Vec<Vec<Entry>>,
     /// By mask and the tag under it, and how many receives in there have each mask.
     index: Chains<(u64, u64)>,
@@ -72,7 +71,7 @@ fn entry(number: usize) -> Entry {
 
 impl Default for Posted {
     fn default() -> Self {
-        let mut first = vec![entry(0)];
+        let mut first = vec![entry(1)];
         let end = first.as_mut_ptr();
         // SAFETY: it is the one entry of that block.
         unsafe { ((*end).next, (*end).previous) = (end, end) };
@@ -106,13 +105,10 @@ impl Posted {
     /// Makes more entries, unless there is no memory.
     #[cold]
     pub fn grow(&mut self) -> Option<()> {
-        let (mut block, first) = (Vec::new(), self.blocks.len() * BLOCK);
-        block
-            .try_reserve_exact(BLOCK)
-            .and(self.blocks.try_reserve(1))
-            .ok()?;
-        block.extend((first..first + BLOCK).map(entry));
-        for new in (0..BLOCK)
+        let (mut block, len) = (Vec::new(), 1 << self.blocks.len());
+        block.try_reserve_exact(len).ok()?;
+        block.extend((len..2 * len).map(entry));
+        for new in (0..len)
             .rev()
             .map(|index| block.as_mut_ptr().wrapping_add(index))
         {
@@ -174,9 +170,8 @@ impl Posted {
                 .keys()
                 .filter_map(|&mask| self.index.first((mask, tag & mask)));
             let entries = firsts.map(|id| {
-                self.blocks[id.index() / BLOCK]
-                    .as_mut_ptr()
-                    .add(id.index() % BLOCK)
+                let block = &mut self.blocks[id.index().ilog2() as usize];
+                block.as_mut_ptr().add(id.index() - block.len())
             });
             entries.min_by_key(|&entry| (*entry).indexed)
         }

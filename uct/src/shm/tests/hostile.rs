@@ -135,7 +135,7 @@ fn a_bad_hello_is_told_why_and_ends_only_its_connection() {
     let good = hello(&b).encode().to_vec();
     let flipped = |at: usize| {
         let mut packet = good.clone();
-        packet[at] ^= 8;
+        packet[at] ^= 9 ^ ucs::codec::WIRE_VERSION;
         packet
     };
     for (packet, words) in [

@@ -135,7 +135,7 @@ fn an_impostor_learns_no_secret_and_is_not_believed() {
 fn both_sides_learn_of_another_wire_version() {
     let ([mut a, b], newer) = (Node::two(), Mock::new());
     let answer = last_words(&visit(a.port(), b"rucx\x09"), || a.turn());
-    assert!(answer.starts_with(b"rucx\x01"));
+    assert!(answer.starts_with(b"rucx\x02"));
     let link = a.link_via(&b.me, newer.address());
     assert_eq!(a.offer(link, b"x"), Sent::NoRoom);
     let (mut stream, _) = newer.answer(|| a.turn());
@@ -173,9 +173,9 @@ fn text_silence_and_oversized_frames_end_only_their_connection() {
     friend.say(link, b"x", &mut node);
     for (said, answer) in [
         (&b"G"[..], vec![]),
-        (b"rucx\x01\x00\xff\xff", vec![]),
+        (b"rucx\x02\x00\xff\xff", vec![]),
         (b"", Kind::Again.with(&[])),
-        (b"rucx\x01", Kind::Again.with(&[])),
+        (b"rucx\x02", Kind::Again.with(&[])),
     ] {
         assert_eq!(
             last_words(&visit(node.port(), said), || node.turn()),
