@@ -12,7 +12,8 @@ pub(crate) const SEAL: Seal = Seal {
 
 /// All that a peer needs to reach a worker. It holds the worker's secret: whoever has it may send
 /// to the worker.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, derive_more::Debug)]
+#[debug("Address({})", identity.id)]
 pub struct Address {
     bytes: Arc<[u8]>,
     pub(crate) identity: Identity,
@@ -30,10 +31,8 @@ impl Address {
             payload.extend((field.len() as u16).to_le_bytes());
             payload.extend(field);
         }
-        Ok(Self {
-            bytes: codec::seal(SEAL, &payload)?.into(),
-            identity,
-        })
+        let bytes = codec::seal(SEAL, &payload)?.into();
+        Ok(Self { bytes, identity })
     }
 
     /// Reads what [`Address::as_bytes`] gave in another process. Damage is an error; padding after
@@ -45,10 +44,8 @@ impl Address {
         while !payload.rest().is_empty() {
             next_lane(&mut payload)?;
         }
-        Ok(Self {
-            bytes: bytes[..len].into(),
-            identity,
-        })
+        let bytes = bytes[..len].into();
+        Ok(Self { bytes, identity })
     }
 
     /// The form to hand to peers.
@@ -66,9 +63,7 @@ impl Address {
         let mut payload = codec::unseal(SEAL, &self.bytes).ok()?;
         Identity::read(&mut payload).ok()?;
         let mut lanes = std::iter::from_fn(|| next_lane(&mut payload).ok());
-        lanes
-            .find(|(found, _)| *found == name.as_bytes())
-            .map(|(_, address)| address)
+        lanes.find_map(|(found, address)| (found == name.as_bytes()).then_some(address))
     }
 }
 
@@ -80,11 +75,5 @@ fn next_lane<'a>(from: &mut Reader<'a>) -> Result<(&'a [u8], &'a [u8])> {
 impl AsRef<[u8]> for Address {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
-    }
-}
-
-impl std::fmt::Debug for Address {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Address({})", self.identity.id)
     }
 }

@@ -1,6 +1,6 @@
 //! The context: settings, the lanes that this machine offers, and the regions that all its workers serve.
 
-use crate::memory::region::{Maker, Region, RegionOptions};
+use crate::memory::region::{Region, RegionOptions};
 use crate::memory::registrar::Registrar;
 use std::sync::Arc;
 use ucs::{Error, Result, Settings, error};
@@ -56,29 +56,17 @@ impl Context {
 
     /// Every lane, the usable ones first.
     pub fn lanes(&self) -> Vec<LaneStatus> {
-        let found = self
-            .0
-            .drivers
-            .iter()
-            .map(|driver| (driver.name(), driver.devices(), None));
-        let missing = self
-            .0
-            .missing
-            .iter()
-            .map(|(name, why)| (*name, Vec::new(), Some(why.clone())));
-        found
-            .chain(missing)
-            .map(|(name, devices, unavailable)| LaneStatus {
-                name,
-                devices,
-                unavailable,
-            })
-            .collect()
-    }
-
-    fn regions(&self) -> Maker<'_> {
-        let (registrar, atomics) = (&self.0.registrar, self.settings().atomic_mode);
-        Maker { registrar, atomics }
+        let found = |driver: &Arc<dyn Driver>| LaneStatus {
+            name: driver.name(),
+            devices: driver.devices(),
+            unavailable: None,
+        };
+        let missing = self.0.missing.iter().map(|(name, why)| LaneStatus {
+            name,
+            devices: Vec::new(),
+            unavailable: Some(why.clone()),
+        });
+        self.0.drivers.iter().map(found).chain(missing).collect()
     }
 
     /// A zeroed region with every right. Peers on this host access it directly, at memory speed.
@@ -89,7 +77,7 @@ impl Context {
 
     /// As [`Context::allocate`], with options.
     pub fn allocate_with(&self, len: usize, options: RegionOptions) -> Result<Region> {
-        self.regions().allocate(len, options)
+        self.0.registrar.allocate(len, options)
     }
 
     /// Makes the user's own bytes a region with every right. [`Region::into_vec`] gives them back.
@@ -101,7 +89,7 @@ impl Context {
 
     /// As [`Context::register`], with options.
     pub fn register_with(&self, bytes: Vec<u8>, options: RegionOptions) -> Result<Region> {
-        self.regions().own(bytes, options)
+        self.0.registrar.own(bytes, options)
     }
 
     /// Makes any memory a region.
@@ -117,7 +105,7 @@ impl Context {
         options: RegionOptions,
     ) -> Result<Region> {
         // SAFETY: our caller keeps the bytes for as long as the region.
-        unsafe { self.regions().borrow(start, len, options) }
+        unsafe { self.0.registrar.borrow(start, len, options) }
     }
 }
 
@@ -168,11 +156,8 @@ impl ContextBuilder {
         }
         Settings::warn_of_unknown_variables();
         let mut causes = String::new();
-        for probe in if drivers.is_empty() {
-            uct::probe(&settings)
-        } else {
-            Vec::new()
-        } {
+        let probes = drivers.is_empty().then(|| uct::probe(&settings));
+        for probe in probes.unwrap_or_default() {
             match probe.driver {
                 Ok(driver) => drivers.push(driver),
                 // As for a worker: quietly lacking this lane would fail far from the cause.
@@ -197,17 +182,18 @@ impl ContextBuilder {
             ));
         }
         let names: Vec<_> = drivers.iter().map(|driver| driver.name()).collect();
-        tracing::info!(
-            "rucx {} is in use, with the lanes {}",
-            crate::VERSION,
-            names.join(", ")
-        );
-        let domain = drivers.iter().find_map(|driver| driver.domain());
+        let (version, names) = (crate::VERSION, names.join(", "));
+        tracing::info!("rucx {version} is in use, with the lanes {names}");
+        let registrar = Arc::new(Registrar {
+            regions: Default::default(),
+            domain: drivers.iter().find_map(|driver| driver.domain()),
+            atomics: settings.atomic_mode,
+        });
         Ok(Context(Arc::new(Shared {
             settings,
             drivers,
             missing,
-            registrar: Arc::new(Registrar::new(domain)),
+            registrar,
         })))
     }
 }

@@ -125,14 +125,12 @@ impl Ranges {
     const DIRECT_ZCOPY: usize = 8 << 10;
 
     fn new(settings: &Settings, short: usize, zcopy_from: Option<usize>) -> Self {
-        let zcopy_from = zcopy_from.map_or(usize::MAX, |auto| {
-            settings.zcopy_thresh.unwrap_or(auto).max(1)
-        });
+        let zcopy_from = zcopy_from.map(|auto| settings.zcopy_thresh.unwrap_or(auto).max(1));
+        let zcopy_from = zcopy_from.unwrap_or(usize::MAX);
+        let bcopy_from = settings.bcopy_thresh.unwrap_or(usize::MAX);
         let short_below = if short == 0 { 0 } else { short + 1 };
         Self {
-            short_below: short_below
-                .min(settings.bcopy_thresh.unwrap_or(usize::MAX))
-                .min(zcopy_from),
+            short_below: short_below.min(bcopy_from).min(zcopy_from),
             zcopy_from,
         }
     }
@@ -187,29 +185,20 @@ pub struct LanePlan {
 
 impl LanePlan {
     pub(crate) fn new(name: &'static str, caps: Caps, native: bool, settings: &Settings) -> Self {
-        let zcopy = |limit: usize| (limit > 0).then_some(caps.zcopy_from);
-        let framed = |extra_words: usize| {
-            Ranges::new(
-                settings,
-                caps.send.short.saturating_sub(8 * extra_words),
-                zcopy(caps.send.zcopy),
-            )
+        let ranges = |short, zcopy: usize| {
+            Ranges::new(settings, short, (zcopy > 0).then_some(caps.zcopy_from))
         };
+        let zcopy_thresh = settings.zcopy_thresh.unwrap_or(usize::MAX);
         Self {
             name,
             native: native && caps.put.bcopy > 0 && caps.get.bcopy > 0,
             mapped: Ranges::mapped(settings),
-            device: Ranges::new(
-                settings,
-                caps.put.short,
-                zcopy(caps.put.zcopy.min(caps.get.zcopy)),
-            ),
-            framed_put: framed(2),
-            message: framed(0),
+            device: ranges(caps.put.short, caps.put.zcopy.min(caps.get.zcopy)),
+            // A put's header has two further words.
+            framed_put: ranges(caps.send.short.saturating_sub(2 * 8), caps.send.zcopy),
+            message: ranges(caps.send.short, caps.send.zcopy),
             rendezvous_from: settings.rndv_thresh.unwrap_or(caps.rendezvous_from).max(1),
-            register_from: settings
-                .register_thresh
-                .min(settings.zcopy_thresh.unwrap_or(usize::MAX)),
+            register_from: settings.register_thresh.min(zcopy_thresh),
             caps,
         }
     }
@@ -277,12 +266,13 @@ impl LanePlan {
     }
 
     pub(crate) fn choose_by(&self, operation: Operation, way: Way, len: usize) -> Choice {
-        let get = operation == Operation::Get;
+        use Operation::*;
+        let get = operation == Get;
         let sized = |ranges: Ranges| if get { ranges.for_get() } else { ranges }.pick(len);
         let framed = |protocol| (protocol, self.frame_size(protocol, len));
         let (protocol, fragment) = match (operation, way) {
-            (Operation::Put | Operation::Get, Way::Mapped) => (sized(self.mapped), len),
-            (Operation::Put | Operation::Get, Way::Device) => {
+            (Put | Get, Way::Mapped) => (sized(self.mapped), len),
+            (Put | Get, Way::Device) => {
                 let limits = if get { self.caps.get } else { self.caps.put };
                 match sized(self.device) {
                     Protocol::Short => (Protocol::Short, len),
@@ -290,13 +280,11 @@ impl LanePlan {
                     _ => (Protocol::Bcopy, limits.bcopy),
                 }
             }
-            (Operation::Put | Operation::Get, Way::Frames) => framed(sized(self.framed_put)),
-            (Operation::Atomic | Operation::MaskedAtomic, Way::Device) => (Protocol::Device, len),
-            (Operation::Atomic | Operation::MaskedAtomic, Way::Mapped) if len <= 8 => {
-                (Protocol::Direct, len)
-            }
-            (Operation::Atomic | Operation::MaskedAtomic, _) => (Protocol::Message, len),
-            (Operation::Tag | Operation::ActiveMessage, _) if len >= self.rendezvous_from => (
+            (Put | Get, Way::Frames) => framed(sized(self.framed_put)),
+            (Atomic | MaskedAtomic, Way::Device) => (Protocol::Device, len),
+            (Atomic | MaskedAtomic, Way::Mapped) if len <= 8 => (Protocol::Direct, len),
+            (Atomic | MaskedAtomic, _) => (Protocol::Message, len),
+            (Tag | ActiveMessage, _) if len >= self.rendezvous_from => (
                 Protocol::Rendezvous,
                 self.frame_size(self.reply_protocol(len), len),
             ),
@@ -334,15 +322,8 @@ impl LanePlan {
         starts.sort_unstable();
         let protocol = |len| self.choose(operation, memory, len).protocol;
         starts.dedup_by_key(|start| protocol(*start));
-        let ends = starts
-            .iter()
-            .skip(1)
-            .map(|next| next - 1)
-            .chain([usize::MAX]);
-        starts
-            .iter()
-            .zip(ends)
-            .map(|(&start, end)| (start..=end, protocol(start)))
-            .collect()
+        let ends = starts[1..].iter().map(|next| next - 1).chain([usize::MAX]);
+        let range = |(&start, end)| (start..=end, protocol(start));
+        starts.iter().zip(ends).map(range).collect()
     }
 }

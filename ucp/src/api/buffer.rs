@@ -4,6 +4,7 @@ use crate::raw::{Buffer, Span};
 use crate::{Pack, Region, Result, Unpack};
 use std::io::{IoSlice, IoSliceMut};
 use std::marker::PhantomData;
+use std::mem::transmute;
 use std::ops::RangeBounds;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -27,30 +28,19 @@ unsafe fn source<'a>(start: *const u8, len: usize) -> Source<'a> {
 /// # Safety
 /// `T` is laid out as [`Span`], and the list and its ranges outlive every use of the result.
 unsafe fn list<T>(spans: &[T]) -> Buffer {
+    let start = spans.as_ptr().cast::<Span>();
     // SAFETY: the caller's promise.
-    let list = unsafe {
-        Buffer::list(std::slice::from_raw_parts(
-            spans.as_ptr().cast::<Span>(),
-            spans.len(),
-        ))
-    };
+    let list = unsafe { Buffer::list(std::slice::from_raw_parts(start, spans.len())) };
     list.expect("the list has more than 2^63 bytes")
 }
 
 impl<'a> Source<'a> {
     /// The bytes that `packer` produces. Messages take this; puts do not.
     pub fn packed(packer: &'a mut (dyn Pack + Send + 'a)) -> Self {
-        let (len, packer) = (packer.packed_len(), NonNull::from(packer as &mut dyn Pack));
+        let len = packer.packed_len();
         // SAFETY: only the lifetime is erased, and the result keeps the borrow.
-        Self(
-            unsafe {
-                Buffer::packed(
-                    std::mem::transmute::<NonNull<dyn Pack + 'a>, NonNull<dyn Pack>>(packer),
-                    len,
-                )
-            },
-            PhantomData,
-        )
+        let buffer = unsafe { Buffer::packed(transmute::<&mut dyn Pack, NonNull<_>>(packer), len) };
+        Self(buffer, PhantomData)
     }
 
     /// The caller must end the operation within `'a`.
@@ -63,20 +53,12 @@ impl<'a> Source<'a> {
 impl<'a> Destination<'a> {
     /// Hands the bytes to `unpacker`. Messages take this; gets do not.
     pub fn unpacked(unpacker: &'a mut (dyn Unpack + Send + 'a)) -> Self {
-        let (len, unpacker) = (
-            unpacker.capacity(),
-            NonNull::from(unpacker as &mut dyn Unpack),
-        );
+        let len = unpacker.capacity();
         // SAFETY: only the lifetime is erased, and the result keeps the borrow.
-        Self(
-            unsafe {
-                Buffer::unpacked(
-                    std::mem::transmute::<NonNull<dyn Unpack + 'a>, NonNull<dyn Unpack>>(unpacker),
-                    len,
-                )
-            },
-            PhantomData,
-        )
+        unsafe {
+            let unpacker = transmute::<&mut dyn Unpack, NonNull<dyn Unpack>>(unpacker);
+            Self(Buffer::unpacked(unpacker, len), PhantomData)
+        }
     }
 
     /// The caller must end the operation within `'a`.
@@ -211,10 +193,8 @@ unsafe impl Send for Vectored {}
 impl Vectored {
     /// The buffers, one after another.
     pub fn new(buffers: Vec<Vec<u8>>) -> Self {
-        Self {
-            buffers,
-            spans: Vec::new(),
-        }
+        let spans = Vec::new();
+        Self { buffers, spans }
     }
 
     /// Gives the buffers back.

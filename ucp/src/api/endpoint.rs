@@ -1,5 +1,6 @@
 //! The endpoint: its life, flush and fence, and its stream.
 
+use super::request::length;
 use super::worker::Core;
 use super::{
     Destination, Fits, Local, Mode, OwnedDestination, OwnedSource, Pending, Request, Source,
@@ -24,7 +25,7 @@ impl Drop for Life {
         if self.core.raw.is_inherited() {
             return;
         }
-        let guard = self.core.raw.lock();
+        let guard = self.core.lock();
         match self.owned {
             true => drop(guard.close(self.id, false)),
             false => guard.release(self.id),
@@ -56,24 +57,25 @@ impl<M: Mode> Clone for Endpoint<M> {
 }
 
 impl<M: Mode> Endpoint<M> {
-    pub(super) fn owned(core: &Arc<Core>, id: EndpointId) -> Self {
-        Self::new(core, id, true)
+    /// The endpoint that `open` makes.
+    pub(super) fn owned(
+        core: &Arc<Core>,
+        open: impl FnOnce(&Guard<'_>) -> Result<EndpointId>,
+    ) -> Result<Self> {
+        Ok(Self::new(core, open(&core.lock())?, true))
     }
 
     pub(super) fn reply(core: &Arc<Core>, id: EndpointId) -> Self {
-        core.raw.lock().retain(id);
+        core.lock().retain(id);
         Self::new(core, id, false)
     }
 
     fn new(core: &Arc<Core>, id: EndpointId, owned: bool) -> Self {
+        let core = core.clone();
         Self {
             core: core.clone(),
             id,
-            life: Arc::new(Life {
-                core: core.clone(),
-                id,
-                owned,
-            }),
+            life: Arc::new(Life { core, id, owned }),
             mode: PhantomData,
         }
     }
@@ -88,7 +90,7 @@ impl<M: Mode> Endpoint<M> {
     }
 
     fn info(&self) -> Result<EndpointInfo> {
-        self.core.raw.lock().endpoint_info(self.id)
+        self.core.lock().endpoint_info(self.id)
     }
 
     /// The name of its lane; none until a listener has answered, or once it is closed.
@@ -114,16 +116,14 @@ impl<M: Mode> Endpoint<M> {
     /// The lane and protocol that a message of `len` bytes will use. For accesses, ask
     /// [`RemoteRegion::choice`](super::RemoteRegion::choice).
     pub fn choice(&self, operation: Operation, len: usize) -> Result<Choice> {
-        self.core.raw.lock().choice(self.id, None, operation, len)
+        self.core.lock().choice(self.id, None, operation, len)
     }
 
     /// Calls `handler` once, during progress, when the endpoint has failed and its requests have
     /// ended. It replaces an earlier one, and does not run after a close.
     pub fn on_failure(&self, handler: impl FnOnce(Error) + Fits<M>) -> Result<()> {
-        self.core
-            .raw
-            .lock()
-            .set_error_handler(self.id, Box::new(handler))
+        let handler = Box::new(handler);
+        self.core.lock().set_error_handler(self.id, handler)
     }
 
     /// Waits until its earlier puts, gets and atomics have taken effect, and reports one that the
@@ -140,36 +140,31 @@ impl<M: Mode> Endpoint<M> {
 
     /// Makes its later puts, gets and atomics take effect after its earlier ones. It does not wait.
     pub fn fence(&self) -> Result<()> {
-        self.core.raw.lock().fence(self.id)
+        self.core.lock().fence(self.id)
     }
 
-    fn begin_close(&self, guard: &Guard<'_>, force: bool) -> Started {
-        if self.life.owned {
-            guard.close(self.id, force)
-        } else {
-            guard.start(Flush(self.id))
+    fn closing(&self) -> impl FnOnce(&Guard<'_>) -> Started {
+        |guard| match self.life.owned {
+            true => guard.close(self.id, false),
+            false => guard.start(Flush(self.id)),
         }
     }
 
     /// Closes it, for all its clones, once its operations have completed and what it sent has left
     /// this host. It fails only if an access was lost. A reply endpoint is only flushed.
     pub fn close(self) -> Result<()> {
-        self.core
-            .run(|guard| self.begin_close(guard, false))
-            .map(drop)
+        self.core.run(self.closing()).map(drop)
     }
 
     /// As [`Endpoint::close`]; at the deadline it closes by force and fails with `TimedOut`.
     pub fn close_until(self, deadline: Instant) -> Result<()> {
-        self.core
-            .raw
-            .run(|| Some(deadline), |guard| self.begin_close(guard, false))
-            .map(drop)
+        let closed = self.core.raw.run(|| Some(deadline), self.closing());
+        closed.map(drop)
     }
 
     /// Begins an [`Endpoint::close`].
     pub fn start_close(self) -> Pending<(), M> {
-        Pending::plain(&self.core, |guard| self.begin_close(guard, false))
+        Pending::plain(&self.core, self.closing())
     }
 
     /// Closes it now, without the peer. Its outstanding operations fail with `Canceled`.
@@ -183,7 +178,7 @@ impl<M: Mode> Endpoint<M> {
     /// The oldest notification from its peer and channel, if one has come. Once none is left, a
     /// failed endpoint gives its error. It makes no progress.
     pub fn try_notification(&self) -> Result<Option<Notification>> {
-        self.core.raw.lock().notification(Some(self.id))
+        self.core.lock().notification(Some(self.id))
     }
 
     /// Waits for a notification from its peer and channel, or for its failure.
@@ -201,22 +196,20 @@ impl<M: Mode> Endpoint<M> {
     /// it closed or died can still be read; after that this fails with `PeerFailed`.
     pub fn stream_recv<'a>(&self, into: impl Into<Destination<'a>>) -> Result<usize> {
         let into = into.into().raw();
-        self.core
-            .run(|guard| guard.stream_receive(self.id, into, 1))
-            .map(|done| done.length)
+        let begin = |guard: &Guard<'_>| guard.stream_receive(self.id, into, 1);
+        Ok(self.core.run(begin)?.length)
     }
 
     /// Reads until `into` is full. Only a time-out or a cancel makes it return fewer bytes.
     pub fn stream_recv_all<'a>(&self, into: impl Into<Destination<'a>>) -> Result<usize> {
         let into = into.into().raw();
-        self.core
-            .run(|guard| guard.stream_receive(self.id, into, into.len()))
-            .map(|done| done.length)
+        let begin = |guard: &Guard<'_>| guard.stream_receive(self.id, into, into.len());
+        Ok(self.core.run(begin)?.length)
     }
 
     /// How many unread bytes its stream has.
     pub fn stream_waiting(&self) -> usize {
-        self.core.raw.lock().stream_waiting(self.id)
+        self.core.lock().stream_waiting(self.id)
     }
 
     /// Begins an [`Endpoint::stream_send`].
@@ -228,22 +221,16 @@ impl<M: Mode> Endpoint<M> {
 
     /// Begins an [`Endpoint::stream_recv`].
     pub fn start_stream_recv<B: OwnedDestination>(&self, into: B) -> Request<usize, B, M> {
-        Request::receiving(
-            &self.core,
-            into,
-            |done, _| done.length,
-            |guard, into| guard.stream_receive(self.id, into, 1),
-        )
+        Request::receiving(&self.core, into, length, |guard, into| {
+            guard.stream_receive(self.id, into, 1)
+        })
     }
 
     /// Begins an [`Endpoint::stream_recv_all`].
     pub fn start_stream_recv_all<B: OwnedDestination>(&self, into: B) -> Request<usize, B, M> {
-        Request::receiving(
-            &self.core,
-            into,
-            |done, _| done.length,
-            |guard, into| guard.stream_receive(self.id, into, into.len()),
-        )
+        Request::receiving(&self.core, into, length, |guard, into| {
+            guard.stream_receive(self.id, into, into.len())
+        })
     }
 }
 

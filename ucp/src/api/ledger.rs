@@ -32,12 +32,8 @@ impl Drop for Awaited<'_> {
     #[inline]
     fn drop(&mut self) {
         if let Some(tracked) = self.1.take() {
-            let guard = self.0.raw.lock();
-            guard.reclaim(
-                tracked.cell(),
-                &error!(Canceled, "the scope was left early"),
-                false,
-            );
+            let (guard, cause) = (self.0.lock(), error!(Canceled, "the scope was left early"));
+            guard.reclaim(tracked.cell(), &cause, false);
             drop(guard.redeem(tracked));
         }
     }
@@ -77,37 +73,31 @@ impl<'a> Ledger<'a> {
     }
 
     pub fn has_ended(&self, id: Handle) -> bool {
-        self.book()
-            .ticketed
-            .get(id)
-            .is_none_or(|tracked| tracked.cell().has_ended())
+        let has_ended = |tracked: &Tracked| tracked.cell().has_ended();
+        self.book().ticketed.get(id).is_none_or(has_ended)
     }
 
     pub fn cancel(&self, id: Handle) {
         if let Some(tracked) = self.book().ticketed.get(id) {
-            self.core.raw.lock().cancel(tracked.cell());
+            self.core.lock().cancel(tracked.cell());
         }
     }
 
     #[inline(always)]
     fn finish(&self, tracked: Tracked) -> Outcome {
-        let ended = self.core.raw.lock().redeem(tracked);
+        let ended = self.core.lock().redeem(tracked);
         ended.unwrap_or_else(|tracked| self.wait(tracked))
     }
 
     #[inline(never)]
     fn wait(&self, tracked: Tracked) -> Outcome {
-        self.deadline
-            .set(self.deadline.get().or_else(|| self.core.deadline()));
-        let mut awaited = Awaited(self.core, Some(tracked));
-        awaited
-            .1
-            .iter()
-            .for_each(|tracked| self.core.raw.await_end(tracked.cell(), self.deadline.get()));
-        let ended = awaited
-            .1
-            .take()
-            .map(|tracked| self.core.raw.lock().redeem(tracked));
+        let deadline = self.deadline.get().or_else(|| self.core.deadline());
+        self.deadline.set(deadline);
+        let mut awaited = Awaited(self.core, None);
+        self.core
+            .raw
+            .await_end(awaited.1.insert(tracked).cell(), deadline);
+        let ended = awaited.1.take().map(|it| self.core.lock().redeem(it));
         ended.and_then(Result::ok).unwrap_or_default()
     }
 
@@ -115,9 +105,7 @@ impl<'a> Ledger<'a> {
     #[inline(always)]
     pub fn redeem(&self, id: Handle) -> Outcome {
         let tracked = self.take(|book| book.ticketed.remove(id));
-        tracked
-            .map(|tracked| self.finish(tracked))
-            .unwrap_or_default()
+        tracked.map(|it| self.finish(it)).unwrap_or_default()
     }
 
     /// Waits for all that `next` gives, and returns the first error.

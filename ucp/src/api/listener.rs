@@ -7,14 +7,10 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use ucs::error;
 
 fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
-    let found: Vec<_> = address
-        .to_socket_addrs()
-        .map_err(|cause| error!(InvalidInput, "cannot resolve the host and port: {cause}"))?
-        .collect();
-    if found.is_empty() {
-        Err(error!(InvalidInput, "the host name has no address"))
-    } else {
-        Ok(found)
+    let unresolved = |cause| error!(InvalidInput, "cannot resolve the host and port: {cause}");
+    match Vec::from_iter(address.to_socket_addrs().map_err(unresolved)?) {
+        found if found.is_empty() => Err(error!(InvalidInput, "the host name has no address")),
+        found => Ok(found),
     }
 }
 
@@ -33,7 +29,7 @@ impl<M: Mode> Worker<M> {
     pub fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener<M>> {
         let mut attempt = Err(error!(InvalidInput, "no address to listen on"));
         for address in resolve(address)? {
-            attempt = attempt.or_else(|_| self.core.raw.lock().listen(address, None));
+            attempt = attempt.or_else(|_| self.core.lock().listen(address, None));
         }
         attempt.map(|(id, address)| Listener {
             worker: self.clone(),
@@ -48,19 +44,13 @@ impl<M: Mode> Worker<M> {
     /// fail with `Rejected` or `Unreachable` if it says no or is not there; flush to find out.
     pub fn dial(&self, address: impl ToSocketAddrs) -> Result<Endpoint<M>> {
         let targets = resolve(address)?;
-        Ok(Endpoint::owned(
-            &self.core,
-            self.core.raw.lock().dial(targets, None, 0)?,
-        ))
+        Endpoint::owned(&self.core, |guard| guard.dial(targets, None, 0))
     }
 
     /// Accepts a client of any worker's listener. When either side closes such an endpoint, the
     /// other's fails with `PeerFailed`.
     pub fn accept(&self, request: ConnectionRequest) -> Result<Endpoint<M>> {
-        Ok(Endpoint::owned(
-            &self.core,
-            self.core.raw.lock().accept(request)?,
-        ))
+        Endpoint::owned(&self.core, |guard| guard.accept(request))
     }
 }
 
@@ -80,22 +70,19 @@ impl<M: Mode> Listener<M> {
 
     /// The client that has waited longest, if any. It makes no progress.
     pub fn try_request(&self) -> Option<ConnectionRequest> {
-        self.worker.core.raw.lock().next_connection(self.id).ok()?
+        self.worker.core.lock().next_connection(self.id).ok()?
     }
 
     /// Waits for a client, to accept on any worker or to reject.
     pub fn request(&self) -> Result<ConnectionRequest> {
-        self.worker
-            .core
-            .wait(|guard| guard.next_connection(self.id))
+        let core = &self.worker.core;
+        core.wait(|guard| guard.next_connection(self.id))
     }
 
     /// The future of [`Listener::request`]. Dropping it loses nothing.
     pub async fn request_async(&self) -> Result<ConnectionRequest> {
-        self.worker
-            .core
-            .until(|guard| guard.next_connection(self.id))
-            .await
+        let core = &self.worker.core;
+        core.until(|guard| guard.next_connection(self.id)).await
     }
 
     /// Waits for a client, and accepts it on the listener's own worker.
@@ -112,7 +99,7 @@ impl<M: Mode> Listener<M> {
 impl<M: Mode> Drop for Listener<M> {
     fn drop(&mut self) {
         if !self.worker.core.raw.is_inherited() {
-            self.worker.core.raw.lock().unlisten(self.id);
+            self.worker.core.lock().unlisten(self.id);
         }
     }
 }

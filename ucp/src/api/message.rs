@@ -1,10 +1,9 @@
 //! Active messages: a header and data, for a handler that the receiver has set.
 
-use super::worker::Core;
-use super::{
-    Destination, Endpoint, Fits, Local, Mode, OwnedDestination, OwnedSource, Request, Source,
-    Worker,
-};
+use super::buffer::{Destination, OwnedDestination, OwnedSource, Source};
+use super::request::{Request, length};
+use super::worker::{Core, Worker};
+use super::{Endpoint, Fits, Local, Mode};
 use crate::raw::{ActiveMessage, AmSend, Buffer, EndpointId, Envelope, Guard, Started};
 use crate::{Delivery, Result};
 use std::marker::PhantomData;
@@ -56,19 +55,13 @@ impl<'a> Am<'a> {
 
     #[inline(always)]
     pub(super) fn to(self, endpoint: EndpointId, data: Buffer) -> AmSend<'a> {
-        let Self {
-            id,
-            header,
-            reply,
-            delivery,
-        } = self;
         AmSend {
             endpoint,
-            id,
-            header,
+            id: self.id,
+            header: self.header,
             data,
-            reply,
-            delivery,
+            reply: self.reply,
+            delivery: self.delivery,
         }
     }
 }
@@ -138,7 +131,7 @@ impl<M: Mode> Worker<M> {
 
     /// Removes the handler of `id`. Its messages wait for the next.
     pub fn remove_message_handler(&self, id: u16) -> Result<()> {
-        self.core.raw.lock().set_message_handler(id, None, false)
+        self.core.lock().set_message_handler(id, None, false)
     }
 
     fn set_handler(
@@ -164,10 +157,8 @@ impl<M: Mode> Worker<M> {
                 header: None,
             });
         };
-        self.core
-            .raw
-            .lock()
-            .set_message_handler(id, Some(Box::new(handler)), takes_envelopes)
+        let guard = self.core.lock();
+        guard.set_message_handler(id, Some(Box::new(handler)), takes_envelopes)
     }
 }
 
@@ -220,6 +211,8 @@ impl<M: Mode> Message<'_, M> {
 
 /// The data of an active message, still at its sender. It can be received in the handler or later.
 /// Dropping it lets the sender complete without sending it.
+#[derive(derive_more::Debug)]
+#[debug("Rendezvous({} bytes)", self.size())]
 pub struct Rendezvous<M: Mode = Local> {
     core: Arc<Core>,
     envelope: Option<Envelope>,
@@ -233,39 +226,27 @@ impl<M: Mode> Rendezvous<M> {
     }
 
     fn begin(&mut self, guard: &Guard<'_>, into: Buffer) -> Started {
-        self.envelope
-            .take()
-            .map_or(Started::DONE, |envelope| guard.am_receive(&envelope, into))
+        let envelope = self.envelope.take();
+        envelope.map_or(Started::DONE, |it| guard.am_receive(&it, into))
     }
 
     /// Fetches the data, and returns its length. Too small a buffer is filled, and gives `Truncated`.
     pub fn recv<'a>(mut self, into: impl Into<Destination<'a>>) -> Result<usize> {
         let (core, into) = (self.core.clone(), into.into().raw());
-        core.run(|guard| self.begin(guard, into))
-            .map(|done| done.length)
+        Ok(core.run(|guard| self.begin(guard, into))?.length)
     }
 
     /// Begins a [`Rendezvous::recv`].
     pub fn start_recv<B: OwnedDestination>(mut self, into: B) -> Request<usize, B, M> {
-        Request::receiving(
-            &self.core.clone(),
-            into,
-            |done, _| done.length,
-            |guard, into| self.begin(guard, into),
-        )
+        let core = self.core.clone();
+        Request::receiving(&core, into, length, |guard, into| self.begin(guard, into))
     }
 }
 
 impl<M: Mode> Drop for Rendezvous<M> {
     fn drop(&mut self) {
         if let Some(envelope) = self.envelope.filter(|_| !self.core.raw.is_inherited()) {
-            self.core.raw.lock().am_decline(&envelope);
+            self.core.lock().am_decline(&envelope);
         }
-    }
-}
-
-impl<M: Mode> std::fmt::Debug for Rendezvous<M> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Rendezvous({} bytes)", self.size())
     }
 }

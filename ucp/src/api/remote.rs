@@ -1,8 +1,7 @@
 //! A peer's region: put, get and atomics.
 
-use super::{
-    Destination, Endpoint, Local, Mode, OwnedDestination, OwnedSource, Pending, Request, Source,
-};
+use super::request::{Pending, Request, nothing};
+use super::{Destination, Endpoint, Local, Mode, OwnedDestination, OwnedSource, Source};
 use crate::raw::{self, Buffer, Get, Key, Outcome, Place, Put, WordAtomic};
 use crate::{AtomicOp, Choice, Operation, Result, Rights};
 use uct::{Atomic, Wide};
@@ -65,6 +64,8 @@ fn wide<const N: usize>(words: [u64; N]) -> Wide {
 /// An access that is out of bounds, misaligned or beyond the key's rights fails, and changes
 /// nothing. Accesses are in no order unless a [fence](Endpoint::fence) or flush lies between them.
 /// User memory, and any memory over TCP, is served by the owner's progress.
+#[derive(derive_more::Debug)]
+#[debug("RemoteRegion({} bytes at {:#x})", self.len(), self.base())]
 pub struct RemoteRegion<M: Mode = Local> {
     pub(super) endpoint: Endpoint<M>,
     key: Key,
@@ -74,7 +75,7 @@ impl<M: Mode> Endpoint<M> {
     /// Opens the peer's region with its [key](crate::Region::key). It does not wait for the peer.
     pub fn unpack(&self, key: &[u8]) -> Result<RemoteRegion<M>> {
         Ok(RemoteRegion {
-            key: self.core.raw.lock().unpack(self.id, key)?,
+            key: self.core.lock().unpack(self.id, key)?,
             endpoint: self.clone(),
         })
     }
@@ -109,11 +110,8 @@ impl<M: Mode> RemoteRegion<M> {
     /// The lane and protocol that a put, get or atomic of `len` bytes will use. On RDMA lanes a
     /// buffer inside a region may take zcopy sooner.
     pub fn choice(&self, operation: Operation, len: usize) -> Result<Choice> {
-        self.endpoint
-            .core
-            .raw
-            .lock()
-            .choice(self.endpoint.id, Some(&self.key), operation, len)
+        let guard = self.endpoint.core.lock();
+        guard.choice(self.endpoint.id, Some(&self.key), operation, len)
     }
 
     /// An offset that wraps comes out as itself when the key's base is taken off again.
@@ -195,12 +193,9 @@ impl<M: Mode> RemoteRegion<M> {
     /// Begins a [`RemoteRegion::get`].
     #[inline]
     pub fn start_get<B: OwnedDestination>(&self, offset: usize, into: B) -> Request<(), B, M> {
-        Request::receiving(
-            &self.endpoint.core,
-            into,
-            |_, _| (),
-            |guard, into| guard.start(self.getting(offset, into)),
-        )
+        Request::receiving(&self.endpoint.core, into, nothing, |guard, into| {
+            guard.start(self.getting(offset, into))
+        })
     }
 
     /// Applies `op` to the word at `offset` without fetching it, and never waits. It may still be
@@ -208,12 +203,9 @@ impl<M: Mode> RemoteRegion<M> {
     #[inline(always)]
     pub fn apply<W: Word>(&self, offset: usize, op: AtomicOp, operand: W) -> Result<()> {
         let (at, word) = (self.at(offset), word_atomic(Some(op), operand, operand));
-        let atomic = raw::Atomic {
-            at,
-            word,
-            reply: None,
-        };
-        self.endpoint.core.raw.lock().start(atomic).detached()
+        let reply = None;
+        let atomic = raw::Atomic { at, word, reply };
+        self.endpoint.core.lock().start(atomic).detached()
     }
 
     /// Applies `op` to the word at `offset`, and returns what it held before.
@@ -240,12 +232,10 @@ impl<M: Mode> RemoteRegion<M> {
     }
 
     fn start_word<W: Word>(&self, offset: usize, atomic: WordAtomic) -> Pending<W, M> {
-        Pending::fetching(
-            &self.endpoint.core,
-            0,
-            |done, _| old_word(done),
-            |guard, _| guard.start(self.fetching(offset, atomic)),
-        )
+        let old = |done: &Outcome, _: &_| old_word(done);
+        Pending::fetching(&self.endpoint.core, 0, old, |guard, _| {
+            guard.start(self.fetching(offset, atomic))
+        })
     }
 
     /// Begins a [`RemoteRegion::fetch`].
@@ -308,18 +298,14 @@ impl<M: Mode> RemoteRegion<M> {
         swap: [u64; N],
         swap_mask: [u64; N],
     ) -> Pending<[u64; N], M> {
-        let [compare, compare_mask, swap, swap_mask] =
-            [compare, compare_mask, swap, swap_mask].map(wide);
-        self.start_masked(
-            offset,
-            Atomic::MaskedCompareSwap {
-                width: 8 * N,
-                compare,
-                compare_mask,
-                swap,
-                swap_mask,
-            },
-        )
+        let atomic = Atomic::MaskedCompareSwap {
+            width: 8 * N,
+            compare: wide(compare),
+            compare_mask: wide(compare_mask),
+            swap: wide(swap),
+            swap_mask: wide(swap_mask),
+        };
+        self.start_masked(offset, atomic)
     }
 
     /// Begins a [`RemoteRegion::masked_fetch_add`].
@@ -329,24 +315,11 @@ impl<M: Mode> RemoteRegion<M> {
         addend: [u64; N],
         boundaries: [u64; N],
     ) -> Pending<[u64; N], M> {
-        self.start_masked(
-            offset,
-            Atomic::MaskedAdd {
-                width: 8 * N,
-                addend: wide(addend),
-                boundaries: wide(boundaries),
-            },
-        )
-    }
-}
-
-impl<M: Mode> std::fmt::Debug for RemoteRegion<M> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            f,
-            "RemoteRegion({} bytes at {:#x})",
-            self.len(),
-            self.base()
-        )
+        let atomic = Atomic::MaskedAdd {
+            width: 8 * N,
+            addend: wide(addend),
+            boundaries: wide(boundaries),
+        };
+        self.start_masked(offset, atomic)
     }
 }

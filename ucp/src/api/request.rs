@@ -22,17 +22,30 @@ impl State {
         buffer: Buffer,
         begin: impl FnOnce(&Guard<'_>, Buffer) -> Started,
     ) -> Self {
-        let guard = core.raw.lock();
+        let guard = core.lock();
         match begin(&guard, buffer) {
             Started::Done(outcome) => Self::Ended(outcome),
             Started::Pending(id) => Self::Running(core.clone(), guard.track(id)),
         }
     }
 
+    #[inline]
+    fn has_ended(&self) -> bool {
+        !matches!(self, Self::Running(_, tracked) if !tracked.cell().has_ended())
+    }
+
     #[inline(always)]
     fn take(&mut self) -> Self {
         std::mem::replace(self, Self::Ended(Outcome::default()))
     }
+}
+
+/// The result of a request that only ends.
+pub(super) fn nothing<B>(_: &Outcome, _: &B) {}
+
+/// The result of one that counts bytes.
+pub(super) fn length<B>(done: &Outcome, _: &B) -> usize {
+    done.length
 }
 
 /// An operation under way that owns its buffer `B`, and gives it back with a `T` or an error.
@@ -52,6 +65,8 @@ impl State {
 /// # Ok::<(), ucp::Error>(())
 /// ```
 #[must_use = "its result says whether the operation worked"]
+#[derive(derive_more::Debug)]
+#[debug("Request({})", if state.has_ended() { "ended" } else { "running" })]
 pub struct Request<T, B: 'static, M: Mode = Local> {
     state: State,
     /// Taken by the call that returns the result.
@@ -69,12 +84,8 @@ impl<B: OwnedSource, M: Mode> Request<(), B, M> {
         mut data: B,
         begin: impl FnOnce(&Guard<'_>, Buffer) -> Started,
     ) -> Self {
-        Self::new(
-            State::begin(core, data.source().raw(), begin),
-            data,
-            |_, _| (),
-            false,
-        )
+        let state = State::begin(core, data.source().raw(), begin);
+        Self::new(state, data, nothing, false)
     }
 }
 
@@ -86,12 +97,8 @@ impl<T, B: OwnedDestination, M: Mode> Request<T, B, M> {
         convert: fn(&Outcome, &B) -> T,
         begin: impl FnOnce(&Guard<'_>, Buffer) -> Started,
     ) -> Self {
-        Self::new(
-            State::begin(core, into.destination().raw(), begin),
-            into,
-            convert,
-            true,
-        )
+        let state = State::begin(core, into.destination().raw(), begin);
+        Self::new(state, into, convert, true)
     }
 }
 
@@ -110,25 +117,21 @@ impl<T, B: 'static, M: Mode> Request<T, B, M> {
     /// Whether it has ended. It makes no progress.
     #[inline]
     pub fn is_done(&mut self) -> bool {
-        !matches!(&self.state, State::Running(_, tracked) if !tracked.cell().has_ended())
+        self.state.has_ended()
     }
 
     /// It has ended.
     #[inline]
     fn output(&mut self) -> (Result<T>, B) {
         let outcome = match self.state.take() {
-            State::Running(core, tracked) => core.raw.lock().redeem(tracked).ok(),
+            State::Running(core, tracked) => core.lock().redeem(tracked).ok(),
             State::Ended(outcome) => Some(outcome),
         };
         let (Some(outcome), Some(buffer)) = (outcome, self.buffer.take()) else {
             panic!("a request was polled after it had given its result");
         };
-        (
-            outcome
-                .into_result()
-                .map(|done| (self.convert)(&done, &buffer)),
-            buffer,
-        )
+        let result = outcome.into_result();
+        (result.map(|done| (self.convert)(&done, &buffer)), buffer)
     }
 
     /// Waits for its end, or gives it up at the worker's time-out as a blocking call would.
@@ -143,18 +146,16 @@ impl<T, B: 'static, M: Mode> Request<T, B, M> {
             })
         {
             assert!(cause.kind() != crate::ErrorKind::Busy, "{cause}");
-            core.raw.lock().reclaim(tracked.cell(), &cause, true);
+            core.lock().reclaim(tracked.cell(), &cause, true);
         }
         self.output()
     }
 
     /// Waits for its end. If the deadline comes first, it comes back unharmed.
     pub fn wait_until(mut self, deadline: Instant) -> Result<(Result<T>, B), Self> {
-        if let State::Running(core, tracked) = &self.state
-            && core
-                .raw
-                .wait(Some(deadline), |_| tracked.cell().has_ended().then_some(()))
-                .is_err()
+        let ended = |_: &Guard<'_>| self.state.has_ended().then_some(());
+        if let State::Running(core, _) = &self.state
+            && core.raw.wait(Some(deadline), ended).is_err()
         {
             return Err(self);
         }
@@ -167,7 +168,7 @@ impl<T, B: 'static, M: Mode> Request<T, B, M> {
     /// A send that its receiver's RDMA device may be reading waits for that peer's next progress.
     pub fn cancel(self) -> (Result<T>, B) {
         if let State::Running(core, tracked) = &self.state {
-            let guard = core.raw.lock();
+            let guard = core.lock();
             guard.cancel(tracked.cell());
             guard.withdraw(tracked.cell());
         }
@@ -182,7 +183,7 @@ impl<T, B: 'static, M: Mode> Future for Request<T, B, M> {
 
     fn poll(mut self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Self::Output> {
         if let State::Running(core, tracked) = &self.state {
-            let guard = core.raw.lock();
+            let guard = core.lock();
             if !tracked.cell().has_ended() {
                 return guard.not_ready(task.waker(), || guard.wake_at_end(tracked, task.waker()));
             }
@@ -197,25 +198,13 @@ impl<T, B: 'static, M: Mode> Drop for Request<T, B, M> {
         if let State::Running(core, tracked) = self.state.take()
             && !core.raw.is_inherited()
         {
-            let guard = core.raw.lock();
+            let guard = core.lock();
             if self.receives {
                 guard.cancel(tracked.cell());
             }
             // SAFETY: the buffer came from `sending` or `receiving`, and so is `Send`.
             unsafe { guard.abandon(tracked, Box::new(self.buffer.take())) };
         }
-    }
-}
-
-impl<T, B: 'static, M: Mode> std::fmt::Debug for Request<T, B, M> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(
-            if matches!(&self.state, State::Running(_, tracked) if !tracked.cell().has_ended()) {
-                "Request(running)"
-            } else {
-                "Request(ended)"
-            },
-        )
     }
 }
 
@@ -226,7 +215,7 @@ pub struct Pending<T, M: Mode = Local>(Request<T, Vec<u8>, M>);
 impl<M: Mode> Pending<(), M> {
     #[inline(always)]
     pub(super) fn plain(core: &Arc<Core>, begin: impl FnOnce(&Guard<'_>) -> Started) -> Self {
-        Self::fetching(core, 0, |_, _| (), |guard, _| begin(guard))
+        Self::fetching(core, 0, nothing, |guard, _| begin(guard))
     }
 }
 
@@ -256,10 +245,7 @@ impl<T, M: Mode> Pending<T, M> {
 
     /// As [`Request::wait_until`].
     pub fn wait_until(self, deadline: Instant) -> Result<Result<T>, Self> {
-        self.0
-            .wait_until(deadline)
-            .map(|(result, _)| result)
-            .map_err(Self)
+        Ok(self.0.wait_until(deadline).map_err(Self)?.0)
     }
 
     /// As [`Request::cancel`].

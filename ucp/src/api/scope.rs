@@ -89,10 +89,8 @@ impl<M: Mode> Worker<M> {
             ledger: &ledger,
             lifetimes: PhantomData,
         })?;
-        ledger
-            .wait_for_plain()
-            .and(ledger.wait_for_ticketed())
-            .map(|()| value)
+        ledger.wait_for_plain().and(ledger.wait_for_ticketed())?;
+        Ok(value)
     }
 }
 
@@ -101,7 +99,7 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
     fn lock(&self, endpoint: &Endpoint<M>) -> Result<Guard<'_>> {
         let core = self.ledger.core;
         std::ptr::eq(&*endpoint.core, core)
-            .then(|| core.raw.lock())
+            .then(|| core.lock())
             .ok_or_else(foreign)
     }
 
@@ -158,10 +156,8 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         offset: usize,
         data: impl Into<Source<'scope>>,
     ) -> Result<()> {
-        self.plain(
-            &remote.endpoint,
-            remote.putting(offset, data.into().raw(), None),
-        )
+        let put = remote.putting(offset, data.into().raw(), None);
+        self.plain(&remote.endpoint, put)
     }
 
     /// Begins a [`RemoteRegion::put_notify`].
@@ -247,7 +243,7 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         into: impl Into<Destination<'scope>>,
     ) -> Result<Ticket<'scope, TagInfo>> {
         let (which, into) = (which.into(), into.into().raw());
-        let guard = self.ledger.core.raw.lock();
+        let guard = self.ledger.core.lock();
         let started = guard.tag_receive(which.tag, which.mask, into);
         self.ticket(&guard, started, TagInfo::of)
     }

@@ -1,9 +1,7 @@
 //! Tagged messages. They go to a worker, and match its receives in the order that each endpoint sent them.
 
-use super::worker::Core;
-use super::{
-    Destination, Endpoint, Local, Mode, OwnedDestination, OwnedSource, Request, Source, Worker,
-};
+use super::worker::{Core, Worker};
+use super::{Destination, Endpoint, Local, Mode, OwnedDestination, OwnedSource, Request, Source};
 use crate::Result;
 use crate::raw::{Buffer, Guard, MessageId, Outcome, Started, TagSend};
 use std::marker::PhantomData;
@@ -23,6 +21,11 @@ impl TagMatch {
     /// Those whose tag equals `tag` in the bits of `mask`.
     pub const fn masked(tag: u64, mask: u64) -> Self {
         Self { tag, mask }
+    }
+
+    #[inline(always)]
+    fn receive(self, guard: &Guard<'_>, into: Buffer) -> Started {
+        guard.tag_receive(self.tag, self.mask, into)
     }
 }
 
@@ -46,11 +49,13 @@ pub struct TagInfo {
 impl TagInfo {
     #[inline]
     pub(super) fn of(done: &Outcome) -> Self {
-        Self {
-            tag: done.value,
-            len: done.length,
-        }
+        let (tag, len) = (done.value, done.length);
+        Self { tag, len }
     }
+}
+
+fn info<B>(done: &Outcome, _: &B) -> TagInfo {
+    TagInfo::of(done)
 }
 
 impl<M: Mode> Endpoint<M> {
@@ -108,9 +113,8 @@ impl<M: Mode> Worker<M> {
         into: impl Into<Destination<'a>>,
     ) -> Result<TagInfo> {
         let (which, into) = (which.into(), into.into().raw());
-        self.core
-            .run(|guard| guard.tag_receive(which.tag, which.mask, into))
-            .map(|done| TagInfo::of(&done))
+        let done = self.core.run(|guard| which.receive(guard, into))?;
+        Ok(TagInfo::of(&done))
     }
 
     /// As [`Worker::recv`], but it is `attend` that waits, given a test for the end. If that fails
@@ -122,11 +126,9 @@ impl<M: Mode> Worker<M> {
         into: Destination<'_>,
         attend: impl FnOnce(&dyn Fn() -> bool) -> Result<(), E>,
     ) -> Result<Outcome, E> {
-        let (ledger, guard) = (
-            super::ledger::Ledger::new(&self.core, None),
-            self.core.raw.lock(),
-        );
-        let id = match guard.tag_receive(which.tag, which.mask, into.raw()) {
+        let ledger = super::ledger::Ledger::new(&self.core, None);
+        let guard = self.core.lock();
+        let id = match which.receive(&guard, into.raw()) {
             Started::Done(outcome) => return Ok(outcome),
             Started::Pending(id) => ledger.note_ticketed(guard.track(id)),
         };
@@ -148,22 +150,16 @@ impl<M: Mode> Worker<M> {
         into: B,
     ) -> Request<TagInfo, B, M> {
         let which = which.into();
-        Request::receiving(
-            &self.core,
-            into,
-            |done, _| TagInfo::of(done),
-            |guard, into| guard.tag_receive(which.tag, which.mask, into),
-        )
+        Request::receiving(&self.core, into, info, |guard, into| {
+            which.receive(guard, into)
+        })
     }
 
     /// The oldest message that fits and has no receive yet. It makes no progress.
     pub fn probe(&self, which: impl Into<TagMatch>) -> Option<TagInfo> {
         let which = which.into();
-        self.core
-            .raw
-            .lock()
-            .tag_probe(which.tag, which.mask, false)
-            .map(|(_, tag, len)| TagInfo { tag, len })
+        let (_, tag, len) = self.core.lock().tag_probe(which.tag, which.mask, false)?;
+        Some(TagInfo { tag, len })
     }
 
     fn claim_in(&self, guard: &Guard<'_>, which: TagMatch) -> Option<Claimed<M>> {
@@ -179,7 +175,7 @@ impl<M: Mode> Worker<M> {
     /// As [`Worker::probe`], and no other receive can take the message.
     pub fn try_claim(&self, which: impl Into<TagMatch>) -> Option<Claimed<M>> {
         let which = which.into();
-        self.claim_in(&self.core.raw.lock(), which)
+        self.claim_in(&self.core.lock(), which)
     }
 
     /// Waits for a message and claims it, to learn its length before choosing a buffer.
@@ -191,9 +187,8 @@ impl<M: Mode> Worker<M> {
     /// The future of [`Worker::claim`]. Dropping it loses nothing.
     pub async fn claim_async(&self, which: impl Into<TagMatch>) -> Result<Claimed<M>> {
         let which = which.into();
-        self.core
-            .until(|guard| Ok(self.claim_in(guard, which)))
-            .await
+        let claimed = self.core.until(|guard| Ok(self.claim_in(guard, which)));
+        claimed.await
     }
 }
 
@@ -212,33 +207,27 @@ impl<M: Mode> Claimed<M> {
     }
 
     fn begin(&mut self, guard: &Guard<'_>, into: Buffer) -> Started {
-        self.id
-            .take()
-            .map_or(Started::DONE, |id| guard.receive_claimed(id, into))
+        let id = self.id.take();
+        id.map_or(Started::DONE, |id| guard.receive_claimed(id, into))
     }
 
     /// Receives it, as [`Worker::recv`] would.
     pub fn recv<'a>(mut self, into: impl Into<Destination<'a>>) -> Result<TagInfo> {
         let (core, into) = (self.core.clone(), into.into().raw());
-        core.run(|guard| self.begin(guard, into))
-            .map(|done| TagInfo::of(&done))
+        Ok(TagInfo::of(&core.run(|guard| self.begin(guard, into))?))
     }
 
     /// Begins a [`Claimed::recv`].
     pub fn start_recv<B: OwnedDestination>(mut self, into: B) -> Request<TagInfo, B, M> {
-        Request::receiving(
-            &self.core.clone(),
-            into,
-            |done, _| TagInfo::of(done),
-            |guard, into| self.begin(guard, into),
-        )
+        let core = self.core.clone();
+        Request::receiving(&core, into, info, |guard, into| self.begin(guard, into))
     }
 }
 
 impl<M: Mode> Drop for Claimed<M> {
     fn drop(&mut self) {
         if let Some(id) = self.id.filter(|_| !self.core.raw.is_inherited()) {
-            drop(self.core.raw.lock().receive_claimed(id, Buffer::EMPTY));
+            drop(self.core.lock().receive_claimed(id, Buffer::EMPTY));
         }
     }
 }

@@ -21,10 +21,14 @@ pub(crate) struct Core {
 }
 
 impl Core {
+    #[inline(always)]
+    pub fn lock(&self) -> Guard<'_> {
+        self.raw.lock()
+    }
+
     pub fn timeout(&self) -> Option<Duration> {
-        Some(self.timeout.load(Relaxed))
-            .filter(|&nanos| nanos != u64::MAX)
-            .map(Duration::from_nanos)
+        let nanos = self.timeout.load(Relaxed);
+        (nanos != u64::MAX).then(|| Duration::from_nanos(nanos))
     }
 
     /// When a blocking call that starts now must end.
@@ -60,7 +64,7 @@ pub(crate) struct Owner(Arc<Core>);
 impl Drop for Owner {
     fn drop(&mut self) {
         if !self.0.raw.is_inherited() {
-            self.0.raw.lock().shut_down();
+            self.0.lock().shut_down();
         }
     }
 }
@@ -71,6 +75,8 @@ impl Drop for Owner {
 /// Clones name the same worker. Dropping the last one ends its links and fails what is outstanding
 /// with `Closed`, so a handler should use [`Message::worker`](super::Message::worker) rather than
 /// hold a clone. Sends that have completed still arrive.
+#[derive(derive_more::Debug)]
+#[debug("Worker({})", self.address().worker())]
 pub struct Worker<M: Mode = Local> {
     pub(super) core: Arc<Core>,
     _owner: Arc<Owner>,
@@ -147,17 +153,14 @@ impl<M: Mode> Worker<M> {
     /// As [`Worker::connect`], on a channel. Each channel has its own ring, socket or queue pair,
     /// and so its own order. Endpoints pair within their channel.
     pub fn connect_channel(&self, address: &Address, channel: u16) -> Result<Endpoint<M>> {
-        Ok(Endpoint::owned(
-            &self.core,
-            self.core.raw.lock().connect(address, channel)?,
-        ))
+        Endpoint::owned(&self.core, |guard| guard.connect(address, channel))
     }
 
     /// Takes what has arrived, sends what waits and runs handlers, without waiting. Returns how
     /// much happened.
     #[inline]
     pub fn progress(&self) -> usize {
-        self.core.raw.lock().progress()
+        self.core.lock().progress()
     }
 
     /// Makes progress, and sleeps while there is none, until `done` holds or the deadline passes.
@@ -182,12 +185,8 @@ impl<M: Mode> Worker<M> {
     /// A call that runs out of time fails with `TimedOut`. If part of its operation had left by
     /// then, its endpoint fails with it, as if closed by force.
     pub fn set_timeout(&self, timeout: Option<Duration>) {
-        self.core.timeout.store(
-            timeout
-                .and_then(|timeout| timeout.as_nanos().try_into().ok())
-                .unwrap_or(u64::MAX),
-            Relaxed,
-        );
+        let nanos = timeout.and_then(|timeout| timeout.as_nanos().try_into().ok());
+        self.core.timeout.store(nanos.unwrap_or(u64::MAX), Relaxed);
     }
 
     /// The limit that [`Worker::set_timeout`] set.
@@ -198,7 +197,7 @@ impl<M: Mode> Worker<M> {
     /// Prepares to sleep on its descriptor ([`AsFd`]), and says whether that is safe: then no wakeup
     /// is lost. If not, make progress and ask again.
     pub fn arm(&self) -> bool {
-        self.core.raw.lock().arm()
+        self.core.lock().arm()
     }
 
     /// Sleeps until there may be something to progress, a [`Signaller`] fires or the deadline passes.
@@ -224,12 +223,12 @@ impl<M: Mode> Worker<M> {
 
     /// [`Endpoint::fence`] for every endpoint.
     pub fn fence(&self) -> Result<()> {
-        self.core.raw.lock().fence_all()
+        self.core.lock().fence_all()
     }
 
     /// The oldest notification of a put, if one has come. It makes no progress.
     pub fn try_notification(&self) -> Option<Notification> {
-        self.core.raw.lock().notification(None).ok()?
+        self.core.lock().notification(None).ok()?
     }
 
     /// Waits for a notification.
@@ -244,29 +243,23 @@ impl<M: Mode> Worker<M> {
 
     /// What its protocols have sent so far.
     pub fn counters(&self) -> Counters {
-        self.core.raw.lock().counters()
+        self.core.lock().counters()
     }
 
     /// The memory that it holds for messages and stream data that nobody has received.
     pub fn unexpected_bytes(&self) -> usize {
-        self.core.raw.lock().unexpected_bytes()
+        self.core.lock().unexpected_bytes()
     }
 
     /// How many peers, endpoints and requests it holds, for rucx's leak tests.
     #[doc(hidden)]
     pub fn census(&self) -> [usize; 3] {
-        self.core.raw.lock().census()
+        self.core.lock().census()
     }
 }
 
 impl<M: Mode> AsFd for Worker<M> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.core.raw.descriptor()
-    }
-}
-
-impl<M: Mode> std::fmt::Debug for Worker<M> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Worker({})", self.address().worker())
     }
 }

@@ -56,11 +56,9 @@ impl WordAtomic {
     pub(crate) unsafe fn perform(&self, word: *mut u8) -> u64 {
         macro_rules! on {
             ($atomic:ty) => {{
-                let (word, operand) = (
-                    // SAFETY: the caller's promise.
-                    unsafe { <$atomic>::from_ptr(word.cast()) },
-                    self.operand as _,
-                );
+                // SAFETY: the caller's promise.
+                let word = unsafe { <$atomic>::from_ptr(word.cast()) };
+                let operand = self.operand as _;
                 match self.op {
                     Some(AtomicOp::Add) => word.fetch_add(operand, SeqCst),
                     Some(AtomicOp::And) => word.fetch_and(operand, SeqCst),
@@ -73,10 +71,9 @@ impl WordAtomic {
                 }
             }};
         }
-        if self.wide {
-            on!(AtomicU64)
-        } else {
-            on!(AtomicU32).into()
+        match self.wide {
+            true => on!(AtomicU64),
+            false => on!(AtomicU32).into(),
         }
     }
 
@@ -129,10 +126,8 @@ unsafe fn perform_masked(atomic: &uct::Atomic, start: *mut u8) -> uct::Wide {
     let (mut old, words) = ([0; 4], (atomic.width() / 8).min(4));
     if words == 1 {
         let update = |old| Some(atomic.apply([old, 0, 0, 0])[0]);
-        old[0] = word(0)
-            .fetch_update(SeqCst, SeqCst, update)
-            .unwrap_or_else(|old| old);
-        return old;
+        let (Ok(old) | Err(old)) = word(0).fetch_update(SeqCst, SeqCst, update);
+        return [old, 0, 0, 0];
     }
     (0..words).for_each(|i| old[i] = word(i).load(SeqCst));
     let new = atomic.apply(old);

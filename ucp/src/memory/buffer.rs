@@ -42,12 +42,8 @@ static_assertions::assert_eq_size!(Span, libc::iovec);
 #[repr(usize)]
 enum Shape {
     Flat(*mut u8),
-    /// `current` is the span that begins at byte `base`.
-    List {
-        first: *const Span,
-        current: usize,
-        base: usize,
-    },
+    /// The first span, and the index of the current one with the byte at which it begins.
+    List(*const Span, usize, usize),
     Packed(NonNull<dyn Pack>),
     Unpacked(NonNull<dyn Unpack>),
 }
@@ -111,28 +107,22 @@ impl Buffer {
     /// # Safety
     /// See [`Buffer`]; it holds for the list itself too, which must not change.
     pub unsafe fn list(spans: &[Span]) -> Result<Self> {
-        let len = spans
-            .iter()
-            .try_fold(0isize, |sum, span| sum.checked_add_unsigned(span.len));
-        match (spans, len) {
-            ([], _) => Ok(Self::EMPTY),
-            ([only], _) => Ok(Self {
-                shape: Shape::Flat(only.start),
-                len: only.len,
-            }),
-            (_, Some(len)) => Ok(Self {
-                shape: Shape::List {
-                    first: spans.as_ptr(),
-                    current: 0,
-                    base: 0,
-                },
-                len: len as usize,
-            }),
-            _ => Err(error!(
+        let add = |sum: isize, span: &Span| sum.checked_add_unsigned(span.len);
+        let too_long = || {
+            error!(
                 InvalidInput,
                 "the scatter-gather list is longer than memory"
-            )),
-        }
+            )
+        };
+        let (shape, len) = match spans {
+            [] => return Ok(Self::EMPTY),
+            [only] => (Shape::Flat(only.start), only.len),
+            _ => {
+                let len = spans.iter().try_fold(0, add).ok_or_else(too_long)?;
+                (Shape::List(spans.as_ptr(), 0, 0), len as usize)
+            }
+        };
+        Ok(Self { shape, len })
     }
 
     /// A source of `len` bytes that `packer` produces.
@@ -140,10 +130,8 @@ impl Buffer {
     /// # Safety
     /// See [`Buffer`]; nobody else may use `packer` meanwhile.
     pub unsafe fn packed(packer: NonNull<dyn Pack>, len: usize) -> Self {
-        Self {
-            shape: Shape::Packed(packer),
-            len,
-        }
+        let shape = Shape::Packed(packer);
+        Self { shape, len }
     }
 
     /// A destination for up to `len` bytes that `unpacker` takes.
@@ -151,10 +139,8 @@ impl Buffer {
     /// # Safety
     /// As [`Buffer::packed`].
     pub unsafe fn unpacked(unpacker: NonNull<dyn Unpack>, len: usize) -> Self {
-        Self {
-            shape: Shape::Unpacked(unpacker),
-            len,
-        }
+        let shape = Shape::Unpacked(unpacker);
+        Self { shape, len }
     }
 
     /// How many bytes.
@@ -172,10 +158,8 @@ impl Buffer {
     /// Its first `most` bytes.
     #[must_use]
     pub fn limited(self, most: usize) -> Self {
-        Self {
-            len: self.len.min(most),
-            ..self
-        }
+        let len = self.len.min(most);
+        Self { len, ..self }
     }
 
     pub(crate) fn has_callbacks(&self) -> bool {
@@ -194,19 +178,9 @@ impl Buffer {
 
     /// The unbroken memory from `offset` on; nothing at the end, or behind callbacks.
     pub(crate) fn run<'a>(&mut self, offset: usize) -> ViewMut<'a> {
-        let (span, skip) = match &mut self.shape {
-            Shape::Flat(start) => (
-                Span {
-                    start: *start,
-                    len: self.len,
-                },
-                offset,
-            ),
-            Shape::List {
-                first,
-                current,
-                base,
-            } if offset < self.len => {
+        let (start, len, skip) = match &mut self.shape {
+            Shape::Flat(start) => (*start, self.len, offset),
+            Shape::List(first, current, base) if offset < self.len => {
                 if offset < *base {
                     (*current, *base) = (0, 0);
                 }
@@ -214,21 +188,15 @@ impl Buffer {
                     // SAFETY: the spans add up to more than `offset`, so the walk ends inside the list.
                     let span = unsafe { *first.add(*current) };
                     if offset - *base < span.len {
-                        break (span, offset - *base);
+                        break (span.start, span.len, offset - *base);
                     }
                     (*current, *base) = (*current + 1, *base + span.len);
                 }
             }
-            _ => (
-                Span {
-                    start: std::ptr::dangling_mut(),
-                    len: 0,
-                },
-                0,
-            ),
+            _ => (std::ptr::dangling_mut(), 0, 0),
         };
         // SAFETY: the maker of the buffer vouched for the span, until the operation completes.
-        unsafe { ViewMut::from_raw(span.start, span.len) }.skip(skip)
+        unsafe { ViewMut::from_raw(start, len) }.skip(skip)
     }
 
     /// Up to `most` bytes from `offset`, in place or in `scratch`; at least one, if any are left.
@@ -332,11 +300,8 @@ impl Buffer {
         scratch: &mut Scratch,
     ) -> Result<()> {
         const LARGEST_UNPACK: usize = 1 << 20;
-        let end = offset
-            + most
-                .min(body.remaining())
-                .min(self.len.saturating_sub(offset));
-        let mut at = offset;
+        let most = most.min(body.remaining());
+        let (mut at, end) = (offset, offset + most.min(self.len.saturating_sub(offset)));
         while at < end {
             let (wanted, got) = if let Shape::Unpacked(mut unpacker) = self.shape {
                 let room = scratch.room((end - at).min(LARGEST_UNPACK));
@@ -435,9 +400,8 @@ pub(crate) fn append(bytes: &mut Vec<u8>, body: &mut impl Incoming) -> usize {
     let room = body.remaining().min(bytes.capacity() - start);
     // SAFETY: the range is spare capacity, which the view lets the lane write but we never read
     // beyond what it reports.
-    let got = body
-        .read(unsafe { ViewMut::from_raw(bytes.as_mut_ptr().add(start), room) })
-        .min(room);
+    let spare = unsafe { ViewMut::from_raw(bytes.as_mut_ptr().add(start), room) };
+    let got = body.read(spare).min(room);
     // SAFETY: `Incoming::read` wrote that many bytes, as the unsafe `Lane` trait vouches.
     unsafe { bytes.set_len(start + got) };
     got

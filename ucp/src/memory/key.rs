@@ -44,18 +44,11 @@ impl Description {
             | flag(self.shared.is_some(), HAS_FILE)
             | flag(self.device.is_some(), HAS_DEVICE_KEY);
         let mut out = vec![flags, self.rights.bits()];
-        out.extend(
-            [self.region, self.base, self.len as u64]
-                .map(u64::to_le_bytes)
-                .as_flattened(),
-        );
+        let words = |words: [u64; 3]| words.into_iter().flat_map(u64::to_le_bytes);
+        out.extend(words([self.region, self.base, self.len as u64]));
         if let Some(SharedPart { file, offset }) = self.shared {
             out.extend([file.pid, file.fd].map(u32::to_le_bytes).as_flattened());
-            out.extend(
-                [file.inode.0, file.inode.1, offset as u64]
-                    .map(u64::to_le_bytes)
-                    .as_flattened(),
-            );
+            out.extend(words([file.inode.0, file.inode.1, offset as u64]));
         }
         self.device.inspect(|key| key.write(&mut out));
         codec::seal(SEAL, &out).expect("a key is far below 64 KiB")
@@ -73,50 +66,33 @@ impl Description {
         }
         let mut shared = None;
         if flags & HAS_FILE != 0 {
-            let file = FileLocation {
-                pid: from.u32()?,
-                fd: from.u32()?,
-                inode: (from.u64()?, from.u64()?),
-            };
-            shared = Some(SharedPart {
-                file,
-                offset: from.u64()? as usize,
-            });
+            let (pid, fd, inode) = (from.u32()?, from.u32()?, (from.u64()?, from.u64()?));
+            let (file, offset) = (FileLocation { pid, fd, inode }, from.u64()? as usize);
+            shared = Some(SharedPart { file, offset });
         }
-        let device = if flags & HAS_DEVICE_KEY != 0 {
-            Some(MemoryKey::read(&mut from)?)
-        } else {
-            None
-        };
-        let atomics = if flags & DEVICE_ATOMICS != 0 {
-            AtomicMode::Device
-        } else {
-            AtomicMode::Cpu
-        };
+        let device = (flags & HAS_DEVICE_KEY != 0).then(|| MemoryKey::read(&mut from));
         Ok(Self {
             region,
             base,
             len: len as usize,
             rights,
-            atomics,
+            atomics: match flags & DEVICE_ATOMICS {
+                0 => AtomicMode::Cpu,
+                _ => AtomicMode::Device,
+            },
             shared,
-            device,
+            device: device.transpose()?,
         })
     }
 
     /// Maps the region's file from its head page to the end of the key's range.
     pub fn map(&self, file: &SharedFile) -> Result<Mapping> {
         // Equal alignment on both sides lets one check of an atomic's address serve both.
-        let offset = self
-            .shared
-            .map(|part| part.offset)
-            .filter(|&offset| offset >= 4096 && (offset as u64 ^ self.base).is_multiple_of(4096));
-        let end = offset.and_then(|offset| offset.checked_add(self.len));
-        let mapping = file.map(
-            0,
-            end.ok_or_else(|| error!(Malformed, "the remote key lies outside its file"))?,
-            None,
-        )?;
+        let aligned = |at: usize| at >= 4096 && (at as u64 ^ self.base).is_multiple_of(4096);
+        let part = self.shared.filter(|part| aligned(part.offset));
+        let end = part.and_then(|part| part.offset.checked_add(self.len));
+        let end = end.ok_or_else(|| error!(Malformed, "the remote key lies outside its file"))?;
+        let mapping = file.map(0, end, None)?;
         if mapping.view().view().take(8).to_vec() != self.region.to_ne_bytes() {
             return Err(error!(StaleKey, "the key's region has been unmapped"));
         }
@@ -194,32 +170,21 @@ impl Key {
 
     /// Starts using the mapping if it has come, and says whether that happened now.
     pub(crate) fn go_direct(&self) -> bool {
-        let (Some(mapping), Some(part)) = (
-            self.mapped.as_ref().and_then(|cell| cell.get()),
-            self.description.shared,
-        ) else {
+        let mapping = self.mapped.as_ref().and_then(|cell| cell.get());
+        let Some((mapping, part)) = mapping.zip(self.description.shared) else {
             return false;
         };
         let mut rights = self.rights();
-        rights.set(
-            Rights::ATOMIC,
-            rights.contains(Rights::ATOMIC) && self.description.atomics == AtomicMode::Cpu,
-        );
-        self.start.store(
-            mapping.as_ptr().wrapping_add(part.offset),
-            Ordering::Relaxed,
-        );
+        if self.description.atomics != AtomicMode::Cpu {
+            rights.remove(Rights::ATOMIC);
+        }
+        let start = mapping.as_ptr().wrapping_add(part.offset);
+        self.start.store(start, Ordering::Relaxed);
         self.head.store(mapping.as_ptr().cast(), Ordering::Relaxed);
         // Release: pairs with the loads in `direct` and `is_direct`.
         for (end, right) in self.ends_below.iter().zip(Self::RIGHTS) {
-            end.store(
-                if rights.contains(right) {
-                    self.size() + 1
-                } else {
-                    0
-                },
-                Ordering::Release,
-            );
+            let below = rights.contains(right).then(|| self.size() + 1);
+            end.store(below.unwrap_or(0), Ordering::Release);
         }
         !self.is_direct.swap(true, Ordering::Release)
     }
@@ -247,12 +212,7 @@ impl Key {
     /// Checks an access against the key.
     #[inline]
     pub(crate) fn check(&self, address: u64, len: usize, right: Rights) -> Result<()> {
-        let Description {
-            base,
-            len: size,
-            rights,
-            ..
-        } = self.description;
+        let (base, size, rights) = (self.base(), self.size(), self.rights());
         if within(base, size, address, len).is_none() {
             let offset = address.wrapping_sub(base) as i64;
             return Err(error!(

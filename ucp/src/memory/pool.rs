@@ -43,16 +43,15 @@ impl BytePool {
 #[cold]
 fn allocate(len: usize) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let capacity = if class(len) < CLASSES {
-        SMALLEST << class(len)
-    } else {
-        len
+    let capacity = match class(len) {
+        class @ ..CLASSES => SMALLEST << class,
+        _ => len,
     };
-    bytes.try_reserve_exact(capacity).map_err(|_| {
-        error!(
+    match bytes.try_reserve_exact(capacity) {
+        Ok(()) => Ok(bytes),
+        Err(_) => Err(error!(
             Exhausted,
             "out of memory for a message of {len} bytes; check `ulimit -v`"
-        )
-    })?;
-    Ok(bytes)
+        )),
+    }
 }

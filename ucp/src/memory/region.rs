@@ -39,18 +39,14 @@ impl RegionOptions {
 
     /// Who performs its atomics, instead of `UCX_ATOMIC_MODE`.
     pub fn atomics(self, mode: AtomicMode) -> Self {
-        Self {
-            atomics: Some(mode),
-            ..self
-        }
+        let atomics = Some(mode);
+        Self { atomics, ..self }
     }
 
     /// Where an allocation must start: a free, page-aligned address.
     pub fn at(self, address: usize) -> Self {
-        Self {
-            address: Some(address),
-            ..self
-        }
+        let address = Some(address);
+        Self { address, ..self }
     }
 }
 
@@ -84,29 +80,20 @@ struct Inner {
 /// assert_eq!(region.to_vec()[8..13], *b"hello");
 /// # Ok::<(), ucp::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Region({} bytes of {} memory at {:p})", self.len(), self.memory(), self.as_ptr())]
 pub struct Region(Arc<Inner>);
 
-/// Makes the regions of one context.
-pub(crate) struct Maker<'a> {
-    pub registrar: &'a Arc<Registrar>,
-    /// For a region that does not say.
-    pub atomics: AtomicMode,
-}
-
-impl Maker<'_> {
-    pub fn allocate(&self, len: usize, options: RegionOptions) -> Result<Region> {
+impl Registrar {
+    pub fn allocate(self: &Arc<Self>, len: usize, options: RegionOptions) -> Result<Region> {
         let (id, page) = (ucs::random::id()?, page_size());
-        let size = len
-            .max(1)
-            .checked_next_multiple_of(page)
-            .filter(|&size| size < isize::MAX as usize - page);
-        let size = size.ok_or_else(|| {
-            error!(
+        let size = len.max(1).checked_next_multiple_of(page);
+        let Some(size) = size.filter(|&size| size < isize::MAX as usize - page) else {
+            return Err(error!(
                 Exhausted,
                 "cannot allocate {len} bytes: more than the address space"
-            )
-        })?;
+            ));
+        };
         // A shared file is never refused for its size, only faulted on later. Private memory is.
         drop(Mapping::private(size, None)?);
         let file = SharedFile::create(c"rucx-region", page + size)?;
@@ -118,21 +105,15 @@ impl Maker<'_> {
             offset: page,
         };
         let start = data.as_ptr();
-        self.adopt(
-            id,
-            start,
-            len,
-            options,
-            Some(file),
-            Backing::Library {
-                head,
-                _data: data,
-                shared,
-            },
-        )
+        let backing = Backing::Library {
+            head,
+            _data: data,
+            shared,
+        };
+        self.adopt(id, start, len, options, Some(file), backing)
     }
 
-    pub fn own(&self, mut bytes: Vec<u8>, options: RegionOptions) -> Result<Region> {
+    pub fn own(self: &Arc<Self>, mut bytes: Vec<u8>, options: RegionOptions) -> Result<Region> {
         let (id, start) = (ucs::random::id()?, bytes.as_mut_ptr());
         self.adopt(id, start, bytes.len(), options, None, Backing::Owned(bytes))
     }
@@ -140,7 +121,7 @@ impl Maker<'_> {
     /// # Safety
     /// The bytes stay valid, and are not borrowed as a slice, until the region has been dropped.
     pub unsafe fn borrow(
-        &self,
+        self: &Arc<Self>,
         start: *mut u8,
         len: usize,
         options: RegionOptions,
@@ -150,7 +131,7 @@ impl Maker<'_> {
     }
 
     fn adopt(
-        &self,
+        self: &Arc<Self>,
         id: u64,
         start: *mut u8,
         len: usize,
@@ -161,7 +142,7 @@ impl Maker<'_> {
         let (rights, atomics) = (options.rights, options.atomics.unwrap_or(self.atomics));
         let by_device = atomics == AtomicMode::Device && rights.contains(Rights::ATOMIC);
         // SAFETY: the region keeps the memory until it has dropped the registration.
-        let registered = unsafe { self.registrar.region(start, len, rights, by_device) };
+        let registered = unsafe { self.region(start, len, rights, by_device) };
         let (registration, writable) = match registered {
             Ok(Some((registration, writable))) => (Some(registration), writable),
             Ok(None) if by_device && len > 0 => {
@@ -180,25 +161,23 @@ impl Maker<'_> {
             }
             Ok(None) => (None, false),
         };
-        let live = AtomicBool::new(true);
         let facts = Arc::new(Facts {
             id,
             start,
             len,
             rights,
             atomics,
-            live,
+            live: AtomicBool::new(true),
             wide: Default::default(),
         });
-        let entry = Entry {
+        self.regions.insert(Entry {
             facts: facts.clone(),
             file: file.map(Arc::new),
             registration: registration.clone(),
             writable,
-        };
-        self.registrar.regions.insert(entry);
+        });
         Ok(Region(Arc::new(Inner {
-            registrar: self.registrar.clone(),
+            registrar: self.clone(),
             facts,
             registration,
             backing,
@@ -225,10 +204,9 @@ impl Region {
 
     /// Whose memory it is.
     pub fn memory(&self) -> Memory {
-        if matches!(self.0.backing, Backing::Library { .. }) {
-            Memory::Library
-        } else {
-            Memory::User
+        match self.0.backing {
+            Backing::Library { .. } => Memory::Library,
+            _ => Memory::User,
         }
     }
 
@@ -268,28 +246,18 @@ impl Region {
     }
 
     fn describe(&self, offset: usize, len: usize, rights: Rights) -> Description {
-        let Inner {
-            facts,
-            registration,
-            backing,
-            ..
-        } = &*self.0;
+        let (facts, mut shared) = (&self.0.facts, None);
+        if let Backing::Library { shared: whole, .. } = self.0.backing {
+            shared.insert(whole).offset += offset;
+        }
         Description {
             region: facts.id,
             base: (facts.start.addr() + offset) as u64,
             len,
             rights,
             atomics: facts.atomics,
-            shared: match backing {
-                Backing::Library { shared, .. } => Some(SharedPart {
-                    offset: shared.offset + offset,
-                    ..*shared
-                }),
-                _ => None,
-            },
-            device: registration
-                .as_ref()
-                .map(|registration| registration.remote_key()),
+            shared,
+            device: self.0.registration.as_ref().map(|it| it.remote_key()),
         }
     }
 
@@ -338,27 +306,26 @@ impl Region {
                 "this region's atomics belong to the device; use an endpoint to your own worker"
             ));
         }
-        word.is_aligned().then_some(word).ok_or_else(|| {
+        let width = size_of::<T>();
+        let misaligned = || {
             error!(
                 Misaligned,
-                "offset {offset} is not aligned to {} bytes",
-                size_of::<T>()
+                "offset {offset} is not aligned to {width} bytes"
             )
-        })
+        };
+        word.is_aligned().then_some(word).ok_or_else(misaligned)
     }
 
     /// The word at `offset`, atomic against the atomics of peers. Only `cpu` regions have this.
     pub fn atomic_u64(&self, offset: usize) -> Result<&AtomicU64> {
         // SAFETY: the word is aligned and lives as long as `self`.
-        self.word(offset)
-            .map(|word| unsafe { AtomicU64::from_ptr(word) })
+        Ok(unsafe { AtomicU64::from_ptr(self.word(offset)?) })
     }
 
     /// As [`Region::atomic_u64`], for 32 bits.
     pub fn atomic_u32(&self, offset: usize) -> Result<&AtomicU32> {
         // SAFETY: the word is aligned and lives as long as `self`.
-        self.word(offset)
-            .map(|word| unsafe { AtomicU32::from_ptr(word) })
+        Ok(unsafe { AtomicU32::from_ptr(self.word(offset)?) })
     }
 
     /// Unmaps it and returns its bytes: the vector that was registered, or else a copy. If a clone
@@ -392,17 +359,5 @@ impl Inner {
 impl Drop for Inner {
     fn drop(&mut self) {
         self.withdraw();
-    }
-}
-
-impl std::fmt::Debug for Region {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            f,
-            "Region({} bytes of {} memory at {:p})",
-            self.len(),
-            self.memory(),
-            self.as_ptr()
-        )
     }
 }

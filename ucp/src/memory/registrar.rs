@@ -8,25 +8,21 @@ use crate::plan::LanePlan;
 use std::sync::{Arc, Once};
 use ucs::Result;
 use ucs::memory::Rights;
+use ucs::settings::AtomicMode;
 use uct::{Domain, Registration};
 
 /// What the workers and regions of one context share.
 pub(crate) struct Registrar {
     pub regions: RegionTable,
-    domain: Option<Arc<dyn Domain>>,
+    pub domain: Option<Arc<dyn Domain>>,
+    /// For a region that does not say.
+    pub atomics: AtomicMode,
 }
 
 impl Registrar {
-    pub fn new(domain: Option<Arc<dyn Domain>>) -> Self {
-        let regions = RegionTable::default();
-        Self { regions, domain }
-    }
-
     /// Whether the devices of `domain` reach what this registers.
     pub fn serves(&self, domain: &Arc<dyn Domain>) -> bool {
-        self.domain
-            .as_ref()
-            .is_some_and(|ours| Arc::ptr_eq(ours, domain))
+        matches!(&self.domain, Some(ours) if Arc::ptr_eq(ours, domain))
     }
 
     /// Opens a region to the devices, if there are any, and says whether they may write it.
@@ -50,13 +46,10 @@ impl Registrar {
             let done = unsafe { domain.register(start, len, writable, rights) };
             done.map(|done| Some((done.into(), writable)))
         };
-        register(true).or_else(|cause| {
-            if read_only {
-                register(false)
-            } else {
-                Err(cause)
-            }
-        })
+        match register(true) {
+            Err(_) if read_only => register(false),
+            done => done,
+        }
     }
 
     /// A registration that holds a request's buffer: its region's, or for a large one a new one.
@@ -70,12 +63,10 @@ impl Registrar {
     ) -> Option<Arc<dyn Registration>> {
         let bytes = buffer
             .as_flat()
-            .filter(|bytes| plan.native && !bytes.is_empty())?;
+            .filter(|it| plan.native && !it.is_empty())?;
         self.regions.covering(bytes, writable, remote).or_else(|| {
-            let domain = self
-                .domain
-                .as_ref()
-                .filter(|_| bytes.len() >= plan.register_from)?;
+            let is_large = bytes.len() >= plan.register_from;
+            let domain = self.domain.as_ref().filter(|_| is_large)?;
             // SAFETY: the buffer lasts until its request completes, and peers may only read.
             let done = unsafe { domain.register(bytes.as_ptr(), bytes.len(), writable, remote) };
             let warn = |cause: &ucs::Error| {

@@ -61,9 +61,8 @@ impl RegionTable {
     pub fn insert(&self, entry: Entry) {
         let mut index = self.index.write();
         if entry.registration.is_some() {
-            index
-                .by_start
-                .insert((entry.facts.start.addr(), entry.facts.id), entry.clone());
+            let place = (entry.facts.start.addr(), entry.facts.id);
+            index.by_start.insert(place, entry.clone());
         }
         index.by_id.insert(entry.facts.id, entry);
     }
@@ -85,12 +84,7 @@ impl RegionTable {
 
     #[cold]
     fn look_up(&self, id: u64, into: &mut Option<Arc<Facts>>) {
-        *into = self
-            .index
-            .read()
-            .by_id
-            .get(&id)
-            .map(|entry| entry.facts.clone());
+        *into = self.index.read().by_id.get(&id).map(|it| it.facts.clone());
     }
 
     pub fn contains(&self, id: u64) -> bool {
@@ -111,24 +105,15 @@ impl RegionTable {
         /// Regions may nest, so the nearest start is not always the one.
         const CANDIDATES: usize = 4;
         let (index, start) = (self.index.read(), bytes.as_ptr().addr());
-        let mut nearest = index
-            .by_start
-            .range(..=(start, u64::MAX))
-            .rev()
-            .take(CANDIDATES)
-            .map(|(_, entry)| entry);
+        let nearest = index.by_start.range(..=(start, u64::MAX)).rev();
         let suits = |entry: &&Entry| {
-            let facts = &entry.facts;
-            within(
-                facts.start.addr() as u64,
-                facts.len,
-                start as u64,
-                bytes.len(),
-            )
-            .is_some()
+            let Facts { len, rights, .. } = *entry.facts;
+            let base = entry.facts.start.addr() as u64;
+            within(base, len, start as u64, bytes.len()).is_some()
                 && (entry.writable || !writable)
-                && facts.rights.contains(remote)
+                && rights.contains(remote)
         };
+        let mut nearest = nearest.take(CANDIDATES).map(|(_, entry)| entry);
         nearest.find(suits)?.registration.clone()
     }
 
