@@ -36,10 +36,8 @@ pub(crate) unsafe fn read<'a>(
 ) -> Result<&'a [u8]> {
     // SAFETY: every blob has a head, and a length that passes the head's check is the true one.
     unsafe {
-        let head = start
-            .cast::<[u8; HEAD_LEN]>()
-            .as_ref()
-            .ok_or_else(|| invalid("an address or key is null"))?;
+        let head = start.cast::<[u8; HEAD_LEN]>().as_ref();
+        let head = head.ok_or_else(|| invalid("an address or key is null"))?;
         array(start.cast(), length(head).map_err(report)?)
     }
 }

@@ -27,23 +27,20 @@ fn refuse(error: Error) -> ucs_status_t {
 
 /// Changes a setting. Programs set many of UCX's that rucx lacks, and expect success.
 fn set_if_known(settings: &mut Settings, name: &str, value: &str) -> ucs::Result<()> {
-    if Settings::knows(name) {
-        settings.set(name, value)
-    } else {
-        Ok(())
+    match Settings::knows(name) {
+        true => settings.set(name, value),
+        false => Ok(()),
     }
 }
 
 fn read_file(path: &Path) -> ucs::Result<Settings> {
-    let mut settings = Settings::default();
+    let (mut settings, name) = (Settings::default(), path.display());
     let bytes = match std::fs::read(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(settings),
-        result => {
-            result.map_err(|error| Error::os(format_args!("read {}", path.display()), error))?
-        }
+        result => result.map_err(|error| Error::os(format_args!("read {name}"), error))?,
     };
     let text = String::from_utf8_lossy(&bytes);
-    for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
+    for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1usize..) {
         let result = match line.trim() {
             line if line.is_empty() || line.starts_with(['#', ';']) => Ok(()),
             line => match line.split_once('=') {
@@ -51,23 +48,15 @@ fn read_file(path: &Path) -> ucs::Result<Settings> {
                 None => Err(ucs::error!(InvalidInput, "expected NAME=VALUE")),
             },
         };
-        result.map_err(|why| {
-            ucs::error!(
-                InvalidInput,
-                "{}, line {}: {why}",
-                path.display(),
-                index + 1
-            )
-        })?;
+        result.map_err(|why| ucs::error!(InvalidInput, "{name}, line {number}: {why}"))?;
     }
     Ok(settings)
 }
 
 /// The settings of the file, if any, changed by the environment.
 pub(crate) fn read(prefix: &str, file: Option<&Path>) -> Result<Settings, ucs_status_t> {
-    let mut settings = file
-        .map_or_else(|| Ok(Settings::default()), read_file)
-        .map_err(refuse)?;
+    let from_file = file.map(read_file).transpose().map_err(refuse)?;
+    let mut settings = from_file.unwrap_or_default();
     settings.apply_env(prefix).map_err(refuse)?;
     Ok(settings)
 }
@@ -147,10 +136,8 @@ pub unsafe extern "C" fn ucp_config_print(
     // SAFETY: the settings are live, the stream is open and the title is a C string.
     enter(|| unsafe {
         let title = string(title).unwrap_or("rucx settings".into());
-        print(
-            stream,
-            &listing(&object(config.cast_mut())?.0, &title, number(print_flags)),
-        );
+        let settings = &object(config.cast_mut())?.0;
+        print(stream, &listing(settings, &title, number(print_flags)));
         Ok(())
     })
 }

@@ -41,10 +41,8 @@ pub unsafe extern "C" fn ucp_init_version(
                 "the program was built for UCX {api_major_version}.{api_minor_version}, but rucx has the API of {UCP_API_MAJOR}.{UCP_API_MINOR}"
             );
         }
-        if has!(
-            required!(params.features, UCP_PARAM_FIELD_FEATURES),
-            UCP_FEATURE_DEVICE
-        ) {
+        let features = required!(params.features, UCP_PARAM_FIELD_FEATURES);
+        if has!(features, UCP_FEATURE_DEVICE) {
             return Err(unsupported("calls from GPU kernels"));
         }
         let shape = Shape::new(
@@ -53,12 +51,9 @@ pub unsafe extern "C" fn ucp_init_version(
             given!(params.request_cleanup, UCP_PARAM_FIELD_REQUEST_CLEANUP).flatten(),
         )?;
         let name = Name::new(given!(params.name, UCP_PARAM_FIELD_NAME));
-        let core = ucp::Context::builder()
-            .settings(settings)
-            .build()
-            .map_err(report)?;
+        let builder = ucp::Context::builder().settings(settings);
         *context_p = Box::into_raw(Box::new(Context {
-            core,
+            core: builder.build().map_err(report)?,
             shape,
             orphans: Arc::default(),
             name,
@@ -119,19 +114,15 @@ pub(crate) fn transport_name(lane: &str) -> &str {
 
 fn describe(context: &Context) -> String {
     let version = library::VERSION.trim_end_matches('\0');
-    let mut text = format!(
-        "#\n# context {} of rucx, version {version}\n#\n",
-        context.name
-    );
+    let name = &context.name;
+    let mut text = format!("#\n# context {name} of rucx, version {version}\n#\n");
     let mut count = 0;
     for (index, lane) in context.core.lanes().iter().enumerate() {
         let name = transport_name(lane.name);
-        for device in &lane.devices {
+        for device in lane.devices.iter().map(|device| &device.name) {
             // Open MPI parses this form to decide whether to use the library.
-            text += &format!(
-                "# resource {count} : md {index} dev {count} flags -- {name}/{}\n",
-                device.name
-            );
+            text +=
+                &format!("# resource {count} : md {index} dev {count} flags -- {name}/{device}\n");
             count += 1;
         }
         if let Some(why) = &lane.unavailable {

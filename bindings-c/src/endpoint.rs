@@ -3,13 +3,9 @@
 //! A handle lasts until it is closed or its worker is destroyed. The core's endpoint may go
 //! earlier; its id then names nothing, and calls fail.
 
-use crate::abi::ucs_status_t::*;
-use crate::abi::{
-    ucp_ep_attr_field::*, ucp_ep_close_flags::*, ucp_ep_close_mode::*, ucp_ep_params_field::*,
-};
-use crate::abi::{
-    ucp_ep_params_flags_field::*, ucp_ep_perf_attr_field::*, ucp_ep_perf_param_field::*, *,
-};
+use crate::abi::{ucp_ep_attr_field::*, ucp_ep_close_flags::*, ucp_ep_close_mode::*};
+use crate::abi::{ucp_ep_params_field::*, ucp_ep_params_flags_field::*, ucs_status_t::*};
+use crate::abi::{ucp_ep_perf_attr_field::*, ucp_ep_perf_param_field::*, *};
 use crate::argument::{answer, given, has, not_null, object, required};
 use crate::boundary::{Result, enter, invalid, report, status};
 use crate::operation::{Kind, Options, block_on};
@@ -59,20 +55,18 @@ impl Endpoint {
         handle
     }
 
+    /// Locks its worker.
+    pub(crate) fn lock<'a>(&self) -> Guard<'a> {
+        self.worker().core.lock()
+    }
+
     fn info(&self) -> Result<EndpointInfo> {
-        self.worker()
-            .core
-            .lock()
-            .endpoint_info(self.id)
-            .map_err(report)
+        self.lock().endpoint_info(self.id).map_err(report)
     }
 
     fn plan(&self, info: &EndpointInfo) -> Option<&LanePlan> {
-        self.worker()
-            .core
-            .lanes()
-            .iter()
-            .find(|plan| Some(plan.name()) == info.lane)
+        let lanes = self.worker().core.lanes();
+        lanes.iter().find(|plan| Some(plan.name()) == info.lane)
     }
 }
 
@@ -84,16 +78,15 @@ unsafe fn adjust(ep: ucp_ep_h, params: *const ucp_ep_params_t) -> Result {
     // SAFETY: the caller's promise. A close drops the handler before it frees the endpoint.
     unsafe {
         let endpoint = object(ep)?;
-        let guard = endpoint.worker().core.lock();
+        let guard = endpoint.lock();
         if let Some(ucp_err_handler { cb, arg }) =
             given!(params.err_handler, UCP_EP_PARAM_FIELD_ERR_HANDLER)
         {
-            let handler = move |error| {
+            let handler = Box::new(move |error| {
                 cb.inspect(|call| call((*ep).user_data.get(), ep, report(error)));
-            };
-            guard
-                .set_error_handler(endpoint.id, Box::new(handler))
-                .map_err(report)?;
+            });
+            let set = guard.set_error_handler(endpoint.id, handler);
+            set.map_err(report)?;
             endpoint.user_data.set(arg);
         }
         given!(params.user_data, UCP_EP_PARAM_FIELD_USER_DATA)
@@ -130,11 +123,8 @@ unsafe fn connect(
         let flags = given!(params.flags, UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
         let request = given!(params.conn_request, UCP_EP_PARAM_FIELD_CONN_REQUEST);
         let address = given!(params.address, UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
-        match (
-            has!(flags, UCP_EP_PARAMS_FLAGS_CLIENT_SERVER),
-            request,
-            address,
-        ) {
+        let dials = has!(flags, UCP_EP_PARAMS_FLAGS_CLIENT_SERVER);
+        match (dials, request, address) {
             (true, ..) | (false, None, None) => {
                 let Some(target) = given!(params.sockaddr, UCP_EP_PARAM_FIELD_SOCK_ADDR) else {
                     return Err(invalid(
@@ -143,11 +133,8 @@ unsafe fn connect(
                 };
                 let source = given!(params.local_sockaddr, UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR);
                 let source = source.map(|source| socket::from_c(source)).transpose()?;
-                let client_id = if has!(flags, UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID) {
-                    worker.client_id
-                } else {
-                    0
-                };
+                let sends_id = has!(flags, UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID);
+                let client_id = if sends_id { worker.client_id } else { 0 };
                 guard.dial(vec![socket::from_c(target)?], source, client_id)
             }
             (false, Some(request), _) => guard.accept(listener::claim(request)?),
@@ -193,15 +180,10 @@ pub unsafe extern "C" fn ucp_ep_modify_nb(
     // SAFETY: the endpoint is live, and `params` has the fields that it names.
     enter(|| unsafe {
         not_null!(params);
-        let peers = [
-            UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
-            UCP_EP_PARAM_FIELD_SOCK_ADDR,
-            UCP_EP_PARAM_FIELD_CONN_REQUEST,
-        ];
-        if peers
-            .into_iter()
-            .any(|field| has!((*params).field_mask, field))
-        {
+        let peers = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS as u64
+            | UCP_EP_PARAM_FIELD_SOCK_ADDR as u64
+            | UCP_EP_PARAM_FIELD_CONN_REQUEST as u64;
+        if has!((*params).field_mask, peers) {
             return Err(invalid("an endpoint's peer cannot be changed"));
         }
         adjust(ep, params).map(|()| ptr::null_mut())
@@ -221,9 +203,8 @@ fn begin_close(
     guard.set_user_data(id, 0);
     worker.endpoints.remove(ep);
     // The core ends a reply endpoint by itself, some time after its peer has gone.
-    guard
-        .endpoint_info(id)
-        .map_or(Started::DONE, |_| guard.close(id, force))
+    let known = guard.endpoint_info(id);
+    known.map_or(Started::DONE, |_| guard.close(id, force))
 }
 
 /// # Safety
@@ -255,14 +236,9 @@ pub unsafe extern "C" fn ucp_ep_close_nbx(
 /// Deprecated: `ucp_ep_close_nbx`, with a `ucp_ep_close_mode`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_close_nb(ep: ucp_ep_h, mode: c_uint) -> ucs_status_ptr_t {
+    let force = mode == UCP_EP_CLOSE_MODE_FORCE as c_uint;
     // SAFETY: the contract of an operation.
-    enter(|| unsafe {
-        close(
-            ep,
-            mode == UCP_EP_CLOSE_MODE_FORCE as c_uint,
-            &Options::bytes(None),
-        )
-    })
+    enter(|| unsafe { close(ep, force, &Options::bytes(None)) })
 }
 
 /// Deprecated: `ucp_ep_close_nbx` with no flag.
@@ -287,10 +263,8 @@ pub unsafe extern "C" fn ucp_ep_destroy(ep: ucp_ep_h) {
 unsafe fn list_lanes(worker: &Worker, lane: Option<&str>, list: *mut ucp_transports_t) -> Result {
     // SAFETY: the caller's promise; no more than one of its entries is written.
     unsafe {
-        let label = worker
-            .labels
-            .iter()
-            .find(|label| Some(label.lane) == lane && (*list).num_entries > 0);
+        let mut labels = worker.labels.iter();
+        let label = labels.find(|label| Some(label.lane) == lane && (*list).num_entries > 0);
         if let Some(label) = label {
             let entries = (*list).entries;
             not_null!(entries);
@@ -298,10 +272,8 @@ unsafe fn list_lanes(worker: &Worker, lane: Option<&str>, list: *mut ucp_transpo
                 transport_name: label.transport.as_ptr(),
                 device_name: label.devices.as_ptr(),
             };
-            entries.cast::<u8>().copy_from(
-                (&raw const entry).cast(),
-                (*list).entry_size.min(size_of_val(&entry)),
-            );
+            let len = (*list).entry_size.min(size_of_val(&entry));
+            ptr::copy((&raw const entry).cast::<u8>(), entries.cast(), len);
         }
         (*list).num_entries = label.is_some().into();
     }
@@ -316,7 +288,7 @@ pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) ->
     status(|| unsafe {
         not_null!(attr);
         let endpoint = object(ep)?;
-        let _guard = endpoint.worker().core.lock();
+        let _guard = endpoint.lock();
         answer!(
             attr.name,
             UCP_EP_ATTR_FIELD_NAME,
@@ -339,11 +311,8 @@ pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) ->
             socket::to_c(sockets()?.1)
         );
         if has!((*attr).field_mask, UCP_EP_ATTR_FIELD_TRANSPORTS) {
-            list_lanes(
-                endpoint.worker(),
-                endpoint.info()?.lane,
-                &raw mut (*attr).transports,
-            )?;
+            let lane = endpoint.info()?.lane;
+            list_lanes(endpoint.worker(), lane, &raw mut (*attr).transports)?;
         }
         Ok(())
     })
@@ -361,10 +330,8 @@ pub unsafe extern "C" fn ucp_ep_evaluate_perf(
         not_null!(param, attr);
         let endpoint = object(ep)?;
         let size = required!(param.message_size, UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE);
-        let caps = endpoint
-            .plan(&endpoint.info()?)
-            .ok_or(UCS_ERR_NOT_CONNECTED)?
-            .caps();
+        let plan = endpoint.plan(&endpoint.info()?);
+        let caps = plan.ok_or(UCS_ERR_NOT_CONNECTED)?.caps();
         let nanoseconds =
             f64::from(caps.latency_ns) + size as f64 / f64::from(caps.bytes_per_ns.max(1));
         answer!(
@@ -377,16 +344,14 @@ pub unsafe extern "C" fn ucp_ep_evaluate_perf(
 }
 
 fn describe(endpoint: &Endpoint) -> Result<String> {
-    let _guard = endpoint.worker().core.lock();
+    let _guard = endpoint.lock();
     let info = endpoint.info()?;
     let mut text = format!("#\n# rucx endpoint {}\n#\n", endpoint.name.borrow());
     if let Some((peer, plan)) = info.peer.zip(endpoint.plan(&info)) {
         text += &format!("# to worker {peer} on the lane {}\n", plan.name());
         for (sizes, protocol) in plan.ranges(Operation::Tag, Memory::User) {
-            text += &format!(
-                "# tagged messages from {} bytes: {protocol}\n",
-                sizes.start()
-            );
+            let least = sizes.start();
+            text += &format!("# tagged messages from {least} bytes: {protocol}\n");
         }
     }
     if let Some(why) = info.failure {

@@ -24,10 +24,9 @@ impl<T> Handles<T> {
     }
 
     pub(crate) fn remove(&self, handle: *mut T) -> Option<T> {
+        let held = self.set().remove(&handle);
         // SAFETY: what the set held came from a box, and is taken out once.
-        self.set()
-            .remove(&handle)
-            .then(|| *unsafe { Box::from_raw(handle) })
+        held.then(|| *unsafe { Box::from_raw(handle) })
     }
 }
 

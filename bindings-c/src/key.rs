@@ -23,13 +23,8 @@ pub unsafe extern "C" fn ucp_ep_rkey_unpack(
         not_null!(rkey_p);
         let endpoint = object(ep)?;
         let packed = blob::read(rkey_buffer, raw::key_len)?;
-        let key = endpoint
-            .worker()
-            .core
-            .lock()
-            .unpack(endpoint.id, packed)
-            .map_err(report)?;
-        *rkey_p = Box::into_raw(Box::new(Key(key)));
+        let key = endpoint.lock().unpack(endpoint.id, packed);
+        *rkey_p = Box::into_raw(Box::new(Key(key.map_err(report)?)));
         Ok(())
     })
 }

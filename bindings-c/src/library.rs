@@ -17,11 +17,8 @@ pub unsafe extern "C" fn ucp_get_version(
     minor_version: *mut c_uint,
     release_number: *mut c_uint,
 ) {
-    for (slot, value) in [
-        (major_version, UCP_API_MAJOR),
-        (minor_version, UCP_API_MINOR),
-        (release_number, 0),
-    ] {
+    let slots = [major_version, minor_version, release_number];
+    for (slot, value) in slots.into_iter().zip([UCP_API_MAJOR, UCP_API_MINOR, 0]) {
         if !slot.is_null() {
             // SAFETY: the caller offers the place.
             unsafe { slot.write(value) };
@@ -90,19 +87,17 @@ const MEANINGS: [(ucs_status_t, &CStr); 28] = [
     ),
 ];
 
+fn look_up(number: i8) -> Option<&'static (ucs_status_t, &'static CStr)> {
+    MEANINGS.iter().find(|known| known.0 as i8 == number)
+}
+
 /// The status with this number, unless there is none.
 pub(crate) fn known_status(number: i8) -> Option<ucs_status_t> {
-    MEANINGS
-        .iter()
-        .map(|&(status, _)| status)
-        .find(|&status| status as i8 == number)
+    Some(look_up(number)?.0)
 }
 
 pub(crate) fn meaning(number: i8) -> &'static CStr {
-    MEANINGS
-        .iter()
-        .find(|&&(status, _)| status as i8 == number)
-        .map_or(c"Unknown status", |&(_, text)| text)
+    look_up(number).map_or(c"Unknown status", |known| known.1)
 }
 
 /// The number that C passed for a status.

@@ -1,8 +1,7 @@
 //! `ucp_listener_h`, and the clients that wait at one.
 
-use crate::abi::{
-    ucp_conn_request_attr_field::*, ucp_listener_attr_field::*, ucp_listener_params_field::*, *,
-};
+use crate::abi::{ucp_conn_request_attr_field::*, ucp_listener_attr_field::*};
+use crate::abi::{ucp_listener_params_field::*, *};
 use crate::argument::{answer, given, not_null, object, required};
 use crate::boundary::{Result, enter, invalid, report, status};
 use crate::endpoint::Endpoint;
@@ -31,10 +30,8 @@ pub struct ConnectionRequest {
 pub(crate) unsafe fn claim(request: ucp_conn_request_h) -> Result<ucp::ConnectionRequest> {
     // SAFETY: the caller's promise.
     let clients = &unsafe { object(request) }?.worker.clients;
-    let request = clients
-        .remove(request)
-        .ok_or_else(|| invalid("the connection request has been answered"))?;
-    Ok(request.core)
+    let answered = || invalid("the connection request has been answered");
+    Ok(clients.remove(request).ok_or_else(answered)?.core)
 }
 
 /// # Safety
@@ -50,23 +47,15 @@ unsafe fn handler(
             params.accept_handler,
             UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER
         );
+        let (ask, tell) = (
+            ask.map(|it| (it.cb, it.arg)),
+            tell.map(|it| (it.cb, it.arg)),
+        );
         match (ask, tell) {
-            (
-                Some(ucp_listener_conn_handler {
-                    cb: Some(call),
-                    arg,
-                }),
-                None,
-            ) => Ok(Box::new(move |core| {
+            (Some((Some(call), arg)), None) => Ok(Box::new(move |core| {
                 call(worker.clients.add(ConnectionRequest { worker, core }), arg)
             })),
-            (
-                None,
-                Some(ucp_listener_accept_handler {
-                    cb: Some(call),
-                    arg,
-                }),
-            ) => Ok(Box::new(move |core| {
+            (None, Some((Some(call), arg))) => Ok(Box::new(move |core| {
                 let guard = worker.core.lock();
                 if let Ok(id) = guard.accept(core).map_err(report) {
                     call(Endpoint::handle(worker, &guard, id), arg);
@@ -91,15 +80,10 @@ pub unsafe extern "C" fn ucp_listener_create(
     status(|| unsafe {
         not_null!(params, listener_p);
         let worker = object(worker)?;
-        let address = socket::from_c(required!(
-            params.sockaddr,
-            UCP_LISTENER_PARAM_FIELD_SOCK_ADDR
-        ))?;
-        let (id, address) = worker
-            .core
-            .lock()
-            .listen(address, Some(handler(worker, params)?))
-            .map_err(report)?;
+        let address = required!(params.sockaddr, UCP_LISTENER_PARAM_FIELD_SOCK_ADDR);
+        let (address, handler) = (socket::from_c(address)?, handler(worker, params)?);
+        let listening = worker.core.lock().listen(address, Some(handler));
+        let (id, address) = listening.map_err(report)?;
         *listener_p = worker.listeners.add(Listener {
             worker,
             id,

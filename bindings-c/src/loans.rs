@@ -73,22 +73,17 @@ impl Loans {
 
     /// Ends the loan of `data`. The bytes stay valid until the loan is dropped or the handler returns.
     pub(crate) fn take_back(&self, data: *mut c_void) -> Result<Loan> {
-        if let Some(Shown {
-            length, envelope, ..
-        }) = self.shown.get().filter(|shown| shown.data.as_ptr() == data)
-        {
+        if let Some(shown) = self.shown.get().filter(|shown| shown.data.as_ptr() == data) {
             self.shown.set(None);
             return Ok(Loan {
                 bytes: Vec::new(),
-                length,
+                length: shown.length,
                 // SAFETY: `show` borrows the envelope for as long as it is in the cell.
-                envelope: unsafe { envelope.as_ref() }.copied(),
+                envelope: unsafe { shown.envelope.as_ref() }.copied(),
             });
         }
-        self.kept
-            .borrow_mut()
-            .remove(&data)
-            .ok_or_else(|| invalid("this is no data that the worker has lent"))
+        let loan = self.kept.borrow_mut().remove(&data);
+        loan.ok_or_else(|| invalid("this is no data that the worker has lent"))
     }
 
     /// Ends the loan of `data`, which nobody will read.

@@ -17,24 +17,19 @@ pub struct Region(ucp::Region);
 
 /// Refuses every memory type but host and unknown.
 pub(crate) fn check_host(memory_type: MaybeUninit<ucs_memory_type_t>) -> Result {
-    match number(memory_type) {
-        kind if kind == UCS_MEMORY_TYPE_HOST as u32 || kind == UCS_MEMORY_TYPE_LAST as u32 => {
-            Ok(())
-        }
-        _ => Err(unsupported("memory other than the host's")),
+    let hosts = [UCS_MEMORY_TYPE_HOST as u32, UCS_MEMORY_TYPE_LAST as u32];
+    match hosts.contains(&number(memory_type)) {
+        true => Ok(()),
+        false => Err(unsupported("memory other than the host's")),
     }
 }
 
 fn rights(prot: c_uint) -> Rights {
-    match (
-        has!(prot, UCP_MEM_MAP_PROT_REMOTE_READ),
-        has!(prot, UCP_MEM_MAP_PROT_REMOTE_WRITE),
-    ) {
-        (true, true) => Rights::all(),
-        (true, false) => Rights::READ,
-        (false, true) => Rights::WRITE,
-        (false, false) => Rights::empty(),
-    }
+    let mut rights = Rights::empty();
+    rights.set(Rights::READ, has!(prot, UCP_MEM_MAP_PROT_REMOTE_READ));
+    rights.set(Rights::WRITE, has!(prot, UCP_MEM_MAP_PROT_REMOTE_WRITE));
+    rights.set(Rights::ATOMIC, rights == Rights::READ | Rights::WRITE);
+    rights
 }
 
 /// # Safety
@@ -46,10 +41,8 @@ unsafe fn map(
     flags: c_uint,
     options: RegionOptions,
 ) -> Result<ucp::Region> {
-    let made = match (
-        has!(flags, UCP_MEM_MAP_ALLOCATE),
-        has!(flags, UCP_MEM_MAP_FIXED),
-    ) {
+    let allocates = has!(flags, UCP_MEM_MAP_ALLOCATE);
+    let made = match (allocates, has!(flags, UCP_MEM_MAP_FIXED)) {
         (false, true) => return Err(invalid("UCP_MEM_MAP_FIXED needs UCP_MEM_MAP_ALLOCATE")),
         (true, true) if address.is_null() || !address.addr().is_multiple_of(page_size()) => {
             return Err(invalid("UCP_MEM_MAP_FIXED needs a page-aligned address"));
@@ -85,12 +78,11 @@ pub unsafe extern "C" fn ucp_mem_map(
     status(|| unsafe {
         not_null!(params, memh_p);
         let context = object(context)?;
-        if given!(
+        let exported = given!(
             params.exported_memh_buffer,
             UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER
-        )
-        .is_some_and(|buffer| !buffer.is_null())
-        {
+        );
+        if exported.is_some_and(|buffer| !buffer.is_null()) {
             return Err(unsupported("importing another process's region"));
         }
         given!(params.memory_type, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE)
@@ -98,15 +90,9 @@ pub unsafe extern "C" fn ucp_mem_map(
         let length = required!(params.length, UCP_MEM_MAP_PARAM_FIELD_LENGTH);
         let address = given!(params.address, UCP_MEM_MAP_PARAM_FIELD_ADDRESS).unwrap_or_default();
         let flags = given!(params.flags, UCP_MEM_MAP_PARAM_FIELD_FLAGS).unwrap_or(0);
-        let rights =
-            given!(params.prot, UCP_MEM_MAP_PARAM_FIELD_PROT).map_or(Rights::all(), rights);
-        let region = map(
-            &context.core,
-            address,
-            length,
-            flags,
-            RegionOptions::default().rights(rights),
-        )?;
+        let prot = given!(params.prot, UCP_MEM_MAP_PARAM_FIELD_PROT);
+        let options = RegionOptions::default().rights(prot.map_or(Rights::all(), rights));
+        let region = map(&context.core, address, length, flags, options)?;
         *memh_p = Box::into_raw(Box::new(Region(region)));
         Ok(())
     })
@@ -164,10 +150,8 @@ pub unsafe extern "C" fn ucp_mem_advise(
             .get(advice as usize)
             .ok_or_else(|| invalid("no such advice"))?;
         let offset = address.addr().checked_sub(region.as_ptr().addr());
-        if offset
-            .and_then(|offset| offset.checked_add(length))
-            .is_none_or(|end| end > region.len())
-        {
+        let end = offset.and_then(|offset| offset.checked_add(length));
+        if end.is_none_or(|end| end > region.len()) {
             return Err(invalid("the advice reaches outside its region"));
         }
         let lead = address.addr() % page_size();
@@ -203,13 +187,8 @@ pub unsafe extern "C" fn ucp_mem_print_info(
 ) {
     // SAFETY: the context is live, the stream is open and the text is a C string.
     enter(|| unsafe {
-        print(
-            stream,
-            &describe_trial(
-                &object(context)?.core,
-                &string(mem_spec).unwrap_or_default(),
-            ),
-        );
+        let spec = string(mem_spec).unwrap_or_default();
+        print(stream, &describe_trial(&object(context)?.core, &spec));
         Ok(())
     })
 }
@@ -226,10 +205,8 @@ pub unsafe extern "C" fn ucp_memh_pack(
     // places.
     status(|| unsafe {
         not_null!(params, buffer_p, buffer_size_p);
-        if has!(
-            given!(params.flags, UCP_MEMH_PACK_PARAM_FIELD_FLAGS).unwrap_or(0),
-            UCP_MEMH_PACK_FLAG_EXPORT
-        ) {
+        let flags = given!(params.flags, UCP_MEMH_PACK_PARAM_FIELD_FLAGS).unwrap_or(0);
+        if has!(flags, UCP_MEMH_PACK_FLAG_EXPORT) {
             return Err(unsupported("exporting a region to an offload engine"));
         }
         (*buffer_p, *buffer_size_p) = blob::lend(&object(memh)?.0.key())?;

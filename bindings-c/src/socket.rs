@@ -20,14 +20,8 @@ pub(crate) unsafe fn from_c(address: ucs_sock_addr_t) -> Result<SocketAddr> {
             }
             Some(AF_INET6) if holds(size_of::<sockaddr_in6>()) => {
                 let v6 = address.addr.cast::<sockaddr_in6>().read_unaligned();
-                let port = u16::from_be(v6.sin6_port);
-                Ok(SocketAddrV6::new(
-                    v6.sin6_addr.s6_addr.into(),
-                    port,
-                    v6.sin6_flowinfo,
-                    v6.sin6_scope_id,
-                )
-                .into())
+                let (ip, port) = (v6.sin6_addr.s6_addr.into(), u16::from_be(v6.sin6_port));
+                Ok(SocketAddrV6::new(ip, port, v6.sin6_flowinfo, v6.sin6_scope_id).into())
             }
             _ => Err(invalid(
                 "a socket address must be a whole sockaddr_in or sockaddr_in6",

@@ -37,22 +37,17 @@ unsafe fn receive(
     buffer: *mut c_void,
     count: usize,
     length: *mut usize,
-    options: Options,
+    mut options: Options,
 ) -> Result<ucs_status_ptr_t> {
-    let options = Options {
-        info: length.cast(),
-        ..options
-    };
+    options.info = length.cast();
     // SAFETY: the caller's promise.
     unsafe {
         let endpoint = object(ep)?;
         options.run(endpoint.worker(), |start| {
             let into = start.buffer(buffer, count)?;
-            let wait_all = has!(options.flags, UCP_STREAM_RECV_FLAG_WAITALL);
-            let unit = if wait_all {
-                into.len()
-            } else {
-                element_size(options.datatype).unwrap_or(1)
+            let unit = match has!(options.flags, UCP_STREAM_RECV_FLAG_WAITALL) {
+                true => into.len(),
+                false => element_size(options.datatype).unwrap_or(1),
             };
             if options.now_or_never && start.guard.stream_waiting(endpoint.id) < unit {
                 return Err(UCS_ERR_NO_RESOURCE.into());
@@ -84,18 +79,10 @@ pub unsafe extern "C" fn ucp_stream_send_nb(
     cb: ucp_send_callback_t,
     _flags: c_uint,
 ) -> ucs_status_ptr_t {
+    let mut options = Options::bytes(cb);
+    options.datatype = datatype;
     // SAFETY: the contract of an operation.
-    enter(|| unsafe {
-        send(
-            ep,
-            buffer,
-            count,
-            &Options {
-                datatype,
-                ..Options::bytes(cb)
-            },
-        )
-    })
+    enter(|| unsafe { send(ep, buffer, count, &options) })
 }
 
 /// Reads one or more whole elements from the stream. If it returns null, `length` has the bytes.
@@ -109,13 +96,8 @@ pub unsafe extern "C" fn ucp_stream_recv_nbx(
 ) -> ucs_status_ptr_t {
     // SAFETY: the contract of an operation.
     enter(|| unsafe {
-        receive(
-            ep,
-            buffer,
-            count,
-            length,
-            Options::read(param, Kind::Length)?,
-        )
+        let options = Options::read(param, Kind::Length)?;
+        receive(ep, buffer, count, length, options)
     })
 }
 
@@ -130,10 +112,8 @@ pub unsafe extern "C" fn ucp_stream_recv_nb(
     length: *mut usize,
     flags: c_uint,
 ) -> ucs_status_ptr_t {
-    let options = Options {
-        flags,
-        ..Options::new(Kind::Length, datatype, Callback::OldLength(cb))
-    };
+    let mut options = Options::new(Kind::Length, datatype, Callback::OldLength(cb));
+    options.flags = flags;
     // SAFETY: the contract of an operation.
     enter(|| unsafe { receive(ep, buffer, count, length, options) })
 }
@@ -148,20 +128,18 @@ pub unsafe extern "C" fn ucp_stream_recv_data_nb(
     enter(|| unsafe {
         not_null!(length);
         let endpoint = object(ep)?;
-        let guard = endpoint.worker().core.lock();
+        let guard = endpoint.lock();
         let Some((mut bytes, read)) = guard.stream_take(endpoint.id).map_err(report)? else {
             return Ok(ptr::null_mut());
         };
         let data = bytes.as_mut_ptr().wrapping_add(read).cast();
         *length = bytes.len() - read;
-        endpoint.worker().loans.keep(
-            data,
-            Loan {
-                bytes,
-                length: *length,
-                envelope: None,
-            },
-        );
+        let loan = Loan {
+            bytes,
+            length: *length,
+            envelope: None,
+        };
+        endpoint.worker().loans.keep(data, loan);
         Ok(data)
     })
 }
@@ -192,21 +170,15 @@ pub unsafe extern "C" fn ucp_stream_worker_poll(
             not_null!(poll_eps);
         }
         let guard = worker.core.lock();
-        let after = |id| {
-            guard
-                .next_readable(id)
-                .or_else(|| guard.next_readable(None))
-        };
+        let oldest = || guard.next_readable(None);
+        let after = |id| guard.next_readable(id).or_else(oldest);
         let first = after(worker.polled.get());
         let round = iter::successors(first, |&id| {
             after(Some(id)).filter(|&next| Some(next) != first)
         });
         let mut count = 0;
-        for ep in round
-            .map(|id| Endpoint::find(&guard, id))
-            .filter(|ep| !ep.is_null())
-            .take(max_eps)
-        {
+        let handles = round.map(|id| Endpoint::find(&guard, id));
+        for ep in handles.filter(|ep| !ep.is_null()).take(max_eps) {
             poll_eps.offset(count).write(ucp_stream_poll_ep {
                 ep,
                 user_data: (*ep).user_data.get(),
