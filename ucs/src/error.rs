@@ -61,26 +61,25 @@ impl Error {
     /// The failure of the system call behind `action`. A resource limit is named with its remedy.
     #[cold]
     pub fn os(action: impl fmt::Display, cause: io::Error) -> Self {
+        use {ErrorKind::*, libc::*};
         let (kind, remedy) = match cause.raw_os_error().unwrap_or(0) {
-            libc::EMFILE | libc::ETOOMANYREFS => (
-                ErrorKind::Exhausted,
+            EMFILE | ETOOMANYREFS => (
+                Exhausted,
                 "; the limit on open descriptors is reached, raise `ulimit -n`",
             ),
-            libc::ENFILE => (ErrorKind::Exhausted, "; raise the sysctl fs.file-max"),
-            libc::ENOMEM | libc::ENOBUFS => (
-                ErrorKind::Exhausted,
+            ENFILE => (Exhausted, "; raise the sysctl fs.file-max"),
+            ENOMEM | ENOBUFS => (
+                Exhausted,
                 "; out of memory, check `ulimit -v` and the sysctl vm.max_map_count",
             ),
-            libc::EFBIG => (ErrorKind::Exhausted, "; raise `ulimit -f`"),
-            libc::EADDRINUSE => (ErrorKind::Busy, ""),
-            libc::EADDRNOTAVAIL => (ErrorKind::InvalidInput, ""),
-            libc::EACCES | libc::EPERM => (ErrorKind::PermissionDenied, ""),
-            libc::ECONNREFUSED | libc::EHOSTUNREACH | libc::ENETUNREACH => {
-                (ErrorKind::Unreachable, "")
-            }
-            libc::ECONNRESET | libc::EPIPE => (ErrorKind::PeerFailed, ""),
-            libc::ETIMEDOUT => (ErrorKind::TimedOut, ""),
-            _ => (ErrorKind::Io, ""),
+            EFBIG => (Exhausted, "; raise `ulimit -f`"),
+            EADDRINUSE => (Busy, ""),
+            EADDRNOTAVAIL => (InvalidInput, ""),
+            EACCES | EPERM => (PermissionDenied, ""),
+            ECONNREFUSED | EHOSTUNREACH | ENETUNREACH => (Unreachable, ""),
+            ECONNRESET | EPIPE => (PeerFailed, ""),
+            ETIMEDOUT => (TimedOut, ""),
+            _ => (Io, ""),
         };
         Self::new(kind, format_args!("cannot {action}: {cause}{remedy}"))
     }

@@ -56,11 +56,9 @@ impl Mapping {
         if start == libc::MAP_FAILED {
             return Err(Error::last_os(format_args!("map {len} bytes")));
         }
-        let mapping = Self {
-            start: start.cast(),
-            len,
-        };
-        if address.is_some() && start != wanted {
+        let start = start.cast();
+        let mapping = Self { start, len };
+        if address.is_some() && start != wanted.cast() {
             return Err(error!(
                 Busy,
                 "cannot map {len} bytes at {wanted:p}: the address is in use"
@@ -134,8 +132,8 @@ impl SharedFile {
     pub fn adopt(fd: OwnedFd) -> Result<Self> {
         let sealed = fs::fcntl_get_seals(&fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
         // A file of huge pages can be sealed too, but faults when the pool runs dry.
-        if !sealed || !fs::fstatfs(&fd).is_ok_and(|it| it.f_type == libc::TMPFS_MAGIC as fs::FsWord)
-        {
+        let is_plain = |it: fs::StatFs| it.f_type == libc::TMPFS_MAGIC as fs::FsWord;
+        if !sealed || !fs::fstatfs(&fd).is_ok_and(is_plain) {
             return Err(error!(
                 Malformed,
                 "the peer's descriptor is not sealed shared memory"

@@ -51,10 +51,8 @@ impl<'a> View<'a> {
     /// The first `len` bytes, or all if there are fewer.
     #[inline]
     pub fn take(self, len: usize) -> Self {
-        Self {
-            len: len.min(self.len),
-            ..self
-        }
+        let len = len.min(self.len);
+        Self { len, ..self }
     }
 
     /// What follows the first `len` bytes, which may be nothing.
@@ -146,17 +144,15 @@ impl<'a> ViewMut<'a> {
     /// The first `len` bytes, or all if there are fewer.
     #[inline]
     pub fn take(self, len: usize) -> Self {
-        Self {
-            view: self.view.take(len),
-        }
+        let view = self.view.take(len);
+        Self { view }
     }
 
     /// What follows the first `len` bytes, which may be nothing.
     #[inline]
     pub fn skip(self, len: usize) -> Self {
-        Self {
-            view: self.view.skip(len),
-        }
+        let view = self.view.skip(len);
+        Self { view }
     }
 
     /// Copies as much of `from` as fits, and returns how much that was. The two may overlap.

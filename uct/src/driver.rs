@@ -18,10 +18,8 @@ pub struct Device {
 impl Device {
     /// A device with these facts.
     pub fn new(name: impl Into<String>, facts: Vec<(&'static str, String)>) -> Self {
-        Self {
-            name: name.into(),
-            facts,
-        }
+        let name = name.into();
+        Self { name, facts }
     }
 }
 

@@ -16,18 +16,13 @@ impl fmt::Display for WorkerId {
 }
 
 /// What a dialler must show to a worker. Comparison takes constant time, and `Debug` hides it.
-#[derive(Clone, Copy, Eq)]
+#[derive(Clone, Copy, Eq, derive_more::Debug)]
+#[debug("Secret")]
 pub struct Secret(pub [u8; 16]);
 
 impl PartialEq for Secret {
     fn eq(&self, other: &Self) -> bool {
         std::hint::black_box(u128::from_ne_bytes(self.0) ^ u128::from_ne_bytes(other.0)) == 0
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Secret")
     }
 }
 

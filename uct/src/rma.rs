@@ -115,10 +115,8 @@ impl Atomic {
                 swap_mask,
                 ..
             } => {
-                if words
-                    .clone()
-                    .all(|i| (old[i] ^ compare[i]) & compare_mask[i] == 0)
-                {
+                let matches = |i: usize| (old[i] ^ compare[i]) & compare_mask[i] == 0;
+                if words.clone().all(matches) {
                     words.for_each(|i| new[i] = old[i] & !swap_mask[i] | swap[i] & swap_mask[i]);
                 }
             }

@@ -38,13 +38,10 @@ impl std::fmt::Display for Filter {
 
 impl Value for Filter {
     fn parse(text: &str) -> Result<Self, String> {
-        let (only, list) = text
-            .strip_prefix('^')
-            .map_or((true, text), |list| (false, list));
-        let items = list
-            .split(|c: char| c == ',' || c.is_whitespace())
-            .filter(|item| !item.is_empty());
-        let items: Vec<_> = items.map(String::from).collect();
+        let (only, list) = (!text.starts_with('^'), text.strip_prefix('^'));
+        let words = list.unwrap_or(text).split_whitespace();
+        let items = words.flat_map(|word| word.split(','));
+        let items: Vec<String> = items.filter(|it| !it.is_empty()).map(Into::into).collect();
         let all = items.iter().any(|item| item.eq_ignore_ascii_case("all"));
         if items.is_empty() || (all && !only) || items.iter().any(|item| item.contains('^')) {
             return Err(
@@ -83,11 +80,8 @@ mod tests {
             ("^eth[01]", [false, true]),
         ] {
             let filter = Filter::parse(text).unwrap();
-            assert_eq!(
-                ["eth0", "lo"].map(|name| filter.allows(|item| glob(item, name))),
-                chosen,
-                "{text}"
-            );
+            let allowed = ["eth0", "lo"].map(|name| filter.allows(|item| glob(item, name)));
+            assert_eq!(allowed, chosen, "{text}");
         }
     }
 }

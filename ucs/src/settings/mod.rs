@@ -134,9 +134,8 @@ settings! {
 }
 
 fn suggestion(name: &str) -> String {
-    let nearest = NAMES
-        .iter()
-        .min_by_key(|known| strsim::damerau_levenshtein(name, known));
+    let distance = |known: &&&str| strsim::damerau_levenshtein(name, known);
+    let nearest = NAMES.iter().min_by_key(distance);
     nearest.map_or(String::new(), |known| format!("; the nearest is {known}"))
 }
 
@@ -155,12 +154,9 @@ impl Settings {
     /// Applies this process's `UCX_*` variables, and then those that carry `prefix`: `UCX_MPI_TLS`
     /// and `MPI_UCX_TLS` override `UCX_TLS` if the prefix is `MPI`.
     pub fn apply_env(&mut self, prefix: &str) -> Result<()> {
-        let forms = [
-            "UCX".into(),
-            format!("UCX_{prefix}"),
-            format!("{prefix}_UCX"),
-        ];
-        for prefix in &forms[..if prefix.is_empty() { 1 } else { 3 }] {
+        let prefixed =
+            (!prefix.is_empty()).then(|| [format!("UCX_{prefix}"), format!("{prefix}_UCX")]);
+        for prefix in ["UCX".into()].iter().chain(prefixed.iter().flatten()) {
             for name in NAMES {
                 let variable = name.replacen("UCX", prefix, 1);
                 if let Some(text) = std::env::var_os(&variable) {
@@ -240,10 +236,8 @@ mod tests {
             ("TUNING", "fast"),
         ] {
             let message = settings.set(name, text).unwrap_err().to_string();
-            assert!(
-                message.contains(&format!("UCX_{name}")) && message.contains(text),
-                "{message}"
-            );
+            assert!(message.contains(&format!("UCX_{name}")), "{message}");
+            assert!(message.contains(text), "{message}");
         }
         assert_eq!(settings, Settings::default());
     }
@@ -251,9 +245,7 @@ mod tests {
     #[test]
     fn an_unknown_variable_suggests_the_nearest() {
         assert!(unknown_variable("UCX_TSL").unwrap().ends_with("UCX_TLS"));
-        assert_eq!(
-            ["UCX_TLS", "UCX_MPI_TLS", "PATH"].map(unknown_variable),
-            [None, None, None]
-        );
+        let warnings = ["UCX_TLS", "UCX_MPI_TLS", "PATH"].map(unknown_variable);
+        assert_eq!(warnings, [None, None, None]);
     }
 }

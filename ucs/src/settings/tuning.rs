@@ -144,9 +144,7 @@ impl Value for Tuning {
     fn show(&self) -> String {
         let names = self.tricks.iter_names().map(|it| it.0.to_lowercase());
         let stream = (self.stream_from < usize::MAX).then(|| format_size(self.stream_from));
-        let items: Vec<_> = names
-            .chain(stream.map(|it| format!("stream={it}")))
-            .collect();
+        let items = Vec::from_iter(names.chain(stream.map(|it| format!("stream={it}"))));
         match items.is_empty() {
             true => "none".into(),
             false => items.join(","),
@@ -174,10 +172,8 @@ mod tests {
         assert!(zen_3.tricks.contains(Tricks::LOOP_PRIVATE));
         assert!(zen_4.tricks.contains(Tricks::ROTATE_CHUNKS));
         assert!(!zen_5.tricks.contains(Tricks::LOOP_SHARED));
-        assert_eq!(
-            [zen_2, Tuning::for_cpu([0; 4], amd[3])].map(|it| it.show()),
-            ["none"; 2]
-        );
+        let unknown = Tuning::for_cpu([0; 4], amd[3]);
+        assert_eq!([zen_2, unknown].map(|it| it.show()), ["none"; 2]);
         for tuning in [skylake, ice_lake, zen_2, zen_3, zen_4, zen_5] {
             assert_eq!(Tuning::parse(&tuning.show()), Ok(tuning));
         }

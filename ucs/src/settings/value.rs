@@ -39,9 +39,8 @@ pub fn parse_size(text: &str) -> Result<usize> {
 
 /// Shows a size exactly, in the largest unit that divides it: `8K`, `1000`, `inf`.
 pub fn format_size(size: usize) -> String {
-    let unit = [(40, 'T'), (30, 'G'), (20, 'M'), (10, 'K')]
-        .into_iter()
-        .find(|(shift, _)| size.trailing_zeros() >= *shift);
+    let units = [(40, 'T'), (30, 'G'), (20, 'M'), (10, 'K')];
+    let unit = units.iter().find(|unit| size.trailing_zeros() >= unit.0);
     match (size, unit) {
         (usize::MAX, _) => "inf".into(),
         (1.., Some((shift, letter))) => format!("{}{letter}", size >> shift),

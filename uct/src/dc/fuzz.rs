@@ -7,18 +7,14 @@ use crate::verbs::Prefix;
 pub fn fuzz_rdma_messages(bytes: &[u8]) {
     for signed in [false, true] {
         if let Some((prefix, body)) = Prefix::read(signed, bytes.into()) {
-            assert_eq!(
-                Prefix::len(signed, prefix.header.used().len()) + body.len(),
-                bytes.len()
-            );
+            let len = Prefix::len(signed, prefix.header.used().len());
+            assert_eq!(len + body.len(), bytes.len());
         }
     }
     if let Ok(greeting) = Greeting::read(bytes) {
         let written = greeting.write();
-        assert_eq!(
-            Greeting::read(&written).map(|again| again.write()).ok(),
-            Some(written)
-        );
+        let again = Greeting::read(&written).map(|again| again.write());
+        assert_eq!(again.ok(), Some(written));
     }
 }
 

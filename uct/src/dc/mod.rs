@@ -16,7 +16,7 @@ mod sessions;
 mod target;
 
 use crate::verbs::{Fabric, VerbsLane};
-use crate::{Driver, Identity};
+use crate::{Driver, Identity, driver::builtin};
 use mlx5::Mlx5;
 use sessions::Sessions;
 use std::sync::Arc;
@@ -25,12 +25,8 @@ use ucs::{Error, Result, Settings};
 /// The driver, if the device has DC and a lane on it passes its self-check.
 pub(crate) fn driver(fabric: Arc<Fabric>, settings: Settings) -> Result<Arc<dyn Driver>> {
     let (port, domain) = (&fabric.ports[0], fabric.clone());
-    let unfit = |why: Error| {
-        Error::new(
-            why.kind(),
-            format!("DC does not work on {}: {why}", port.name),
-        )
-    };
+    let name = &port.name;
+    let unfit = |why: Error| Error::new(why.kind(), format!("DC does not work on {name}: {why}"));
     let mlx5 = Mlx5::for_port(port).map_err(unfit)?;
     let widths = proof::run(&fabric, mlx5, &settings).map_err(unfit)?;
     let mut device = port.describe();
@@ -39,10 +35,5 @@ pub(crate) fn driver(fabric: Arc<Fabric>, settings: Settings) -> Result<Arc<dyn 
         let make = |engine: &mut _| Sessions::new(engine, mlx5, widths, owner, &settings);
         VerbsLane::open(&fabric, &settings, make)
     };
-    Ok(crate::driver::builtin(
-        "dc",
-        vec![device],
-        Some(domain),
-        open,
-    ))
+    Ok(builtin("dc", vec![device], Some(domain), open))
 }

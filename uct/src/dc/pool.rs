@@ -29,11 +29,10 @@ pub(super) struct InitiatorPool {
 impl InitiatorPool {
     /// A pool with its first initiator.
     pub fn new(engine: &mut Engine, recipe: Recipe, settings: &Settings) -> Result<Self> {
-        let (limit, quota) = (settings.dc_num_dci as usize, settings.dc_quota);
         let mut pool = Self {
             recipe,
-            limit,
-            quota,
+            limit: settings.dc_num_dci as usize,
+            quota: settings.dc_quota,
             free: Vec::new(),
             waiting: VecDeque::new(),
             granted: Vec::new(),

@@ -6,11 +6,11 @@
 use super::masked::Widths;
 use super::mlx5::Mlx5;
 use super::sessions::Sessions;
-use crate::verbs::{Fabric, Report, Reports, VerbsLane};
-use crate::{Atomic, Domain, Identity, Lane, Registration, Sent, Target, Token, Wide};
+use crate::verbs::{Buffers, Fabric, Report, Reports, VerbsLane};
+use crate::{Atomic, Identity, Lane, Sent, Target, Token, Wide};
 use std::time::{Duration, Instant};
-use ucs::memory::{Mapping, Rights};
-use ucs::{Error, Result, Settings, ViewMut, error};
+use ucs::memory::Rights;
+use ucs::{Error, Result, Settings, error};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// No word reads the same reversed, and adding to the first carries through the next two.
@@ -24,8 +24,7 @@ const START: Wide = [
 /// The fields are dropped in this order, the memory last.
 struct Bench {
     lane: VerbsLane<Sessions>,
-    registration: Box<dyn Registration>,
-    memory: Mapping,
+    memory: Buffers,
     owner: Identity,
     /// A failed link's successor gets a new channel.
     channel: u32,
@@ -43,8 +42,8 @@ impl Bench {
         let target = Target {
             link,
             rail: 0,
-            address: self.memory.as_ptr() as u64,
-            key: self.registration.remote_key(),
+            address: self.memory.get(0).as_ptr() as u64,
+            key: self.memory.registration.remote_key(),
         };
         let (start, mut sent, mut heard) = (Instant::now(), Sent::NoRoom, Reports::default());
         loop {
@@ -75,16 +74,12 @@ impl Bench {
         }
     }
 
-    fn contents(&self) -> ViewMut<'_> {
-        self.memory.view().take(size_of::<Wide>())
-    }
-
     fn check_put_and_get(&mut self) -> Result<()> {
         let expected = bytes_of(&START);
         self.perform(|lane, at| lane.put_short(at, expected[..].into(), None))?;
         let fetched =
             self.perform(|lane, at| lane.get_bcopy(at, expected.len(), Token::default()))?;
-        if fetched != expected || self.contents().view().to_vec() != expected {
+        if fetched != expected || self.memory.get(0).view().to_vec() != expected {
             return Err(error!(Io, "the bytes were wrong"));
         }
         Ok(())
@@ -94,13 +89,12 @@ impl Bench {
     fn check_atomics(&mut self, atomics: &[Atomic]) -> Result<bool> {
         let (mut straight, mut reversed) = (true, true);
         for atomic in atomics {
-            self.contents().copy_from(bytes_of(&START)[..].into());
+            self.memory.get(0).copy_from(bytes_of(&START)[..].into());
             let old = self.perform(|lane, at| lane.atomic(at, atomic, Token::default()))?;
             straight &= old == bytes_of(&START)[..atomic.width()];
             reversed &= old == bytes_of(&START.map(u64::swap_bytes))[..atomic.width()];
-            if !straight && !reversed
-                || self.contents().view().to_vec() != bytes_of(&atomic.apply(START))
-            {
+            let left = self.memory.get(0).view().to_vec();
+            if !straight && !reversed || left != bytes_of(&atomic.apply(START)) {
                 return Err(error!(Io, "the result of {atomic:x?} was wrong"));
             }
         }
@@ -151,10 +145,8 @@ pub(super) fn run(fabric: &Fabric, mlx5: &'static Mlx5, settings: &Settings) -> 
     let mut settings = settings.clone();
     (settings.rc_tx_queue_len, settings.rc_rx_queue_len) = (4, 4);
     (settings.rc_tx_cq_len, settings.dc_num_dci) = (4, 1);
-    let (owner, len) = (Identity::generate()?, size_of::<Wide>());
-    let memory = Mapping::private(len, None)?;
-    // SAFETY: the memory is dropped after the registration, and reached only through views.
-    let registration = unsafe { fabric.register(memory.as_ptr(), len, true, Rights::all()) }?;
+    let owner = Identity::generate()?;
+    let memory = Buffers::new(fabric, 1, size_of::<Wide>(), Rights::all())?;
     let open = |working| {
         let (reversed, settings) = (0, &settings);
         let widths = Widths { working, reversed };
@@ -165,7 +157,6 @@ pub(super) fn run(fabric: &Fabric, mlx5: &'static Mlx5, settings: &Settings) -> 
     let lane = open(Widths::EACH.iter().sum()).or_else(|_| open(0))?;
     let mut bench = Bench {
         lane,
-        registration,
         memory,
         owner,
         channel: 0,

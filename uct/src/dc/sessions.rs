@@ -171,10 +171,8 @@ impl Sessions {
     fn tidy(&mut self, engine: &mut Engine, link: Link) {
         self.pool.release(engine, link);
         let finished = |peer: &Peer<Session>| {
-            peer.gone
-                && peer.route.due.is_none()
-                && peer.queues[0] == Handle::NONE
-                && !peer.has_failed()
+            let said_all = peer.route.due.is_none() && peer.queues[0] == Handle::NONE;
+            peer.gone && said_all && !peer.has_failed()
         };
         if engine.links.get(link).is_some_and(finished) {
             self.pool.leave_line(engine, link);
@@ -233,11 +231,10 @@ impl Transport for Sessions {
         channel: u32,
     ) -> Result<Link> {
         let address = Address::read(&peer.secret, &mut Reader::new("dc address", address))?;
-        let known = engine.links.find((peer.id, channel));
-        known.map_or_else(
-            || self.add(engine, (Party::of(peer), channel), &address, true),
-            Ok,
-        )
+        match engine.links.find((peer.id, channel)) {
+            Some(link) => Ok(link),
+            None => self.add(engine, (Party::of(peer), channel), &address, true),
+        }
     }
 
     #[inline]

@@ -7,7 +7,6 @@
 use std::cell::Cell;
 use std::io;
 use std::mem::ManuallyDrop;
-use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
@@ -53,6 +52,8 @@ extern "C" fn in_child() {
 }
 
 /// Owns a socket that, in a forked child, is connected to nothing.
+#[derive(derive_more::Deref)]
+#[deref(forward)]
 pub struct Uninherited(ManuallyDrop<socket2::Socket>);
 
 impl Uninherited {
@@ -71,15 +72,6 @@ impl Uninherited {
         }
         marks[fd] = true;
         Ok(Self(ManuallyDrop::new(socket)))
-    }
-}
-
-impl Deref for Uninherited {
-    type Target = socket2::Socket;
-
-    #[inline(always)]
-    fn deref(&self) -> &Self::Target {
-        &self.0
     }
 }
 

@@ -10,12 +10,21 @@ pub mod socket;
 pub mod timeout;
 
 use std::time::{Duration, Instant};
-use std::{fmt, io};
+use std::{fmt, io, net::IpAddr};
 use ucs::{Error, error};
 
 /// How long it is until a timer is due.
 pub fn time_until(due: Option<Instant>) -> Option<Duration> {
     due.map(|at| at.saturating_duration_since(Instant::now()))
+}
+
+/// Whether two addresses are of one family, and agree in their first `prefix` bits.
+pub fn share_prefix(one: IpAddr, other: IpAddr, prefix: u32) -> bool {
+    match (one, other) {
+        (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros() >= prefix,
+        (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros() >= prefix,
+        _ => false,
+    }
 }
 
 /// Why a connection to `peer` that had worked has ended.

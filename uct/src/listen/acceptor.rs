@@ -5,7 +5,6 @@ use crate::inet::message::Kind;
 use crate::inet::port::{Port, dismiss};
 use crate::inet::socket::Socket;
 use crate::inet::time_until;
-use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -17,6 +16,8 @@ use ucs::{Error, Result, Settings, error};
 const MAX_ROUNDS: usize = 64;
 
 /// A listening port. Strangers and clients that stay silent never come out of it.
+#[derive(derive_more::Debug)]
+#[debug("Acceptor({})", self.local_addr())]
 pub struct Acceptor(AcceptQueue<Port>);
 
 impl Acceptor {
@@ -50,9 +51,8 @@ impl Acceptor {
                 return Some(caller);
             }
             let is_due = self.0.is_due(Instant::now());
-            if !(is_due || wait_readable(self.descriptor(), Some(Duration::ZERO)))
-                || !self.0.admit()
-            {
+            let has_work = is_due || wait_readable(self.descriptor(), Some(Duration::ZERO));
+            if !has_work || !self.0.admit() {
                 break;
             }
         }
@@ -73,13 +73,9 @@ impl Acceptor {
     }
 }
 
-impl fmt::Debug for Acceptor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Acceptor({})", self.local_addr())
-    }
-}
-
 /// A client that waits for its answer, for as long as it takes. Dropping it rejects the client.
+#[derive(derive_more::Debug)]
+#[debug("Caller({peer})")]
 pub struct Caller {
     /// Gone once the client is answered.
     socket: Option<Socket>,
@@ -126,11 +122,5 @@ impl Drop for Caller {
             // A forked child shares the connection, which is its parent's to answer.
             inherited => std::mem::forget(inherited),
         }
-    }
-}
-
-impl fmt::Debug for Caller {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Caller({})", self.peer)
     }
 }

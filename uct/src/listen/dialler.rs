@@ -4,7 +4,6 @@ use crate::inet::dial::{Dial, Request};
 use crate::inet::message::{Kind, Message};
 use crate::inet::time_until;
 use crate::inet::timeout::PeerTimeout;
-use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -25,6 +24,8 @@ pub struct Answer {
 }
 
 /// A greeting on its way to a server. Dropping it gives up.
+#[derive(derive_more::Debug)]
+#[debug("Dialler({:?})", self.addresses())]
 pub struct Dialler {
     /// Gone once there is an outcome.
     dial: Option<Dial>,
@@ -104,11 +105,5 @@ fn judge(answer: Message) -> Result<Option<Vec<u8>>> {
         Kind::Accept => Ok(Some(answer.payload)),
         Kind::Reject => Ok(None),
         _ => Err(error!(Unreachable, "a worker is there, not a listener")),
-    }
-}
-
-impl fmt::Debug for Dialler {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Dialler({:?})", self.addresses())
     }
 }

@@ -37,6 +37,10 @@ fn outcome(dialler: &mut Dialler) -> Result<Answer> {
     })
 }
 
+fn failure(mut dialler: Dialler) -> ErrorKind {
+    outcome(&mut dialler).unwrap_err().kind()
+}
+
 #[test]
 fn the_largest_greeting_and_reply_arrive_with_both_addresses() {
     let mut acceptor = server();
@@ -75,17 +79,16 @@ fn the_ipv6_wildcard_takes_both_families_and_is_free_again_at_once() {
 #[test]
 fn rejection_absence_and_death_differ_and_only_absence_moves_on() {
     let (mut acceptor, spare, (closed, _held)) = (server(), Mock::new(), closed_port());
-    let kind = |mut dialler| outcome(&mut dialler).unwrap_err().kind();
-    assert_eq!(kind(dial(&[closed], b"")), ErrorKind::Unreachable);
+    assert_eq!(failure(dial(&[closed], b"")), ErrorKind::Unreachable);
 
     let targets = [closed, acceptor.local_addr(), spare.address()];
     let mut dialler = dial(&targets, b"");
     drop(meet(&mut acceptor, &mut dialler));
-    assert_eq!(kind(dialler), ErrorKind::Rejected);
+    assert_eq!(failure(dialler), ErrorKind::Rejected);
 
     let dialler = dial(&targets, b"");
     drop(acceptor);
-    assert_eq!(kind(dialler), ErrorKind::PeerFailed);
+    assert_eq!(failure(dialler), ErrorKind::PeerFailed);
     assert!(spare.try_accept().is_none());
 }
 
@@ -98,10 +101,7 @@ fn a_greeting_is_repeated_only_when_the_server_says_that_it_was_not_heard() {
         assert_eq!(greeting, b"hi");
         stream.write_all(&last_word).unwrap();
     }
-    assert_eq!(
-        outcome(&mut dialler).unwrap_err().kind(),
-        ErrorKind::PeerFailed
-    );
+    assert_eq!(failure(dialler), ErrorKind::PeerFailed);
     assert!(mock.try_accept().is_none());
 }
 
@@ -110,12 +110,8 @@ fn strangers_are_dropped_while_a_caller_may_wait_for_its_answer() {
     let mut acceptor = server();
     let mut dialler = dial(&[acceptor.local_addr()], b"");
     let caller = meet(&mut acceptor, &mut dialler);
-    for said in [
-        &b"GET / HTTP/1.0\r\n\r\n"[..],
-        b"",
-        b"rucx\x09",
-        &Kind::Hello.with(b"x"),
-    ] {
+    let hello = Kind::Hello.with(b"x");
+    for said in [&b"GET / HTTP/1.0\r\n\r\n"[..], b"", b"rucx\x09", &hello] {
         let stranger = visit(acceptor.local_addr(), said);
         last_words(&stranger, || assert!(acceptor.poll().is_none()));
     }
@@ -143,10 +139,7 @@ fn too_much_to_say_and_a_client_that_left_are_errors() {
     ] {
         assert_eq!(cause.kind(), ErrorKind::InvalidInput);
     }
-    assert_eq!(
-        outcome(&mut dialler).unwrap_err().kind(),
-        ErrorKind::Rejected
-    );
+    assert_eq!(failure(dialler), ErrorKind::Rejected);
     wait_until(|| {
         let caller = meet(&mut acceptor, &mut dial(&targets, b""));
         (caller.accept(b"")).is_err_and(|cause| cause.kind() == ErrorKind::PeerFailed)

@@ -7,9 +7,8 @@ mod tests;
 
 use crate::links::LinkTable;
 use crate::room::RoomReports;
-use crate::{
-    Armed, Caps, Device, Driver, Features, Header, Identity, Lane, Limits, Link, Sent, Sink,
-};
+use crate::{Armed, Caps, Device, Driver, Features, Header};
+use crate::{Identity, Lane, Limits, Link, Sent, Sink};
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -75,10 +74,8 @@ impl Loopback {
         if self.frames.len() == MAX_FRAMES || start + len > MAX_BYTES {
             return Sent::NoRoom;
         }
-        let header = Header {
-            count: header.used().len() as u8,
-            ..*header
-        };
+        let mut header = *header;
+        header.count = header.used().len() as u8;
         self.frames.push((link, header, start..start + len));
         body.append_to(&mut self.bodies);
         Sent::Done
@@ -183,10 +180,7 @@ unsafe impl Lane for Loopback {
     }
 
     fn arm(&mut self) -> Armed {
-        if self.frames.is_empty() && self.files.is_empty() && !self.room.any_due() {
-            Armed::Idle
-        } else {
-            Armed::Busy
-        }
+        let idle = self.frames.is_empty() && self.files.is_empty() && !self.room.any_due();
+        if idle { Armed::Idle } else { Armed::Busy }
     }
 }

@@ -25,10 +25,8 @@ fn a_full_queue_is_busy_until_a_poll_empties_it() {
         let body = |n: usize| vec![n as u8; len];
         let mut send = |n| lane.send_bcopy(link, &Header::new(1, [n as u64]), body(n)[..].into());
         assert_eq!((0..=room).find(|&n| send(n) == Sent::NoRoom), Some(room));
-        assert_eq!(
-            (lane.arm(), lane.poll(&mut heard), lane.arm()),
-            (Armed::Busy, room, Armed::Idle)
-        );
+        let states = (lane.arm(), lane.poll(&mut heard), lane.arm());
+        assert_eq!(states, (Armed::Busy, room, Armed::Idle));
         let expected = (0..room).map(|n| (link, 1, vec![n as u64], body(n)));
         assert!(heard.frames.drain(..).eq(expected));
     }
@@ -38,21 +36,14 @@ fn a_full_queue_is_busy_until_a_poll_empties_it() {
 fn the_frames_of_a_closed_link_do_not_reach_its_successor() {
     let ((mut lane, owner), mut heard) = (open(), Heard::default());
     let [closed, kept] = [0, 1].map(|channel| lane.connect(&owner, &[], channel).unwrap());
+    let header = Header::new(1, []);
     for (link, body) in [(closed, b"a"), (kept, b"b"), (closed, b"c")] {
-        assert_eq!(
-            lane.send_short(link, &Header::new(1, []), body[..].into()),
-            Sent::Done
-        );
+        assert_eq!(lane.send_short(link, &header, body[..].into()), Sent::Done);
     }
     lane.disconnect(closed);
-    assert_eq!(
-        lane.send_short(closed, &Header::new(1, []), View::EMPTY),
-        Sent::Invalid
-    );
-    assert_eq!(
-        [2, 1].map(|channel| lane.connect(&owner, &[], channel).unwrap()),
-        [closed, kept]
-    );
+    assert_eq!(lane.send_short(closed, &header, View::EMPTY), Sent::Invalid);
+    let links = [2, 1].map(|channel| lane.connect(&owner, &[], channel).unwrap());
+    assert_eq!(links, [closed, kept]);
     lane.poll(&mut heard);
     assert_eq!(heard.frames, [(kept, 1, vec![], b"b".to_vec())]);
 }

@@ -2,7 +2,7 @@
 //! on after the RDMA completions that came before it.
 
 use crate::verbs::{Report, Reports};
-use crate::{Armed, Header, Identity, Lane, Link, Sent};
+use crate::{Armed, Header, Identity, Lane, Link, Sent, tcp::side_channel};
 use ucs::{Result, Settings};
 
 pub(super) struct Side {
@@ -12,10 +12,8 @@ pub(super) struct Side {
 
 impl Side {
     pub fn open(owner: &Identity, settings: &Settings) -> Result<Self> {
-        Ok(Self {
-            lane: crate::tcp::side_channel(owner, settings)?,
-            inbox: Reports::default(),
-        })
+        let (lane, inbox) = (side_channel(owner, settings)?, Reports::default());
+        Ok(Self { lane, inbox })
     }
 
     /// Takes in what has arrived, unless older reports are waiting. All are taken out within one

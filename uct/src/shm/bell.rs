@@ -75,19 +75,15 @@ pub struct Button {
 impl Button {
     /// The button of the link that the bell's owner numbers `link`.
     pub fn new(area: BellArea, link: u32) -> Self {
-        Self {
-            area,
-            bit: link as usize % BITS,
-            woken: 0,
-        }
+        let (bit, woken) = (link as usize % BITS, 0);
+        Self { area, bit, woken }
     }
 
     /// Announces the frames written so far, and says whether the owner must be woken too.
     pub fn press(&mut self) -> bool {
         let (word, bit) = (self.bit / 64, self.bit % 64);
-        self.area
-            .word(BITMAP_AT + 8 * word)
-            .fetch_or(1 << bit, Release);
+        let bits = self.area.word(BITMAP_AT + 8 * word);
+        bits.fetch_or(1 << bit, Release);
         self.area.word(SUMMARY_AT).fetch_or(1 << word, Release);
         fence(SeqCst);
         let sleep = self.area.word(SLEEP_AT).load(Relaxed);

@@ -17,6 +17,7 @@ use ucs::Error;
 pub const WATCHED: usize = 4;
 
 /// What an operation found no room in.
+#[derive(derive_more::From)]
 pub enum Lack {
     /// The ring, of whose frames this many were consumed.
     Ring(u32),
@@ -24,13 +25,8 @@ pub enum Lack {
     /// Something whose end no event announces.
     Unannounced,
     /// Nothing will make room: the link has failed.
+    #[from]
     Failure(Error),
-}
-
-impl From<Error> for Lack {
-    fn from(cause: Error) -> Self {
-        Self::Failure(cause)
-    }
 }
 
 pub struct Blocked {

@@ -37,10 +37,8 @@ impl Distance {
         }
         let (bypass, start) = (self.chunks % 2 == 1, Instant::now());
         copy(bypass, to, body);
-        self.note(
-            bypass,
-            (start.elapsed().as_nanos() as u64).saturating_mul(64 << 10) / body.len() as u64,
-        );
+        let nanos = start.elapsed().as_nanos() as u64;
+        self.note(bypass, nanos.saturating_mul(64 << 10) / body.len() as u64);
     }
 
     fn note(&mut self, bypass: bool, cost: u64) {
@@ -49,19 +47,16 @@ impl Distance {
         if self.chunks == PERIOD {
             // The receiver pays for bypassing too, so that must win clearly.
             let [plain, bypassing] = self.best;
-            *self = Self {
-                far: bypassing < plain - plain / 4,
-                ..Self::default()
-            };
+            *self = Self::default();
+            self.far = bypassing < plain - plain / 4;
         }
     }
 }
 
 fn copy(bypass: bool, to: ViewMut<'_>, body: View<'_>) {
-    if bypass {
-        to.copy_past_cache(body)
-    } else {
-        to.copy_from(body)
+    match bypass {
+        true => to.copy_past_cache(body),
+        false => to.copy_from(body),
     };
 }
 

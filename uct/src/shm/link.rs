@@ -156,11 +156,8 @@ impl Links {
     pub fn add(&mut self, key: Key) -> Link {
         let link = self.vacant();
         self.made += 1;
-        let (serial, connection) = (self.made, self.insert(link, Some(key), Default::default()));
-        connection.end = End {
-            serial,
-            link: link.0,
-        };
+        let connection = self.table.insert(link, Some(key), Default::default());
+        (connection.end.serial, connection.end.link) = (self.made, link.0);
         link
     }
 

@@ -256,9 +256,8 @@ impl Setup {
             let (key, known) = (hello.key(), traffic.links.find(hello.key()));
             let link = known.unwrap_or_else(|| traffic.links.add(key));
             if known.is_none() {
-                traffic
-                    .links
-                    .update(link, |it| self.adopt(it, key, u64::MAX));
+                let adopt = |it: &mut _| self.adopt(it, key, u64::MAX);
+                traffic.links.update(link, adopt);
                 sink.up(link, key.0, key.1);
                 reported += 1;
             } else {
@@ -327,10 +326,8 @@ impl Setup {
             sink,
             reported: 0,
         };
-        let mut outcome = Ok(());
-        traffic
-            .links
-            .update(link, |it| outcome = self.read_sockets(it, &mut reader));
+        let read = |it: &mut _| self.read_sockets(it, &mut reader);
+        let outcome = traffic.links.update(link, read).unwrap_or(Ok(()));
         reader.reserve.restore();
         let reported = reader.reported;
         // A peer without our bell announces its frames and its room by socket.
@@ -377,13 +374,9 @@ impl Setup {
                 main = Read::Ended;
             }
         }
-        match main == Read::Ended && spare != Read::Again {
-            true => Err(error!(
-                PeerFailed,
-                "the peer has died or closed the connection"
-            )),
-            false => Ok(()),
-        }
+        let gone = || error!(PeerFailed, "the peer has died or closed the connection");
+        let lives = main != Read::Ended || spare == Read::Again;
+        lives.then_some(()).ok_or_else(gone)
     }
 
     fn read(

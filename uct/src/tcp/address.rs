@@ -2,7 +2,7 @@
 //!
 //! An address is the port (2 bytes), a count, and each IP address as its length and its bytes.
 
-use crate::{Device, Host};
+use crate::{Device, Host, inet::share_prefix};
 use if_addrs::IfAddr;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use ucs::codec::Reader;
@@ -18,17 +18,6 @@ struct Interface {
     prefix: u8,
     /// Whether the settings allow it.
     chosen: bool,
-}
-
-impl Interface {
-    fn shares_subnet(&self, other: IpAddr) -> bool {
-        let same_bits = match (self.ip, other) {
-            (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            _ => return false,
-        };
-        same_bits >= self.prefix.into()
-    }
 }
 
 /// The addresses of this host, the most promising first.
@@ -108,8 +97,9 @@ impl Interfaces {
         });
         // An address that we have too, such as a bridge's, leads back to this host.
         ips.sort_by_key(|&ip| {
-            let near = self.0.iter().any(|it| it.chosen && it.shares_subnet(ip));
-            (self.0.iter().any(|it| it.ip == ip), !near)
+            let near = |it: &Interface| it.chosen && share_prefix(it.ip, ip, it.prefix.into());
+            let is_ours = self.0.iter().any(|it| it.ip == ip);
+            (is_ours, !self.0.iter().any(near))
         });
         if ours.may_be_local(theirs) {
             ips.insert(0, Ipv4Addr::LOCALHOST.into());
@@ -155,12 +145,9 @@ mod tests {
     }
 
     fn order(address: &[u8], boot: u128, network: u64) -> Result<Vec<String>> {
-        let here = Host {
-            boot: 1,
-            network: 1,
-        };
+        let at = |boot, network| Host { boot, network };
         let ours = host(&["172.17.0.1", "10.0.0.1"]);
-        let targets = ours.targets(&here, &Host { boot, network }, address)?;
+        let targets = ours.targets(&at(1, 1), &at(boot, network), address)?;
         Ok(targets.iter().map(ToString::to_string).collect())
     }
 

@@ -128,10 +128,8 @@ impl HotSockets {
         if std::mem::take(&mut self.traffic) {
             self.last_traffic = Some(now);
         }
-        match self
-            .last_traffic
-            .take_if(|last| now >= *last + DORMANT_AFTER)
-        {
+        let is_long_ago = |last: &mut Instant| now >= *last + DORMANT_AFTER;
+        match self.last_traffic.take_if(is_long_ago) {
             Some(_) => std::mem::take(&mut self.slots).map(|hot| Some(hot?.link)),
             None => [None; SLOTS],
         }

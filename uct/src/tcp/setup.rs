@@ -277,10 +277,8 @@ fn retire(traffic: &mut Traffic, link: Link, sink: &mut dyn Sink) -> usize {
     if let Some(old) = traffic.links.open(link)
         && old.doubted.get_or_insert_with(Instant::now).elapsed() >= REPLACE_AFTER
     {
-        old.doom(error!(
-            PeerFailed,
-            "the peer dropped the link and dialled anew"
-        ));
+        let cause = error!(PeerFailed, "the peer dropped the link and dialled anew");
+        old.doom(cause);
         reports += traffic.read(link, sink).reports;
     }
     reports

@@ -11,7 +11,7 @@ pub(super) const SEGMENT: usize = 8 << 10;
 pub(super) const BUFFER: usize = SEGMENT + 64;
 
 /// Pages of our own that the devices may access.
-pub(super) struct Buffers {
+pub(crate) struct Buffers {
     pub registration: Box<dyn Registration>,
     pub key: MemoryKey,
     pages: Mapping,

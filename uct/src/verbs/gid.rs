@@ -55,11 +55,8 @@ pub(super) fn table(context: &Owned<sys::ibv_context>, port: u8, len: i32) -> Ve
         let code = unsafe {
             sys::query_gid_entry(context, port.into(), index.into(), &mut entry, 0, size)
         };
-        (code == 0 && entry.gid != [0; 16]).then_some(Gid {
-            index,
-            value: entry.gid,
-            kind: entry.kind,
-        })
+        let (value, kind) = (entry.gid, entry.kind);
+        (code == 0 && value != [0; 16]).then_some(Gid { index, value, kind })
     };
     let indices = (0..=u8::MAX).take(len.max(0) as usize);
     indices.filter_map(read).collect()
@@ -68,17 +65,9 @@ pub(super) fn table(context: &Owned<sys::ibv_context>, port: u8, len: i32) -> Ve
 /// Whether `address` is in a subnet such as `10.1.0.0/16`, if that is well formed.
 fn in_subnet(subnet: &str, address: IpAddr) -> Option<bool> {
     let (base, prefix) = subnet.split_once('/')?;
-    let (bits, base, address) = match (base.parse().ok()?, address) {
-        (IpAddr::V4(base), IpAddr::V4(address)) => {
-            (32u32, base.to_bits().into(), Some(address.to_bits().into()))
-        }
-        (IpAddr::V6(base), IpAddr::V6(address)) => (128, base.to_bits(), Some(address.to_bits())),
-        (IpAddr::V4(_), _) => (32, 0, None),
-        (IpAddr::V6(_), _) => (128, 0, None),
-    };
-    let host_bits = bits.checked_sub(prefix.parse().ok()?)?;
-    let matches = |address: u128| (base ^ address).checked_shr(host_bits).unwrap_or(0) == 0;
-    Some(address.is_some_and(matches))
+    let (base, prefix): (IpAddr, u32) = (base.parse().ok()?, prefix.parse().ok()?);
+    let bits = if base.is_ipv4() { 32 } else { 128 };
+    (prefix <= bits).then(|| crate::inet::share_prefix(base, address, prefix))
 }
 
 /// The best entry that the settings allow.
@@ -125,10 +114,9 @@ mod tests {
             ("::ffff:192.0.2.1", ROCE_V2),
             ("::ffff:198.51.100.1", ROCE_V2),
         ];
-        let entry = |((text, kind), index): ((&str, u32), u8)| Gid {
-            index,
-            value: text.parse::<Ipv6Addr>().unwrap().octets(),
-            kind,
+        let entry = |((text, kind), index): ((&str, u32), u8)| {
+            let value = text.parse::<Ipv6Addr>().unwrap().octets();
+            Gid { index, value, kind }
         };
         let table: Vec<_> = entries.into_iter().zip(0..).map(entry).collect();
         let mut settings = Settings::default();
@@ -158,10 +146,8 @@ mod tests {
             ("IB_ROCE_SUBNETS", "192.0.2.0/33"),
             ("IB_ROCE_SUBNETS", "^eth0"),
         ] {
-            assert!(
-                chosen(name, text).unwrap_err().to_string().contains(name),
-                "{text}"
-            );
+            let cause = chosen(name, text).unwrap_err();
+            assert!(cause.to_string().contains(name), "{text}");
         }
     }
 }

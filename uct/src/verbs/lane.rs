@@ -3,7 +3,6 @@
 
 use super::buffers::SEGMENT;
 use super::engine::LINGER;
-use super::progress;
 use super::queues::Waiter;
 use super::sizes::Sizes;
 use super::wire::{Prefix, Purpose};
@@ -21,8 +20,8 @@ const TRANSPORT: u64 = u64::MAX;
 
 pub(crate) struct VerbsLane<T: Transport> {
     /// First, since it may hold a queue pair that must go before the engine's queues.
-    transport: T,
-    engine: Engine<T::Route>,
+    pub(super) transport: T,
+    pub(super) engine: Engine<T::Route>,
     events: EventSet,
     caps: Caps,
 }
@@ -124,12 +123,9 @@ impl<T: Transport> VerbsLane<T> {
         let masked = matches!(verb, Verb::Atomic(it) if !is_plain(it));
         self.attempt(path(at), fits, false, Sent::Later, |engine, on| {
             let reversed = masked && engine.peer(on.link).route.reverses_result(len);
-            let (work, waiter) = (
-                Work::at(verb, at),
-                Waiter::Fetcher(token, len as u32, reversed),
-            );
+            let waiter = Waiter::Fetcher(token, len as u32, reversed);
             let room = engine.queues.has_room(on.queue, 1, true);
-            room.then(|| engine.post_bounced(on, work, &[], len, waiter));
+            room.then(|| engine.post_bounced(on, Work::at(verb, at), &[], len, waiter));
             room
         })
     }
@@ -202,7 +198,7 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> usize {
-        progress::turn(&mut self.transport, &mut self.engine, sink)
+        self.turn(sink)
     }
 
     fn service(&mut self, sink: &mut dyn Sink, readable: bool) -> usize {

@@ -22,6 +22,7 @@ mod transport;
 mod wire;
 mod work;
 
+pub(crate) use buffers::Buffers;
 pub(crate) use engine::{Engine, Grant};
 pub(crate) use fabric::Fabric;
 pub(crate) use lane::VerbsLane;

@@ -247,12 +247,10 @@ pub(crate) struct AddressHandle {
 
 impl AddressHandle {
     pub fn new(port: &Arc<Port>, mut path: sys::ibv_ah_attr) -> Result<Self> {
+        let action = "find a path to the peer from";
         // SAFETY: the protection domain is live, and the handle is new.
         let handle = unsafe {
-            let (raw, action) = (
-                sys::ibv_create_ah(port.domain(), &mut path),
-                "find a path to the peer from",
-            );
+            let raw = sys::ibv_create_ah(port.domain(), &mut path);
             Owned::new(raw, sys::ibv_destroy_ah, action, &port.name)?
         };
         let _port = port.clone();

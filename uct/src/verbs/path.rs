@@ -82,13 +82,9 @@ mod tests {
     #[test]
     fn times_become_the_codes_of_the_specification() {
         let micros = Duration::from_micros;
-        assert_eq!(
-            [0, 100_000, 1_100_000].map(micros).map(timeout_code),
-            [1, 14, 18]
-        );
-        assert_eq!(
-            [0, 30, 1_000, 491_520, 600_000].map(micros).map(rnr_code),
-            [1, 3, 14, 31, 0]
-        );
+        let timeouts = [0, 100_000, 1_100_000].map(micros);
+        assert_eq!(timeouts.map(timeout_code), [1, 14, 18]);
+        let waits = [0, 30, 1_000, 491_520, 600_000].map(micros);
+        assert_eq!(waits.map(rnr_code), [1, 3, 14, 31, 0]);
     }
 }

@@ -86,10 +86,8 @@ impl Port {
         // SAFETY: the context is open, and the domain is new.
         let domain = unsafe {
             set_nonblocking(BorrowedFd::borrow_raw((*context.raw()).async_fd))?;
-            let (raw, action) = (
-                sys::ibv_alloc_pd(context.raw()),
-                "create a protection domain on",
-            );
+            let raw = sys::ibv_alloc_pd(context.raw());
+            let action = "create a protection domain on";
             Owned::new(raw, sys::ibv_dealloc_pd, action, &name)?
         };
         let numa_node = std::fs::read_to_string(format!("{path}/device/numa_node"));

@@ -4,204 +4,200 @@ use super::queues::Waiter;
 use super::rail::Completion;
 use super::sys::ibv_wc_status as Status;
 use super::wire::{Prefix, Purpose};
-use super::{Engine, Farewell, Route, Transport, sender_of, sys};
+use super::{Engine, Farewell, Route, Transport, VerbsLane, sender_of, sys};
 use crate::{Header, Link, Sink, Wide};
 use std::ffi::CStr;
 use ucs::{Error, View, ViewMut, error};
 
-/// Runs a turn, and returns how many things it reported.
-#[inline]
-pub(super) fn turn<T: Transport>(
-    transport: &mut T,
-    engine: &mut Engine<T::Route>,
-    sink: &mut dyn Sink,
-) -> usize {
-    let mut reported = 0;
-    for rail in 0..engine.queues.rails.len() {
-        engine.queues.rails[rail].poll();
-        reported += deliver(transport, engine, rail, sink);
+impl<T: Transport> VerbsLane<T> {
+    /// Runs a turn, and returns how many things it reported.
+    #[inline]
+    pub(super) fn turn(&mut self, sink: &mut dyn Sink) -> usize {
+        let mut reported = 0;
+        for rail in 0..self.engine.queues.rails.len() {
+            self.engine.queues.rails[rail].poll();
+            reported += self.deliver(rail, sink);
+        }
+        reported += self.transport.poll(&mut self.engine, sink);
+        while self.engine.links.any_failed() {
+            reported += self.report_failures(sink) + self.transport.poll(&mut self.engine, sink);
+        }
+        self.speak();
+        reported + self.engine.links.room.deliver(sink)
     }
-    reported += transport.poll(engine, sink);
-    while engine.links.any_failed() {
-        reported += report_failures(transport, engine, sink) + transport.poll(engine, sink);
-    }
-    speak(transport, engine);
-    reported + engine.links.room.deliver(sink)
-}
 
-/// Gives each scheduled link one chance to send credits and control messages.
-#[inline]
-fn speak<T: Transport>(transport: &mut T, engine: &mut Engine<T::Route>) {
-    for _ in 0..engine.links.scheduled.len() {
-        if let Some(link) = engine.links.next_scheduled()
-            && !(transport.speak(engine, link) && return_credits(transport, engine, link))
+    /// Gives each scheduled link one chance to send credits and control messages.
+    #[inline]
+    fn speak(&mut self) {
+        for _ in 0..self.engine.links.scheduled.len() {
+            if let Some(link) = self.engine.links.next_scheduled()
+                && !(self.transport.speak(&mut self.engine, link) && self.return_credits(link))
+            {
+                self.engine.links.schedule(link);
+            }
+        }
+    }
+
+    /// Whether a peer that is owed this many credits should get them without waiting for a frame.
+    #[inline]
+    fn is_overdue(&self, owed: u32) -> bool {
+        owed * 2 >= self.engine.queues.sizes.window().into()
+    }
+
+    fn return_credits(&mut self, link: Link) -> bool {
+        let peer = self.engine.links.get(link);
+        if !peer.is_some_and(|it| !it.gone && !it.has_failed() && self.is_overdue(it.owed)) {
+            return true;
+        }
+        let (engine, header) = (&mut self.engine, Header::new(0, []));
+        let grant = self.transport.admit(engine, link, 0);
+        grant.is_some_and(|on| engine.send(on, Purpose::Credits, &header, View::EMPTY))
+    }
+
+    #[inline]
+    fn deliver(&mut self, rail: usize, sink: &mut dyn Sink) -> usize {
+        let mut reported = 0;
+        while let Some(completion) = self.engine.queues.rails[rail].polled.pop_front() {
+            if let Ok(buffer) = u32::try_from(completion.id) {
+                reported += self.received(rail, &completion, sink);
+                self.engine.queues.rails[rail].recycle(buffer);
+            } else {
+                reported += self.sent(&completion, sink);
+            }
+        }
+        reported
+    }
+
+    #[inline]
+    fn received(&mut self, rail: usize, completion: &Completion, sink: &mut dyn Sink) -> usize {
+        let (engine, shared) = (&mut self.engine, T::Route::SHARED);
+        let message = engine.queues.rails[rail].message(completion.id as u32, completion.len);
+        let parsed = match completion.notice {
+            Some(_) if shared => None,
+            Some(value) => {
+                let prefix = Prefix {
+                    purpose: Purpose::Notice,
+                    credits: 0,
+                    signature: 0,
+                    header: Header::new(0, [value.into()]),
+                };
+                Some((prefix, View::EMPTY))
+            }
+            None => Prefix::read(shared, message),
+        };
+        let sender = match &parsed {
+            Some((prefix, _)) if shared => prefix.signature,
+            None if shared => return 0,
+            _ => sender_of(rail, completion.pair),
+        };
+        if let Some((prefix, body)) = &parsed
+            && prefix.purpose == Purpose::Control
         {
-            engine.links.schedule(link);
+            let body = body.to_vec();
+            return self.transport.hear(engine, sender, &body, sink);
         }
-    }
-}
-
-/// Whether a peer that is owed this many credits should get them without waiting for a frame.
-#[inline]
-fn is_overdue<R>(engine: &Engine<R>, owed: u32) -> bool {
-    owed * 2 >= engine.queues.sizes.window().into()
-}
-
-fn return_credits<T: Transport>(
-    transport: &mut T,
-    engine: &mut Engine<T::Route>,
-    link: Link,
-) -> bool {
-    let peer = engine.links.get(link);
-    if !peer.is_some_and(|peer| !peer.gone && !peer.has_failed() && is_overdue(engine, peer.owed)) {
-        return true;
-    }
-    let (grant, header) = (transport.admit(engine, link, 0), Header::new(0, []));
-    grant.is_some_and(|on| engine.send(on, Purpose::Credits, &header, View::EMPTY))
-}
-
-#[inline]
-fn deliver<T: Transport>(
-    transport: &mut T,
-    engine: &mut Engine<T::Route>,
-    rail: usize,
-    sink: &mut dyn Sink,
-) -> usize {
-    let mut reported = 0;
-    while let Some(completion) = engine.queues.rails[rail].polled.pop_front() {
-        if let Ok(buffer) = u32::try_from(completion.id) {
-            reported += received(transport, engine, rail, &completion, sink);
-            engine.queues.rails[rail].recycle(buffer);
-        } else {
-            reported += sent(transport, engine, &completion, sink);
-        }
-    }
-    reported
-}
-
-#[inline]
-fn received<T: Transport>(
-    transport: &mut T,
-    engine: &mut Engine<T::Route>,
-    rail: usize,
-    completion: &Completion,
-    sink: &mut dyn Sink,
-) -> usize {
-    let shared = T::Route::SHARED;
-    let message = engine.queues.rails[rail].message(completion.id as u32, completion.len);
-    let parsed = match completion.notice {
-        Some(_) if shared => None,
-        Some(value) => {
-            let prefix = Prefix {
-                purpose: Purpose::Notice,
-                credits: 0,
-                signature: 0,
-                header: Header::new(0, [value.into()]),
+        let Some(&link) = engine.links.senders.get(&sender) else {
+            return 0;
+        };
+        let (Some((prefix, body)), Some(peer)) = (parsed, engine.links.get_mut(link)) else {
+            let cause = match completion.status {
+                Status::IBV_WC_SUCCESS => error!(Malformed, "the peer's message makes no sense"),
+                status => explain(status),
             };
-            Some((prefix, View::EMPTY))
-        }
-        None => Prefix::read(shared, message),
-    };
-    let sender = match &parsed {
-        Some((prefix, _)) if shared => prefix.signature,
-        None if shared => return 0,
-        _ => sender_of(rail, completion.pair),
-    };
-    if let Some((prefix, body)) = &parsed
-        && prefix.purpose == Purpose::Control
-    {
-        let body = body.to_vec();
-        return transport.hear(engine, sender, &body, sink);
-    }
-    let Some(&link) = engine.links.senders.get(&sender) else {
-        return 0;
-    };
-    let (Some((prefix, body)), Some(peer)) = (parsed, engine.links.get_mut(link)) else {
-        let cause = match completion.status {
-            Status::IBV_WC_SUCCESS => error!(Malformed, "the peer's message makes no sense"),
-            status => explain(status),
+            engine.links.fail(link, cause);
+            return 0;
         };
-        engine.links.fail(link, cause);
-        return 0;
-    };
-    peer.heard = true;
-    peer.credits = peer.credits.saturating_add(prefix.credits);
-    peer.owed += u32::from(prefix.purpose != Purpose::Credits);
-    let owed = peer.owed;
-    if prefix.credits > 0 {
-        engine.links.relieve_by_peer(link);
+        peer.heard = true;
+        peer.credits = peer.credits.saturating_add(prefix.credits);
+        peer.owed += u32::from(prefix.purpose != Purpose::Credits);
+        let owed = peer.owed;
+        if prefix.credits > 0 {
+            engine.links.relieve_by_peer(link);
+        }
+        match prefix.purpose {
+            Purpose::Frame => sink.frame(link, &prefix.header, body),
+            Purpose::Notice => sink.notified(link, prefix.header.words[0] as u32),
+            Purpose::Credits | Purpose::Control => return 0,
+        }
+        if self.is_overdue(owed) {
+            self.engine.links.schedule(link);
+        }
+        1
     }
-    match prefix.purpose {
-        Purpose::Frame => sink.frame(link, &prefix.header, body),
-        Purpose::Notice => sink.notified(link, prefix.header.words[0] as u32),
-        Purpose::Credits | Purpose::Control => return 0,
-    }
-    if is_overdue(engine, owed) {
-        engine.links.schedule(link);
-    }
-    1
-}
 
-#[inline]
-fn sent<T: Transport>(
-    transport: &mut T,
-    engine: &mut Engine<T::Route>,
-    completion: &Completion,
-    sink: &mut dyn Sink,
-) -> usize {
-    let (handle, record) = engine.queues.complete(completion);
-    engine.links.relieve();
-    let Some(queue) = engine.queues.sends.get_mut(handle) else {
-        return 0;
-    };
-    let (link, rail, idle, mut reported) = (queue.link, queue.rail, queue.is_idle(), 0);
-    if completion.status != Status::IBV_WC_SUCCESS {
-        // Only the first failure says why. The rest of the queue is flushed after it.
-        if let (false, Some(link)) = (std::mem::replace(&mut queue.broken, true), link) {
-            let (peer, status) = (engine.links.get(link), completion.status);
-            let cause = peer.and_then(|peer| T::explain(peer, status));
-            (engine.links).fail(link, cause.unwrap_or_else(|| explain(status)));
-        }
-    } else if let Some(record) = record
-        && let Some(peer) = link.and_then(|link| engine.links.get_mut(link))
-        && !peer.gone
-    {
-        peer.acknowledged = true;
-        let mut complete = |token, fetched: View<'_>| {
-            reported += 1;
-            sink.completed(token, fetched);
+    #[inline]
+    fn sent(&mut self, completion: &Completion, sink: &mut dyn Sink) -> usize {
+        let engine = &mut self.engine;
+        let (handle, record) = engine.queues.complete(completion);
+        engine.links.relieve();
+        let Some(queue) = engine.queues.sends.get_mut(handle) else {
+            return 0;
         };
-        match record.waiter {
-            Waiter::Nobody | Waiter::Lane => {}
-            Waiter::Borrower(token) => {
-                peer.tokens[rail] -= 1;
-                complete(token, View::EMPTY);
+        let (link, rail, idle, mut reported) = (queue.link, queue.rail, queue.is_idle(), 0);
+        if completion.status != Status::IBV_WC_SUCCESS {
+            // Only the first failure says why. The rest of the queue is flushed after it.
+            if let (false, Some(link)) = (std::mem::replace(&mut queue.broken, true), link) {
+                let (peer, status) = (engine.links.get(link), completion.status);
+                let cause = peer.and_then(|peer| T::explain(peer, status));
+                (engine.links).fail(link, cause.unwrap_or_else(|| explain(status)));
             }
-            Waiter::Fetcher(token, len, reversed) => {
-                peer.tokens[rail] -= 1;
-                let buffer =
-                    (record.buffer).map(|it| engine.queues.bounces.get(it).take(len as usize));
-                if let Some(buffer) = buffer.filter(|_| reversed) {
-                    reverse_each_word(buffer);
-                }
-                complete(token, buffer.map_or(View::EMPTY, ViewMut::view));
-            }
-            Waiter::Flush => {
-                let mut flushes = peer.flushes.iter_mut();
-                if let Some((_, rails)) = flushes.find(|(_, rails)| rails & 1 << rail != 0) {
-                    *rails &= !(1 << rail);
-                }
-                while let Some(&(token, 0)) = peer.flushes.front() {
-                    peer.flushes.pop_front();
+        } else if let Some(record) = record
+            && let Some(peer) = link.and_then(|link| engine.links.get_mut(link))
+            && !peer.gone
+        {
+            peer.acknowledged = true;
+            let mut complete = |token, fetched: View<'_>| {
+                reported += 1;
+                sink.completed(token, fetched);
+            };
+            match record.waiter {
+                Waiter::Nobody | Waiter::Lane => {}
+                Waiter::Borrower(token) => {
+                    peer.tokens[rail] -= 1;
                     complete(token, View::EMPTY);
                 }
+                Waiter::Fetcher(token, len, reversed) => {
+                    peer.tokens[rail] -= 1;
+                    let buffer =
+                        (record.buffer).map(|it| engine.queues.bounces.get(it).take(len as usize));
+                    if let Some(buffer) = buffer.filter(|_| reversed) {
+                        reverse_each_word(buffer);
+                    }
+                    complete(token, buffer.map_or(View::EMPTY, ViewMut::view));
+                }
+                Waiter::Flush => {
+                    let mut flushes = peer.flushes.iter_mut();
+                    if let Some((_, rails)) = flushes.find(|(_, rails)| rails & 1 << rail != 0) {
+                        *rails &= !(1 << rail);
+                    }
+                    while let Some(&(token, 0)) = peer.flushes.front() {
+                        peer.flushes.pop_front();
+                        complete(token, View::EMPTY);
+                    }
+                }
             }
         }
+        if T::Route::SHARED && idle {
+            self.transport.drained(engine, handle);
+        }
+        reported
     }
-    if T::Route::SHARED && idle {
-        transport.drained(engine, handle);
+
+    #[cold]
+    fn report_failures(&mut self, sink: &mut dyn Sink) -> usize {
+        let (failed, mut reported) = (std::mem::take(&mut self.engine.links.failed), 0);
+        for rail in 0..self.engine.queues.rails.len() {
+            self.engine.queues.rails[rail].gather();
+            reported += self.deliver(rail, sink);
+        }
+        for link in failed {
+            let peer = self.engine.links.get(link);
+            if let Some(cause) = peer.and_then(|peer| peer.failure.clone()) {
+                reported += end(&mut self.transport, &mut self.engine, link, cause, sink);
+            }
+        }
+        reported
     }
-    reported
 }
 
 fn reverse_each_word(value: ViewMut<'_>) {
@@ -209,25 +205,6 @@ fn reverse_each_word(value: ViewMut<'_>) {
     ViewMut::from(words.as_flattened_mut()).copy_from(value.view());
     words.iter_mut().for_each(|word| word.reverse());
     value.copy_from(words.as_flattened().into());
-}
-
-#[cold]
-fn report_failures<T: Transport>(
-    transport: &mut T,
-    engine: &mut Engine<T::Route>,
-    sink: &mut dyn Sink,
-) -> usize {
-    let (failed, mut reported) = (std::mem::take(&mut engine.links.failed), 0);
-    for rail in 0..engine.queues.rails.len() {
-        engine.queues.rails[rail].gather();
-        reported += deliver(transport, engine, rail, sink);
-    }
-    for link in failed {
-        if let Some(cause) = engine.links.get(link).and_then(|peer| peer.failure.clone()) {
-            reported += end(transport, engine, link, cause, sink);
-        }
-    }
-    reported
 }
 
 /// Ends a link now, and reports that unless the layer above has let go of it. Returns how many

@@ -21,9 +21,8 @@ pub(crate) struct Sizes {
 /// Whether the caller has `CAP_IPC_LOCK`, which lifts the limit.
 fn may_lock_any_amount() -> bool {
     let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
-    let mask = status
-        .lines()
-        .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    let mask = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
+    let mask = mask.and_then(|text| u64::from_str_radix(text.trim(), 16).ok());
     mask.is_some_and(|mask| mask & 1 << 14 != 0)
 }
 
@@ -73,8 +72,7 @@ impl Sizes {
     /// How many frames and notifications one peer may send before it hears from us. The receive
     /// queue is shared, so more than four busy peers can still empty it; their devices then retry.
     pub fn window(&self) -> u16 {
-        (self.receives / 4)
-            .max(self.receives.min(4))
-            .min(u16::MAX.into()) as u16
+        let window = (self.receives / 4).max(self.receives.min(4));
+        window.try_into().unwrap_or(u16::MAX)
     }
 }

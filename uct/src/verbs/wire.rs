@@ -83,10 +83,8 @@ impl LaneAddress {
             *key = from.u32()?;
         }
         let sound = |port: &PortAddress| (1..=5).contains(&port.mtu) && port.read_depth > 0;
-        if !(1..=MAX_RAILS).contains(&count)
-            || address.window == 0
-            || !address.ports.iter().all(sound)
-        {
+        let ports_are_sound = (1..=MAX_RAILS).contains(&count) && address.ports.iter().all(sound);
+        if address.window == 0 || !ports_are_sound {
             return Err(error!(Malformed, "the peer's RDMA address makes no sense"));
         }
         Ok(address)
@@ -183,15 +181,12 @@ mod tests {
             let mut bytes = PrefixBytes::default();
             let message = prefix.write(signed, &mut bytes);
             let (read, body) = Prefix::read(signed, message).unwrap();
-            assert_eq!(
-                (read.purpose, read.credits, read.header.kind),
-                (Purpose::Notice, 7, 200)
-            );
+            let first_word = (read.purpose, read.credits, read.header.kind);
+            assert_eq!(first_word, (Purpose::Notice, 7, 200));
             assert_eq!((read.header.used(), body.len()), (prefix.header.used(), 0));
             assert!(!signed || read.signature == 9);
-            assert!(
-                (0..message.len()).all(|len| Prefix::read(signed, message.take(len)).is_none())
-            );
+            let is_refused = |len| Prefix::read(signed, message.take(len)).is_none();
+            assert!((0..message.len()).all(is_refused));
         }
     }
 

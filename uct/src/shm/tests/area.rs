@@ -40,9 +40,8 @@ impl<const SIZE: usize> Area<SIZE> {
     }
 
     fn touch(&self, offset: usize, len: usize, access: fn(&UnsafeCell<()>)) -> ViewMut<'_> {
-        self.0.lines[offset / LINE..(offset + len).div_ceil(LINE)]
-            .iter()
-            .for_each(access);
+        let lines = &self.0.lines[offset / LINE..(offset + len).div_ceil(LINE)];
+        lines.iter().for_each(access);
         self.0.bytes.view().skip(offset).take(len)
     }
 

@@ -9,11 +9,9 @@ impl Worker {
     fn dial_blindly(&mut self, peer: &Self) -> Link {
         let (Shm { traffic, setup, .. }, to) = (&mut self.lane, peer.me());
         let link = traffic.links.add((to.id, 0));
-        let (ours, name) = (
-            traffic.links.get_mut(link),
-            peer.lane.setup.queue.listener.name,
-        );
-        setup.dial(ours.unwrap(), name, &to, 0).unwrap();
+        let ours = traffic.links.get_mut(link).unwrap();
+        let name = peer.lane.setup.queue.listener.name;
+        setup.dial(ours, name, &to, 0).unwrap();
         link
     }
 
@@ -88,10 +86,7 @@ fn a_crossed_dial_delivers_its_frames_although_its_worker_has_left() {
         leaving.send(links[leaver], 1, CHUNK);
         drop(leaving);
         staying.cause();
-        assert_eq!(
-            (staying.turn().order.as_str(), leaver, turns),
-            ("ffd", leaver, turns)
-        );
+        assert_eq!(staying.turn().order, "ffd", "{leaver}, {turns}");
         assert_eq!((staying.numbers(), staying.sockets()), (vec![0, 1], 0));
     }
 }
@@ -111,10 +106,8 @@ fn a_new_dial_is_not_taken_for_one_that_crossed() {
             }
         }
         settle(&mut pair);
-        assert_eq!(
-            (pair[0].heard.order.as_str(), pair[1].heard.order.as_str()),
-            ("fdufduf", "")
-        );
+        assert_eq!(pair[0].heard.order, "fdufduf");
+        assert_eq!(pair[1].heard.order, "");
         assert_eq!(pair[0].numbers(), [0, 1, 2]);
     }
 }
@@ -147,10 +140,8 @@ fn random_dials_and_disconnects_leave_both_sides_agreeing() {
         settle(&mut pair);
         for (worker, link) in pair.iter_mut().zip(links) {
             let numbers = worker.numbers();
-            assert!(
-                numbers.is_sorted_by(|a, b| a < b),
-                "seed {seed}: {numbers:?}"
-            );
+            let rising = numbers.is_sorted_by(|a, b| a < b);
+            assert!(rising, "seed {seed}: {numbers:?}");
             assert_eq!(numbers.last() == Some(&99), link.is_some(), "seed {seed}");
             let mut kinds = worker.heard.downs.iter().map(|down| down.1.kind());
             assert!(kinds.all(|it| it == ErrorKind::PeerFailed), "seed {seed}");

@@ -14,16 +14,12 @@ fn every_header_and_size_arrives_unchanged() {
             let fits = len + 8 * header.used().len().saturating_sub(1) <= 48;
             let short = a.lane.send_short(link, &header, bytes[..].into());
             assert_eq!(short, if fits { Sent::Done } else { Sent::Invalid });
-            assert_eq!(
-                a.lane.send_bcopy(link, &header, bytes[..].into()),
-                Sent::Done
-            );
+            let bcopy = a.lane.send_bcopy(link, &header, bytes[..].into());
+            assert_eq!(bcopy, Sent::Done);
             until(|| b.turn().frames.len() == 1 + usize::from(fits));
             for (_, kind, words, got) in b.heard.frames.drain(..) {
-                assert!(
-                    (kind, &words[..], &got) == (header.kind, header.used(), &bytes),
-                    "{count} words, {len} bytes"
-                );
+                let unchanged = (kind, &words[..], &got) == (header.kind, header.used(), &bytes);
+                assert!(unchanged, "{count} words, {len} bytes");
             }
         }
     }
@@ -84,9 +80,8 @@ fn available(worker: &Worker) -> usize {
 /// A worker whose whole pool is held by a peer that has not looked yet.
 fn exhausted() -> (Worker, Worker, Vec<Link>) {
     let (mut a, holder) = Worker::two();
-    let links: Vec<_> = (0..(CHUNKS / SHARE) as u32)
-        .map(|channel| a.connect(&holder, channel))
-        .collect();
+    let channels = 0..(CHUNKS / SHARE) as u32;
+    let links: Vec<_> = channels.map(|it| a.connect(&holder, it)).collect();
     for &link in &links {
         a.fill(link, CHUNK);
     }

@@ -14,16 +14,13 @@ const VERSIONS: &str = "wire version 9, but this library has wire version 1";
 const MAX_SILENT: usize = UnixListener::MAX_SILENT;
 
 pub fn hello(to: &Worker) -> Message {
-    let Identity { id, secret, .. } = to.me();
+    let (Identity { id, secret, .. }, serial, link) = (to.me(), 1, u32::MAX);
     Message::Hello(Hello {
         from: 1,
         to: id.0,
         secret: secret.0,
         channel: 0,
-        end: End {
-            serial: 1,
-            link: u32::MAX,
-        },
+        end: End { serial, link },
     })
 }
 
@@ -186,10 +183,8 @@ fn silent_connections_are_capped_and_keep_no_honest_peer_out() {
     a.send(link, 0, 8);
     a.send(late, 1, 8);
     until(|| b.turn().order == "uuff");
-    assert_eq!(
-        silent.iter().filter(|socket| !socket.is_readable()).count(),
-        MAX_SILENT
-    );
+    let kept = silent.iter().filter(|socket| !socket.is_readable());
+    assert_eq!(kept.count(), MAX_SILENT);
 }
 
 #[test]

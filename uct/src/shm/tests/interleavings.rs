@@ -28,16 +28,12 @@ fn try_send(ring: &mut Sender, number: u64, len: usize) -> bool {
 
 fn receive(ring: &mut Receiver, number: u64, len: usize) -> Step {
     ring.check().unwrap();
-    ring.step(
-        || None,
-        |header, got| {
-            assert_eq!(
-                (header.used(), got.to_vec()),
-                (&[number][..], body(number, len))
-            );
-            true
-        },
-    )
+    let check = |header: &Header, got: ucs::View<'_>| {
+        assert_eq!(header.used(), [number]);
+        assert_eq!(got.to_vec(), body(number, len));
+        true
+    };
+    ring.step(|| None, check)
 }
 
 #[test]
@@ -50,12 +46,8 @@ fn loom_frames_arrive_whole_while_slots_and_spill_are_reused() {
             let (mut tx, mut rx) = ring();
             let frames = move || (0..).zip(lens);
             assert!(try_send(&mut tx, 0, lens[0]));
-            let sender = thread::spawn(move || {
-                1 + frames()
-                    .skip(1)
-                    .take_while(|&(number, len)| try_send(&mut tx, number, len))
-                    .count()
-            });
+            let send = move |&(number, len): &(u64, usize)| try_send(&mut tx, number, len);
+            let sender = thread::spawn(move || 1 + frames().skip(1).take_while(send).count());
             let mut take =
                 |&(number, len): &(u64, usize)| receive(&mut rx, number, len) == Step::Delivered;
             let early = frames().take_while(&mut take).count();

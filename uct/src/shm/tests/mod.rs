@@ -38,10 +38,9 @@ impl Worker {
     fn with_timeout(handshake: Duration) -> Self {
         let mut settings = ucs::Settings::default();
         settings.handshake_timeout = handshake;
-        Self {
-            lane: Shm::open(&Identity::generate().unwrap(), &settings).unwrap(),
-            heard: Heard::default(),
-        }
+        let lane = Shm::open(&Identity::generate().unwrap(), &settings).unwrap();
+        let heard = Heard::default();
+        Self { lane, heard }
     }
 
     fn two() -> (Self, Self) {
@@ -94,9 +93,8 @@ impl Worker {
 
     /// Sends frames numbered from zero until there is no room, and returns how many.
     fn fill(&mut self, link: Link, len: usize) -> u64 {
-        (0..10_000)
-            .find(|&number| self.try_send(link, number, len) == Sent::NoRoom)
-            .unwrap()
+        let is_refused = |&number: &u64| self.try_send(link, number, len) == Sent::NoRoom;
+        (0..10_000).find(is_refused).unwrap()
     }
 
     fn wakes_within(&self, limit: Duration) -> bool {
@@ -125,11 +123,8 @@ impl Worker {
     /// The numbers of the frames so far, each of which must have its own body.
     fn numbers(&self) -> Vec<u64> {
         let check = |(_, _, words, bytes): &(Link, u8, Vec<u64>, Vec<u8>)| {
-            let number = words[0];
-            assert!(
-                *bytes == body(number, bytes.len()),
-                "body {number} is wrong"
-            );
+            let (number, len) = (words[0], bytes.len());
+            assert!(*bytes == body(number, len), "body {number} is wrong");
             number
         };
         self.heard.frames.iter().map(check).collect()

@@ -6,6 +6,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::process::{Command, Stdio};
+use ucs::ErrorKind::{Exhausted, PermissionDenied};
 use ucs::codec::Reader;
 
 const ARGUMENT: &str = "RUCX_TEST_SHM";
@@ -83,17 +84,14 @@ fn a_lasting_lack_of_descriptors_is_named_and_then_forgotten() {
     alone(|| {
         let (mut a, mut b, _) = Worker::dialled();
         let hoard = hoard();
-        assert_says(
-            &a.try_connect(&b, 1).unwrap_err(),
-            ErrorKind::Exhausted,
-            "ulimit -n",
-        );
+        let cause = a.try_connect(&b, 1).unwrap_err();
+        assert_says(&cause, Exhausted, "ulimit -n");
         b.assert_waits();
         until(|| {
             a.wakes_within(Duration::from_millis(10));
             b.turn().order.is_empty() && a.is_readable()
         });
-        assert_says(&a.cause(), ErrorKind::Exhausted, "ulimit -n");
+        assert_says(&a.cause(), Exhausted, "ulimit -n");
         drop(hoard);
         let link = a.connect(&b, 0);
         a.send(link, 0, 8);
@@ -135,8 +133,8 @@ fn a_lasting_lack_of_memory_is_named_on_both_sides() {
             b.wakes_within(Duration::from_millis(10));
             !b.turn().downs.is_empty()
         });
-        assert_says(&b.cause(), ErrorKind::Exhausted, "ulimit -v");
-        assert_says(&a.cause(), ErrorKind::Exhausted, "ulimit -v");
+        assert_says(&b.cause(), Exhausted, "ulimit -v");
+        assert_says(&a.cause(), Exhausted, "ulimit -v");
     });
 }
 
@@ -145,11 +143,9 @@ fn a_ring_that_cannot_be_made_fails_its_link_and_names_the_limit() {
     alone(|| {
         let (mut a, _b, link) = Worker::dialled();
         set_limit(Resource::Fsize, Some(4096));
-        assert_eq!(
-            (a.try_send(link, 0, 8), a.lane.arm()),
-            (Sent::NoRoom, Armed::Busy)
-        );
-        assert_says(&a.cause(), ErrorKind::Exhausted, "ulimit -f");
+        assert_eq!(a.try_send(link, 0, 8), Sent::NoRoom);
+        assert_eq!(a.lane.arm(), Armed::Busy);
+        assert_says(&a.cause(), Exhausted, "ulimit -f");
     });
 }
 
@@ -192,7 +188,7 @@ fn another_user_is_refused_in_both_directions() {
         let (mut root, mut other) = Worker::two();
         become_user(4321);
         let cause = other.try_connect(&root, 0).unwrap_err();
-        assert_says(&cause, ErrorKind::PermissionDenied, "4321 and 0");
+        assert_says(&cause, PermissionDenied, "4321 and 0");
         // A dialler that skips its own check.
         let socket = super::hostile::stranger(&root, &[&super::hostile::hello(&root).encode()]);
         become_user(0);
@@ -207,11 +203,7 @@ fn a_user_without_an_id_in_the_namespace_is_not_trusted() {
     alone_under(&["unshare", "--user"], || {
         let (mut a, b) = Worker::two();
         let cause = a.try_connect(&b, 0).unwrap_err();
-        assert_says(
-            &cause,
-            ErrorKind::PermissionDenied,
-            "no id in this user namespace",
-        );
+        assert_says(&cause, PermissionDenied, "no id in this user namespace");
     });
 }
 
@@ -257,11 +249,9 @@ fn a_peer_is_dead_even_if_its_child_holds_its_socket() {
     b.me().write(&mut bytes);
     bytes.extend(b.lane.address());
     let argument: Vec<_> = bytes.iter().map(u8::to_string).collect();
-    let mut peer = again(&[], &argument.join(","))
-        .stdin(Stdio::piped())
-        .stdout(Stdio::null())
-        .spawn()
-        .unwrap();
+    let mut command = again(&[], &argument.join(","));
+    command.stdin(Stdio::piped()).stdout(Stdio::null());
+    let mut peer = command.spawn().unwrap();
     let mut input = peer.stdin.take().unwrap();
     // Once this has been read, `cat` runs. It is a message that the socket may carry.
     std::io::Write::write_all(&mut input, &super::super::message::Message::Wake.encode()).unwrap();

@@ -106,9 +106,8 @@ fn a_sender_of_files_is_woken_when_its_socket_has_room() {
     let file = SharedFile::create(c"test", 1).unwrap();
     b.turn();
     rustix::net::sockopt::set_socket_send_buffer_size(a.socket(link), 1).unwrap();
-    let sent = (0..100)
-        .find(|&name| a.lane.send_file(link, name, &file) == Sent::NoRoom)
-        .unwrap();
+    let is_refused = |&name: &u64| a.lane.send_file(link, name, &file) == Sent::NoRoom;
+    let sent = (0..100).find(is_refused).unwrap();
     a.fall_asleep();
     assert!(a.lane.await_room(link) && a.turn().rooms.is_empty());
     assert!(b.turn().files.iter().map(|file| file.0).eq(0..sent));

@@ -27,11 +27,10 @@ fn crossing_dials_make_one_link_in_any_order_of_turns() {
         let (mut nodes, mut sent) = ([a, b], [false; 2]);
         wait_until(|| {
             let side = random.usize(..2);
-            match random.bool() {
-                true => nodes[side].turn(),
-                false => {
-                    sent[side] = sent[side] || nodes[side].offer(links[side], b"x") == Sent::Done
-                }
+            if random.bool() {
+                nodes[side].turn();
+            } else if !sent[side] {
+                sent[side] = nodes[side].offer(links[side], b"x") == Sent::Done;
             }
             nodes.iter().all(|node| !node.log.order.is_empty())
         });
@@ -62,10 +61,8 @@ fn the_dial_that_gets_through_wins_whichever_id_is_lower() {
 fn a_refused_dial_yields_to_one_that_waits_in_our_accept_queue() {
     let ([mut a, mut b], (closed, _held)) = (Node::two(), closed_port());
     let (there, back) = (a.link_via(&b.me, closed), b.link_to(&a));
-    assert_eq!(
-        [b.offer(back, b"x"), a.offer(there, b"x")],
-        [Sent::NoRoom; 2]
-    );
+    assert_eq!(b.offer(back, b"x"), Sent::NoRoom);
+    assert_eq!(a.offer(there, b"x"), Sent::NoRoom);
     a.lane.service(&mut a.log, false);
     a.say(there, b"x", &mut b);
     b.until(|log| log.order == "f");
@@ -141,10 +138,8 @@ fn both_sides_learn_of_another_wire_version() {
     let (mut stream, _) = newer.answer(|| a.turn());
     stream.write_all(b"rucx\x09").unwrap();
     let text = a.failure(link, || ()).to_string();
-    assert!(
-        text.contains("version 9") && text.contains("version 1"),
-        "{text}"
-    );
+    let names_both = text.contains("version 9") && text.contains("version 1");
+    assert!(names_both, "{text}");
 }
 
 #[test]
@@ -177,10 +172,8 @@ fn text_silence_and_oversized_frames_end_only_their_connection() {
         (b"", Kind::Again.with(&[])),
         (b"rucx\x01", Kind::Again.with(&[])),
     ] {
-        assert_eq!(
-            last_words(&visit(node.port(), said), || node.turn()),
-            answer
-        );
+        let stranger = visit(node.port(), said);
+        assert_eq!(last_words(&stranger, || node.turn()), answer);
     }
     for zcopy in [false, true] {
         let (mut stream, _) = node.admit(1, 1);
@@ -206,9 +199,8 @@ fn a_hello_that_waited_for_a_busy_acceptor_is_still_admitted() {
 #[test]
 fn silent_connections_are_capped_and_keep_nobody_out() {
     let [mut node, mut friend] = Node::two();
-    let crowd: Vec<_> = (0..=Port::MAX_SILENT)
-        .map(|_| visit(node.port(), b""))
-        .collect();
+    let silent = |_| visit(node.port(), b"");
+    let crowd: Vec<_> = (0..=Port::MAX_SILENT).map(silent).collect();
     let start = Instant::now();
     assert_eq!(last_words(&crowd[0], || node.turn()), Kind::Again.with(&[]));
     assert!(start.elapsed() < Settings::default().handshake_timeout);

@@ -32,11 +32,9 @@ impl Node {
 
     fn with(settings: &Settings) -> Self {
         let me = Identity::generate().unwrap();
-        Self {
-            lane: super::side_channel(&me, settings).unwrap(),
-            me,
-            log: Heard::default(),
-        }
+        let lane = super::side_channel(&me, settings).unwrap();
+        let log = Heard::default();
+        Self { me, lane, log }
     }
 
     /// Two nodes, the lower id first.

@@ -55,11 +55,8 @@ fn a_mixed_stream_arrives_intact_also_from_the_worker_itself() {
     let data = noise(24 << 20);
     for to_itself in [false, true] {
         let [mut a, mut b] = Node::two();
-        let (peer, port) = if to_itself {
-            (a.me, a.port())
-        } else {
-            (b.me, b.port())
-        };
+        let target = if to_itself { &a } else { &b };
+        let (peer, port) = (target.me, target.port());
         let link = a.link_via(&peer, port);
         let (mut random, mut rest) = (fastrand::Rng::with_seed(5), &data[..]);
         wait_until(|| {
@@ -152,10 +149,8 @@ fn service_brings_back_a_link_that_went_dormant() {
 fn what_the_peer_sent_is_delivered_although_our_write_fails_first() {
     let mut node = Node::new();
     let (mut stream, link) = node.admit(1, 1);
-    assert_eq!(
-        node.offer(link, b"unread, so that closing resets"),
-        Sent::Done
-    );
+    let unread = node.offer(link, b"unread, so that closing resets");
+    assert_eq!(unread, Sent::Done);
     stream.write_all(&wire(b"bye", 3, false)).unwrap();
     drop(stream);
     wait_until(|| node.offer(link, &[0; 9000]) == Sent::NoRoom);
@@ -207,10 +202,8 @@ fn an_unmapped_buffer_ends_the_link_with_an_error() {
     let (_stream, link) = node.admit(2, 1);
     // SAFETY: only the kernel meets the pointer.
     let unmapped = unsafe { View::from_raw(8 as *const u8, 100) };
-    assert_eq!(
-        node.lane.send_zcopy(link, &HEADER, unmapped),
-        (Sent::NoRoom, 0)
-    );
+    let sent = node.lane.send_zcopy(link, &HEADER, unmapped);
+    assert_eq!(sent, (Sent::NoRoom, 0));
     node.until(|log| log.order == "udud");
     assert!((node.log.downs.iter()).all(|down| down.1.kind() == ErrorKind::InvalidInput));
 }
