@@ -31,22 +31,6 @@ pub(crate) unsafe fn from_c(address: ucs_sock_addr_t) -> Result<SocketAddr> {
 }
 
 pub(crate) fn to_c(address: SocketAddr) -> sockaddr_storage {
-    // SAFETY: zeros are a valid storage, which has the room and alignment of either form.
-    unsafe {
-        let mut storage: sockaddr_storage = std::mem::zeroed();
-        match address {
-            SocketAddr::V4(address) => {
-                let v4 = &mut *(&raw mut storage).cast::<sockaddr_in>();
-                (v4.sin_family, v4.sin_port) = (AF_INET as _, address.port().to_be());
-                v4.sin_addr.s_addr = u32::from_ne_bytes(address.ip().octets());
-            }
-            SocketAddr::V6(address) => {
-                let v6 = &mut *(&raw mut storage).cast::<sockaddr_in6>();
-                (v6.sin6_family, v6.sin6_port) = (AF_INET6 as _, address.port().to_be());
-                (v6.sin6_flowinfo, v6.sin6_scope_id) = (address.flowinfo(), address.scope_id());
-                v6.sin6_addr.s6_addr = address.ip().octets();
-            }
-        }
-        storage
-    }
+    // SAFETY: `socket2`'s storage is C's.
+    unsafe { *socket2::SockAddr::from(address).as_storage().view_as() }
 }

@@ -1,6 +1,6 @@
 //! The context: settings, the lanes that this machine offers, and the regions that all its workers serve.
 
-use crate::memory::region::{Region, RegionOptions};
+use crate::memory::region::{Backing, Region, RegionOptions};
 use crate::memory::registrar::Registrar;
 use std::sync::Arc;
 use ucs::{Error, Result, Settings, error};
@@ -88,8 +88,10 @@ impl Context {
     }
 
     /// As [`Context::register`], with options.
-    pub fn register_with(&self, bytes: Vec<u8>, options: RegionOptions) -> Result<Region> {
-        self.0.registrar.own(bytes, options)
+    pub fn register_with(&self, mut bytes: Vec<u8>, options: RegionOptions) -> Result<Region> {
+        let (start, len, backing) = (bytes.as_mut_ptr(), bytes.len(), Backing::Owned(bytes));
+        // SAFETY: the region owns the vector.
+        unsafe { self.0.registrar.adopt(start, len, options, backing) }
     }
 
     /// Makes any memory a region.
@@ -104,8 +106,9 @@ impl Context {
         len: usize,
         options: RegionOptions,
     ) -> Result<Region> {
+        let registrar = &self.0.registrar;
         // SAFETY: our caller keeps the bytes for as long as the region.
-        unsafe { self.0.registrar.borrow(start, len, options) }
+        unsafe { registrar.adopt(start, len, options, Backing::Borrowed) }
     }
 }
 

@@ -68,12 +68,6 @@ impl EventSet {
             .map_err(failed("watch a descriptor"))
     }
 
-    /// Changes how a watched `fd` is watched.
-    pub fn modify(&self, fd: BorrowedFd<'_>, interest: Interest, token: u64) -> Result<()> {
-        epoll::modify(self, fd, EventData::new_u64(token), interest.flags())
-            .map_err(failed("watch a descriptor"))
-    }
-
     /// Stops watching `fd`. Closing it is not enough while a forked child holds a copy.
     pub fn remove(&self, fd: BorrowedFd<'_>) {
         // It fails only if the descriptor was not in the set, which is the state that we want.
@@ -113,9 +107,11 @@ impl<T: AsFd> Watched<T> {
 
     /// Enters the set, or changes how it is watched there.
     pub fn watch(&mut self, interest: Interest, token: u64) -> Result<()> {
+        let data = EventData::new_u64(token);
         match self.place {
             Some(place) if place == (interest, token) => {}
-            Some(_) => self.events.modify(self.fd.as_fd(), interest, token)?,
+            Some(_) => epoll::modify(&self.events, &self.fd, data, interest.flags())
+                .map_err(failed("watch a descriptor"))?,
             None => self.events.add(self.fd.as_fd(), interest, token)?,
         }
         self.place = Some((interest, token));

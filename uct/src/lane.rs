@@ -42,8 +42,7 @@ pub enum Armed {
 impl Armed {
     /// Sleep until a timer is due, if there is one.
     pub(crate) fn until(due: Option<Instant>) -> Self {
-        let left = due.map(|at| at.saturating_duration_since(Instant::now()));
-        left.map_or(Self::Idle, Self::For)
+        crate::inet::time_until(due).map_or(Self::Idle, Self::For)
     }
 
     /// What both allow.

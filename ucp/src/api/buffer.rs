@@ -18,14 +18,6 @@ pub struct Source<'a>(Buffer, PhantomData<&'a mut ()>);
 pub struct Destination<'a>(Buffer, PhantomData<&'a mut ()>);
 
 /// # Safety
-/// The buffer is valid for `'a`.
-#[inline(always)]
-unsafe fn source<'a>(start: *const u8, len: usize) -> Source<'a> {
-    // SAFETY: the caller's promise; no operation outlives the borrow of its source.
-    Source(unsafe { Buffer::flat(start, len) }, PhantomData)
-}
-
-/// # Safety
 /// `T` is laid out as [`Span`], and the list and its ranges outlive every use of the result.
 unsafe fn list<T>(spans: &[T]) -> Buffer {
     let start = spans.as_ptr().cast::<Span>();
@@ -73,8 +65,8 @@ macro_rules! from_bytes {
         impl<'a, $($generics)*> From<&'a $bytes> for Source<'a> {
             #[inline(always)]
             fn from(bytes: &'a $bytes) -> Self {
-                // SAFETY: the bytes are borrowed for `'a`.
-                unsafe { source(bytes.as_ptr(), bytes.len()) }
+                // SAFETY: the bytes are borrowed for `'a`, and no operation outlives that.
+                Self(unsafe { Buffer::flat(bytes.as_ptr(), bytes.len()) }, PhantomData)
             }
         }
 
@@ -131,8 +123,9 @@ impl Region {
 
 impl<'a> From<&'a RegionPart> for Source<'a> {
     fn from(part: &'a RegionPart) -> Self {
+        let start = part.region.as_ptr().wrapping_add(part.offset);
         // SAFETY: the range lies in a region that the part keeps mapped.
-        unsafe { source(part.region.as_ptr().wrapping_add(part.offset), part.len) }
+        Self(unsafe { Buffer::flat(start, part.len) }, PhantomData)
     }
 }
 
@@ -204,11 +197,10 @@ impl Vectored {
 
     fn buffer(&mut self) -> Buffer {
         self.spans.clear();
-        self.spans
-            .extend(self.buffers.iter_mut().map(|buffer| Span {
-                start: buffer.as_mut_ptr(),
-                len: buffer.len(),
-            }));
+        for buffer in &mut self.buffers {
+            let (start, len) = (buffer.as_mut_ptr(), buffer.len());
+            self.spans.push(Span { start, len });
+        }
         // SAFETY: the list and its ranges are on the heap, and belong to `self`.
         unsafe { list(&self.spans) }
     }

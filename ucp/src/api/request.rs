@@ -210,6 +210,8 @@ impl<T, B: 'static, M: Mode> Drop for Request<T, B, M> {
 
 /// A [`Request`] with no buffer: an atomic, a flush or a close. Dropping it lets it run on.
 #[must_use = "its result says whether the operation worked"]
+#[derive(derive_more::Debug)]
+#[debug("{:?}", self.0)]
 pub struct Pending<T, M: Mode = Local>(Request<T, Vec<u8>, M>);
 
 impl<M: Mode> Pending<(), M> {
@@ -259,11 +261,5 @@ impl<T, M: Mode> Future for Pending<T, M> {
 
     fn poll(mut self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Result<T>> {
         Pin::new(&mut self.0).poll(task).map(|(result, _)| result)
-    }
-}
-
-impl<T, M: Mode> std::fmt::Debug for Pending<T, M> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.0.fmt(f)
     }
 }

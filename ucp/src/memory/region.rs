@@ -50,12 +50,14 @@ impl RegionOptions {
     }
 }
 
-enum Backing {
+/// What keeps a region's memory.
+pub(crate) enum Backing {
     /// The file's first page holds the region's id while it lives; the data follows.
     Library {
         head: Mapping,
         _data: Mapping,
         shared: SharedPart,
+        file: Arc<SharedFile>,
     },
     Owned(Vec<u8>),
     Borrowed,
@@ -86,7 +88,7 @@ pub struct Region(Arc<Inner>);
 
 impl Registrar {
     pub fn allocate(self: &Arc<Self>, len: usize, options: RegionOptions) -> Result<Region> {
-        let (id, page) = (ucs::random::id()?, page_size());
+        let page = page_size();
         let size = len.max(1).checked_next_multiple_of(page);
         let Some(size) = size.filter(|&size| size < isize::MAX as usize - page) else {
             return Err(error!(
@@ -99,7 +101,6 @@ impl Registrar {
         let file = SharedFile::create(c"rucx-region", page + size)?;
         let data = file.map(page, size, options.address)?;
         let head = file.map(0, page, None)?;
-        head.view().copy_from(id.to_ne_bytes()[..].into());
         let shared = SharedPart {
             file: file.location()?,
             offset: page,
@@ -109,36 +110,26 @@ impl Registrar {
             head,
             _data: data,
             shared,
+            file: file.into(),
         };
-        self.adopt(id, start, len, options, Some(file), backing)
-    }
-
-    pub fn own(self: &Arc<Self>, mut bytes: Vec<u8>, options: RegionOptions) -> Result<Region> {
-        let (id, start) = (ucs::random::id()?, bytes.as_mut_ptr());
-        self.adopt(id, start, bytes.len(), options, None, Backing::Owned(bytes))
+        // SAFETY: the mapping holds the bytes.
+        unsafe { self.adopt(start, len, options, backing) }
     }
 
     /// # Safety
     /// The bytes stay valid, and are not borrowed as a slice, until the region has been dropped.
-    pub unsafe fn borrow(
+    pub unsafe fn adopt(
         self: &Arc<Self>,
         start: *mut u8,
         len: usize,
         options: RegionOptions,
-    ) -> Result<Region> {
-        let id = ucs::random::id()?;
-        self.adopt(id, start, len, options, None, Backing::Borrowed)
-    }
-
-    fn adopt(
-        self: &Arc<Self>,
-        id: u64,
-        start: *mut u8,
-        len: usize,
-        options: RegionOptions,
-        file: Option<SharedFile>,
         backing: Backing,
     ) -> Result<Region> {
+        let (id, mut shared_file) = (ucs::random::id()?, None);
+        if let Backing::Library { head, file, .. } = &backing {
+            head.view().copy_from(id.to_ne_bytes()[..].into());
+            shared_file = Some(file.clone());
+        }
         let (rights, atomics) = (options.rights, options.atomics.unwrap_or(self.atomics));
         let by_device = atomics == AtomicMode::Device && rights.contains(Rights::ATOMIC);
         // SAFETY: the region keeps the memory until it has dropped the registration.
@@ -172,7 +163,7 @@ impl Registrar {
         });
         self.regions.insert(Entry {
             facts: facts.clone(),
-            file: file.map(Arc::new),
+            file: shared_file,
             registration: registration.clone(),
             writable,
         });

@@ -3,7 +3,6 @@
 use super::mlx5::AddressVector;
 use crate::Atomic;
 use crate::verbs::Work;
-use std::fmt;
 
 const MASKED_COMPARE_SWAP: u32 = 0x14;
 const MASKED_ADD: u32 = 0x15;
@@ -21,14 +20,13 @@ pub(super) struct Widths {
 
 impl Widths {
     pub const EACH: [usize; 3] = [8, 16, 32];
-}
 
-impl fmt::Display for Widths {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    /// The working ones, as listings show them.
+    pub fn describe(self) -> String {
         let working = Self::EACH.iter().filter(|&width| self.working & width != 0);
-        match working.map(usize::to_string).collect::<Vec<_>>().join(", ") {
-            none if none.is_empty() => f.write_str("none"),
-            list => write!(f, "{list} bytes"),
+        match Vec::from_iter(working.map(usize::to_string)) {
+            none if none.is_empty() => "none".into(),
+            list => list.join(", ") + " bytes",
         }
     }
 }

@@ -30,7 +30,7 @@ pub(crate) fn driver(fabric: Arc<Fabric>, settings: Settings) -> Result<Arc<dyn 
     let mlx5 = Mlx5::for_port(port).map_err(unfit)?;
     let widths = proof::run(&fabric, mlx5, &settings).map_err(unfit)?;
     let mut device = port.describe();
-    device.facts.push(("masked atomics", widths.to_string()));
+    device.facts.push(("masked atomics", widths.describe()));
     let open = move |owner: &Identity| {
         let make = |engine: &mut _| Sessions::new(engine, mlx5, widths, owner, &settings);
         VerbsLane::open(&fabric, &settings, make)

@@ -9,7 +9,7 @@ use rustix::net::{self, RecvFlags};
 use socket2::{Domain, Type};
 use std::io::{self, ErrorKind::Interrupted, ErrorKind::WouldBlock};
 use std::net::{Shutdown, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use ucs::event::{EventSet, Watched, failed};
 use ucs::{Result, View, ViewMut};
@@ -32,6 +32,23 @@ fn moved(count: isize) -> io::Result<usize> {
         cause if matches!(cause.kind(), WouldBlock | Interrupted) => Ok(0),
         cause => Err(cause),
     })
+}
+
+/// The value of any socket's option. It is an error if the kernel's is shorter than a `T`.
+///
+/// # Safety
+/// Zeroes, and whatever the kernel writes for this option, are valid for `T`.
+pub unsafe fn read_option<T>(fd: BorrowedFd<'_>, level: i32, name: i32) -> io::Result<T> {
+    // SAFETY: `value` has room for `len` bytes, and the caller vouches for what it then holds.
+    unsafe {
+        let (mut value, mut len) = (std::mem::zeroed::<T>(), size_of::<T>() as u32);
+        let start = (&raw mut value).cast();
+        match libc::getsockopt(fd.as_raw_fd(), level, name, start, &mut len) {
+            0 if len as usize == size_of::<T>() => Ok(value),
+            0 => Err(io::ErrorKind::Unsupported.into()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
 }
 
 /// An IPv4 address as such, even if it came through an IPv6 socket.
@@ -93,12 +110,8 @@ impl Socket {
 
     /// The first `N` words of an option's value, if the kernel has that many.
     pub fn inspect<const N: usize>(&self, level: i32, option: i32) -> Option<[u32; N]> {
-        let mut words = [0; N];
-        let (fd, mut len) = (self.as_raw_fd(), size_of_val(&words) as libc::socklen_t);
-        // SAFETY: the descriptor is open, and `words` is writable for `len` bytes.
-        let status =
-            unsafe { libc::getsockopt(fd, level, option, words.as_mut_ptr().cast(), &mut len) };
-        (status == 0 && len as usize == size_of_val(&words)).then_some(words)
+        // SAFETY: any bytes are valid for words.
+        unsafe { read_option(self.as_fd(), level, option) }.ok()
     }
 
     /// Writes as much of the two parts as has room.

@@ -255,7 +255,7 @@ impl Transport for Connections {
         let mut reported = 0;
         // A link that has gone down is reported before the next report, which may reuse its index.
         while !engine.links.any_failed()
-            && let Some((link, report)) = self.side.next_report()
+            && let Some((link, report)) = self.side.inbox.queue.pop_front()
         {
             reported += self.handle(engine, link, report, sink);
         }
@@ -263,7 +263,7 @@ impl Transport for Connections {
     }
 
     fn service(&mut self, engine: &mut Engine, readable: bool) {
-        self.side.service(readable);
+        self.side.lane.service(&mut self.side.inbox, readable);
         // A pair that is destroyed while it fills a receive buffer takes that buffer with it.
         while let Some(&(handle, since)) = self.retiring.front()
             && engine.queue(handle).is_none_or(|queue| {

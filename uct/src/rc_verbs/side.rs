@@ -7,7 +7,7 @@ use ucs::{Result, Settings};
 
 pub(super) struct Side {
     pub lane: Box<dyn Lane>,
-    inbox: Reports,
+    pub inbox: Reports,
 }
 
 impl Side {
@@ -24,15 +24,6 @@ impl Side {
             // A tcp lane also pushes its frames when it is polled.
             self.lane.poll(&mut self.inbox);
         }
-    }
-
-    pub fn service(&mut self, readable: bool) {
-        self.lane.service(&mut self.inbox, readable);
-    }
-
-    #[inline]
-    pub fn next_report(&mut self) -> Option<(Link, Report)> {
-        self.inbox.queue.pop_front()
     }
 
     /// Sends a frame, and says whether there was room. If not, a report will tell when to try again.

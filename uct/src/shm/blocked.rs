@@ -32,7 +32,7 @@ pub enum Lack {
 pub struct Blocked {
     reports: RoomReports,
     /// The full rings that are not parked, oldest first.
-    watched: VecDeque<Link>,
+    pub watched: VecDeque<Link>,
     /// Rings that were parked, and when their receivers are sure to know it.
     in_grace: VecDeque<(Instant, Link)>,
     /// The links to report on the timer.
@@ -97,11 +97,6 @@ impl Blocked {
     #[inline]
     pub fn needs_poll(&self) -> bool {
         !self.watched.is_empty() || self.reports.any_due()
-    }
-
-    #[cfg(test)]
-    pub fn watched(&self) -> usize {
-        self.watched.len()
     }
 
     /// Finds out whether a link has gained the room that it lacked.

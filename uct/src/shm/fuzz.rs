@@ -45,9 +45,14 @@ pub fn fuzz_shm_hello(bytes: &[u8]) {
     };
     let again = Message::parse(&message.encode()).ok();
     assert_eq!(again.as_ref(), Some(&message));
-    let (boot, network) = (0, 0);
-    let (id, secret, host) = (WorkerId(1), Secret([0; 16]), Host { boot, network });
-    let owner = Identity { id, secret, host };
+    let owner = Identity {
+        id: WorkerId(1),
+        secret: Secret([0; 16]),
+        host: Host {
+            boot: 0,
+            network: 0,
+        },
+    };
     if let Ok(hello) = check_hello(message, &owner) {
         assert!(hello.to == owner.id.0 && hello.secret == owner.secret.0);
     }

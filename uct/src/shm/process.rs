@@ -4,7 +4,7 @@
 //! kernel has process descriptors (Linux 5.3; across PID namespaces, 6.5) those report it.
 
 use super::socket::Socket;
-use crate::accept;
+use crate::{accept, inet::socket::read_option};
 use foldhash::HashMap;
 use rustix::io::Errno;
 use rustix::net::Shutdown;
@@ -35,14 +35,7 @@ fn may_be_unmapped(uid: u32) -> bool {
 }
 
 /// A watched process, and its event token.
-pub struct Process(Watched<OwnedFd>, pub u64);
-
-impl Process {
-    /// Stops its events, which would repeat for ever once it has ended.
-    pub fn unwatch(&self) {
-        self.0.events().remove(self.0.as_fd());
-    }
-}
+pub struct Process(pub Watched<OwnedFd>, pub u64);
 
 /// Gives all sockets to one process the same descriptor. Their tokens are above the accept queue's.
 #[derive(Default)]
@@ -86,7 +79,7 @@ impl Processes {
 
 fn open(socket: &Socket, pid: i32) -> rustix::io::Result<OwnedFd> {
     // SAFETY: this option yields an integer.
-    match unsafe { socket.option(libc::SO_PEERPIDFD) } {
+    match unsafe { read_option(socket.as_fd(), libc::SOL_SOCKET, libc::SO_PEERPIDFD) } {
         // SAFETY: it is a new descriptor, closed on exec, that nobody owns.
         Ok(fd) => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
         Err(cause) if cause.raw_os_error() == Some(libc::ESRCH) => Err(Errno::SRCH),

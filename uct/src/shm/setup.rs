@@ -19,6 +19,7 @@ use crate::accept::{self, AcceptQueue};
 use crate::links::{Key, LinkSet};
 use crate::{Identity, Link, Sink};
 use rustix::net::Shutdown;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Instant;
 use ucs::event::EventSet;
@@ -458,7 +459,8 @@ impl Setup {
 fn process_ended(links: &mut Links, token: u64) {
     for socket in links.iter_mut().flat_map(Connection::sockets) {
         if let Some(process) = socket.process.take_if(|process| process.1 == token) {
-            process.unwatch();
+            // Its events would repeat for ever.
+            socket.events().remove(process.0.as_fd());
             socket.shut(Shutdown::Read);
         }
     }

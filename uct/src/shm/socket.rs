@@ -5,16 +5,15 @@
 
 use super::message::{MAX_LEN, Message};
 use super::process::Process;
+use crate::inet::socket::read_option;
 use derive_more::{Deref, DerefMut};
 use rustix::io::Errno;
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
-    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags,
-    SocketType,
-};
+use rustix::net::{self, AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use ucs::event::{EventSet, Signal, Watched, failed};
 use ucs::memory::SharedFile;
@@ -200,23 +199,8 @@ impl Socket {
     /// The peer's process and user, as numbered in our namespaces.
     pub fn credentials(&self) -> Result<libc::ucred> {
         // SAFETY: this option yields a `ucred`, for which any bytes are valid.
-        unsafe { self.option(libc::SO_PEERCRED) }.map_err(failed("identify the peer"))
-    }
-
-    /// A socket-level option.
-    ///
-    /// # Safety
-    /// Zeroes, and whatever the kernel writes for this option, are valid for `T`.
-    pub unsafe fn option<T>(&self, name: libc::c_int) -> std::io::Result<T> {
-        let (mut value, mut len) = (MaybeUninit::<T>::zeroed(), size_of::<T>() as u32);
-        let (fd, start) = (self.as_raw_fd(), value.as_mut_ptr().cast());
-        // SAFETY: `value` has room for `len` bytes, and the caller vouches for what it then holds.
-        unsafe {
-            match libc::getsockopt(fd, libc::SOL_SOCKET, name, start, &mut len) {
-                0 => Ok(value.assume_init()),
-                _ => Err(std::io::Error::last_os_error()),
-            }
-        }
+        unsafe { read_option(self.as_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED) }
+            .map_err(failed("identify the peer"))
     }
 }
 

@@ -68,7 +68,8 @@ pub struct Inbox {
     kept: Vec<u8>,
     body: Option<Body>,
     short_reads: u8,
-    stalled: bool,
+    /// Whether the sink left a body unread. No event will tell when to offer it again.
+    pub stalled: bool,
 }
 
 /// What the sink reads a body through: first the rest of the batch, then the source.
@@ -111,11 +112,6 @@ impl<S: Source> Incoming for Piece<'_, '_, S> {
 }
 
 impl Inbox {
-    /// Whether the sink left a body unread. No event will tell when to offer it again.
-    pub fn is_stalled(&self) -> bool {
-        self.stalled
-    }
-
     /// Delivers a bounded amount of what has arrived. `batch` is [`BATCH_LEN`] long.
     #[inline]
     pub fn receive(

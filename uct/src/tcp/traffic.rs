@@ -132,7 +132,7 @@ impl Traffic {
         };
         let buffers = (&mut self.batch[..], &mut self.spares);
         let mut progress = (connection.inbox).receive(&connection.socket, buffers, link, sink);
-        if connection.inbox.is_stalled() {
+        if connection.inbox.stalled {
             self.unannounced.insert(link);
         }
         let found = progress.bytes > 0 && progress.end.is_none();
@@ -194,7 +194,7 @@ impl Traffic {
         links.retain(|&link| {
             reports += self.read(link, sink).reports;
             let connection = self.links.open(link);
-            connection.is_some_and(|it| it.is_doomed() || it.inbox.is_stalled())
+            connection.is_some_and(|it| it.is_doomed() || it.inbox.stalled)
         });
         self.unannounced = links;
         reports

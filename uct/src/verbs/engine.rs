@@ -114,7 +114,7 @@ impl<R: Route> Engine<R> {
         len: usize,
         waiter: Waiter,
     ) {
-        let buffer = self.queues.take_buffer();
+        let buffer = self.queues.free.pop().expect("the caller saw room");
         let bytes = self.queues.bounces.get(buffer).take(len);
         (pieces.iter()).fold(bytes, |rest, &piece| rest.skip(rest.copy_from(piece)));
         let work = work.with(bytes.view(), &self.queues.bounces.key, on.rail);
@@ -163,7 +163,7 @@ impl<R: Route> Engine<R> {
     fn spend_credit(&mut self, on: Grant) {
         self.peer(on.link).credits -= 1;
         if let Some(queue) = self.queues.sends.get_mut(on.queue) {
-            queue.mark_message();
+            queue.undelivered = queue.outstanding;
         }
     }
 

@@ -29,7 +29,8 @@ pub(crate) struct Port {
     pub gid: gid::Gid,
     pub megabits: u32,
     pub numa_node: Option<u32>,
-    dead: AtomicBool,
+    /// Whether an event said that the device, or a queue that many links share, is beyond use.
+    pub dead: AtomicBool,
 }
 
 /// Opens a device and reads its limits.
@@ -172,11 +173,6 @@ impl Port {
                 sys::ibv_ack_async_event(event);
             }
         }
-    }
-
-    /// Whether an event said that the device, or a queue that many links share, is beyond use.
-    pub fn is_dead(&self) -> bool {
-        self.dead.load(Ordering::Relaxed)
     }
 
     /// The port as listings show it.

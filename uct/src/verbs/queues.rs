@@ -53,7 +53,7 @@ pub(crate) struct SendQueue {
     pub posted: u32,
     records: VecDeque<Record>,
     /// Requests whose completion has not been seen.
-    outstanding: u32,
+    pub(super) outstanding: u32,
     /// How many of them follow the last signalled one.
     silent: u32,
     /// How many of them must complete before the last message has.
@@ -81,17 +81,13 @@ impl SendQueue {
     pub fn clear(&mut self) {
         (self.link, self.broken, self.posted, self.undelivered) = (None, false, 0, 0);
     }
-
-    pub(super) fn mark_message(&mut self) {
-        self.undelivered = self.outstanding;
-    }
 }
 
 pub(crate) struct Queues {
     pub sends: Slab<SendQueue>,
     pub rails: Vec<Rail>,
     pub(super) bounces: Buffers,
-    free: Vec<u32>,
+    pub(super) free: Vec<u32>,
     pub sizes: Sizes,
     /// One request in this many is signalled at the least.
     signal_period: u32,
@@ -149,12 +145,6 @@ impl Queues {
     pub(super) fn are_credits_short(&self) -> bool {
         let enough = self.sizes.sends - self.sizes.sends / 4;
         self.rails.iter().any(|rail| rail.credits < enough)
-    }
-
-    /// A bounce buffer, for a request that [`Self::has_room`].
-    #[inline]
-    pub(super) fn take_buffer(&mut self) -> u32 {
-        self.free.pop().expect("the caller saw that there is room")
     }
 
     /// Accounts for a request that [`Self::has_room`], and has `post` hand it to the device with

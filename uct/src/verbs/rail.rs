@@ -10,7 +10,7 @@ use super::sys::{self, Plain, ibv_wc_opcode as Opcode};
 use super::{Fabric, Port};
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 use ucs::memory::Rights;
 use ucs::{Error, Result, View, error};
 
@@ -49,9 +49,8 @@ pub(crate) struct Rail {
 impl Rail {
     pub(super) fn new(fabric: &Fabric, index: usize, sizes: &Sizes) -> Result<Self> {
         let port = fabric.ports[index].clone();
-        let buffers = (index == 0)
-            .then(|| Buffers::new(fabric, sizes.receives, BUFFER, Rights::empty()))
-            .transpose()?;
+        let buffers = || Buffers::new(fabric, sizes.receives, BUFFER, Rights::empty());
+        let buffers = (index == 0).then(buffers).transpose()?;
         let capacity = sizes.receives + sizes.sends;
         let completions = CompletionQueue::new(&port, capacity)?;
         let mut wanted = sys::ibv_srq_init_attr::zeroed();
@@ -86,7 +85,7 @@ impl Rail {
     /// Why it is beyond use, if it is.
     pub(super) fn fault(&self) -> Option<Error> {
         let dead = || error!(Io, "the RDMA device {} has failed", self.port.name);
-        (self.failure.clone()).or_else(|| self.port.is_dead().then(dead))
+        (self.failure.clone()).or_else(|| self.port.dead.load(Relaxed).then(dead))
     }
 
     /// Gives it up because the call that was to `action` failed.

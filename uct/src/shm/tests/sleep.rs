@@ -92,7 +92,7 @@ fn full_rings_leave_the_poll_and_report_room_without_service() {
     let links: Vec<_> = (0..70).map(|channel| a.connect(&b, channel)).collect();
     for &link in &links {
         assert!(a.fill(link, 8) > 0 && a.lane.await_room(link));
-        assert!(a.lane.traffic.outbound.blocked.watched() <= WATCHED);
+        assert!(a.lane.traffic.outbound.blocked.watched.len() <= WATCHED);
     }
     until(|| a.turn().rooms.is_empty() && !a.lane.traffic.outbound.blocked.needs_poll());
     b.turn();
