@@ -191,12 +191,7 @@ pub unsafe extern "C" fn ucp_ep_modify_nb(
 }
 
 /// Frees the handle of the endpoint `id`, and begins its close.
-fn begin_close(
-    worker: &Worker,
-    guard: &Guard<'_>,
-    (ep, id): (ucp_ep_h, EndpointId),
-    force: bool,
-) -> Started {
+fn end(worker: &Worker, guard: &Guard<'_>, ep: ucp_ep_h, id: EndpointId, force: bool) -> Started {
     if let Err(cause) = guard.check_usable() {
         return cause.into();
     }
@@ -213,9 +208,7 @@ unsafe fn close(ep: ucp_ep_h, force: bool, options: &Options) -> Result<ucs_stat
     // SAFETY: the caller's promise.
     unsafe {
         let (worker, id) = object(ep).map(|endpoint| (endpoint.worker(), endpoint.id))?;
-        options.run(worker, |start| {
-            Ok(begin_close(worker, start.guard, (ep, id), force))
-        })
+        options.run(worker, |start| Ok(end(worker, start.guard, ep, id, force)))
     }
 }
 
@@ -254,7 +247,7 @@ pub unsafe extern "C" fn ucp_ep_destroy(ep: ucp_ep_h) {
     // SAFETY: the contract of an operation.
     enter(|| unsafe {
         let (worker, id) = object(ep).map(|endpoint| (endpoint.worker(), endpoint.id))?;
-        block_on(worker, |guard| begin_close(worker, guard, (ep, id), false))
+        block_on(worker, |guard| end(worker, guard, ep, id, false))
     })
 }
 

@@ -47,11 +47,8 @@ unsafe fn handler(
             params.accept_handler,
             UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER
         );
-        let (ask, tell) = (
-            ask.map(|it| (it.cb, it.arg)),
-            tell.map(|it| (it.cb, it.arg)),
-        );
-        match (ask, tell) {
+        let ask = ask.map(|it| (it.cb, it.arg));
+        match (ask, tell.map(|it| (it.cb, it.arg))) {
             (Some((Some(call), arg)), None) => Ok(Box::new(move |core| {
                 call(worker.clients.add(ConnectionRequest { worker, core }), arg)
             })),

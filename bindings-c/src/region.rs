@@ -11,6 +11,7 @@ use std::ffi::{c_char, c_uint, c_void};
 use std::mem::MaybeUninit;
 use ucp::RegionOptions;
 use ucs::memory::{Rights, page_size};
+use ucs::{error, settings::parse_size};
 
 /// Memory that peers may access.
 pub struct Region(ucp::Region);
@@ -163,16 +164,13 @@ pub unsafe extern "C" fn ucp_mem_advise(
 
 fn describe_trial(context: &ucp::Context, spec: &str) -> String {
     let (size, kind) = spec.split_once(',').unwrap_or((spec, "host"));
-    let region = match ucs::settings::parse_size(size) {
-        _ if kind != "host" => Err(format!("rucx does not support {kind} memory")),
-        Ok(size) => context.allocate(size).map_err(|error| error.to_string()),
-        Err(why) => Err(why.to_string()),
+    let region = match kind {
+        "host" => parse_size(size).and_then(|size| context.allocate(size)),
+        _ => Err(error!(Unsupported, "rucx does not support {kind} memory")),
     };
-    match region {
-        Ok(region) => format!(
-            "#\n# rucx region of {} bytes in a shared file, with a key of {} bytes\n#\n",
-            region.len(),
-            region.key().len()
+    match region.map(|region| (region.len(), region.key().len())) {
+        Ok((len, key)) => format!(
+            "#\n# rucx region of {len} bytes in a shared file, with a key of {key} bytes\n#\n"
         ),
         Err(why) => format!("# cannot allocate {spec}: {why}\n"),
     }

@@ -142,11 +142,9 @@ impl Ranges {
 
     /// The same for a get, which has no short form.
     #[inline]
-    pub fn for_get(self) -> Self {
-        Self {
-            short_below: 0,
-            ..self
-        }
+    pub fn for_get(mut self) -> Self {
+        self.short_below = 0;
+        self
     }
 
     #[inline]
@@ -220,16 +218,13 @@ impl LanePlan {
     /// The most that one frame carries of a transfer of `total` bytes.
     #[inline]
     pub(crate) fn frame_size(&self, protocol: Protocol, total: usize) -> usize {
-        let send = &self.caps.send;
-        match protocol {
-            Protocol::Short => total,
-            Protocol::Zcopy => send.zcopy,
-            // Whole cache lines, which also keeps the elements of a user's datatype whole.
-            _ if self.caps.pipeline == 0 => send.bcopy & !63,
-            _ => ((total.div_ceil(2))
-                .max(self.caps.pipeline)
-                .next_multiple_of(64))
-            .min(send.bcopy & !63),
+        // Whole cache lines, which also keeps the elements of a user's datatype whole.
+        let bcopy = self.caps.send.bcopy & !63;
+        match (protocol, self.caps.pipeline) {
+            (Protocol::Short, _) => total,
+            (Protocol::Zcopy, _) => self.caps.send.zcopy,
+            (_, 0) => bcopy,
+            (_, least) => total.div_ceil(2).max(least).next_multiple_of(64).min(bcopy),
         }
     }
 
@@ -284,10 +279,9 @@ impl LanePlan {
             (Atomic | MaskedAtomic, Way::Device) => (Protocol::Device, len),
             (Atomic | MaskedAtomic, Way::Mapped) if len <= 8 => (Protocol::Direct, len),
             (Atomic | MaskedAtomic, _) => (Protocol::Message, len),
-            (Tag | ActiveMessage, _) if len >= self.rendezvous_from => (
-                Protocol::Rendezvous,
-                self.frame_size(self.reply_protocol(len), len),
-            ),
+            (Tag | ActiveMessage, _) if len >= self.rendezvous_from => {
+                (Protocol::Rendezvous, framed(self.reply_protocol(len)).1)
+            }
             _ => framed(self.message.pick(len)),
         };
         Choice {

@@ -48,7 +48,8 @@ pub enum ErrorKind {
 }
 
 /// A failure whose message names the cause and, where there is one, the remedy.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("{:?}: {self}", self.kind())]
 pub struct Error(Arc<(ErrorKind, String)>);
 
 impl Error {
@@ -107,12 +108,6 @@ macro_rules! error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.1)
-    }
-}
-
-impl fmt::Debug for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}: {self}", self.kind())
     }
 }
 

@@ -5,7 +5,6 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use std::mem::MaybeUninit;
-use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -87,7 +86,9 @@ impl EventSet {
 }
 
 /// A descriptor that knows its place in an event set, and leaves the set when it is dropped.
+#[derive(derive_more::Deref)]
 pub struct Watched<T: AsFd> {
+    #[deref]
     fd: T,
     events: Arc<EventSet>,
     place: Option<(Interest, u64)>,
@@ -133,15 +134,6 @@ impl<T: AsFd> Watched<T> {
     /// Whether there is room to write, or a write would fail.
     pub fn is_writable(&self) -> bool {
         wait(self.fd.as_fd(), PollFlags::OUT, Some(Duration::ZERO))
-    }
-}
-
-impl<T: AsFd> Deref for Watched<T> {
-    type Target = T;
-
-    #[inline(always)]
-    fn deref(&self) -> &T {
-        &self.fd
     }
 }
 

@@ -94,9 +94,8 @@ impl<'a> Ledger<'a> {
         let deadline = self.deadline.get().or_else(|| self.core.deadline());
         self.deadline.set(deadline);
         let mut awaited = Awaited(self.core, None);
-        self.core
-            .raw
-            .await_end(awaited.1.insert(tracked).cell(), deadline);
+        let cell = awaited.1.insert(tracked).cell();
+        self.core.raw.await_end(cell, deadline);
         let ended = awaited.1.take().map(|it| self.core.lock().redeem(it));
         ended.and_then(Result::ok).unwrap_or_default()
     }

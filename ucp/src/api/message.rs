@@ -40,11 +40,9 @@ impl<'a> Am<'a> {
 
     /// Gives the handler an endpoint to answer on.
     #[inline]
-    pub fn with_reply(self) -> Self {
-        Self {
-            reply: true,
-            ..self
-        }
+    pub fn with_reply(mut self) -> Self {
+        self.reply = true;
+        self
     }
 
     /// Chooses whether the data waits for the receiver.

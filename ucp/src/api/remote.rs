@@ -4,6 +4,7 @@ use super::request::{Pending, Request, nothing};
 use super::{Destination, Endpoint, Local, Mode, OwnedDestination, OwnedSource, Source};
 use crate::raw::{self, Buffer, Get, Key, Outcome, Place, Put, WordAtomic};
 use crate::{AtomicOp, Choice, Operation, Result, Rights};
+use std::array::from_fn;
 use uct::{Atomic, Wide};
 
 mod sealed {
@@ -56,7 +57,7 @@ fn wide<const N: usize>(words: [u64; N]) -> Wide {
             "a masked atomic has 1, 2 or 4 words"
         )
     };
-    std::array::from_fn(|i| words.get(i).copied().unwrap_or(0))
+    from_fn(|i| words.get(i).copied().unwrap_or(0))
 }
 
 /// A peer's region, reached through one endpoint. Offsets count from the start of its key.
@@ -249,12 +250,10 @@ impl<M: Mode> RemoteRegion<M> {
     }
 
     fn start_masked<const N: usize>(&self, offset: usize, atomic: Atomic) -> Pending<[u64; N], M> {
-        Pending::fetching(
-            &self.endpoint.core,
-            8 * N,
-            |_, old| std::array::from_fn(|i| u64::from_ne_bytes(old.as_chunks().0[i])),
-            |guard, reply| guard.masked_atomic(self.at(offset), atomic, reply),
-        )
+        let old = |_: &_, old: &Vec<u8>| from_fn(|i| u64::from_ne_bytes(old.as_chunks().0[i]));
+        Pending::fetching(&self.endpoint.core, 8 * N, old, |guard, reply| {
+            guard.masked_atomic(self.at(offset), atomic, reply)
+        })
     }
 
     /// On 1, 2 or 4 words at an address aligned to their whole size: if the bits under

@@ -62,7 +62,7 @@ pub struct Buffer {
 #[derive(Default)]
 pub(crate) struct Scratch {
     bytes: Vec<u8>,
-    holds: Option<(u64, usize, usize)>,
+    holds: Option<((u64, usize), usize)>,
 }
 
 impl Scratch {
@@ -96,10 +96,8 @@ impl Buffer {
     /// See [`Buffer`].
     #[inline]
     pub unsafe fn flat(start: *const u8, len: usize) -> Self {
-        Self {
-            shape: Shape::Flat(start.cast_mut()),
-            len,
-        }
+        let shape = Shape::Flat(start.cast_mut());
+        Self { shape, len }
     }
 
     /// The ranges of `spans`, one after another.
@@ -226,11 +224,7 @@ impl Buffer {
         scratch: &'a mut Scratch,
     ) -> Result<View<'a>> {
         let staged = match (scratch.holds, self.shape) {
-            (Some((whose, from, staged)), _)
-                if (whose, from) == (owner, offset) && staged <= len =>
-            {
-                staged
-            }
+            (Some((place, staged)), _) if place == (owner, offset) && staged <= len => staged,
             (_, Shape::Packed(mut packer)) => {
                 // SAFETY: the maker of the buffer gave us sole use of the packer.
                 contained(|| unsafe { packer.as_mut() }.pack(offset, scratch.room(len)))?
@@ -243,7 +237,7 @@ impl Buffer {
                 "the pack callback gave {staged} bytes when asked for 1 to {len}"
             ));
         }
-        scratch.holds = Some((owner, offset, staged));
+        scratch.holds = Some(((owner, offset), staged));
         Ok(View::from(&scratch.bytes[..staged]))
     }
 
@@ -342,10 +336,8 @@ pub(crate) struct Arrived<'a> {
 impl<'a> Arrived<'a> {
     #[inline]
     pub fn new(body: View<'a>) -> Self {
-        Self {
-            rest: body,
-            len: body.len(),
-        }
+        let len = body.len();
+        Self { rest: body, len }
     }
 }
 

@@ -230,9 +230,8 @@ impl Region {
             Bound::Excluded(&end) => end,
             Bound::Unbounded => self.len(),
         };
-        let len = end
-            .checked_sub(start)
-            .ok_or_else(|| error!(InvalidInput, "the range {start}..{end} runs backwards"))?;
+        let backwards = || error!(InvalidInput, "the range {start}..{end} runs backwards");
+        let len = end.checked_sub(start).ok_or_else(backwards)?;
         self.view(start, len).map(|_| (start, len))
     }
 

@@ -193,17 +193,8 @@ mod tests {
             assert_eq!(parse_size(text).unwrap(), size, "{text}");
             assert_eq!(parse_size(&format_size(size)).unwrap(), size);
         }
-        for text in [
-            "",
-            "k",
-            "-1",
-            "1.024",
-            "1,024",
-            "8 kg",
-            "99999999999T",
-            "1..2k",
-            "5inf",
-        ] {
+        let bad_numbers = ["", "k", "-1", "1.024", "1,024", "99999999999T", "1..2k"];
+        for text in bad_numbers.into_iter().chain(["8 kg", "5inf"]) {
             assert!(parse_size(text).is_err(), "{text}");
         }
     }

@@ -5,7 +5,7 @@ use super::mlx5::{AddressVector, Mlx5, Role};
 use super::target::Address;
 use crate::Atomic;
 use crate::verbs::sys::{self, Plain, ibv_qp_attr_mask as Mask, ibv_qp_state as State};
-use crate::verbs::{AddressHandle, PathSettings, Port, QueuePair, Rail, Verb, Work, status};
+use crate::verbs::{Owned, PathSettings, Port, QueuePair, Rail, Verb, Work, status};
 use std::io;
 use std::sync::Arc;
 use ucs::Result;
@@ -69,7 +69,9 @@ impl Recipe {
 /// A peer's target, as each request names it.
 pub(super) struct Destination {
     mlx5: &'static Mlx5,
-    handle: AddressHandle,
+    handle: Owned<sys::ibv_ah>,
+    /// Kept open until the handle has gone.
+    _port: Arc<Port>,
     number: u32,
     key: u64,
     /// Present if the initiators take raw requests.
@@ -79,12 +81,19 @@ pub(super) struct Destination {
 impl Destination {
     pub fn new(recipe: &Recipe, port: &Arc<Port>, to: &Address) -> Result<Self> {
         to.check_reached_from(port)?;
-        let handle = AddressHandle::new(port, recipe.paths.path(port, &to.lane.ports[0]))?;
+        let mut path = recipe.paths.path(port, &to.lane.ports[0]);
+        let action = "find a path to the peer from";
+        // SAFETY: the protection domain is live, and the handle is new.
+        let handle = unsafe {
+            let raw = sys::ibv_create_ah(port.domain(), &mut path);
+            Owned::new(raw, sys::ibv_destroy_ah, action, &port.name)?
+        };
         let vector = recipe.raw.then(|| recipe.mlx5.address_vector(&handle));
         let vector = (vector.transpose()?).map(|vector| masked::aim(vector, to.number, to.key));
         Ok(Self {
             mlx5: recipe.mlx5,
             handle,
+            _port: port.clone(),
             number: to.number,
             key: to.key,
             vector,

@@ -1,6 +1,6 @@
 //! The part of `libmlx5` that DC needs, loaded at run time so that no program depends on it.
 
-use crate::verbs::{AddressHandle, Port, QueuePair, sys};
+use crate::verbs::{Owned, Port, QueuePair, sys};
 use libloading::Library;
 use static_assertions::{assert_eq_size, const_assert_eq};
 use std::ffi::{c_int, c_void};
@@ -130,7 +130,7 @@ impl Mlx5 {
     }
 
     /// The destination behind an address handle, for requests that we write ourselves.
-    pub fn address_vector(&self, handle: &AddressHandle) -> Result<AddressVector> {
+    pub fn address_vector(&self, handle: &Owned<sys::ibv_ah>) -> Result<AddressVector> {
         let mut facts = HandleFacts {
             vector: std::ptr::null(),
             mask: 0,

@@ -38,14 +38,12 @@ impl Interfaces {
         // A link-local IPv6 address is useless without the name of the dialler's own interface.
         found.retain(|it| !matches!(it.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
         // An interface with many addresses must not crowd the others out of the list.
-        let mut ranked: Vec<_> = (found.iter().enumerate())
-            .map(|(index, it)| {
-                let earlier = (found[..index].iter())
-                    .filter(|other| other.name == it.name)
-                    .filter(|other| other.ip().is_ipv4() == it.ip().is_ipv4());
-                ((!it.is_oper_up(), earlier.count()), it)
-            })
-            .collect();
+        let mut ranked = Vec::new();
+        for (index, it) in found.iter().enumerate() {
+            let earlier = found[..index].iter().filter(|old| old.name == it.name);
+            let earlier = earlier.filter(|old| old.ip().is_ipv4() == it.ip().is_ipv4());
+            ranked.push(((!it.is_oper_up(), earlier.count()), it));
+        }
         ranked.sort_by_key(|(rank, _)| *rank);
         let interface = |(_, it): (_, &if_addrs::Interface)| Interface {
             name: it.name.clone(),
@@ -170,14 +168,9 @@ mod tests {
 
     #[test]
     fn a_damaged_address_is_malformed() {
-        for address in [
-            &[][..],
-            &[7, 0],
-            &[0, 0, 0],
-            &[7, 0, 0, 4],
-            &[7, 0, 1, 5],
-            &[7, 0, 1, 16, 1],
-        ] {
+        let cut_short = [&[][..], &[7, 0], &[7, 0, 1, 16, 1]];
+        let senseless = [&[0, 0, 0][..], &[7, 0, 0, 4], &[7, 0, 1, 5]];
+        for address in [cut_short, senseless].concat() {
             let cause = order(address, 1, 1).unwrap_err();
             assert_eq!(cause.kind(), ErrorKind::Malformed);
         }

@@ -9,7 +9,7 @@ use super::queues::{Queues, SendQueue, Waiter};
 use super::sizes::Sizes;
 use super::wire::{Prefix, PrefixBytes, Purpose};
 use super::{Fabric, LaneAddress, Route, Verb, Work};
-use crate::{Header, Link, Target, Token};
+use crate::{Header, Link, MemoryKey, Target, Token};
 use std::time::Duration;
 use ucs::memory::Rights;
 use ucs::slab::Handle;
@@ -99,7 +99,9 @@ impl<R: Route> Engine<R> {
     /// Posts a request whose local memory is copied as it is posted.
     #[inline(always)]
     pub(super) fn post_inline(&mut self, on: Grant, work: Work<'_>, pieces: &[View<'_>]) {
-        let work = pieces.iter().fold(work, |work, &it| work.with_inline(it));
+        let no_key = MemoryKey::default();
+        let mut work = (pieces.iter()).fold(work, |work, &it| work.with(it, &no_key, 0));
+        work.inline = true;
         // SAFETY: the pieces are views, which are readable until this returns.
         unsafe { self.post(on, &work, None, Waiter::Nobody) }
     }

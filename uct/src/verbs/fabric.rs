@@ -73,13 +73,10 @@ fn open_ports(settings: &Settings) -> Result<Vec<Result<Port>>> {
 impl Fabric {
     /// Opens the best ports: on the caller's NUMA node, then fastest, then as `UCX_NET_DEVICES` lists them.
     pub fn open(settings: &Settings) -> Result<Arc<Self>> {
-        let (mut ports, mut refusals) = (Vec::new(), Vec::new());
-        for port in open_ports(settings)? {
-            match port {
-                Ok(port) => ports.push(Arc::new(port)),
-                Err(cause) => refusals.push(cause),
-            }
-        }
+        let mut refusals = Vec::new();
+        let usable = |port: Result<Port>| port.map_err(|cause| refusals.push(cause)).ok();
+        let found = open_ports(settings)?.into_iter();
+        let mut ports: Vec<_> = found.filter_map(usable).map(Arc::new).collect();
         if ports.is_empty() {
             let Some(first) = refusals.first() else {
                 return Err(error!(NoDevice, "no RDMA device was found"));

@@ -83,20 +83,18 @@ pub(super) fn choose(
         return Err(error!(InvalidInput, "UCX_IB_ROCE_SUBNETS: {why}"));
     }
     let allowed = |gid: &&Gid| subnets.allows(|item| in_subnet(item, ip(gid.value)) == Some(true));
-    let (found, wanted) = match settings.ib_gid_index {
-        Some(index) => (
-            table.iter().find(|gid| u32::from(gid.index) == index),
-            format!(" for UCX_IB_GID_INDEX={index}"),
-        ),
-        None if ethernet => (
-            table.iter().filter(allowed).min_by_key(|gid| gid.rank()),
-            format!(" for UCX_IB_ROCE_SUBNETS={subnets}"),
-        ),
-        None => (table.first(), String::new()),
+    let found = match settings.ib_gid_index {
+        Some(index) => table.iter().find(|gid| u32::from(gid.index) == index),
+        None if ethernet => table.iter().filter(allowed).min_by_key(|gid| gid.rank()),
+        None => table.first(),
     };
     found.copied().ok_or_else(|| {
-        let all: Vec<_> = table.iter().map(Gid::to_string).collect();
-        let all = all.join(", ");
+        let wanted = match settings.ib_gid_index {
+            Some(index) => format!(" for UCX_IB_GID_INDEX={index}"),
+            None if ethernet => format!(" for UCX_IB_ROCE_SUBNETS={subnets}"),
+            None => String::new(),
+        };
+        let all = Vec::from_iter(table.iter().map(Gid::to_string)).join(", ");
         error!(NoDevice, "{port} has no GID{wanted} among [{all}]")
     })
 }

@@ -137,11 +137,6 @@ impl<T: Transport> VerbsLane<T> {
             links.numbers().for_each(|it| links.fail(it, cause.clone()));
         }
     }
-
-    /// Whether a link has yet to deliver a message, or to say goodbye.
-    fn is_leaving(&mut self, link: Link) -> bool {
-        !self.is_delivered(link) || self.engine.links.get(link).is_some_and(|peer| peer.gone)
-    }
 }
 
 #[inline(always)]
@@ -361,8 +356,11 @@ impl<T: Transport> Drop for VerbsLane<T> {
                 (self.engine.links.numbers()).for_each(|link| self.disconnect(link));
             }
             let links = self.engine.links.numbers();
-            let leaving = links.filter(|&link| self.is_leaving(link)).count();
-            if leaving == 0 || start.elapsed() > 2 * LINGER {
+            // A link that is gone has yet to say goodbye.
+            let leaving = links.filter(|&link| {
+                !self.is_delivered(link) || self.engine.links.get(link).is_some_and(|it| it.gone)
+            });
+            if leaving.count() == 0 || start.elapsed() > 2 * LINGER {
                 break;
             }
             std::thread::yield_now();

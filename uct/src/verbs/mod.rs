@@ -27,7 +27,7 @@ pub(crate) use engine::{Engine, Grant};
 pub(crate) use fabric::Fabric;
 pub(crate) use lane::VerbsLane;
 pub(crate) use links::{Peer, sender_of};
-pub(crate) use objects::{AddressHandle, QueuePair, status};
+pub(crate) use objects::{Owned, QueuePair, status};
 pub(crate) use path::PathSettings;
 pub(crate) use port::Port;
 pub(crate) use progress::end;

@@ -51,7 +51,7 @@ pub(super) fn set_nonblocking(fd: BorrowedFd<'_>) -> Result<()> {
 type Destroy<T> = unsafe extern "C" fn(*mut T) -> libc::c_int;
 
 /// An object, and the call that destroys it. A forked child leaves it alone: it is the parent's.
-pub(super) struct Owned<T> {
+pub(crate) struct Owned<T> {
     raw: NonNull<T>,
     destroy: Destroy<T>,
     process: u32,
@@ -236,29 +236,5 @@ impl QueuePair {
         self.change(sys::ibv_qp_state::IBV_QPS_INIT, mask, |attributes| {
             attributes.qp_access_flags = self.port.access(ucs::memory::Rights::all());
         })
-    }
-}
-
-/// The way to one remote port, for work requests that each name their destination.
-pub(crate) struct AddressHandle {
-    handle: Owned<sys::ibv_ah>,
-    _port: Arc<Port>,
-}
-
-impl AddressHandle {
-    pub fn new(port: &Arc<Port>, mut path: sys::ibv_ah_attr) -> Result<Self> {
-        let action = "find a path to the peer from";
-        // SAFETY: the protection domain is live, and the handle is new.
-        let handle = unsafe {
-            let raw = sys::ibv_create_ah(port.domain(), &mut path);
-            Owned::new(raw, sys::ibv_destroy_ah, action, &port.name)?
-        };
-        let _port = port.clone();
-        Ok(Self { handle, _port })
-    }
-
-    #[inline]
-    pub fn raw(&self) -> *mut sys::ibv_ah {
-        self.handle.raw()
     }
 }

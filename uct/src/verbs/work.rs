@@ -64,13 +64,6 @@ impl<'a> Work<'a> {
         self
     }
 
-    /// Adds bytes that are copied while posting.
-    #[inline(always)]
-    pub fn with_inline(mut self, piece: View<'a>) -> Self {
-        self.inline = true;
-        self.with(piece, &MemoryKey::default(), 0)
-    }
-
     #[inline(always)]
     pub fn pieces(&self) -> &[sys::ibv_sge] {
         &self.pieces[..self.count]
