@@ -29,7 +29,8 @@ pub(crate) struct LaneLabel {
 }
 
 /// The core's worker, and all that C holds of it. The cells are used under the core's guard.
-#[repr(C)]
+// cbindgen would take a plain `repr(C)` as a wish to show the fields.
+#[cfg_attr(unix, repr(C))]
 pub struct Worker {
     /// It comes first, so that a fast path needs one register for both.
     pub(crate) core: raw::Worker,

@@ -5,7 +5,6 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use std::mem::MaybeUninit;
-use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -68,12 +67,6 @@ impl EventSet {
             .map_err(failed("watch a descriptor"))
     }
 
-    /// Changes how a watched `fd` is watched.
-    pub fn modify(&self, fd: BorrowedFd<'_>, interest: Interest, token: u64) -> Result<()> {
-        epoll::modify(self, fd, EventData::new_u64(token), interest.flags())
-            .map_err(failed("watch a descriptor"))
-    }
-
     /// Stops watching `fd`. Closing it is not enough while a forked child holds a copy.
     pub fn remove(&self, fd: BorrowedFd<'_>) {
         // It fails only if the descriptor was not in the set, which is the state that we want.
@@ -93,7 +86,9 @@ impl EventSet {
 }
 
 /// A descriptor that knows its place in an event set, and leaves the set when it is dropped.
+#[derive(derive_more::Deref)]
 pub struct Watched<T: AsFd> {
+    #[deref]
     fd: T,
     events: Arc<EventSet>,
     place: Option<(Interest, u64)>,
@@ -113,9 +108,11 @@ impl<T: AsFd> Watched<T> {
 
     /// Enters the set, or changes how it is watched there.
     pub fn watch(&mut self, interest: Interest, token: u64) -> Result<()> {
+        let data = EventData::new_u64(token);
         match self.place {
             Some(place) if place == (interest, token) => {}
-            Some(_) => self.events.modify(self.fd.as_fd(), interest, token)?,
+            Some(_) => epoll::modify(&self.events, &self.fd, data, interest.flags())
+                .map_err(failed("watch a descriptor"))?,
             None => self.events.add(self.fd.as_fd(), interest, token)?,
         }
         self.place = Some((interest, token));
@@ -137,15 +134,6 @@ impl<T: AsFd> Watched<T> {
     /// Whether there is room to write, or a write would fail.
     pub fn is_writable(&self) -> bool {
         wait(self.fd.as_fd(), PollFlags::OUT, Some(Duration::ZERO))
-    }
-}
-
-impl<T: AsFd> Deref for Watched<T> {
-    type Target = T;
-
-    #[inline(always)]
-    fn deref(&self) -> &T {
-        &self.fd
     }
 }
 

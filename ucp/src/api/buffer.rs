@@ -4,6 +4,7 @@ use crate::raw::{Buffer, Span};
 use crate::{Pack, Region, Result, Unpack};
 use std::io::{IoSlice, IoSliceMut};
 use std::marker::PhantomData;
+use std::mem::transmute;
 use std::ops::RangeBounds;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -17,40 +18,21 @@ pub struct Source<'a>(Buffer, PhantomData<&'a mut ()>);
 pub struct Destination<'a>(Buffer, PhantomData<&'a mut ()>);
 
 /// # Safety
-/// The buffer is valid for `'a`.
-#[inline(always)]
-unsafe fn source<'a>(start: *const u8, len: usize) -> Source<'a> {
-    // SAFETY: the caller's promise; no operation outlives the borrow of its source.
-    Source(unsafe { Buffer::flat(start, len) }, PhantomData)
-}
-
-/// # Safety
 /// `T` is laid out as [`Span`], and the list and its ranges outlive every use of the result.
 unsafe fn list<T>(spans: &[T]) -> Buffer {
+    let start = spans.as_ptr().cast::<Span>();
     // SAFETY: the caller's promise.
-    let list = unsafe {
-        Buffer::list(std::slice::from_raw_parts(
-            spans.as_ptr().cast::<Span>(),
-            spans.len(),
-        ))
-    };
+    let list = unsafe { Buffer::list(std::slice::from_raw_parts(start, spans.len())) };
     list.expect("the list has more than 2^63 bytes")
 }
 
 impl<'a> Source<'a> {
     /// The bytes that `packer` produces. Messages take this; puts do not.
     pub fn packed(packer: &'a mut (dyn Pack + Send + 'a)) -> Self {
-        let (len, packer) = (packer.packed_len(), NonNull::from(packer as &mut dyn Pack));
+        let len = packer.packed_len();
         // SAFETY: only the lifetime is erased, and the result keeps the borrow.
-        Self(
-            unsafe {
-                Buffer::packed(
-                    std::mem::transmute::<NonNull<dyn Pack + 'a>, NonNull<dyn Pack>>(packer),
-                    len,
-                )
-            },
-            PhantomData,
-        )
+        let buffer = unsafe { Buffer::packed(transmute::<&mut dyn Pack, NonNull<_>>(packer), len) };
+        Self(buffer, PhantomData)
     }
 
     /// The caller must end the operation within `'a`.
@@ -63,20 +45,12 @@ impl<'a> Source<'a> {
 impl<'a> Destination<'a> {
     /// Hands the bytes to `unpacker`. Messages take this; gets do not.
     pub fn unpacked(unpacker: &'a mut (dyn Unpack + Send + 'a)) -> Self {
-        let (len, unpacker) = (
-            unpacker.capacity(),
-            NonNull::from(unpacker as &mut dyn Unpack),
-        );
+        let len = unpacker.capacity();
         // SAFETY: only the lifetime is erased, and the result keeps the borrow.
-        Self(
-            unsafe {
-                Buffer::unpacked(
-                    std::mem::transmute::<NonNull<dyn Unpack + 'a>, NonNull<dyn Unpack>>(unpacker),
-                    len,
-                )
-            },
-            PhantomData,
-        )
+        unsafe {
+            let unpacker = transmute::<&mut dyn Unpack, NonNull<dyn Unpack>>(unpacker);
+            Self(Buffer::unpacked(unpacker, len), PhantomData)
+        }
     }
 
     /// The caller must end the operation within `'a`.
@@ -91,8 +65,8 @@ macro_rules! from_bytes {
         impl<'a, $($generics)*> From<&'a $bytes> for Source<'a> {
             #[inline(always)]
             fn from(bytes: &'a $bytes) -> Self {
-                // SAFETY: the bytes are borrowed for `'a`.
-                unsafe { source(bytes.as_ptr(), bytes.len()) }
+                // SAFETY: the bytes are borrowed for `'a`, and no operation outlives that.
+                Self(unsafe { Buffer::flat(bytes.as_ptr(), bytes.len()) }, PhantomData)
             }
         }
 
@@ -149,8 +123,9 @@ impl Region {
 
 impl<'a> From<&'a RegionPart> for Source<'a> {
     fn from(part: &'a RegionPart) -> Self {
+        let start = part.region.as_ptr().wrapping_add(part.offset);
         // SAFETY: the range lies in a region that the part keeps mapped.
-        unsafe { source(part.region.as_ptr().wrapping_add(part.offset), part.len) }
+        Self(unsafe { Buffer::flat(start, part.len) }, PhantomData)
     }
 }
 
@@ -211,10 +186,8 @@ unsafe impl Send for Vectored {}
 impl Vectored {
     /// The buffers, one after another.
     pub fn new(buffers: Vec<Vec<u8>>) -> Self {
-        Self {
-            buffers,
-            spans: Vec::new(),
-        }
+        let spans = Vec::new();
+        Self { buffers, spans }
     }
 
     /// Gives the buffers back.
@@ -224,11 +197,10 @@ impl Vectored {
 
     fn buffer(&mut self) -> Buffer {
         self.spans.clear();
-        self.spans
-            .extend(self.buffers.iter_mut().map(|buffer| Span {
-                start: buffer.as_mut_ptr(),
-                len: buffer.len(),
-            }));
+        for buffer in &mut self.buffers {
+            let (start, len) = (buffer.as_mut_ptr(), buffer.len());
+            self.spans.push(Span { start, len });
+        }
         // SAFETY: the list and its ranges are on the heap, and belong to `self`.
         unsafe { list(&self.spans) }
     }

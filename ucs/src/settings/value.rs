@@ -39,9 +39,8 @@ pub fn parse_size(text: &str) -> Result<usize> {
 
 /// Shows a size exactly, in the largest unit that divides it: `8K`, `1000`, `inf`.
 pub fn format_size(size: usize) -> String {
-    let unit = [(40, 'T'), (30, 'G'), (20, 'M'), (10, 'K')]
-        .into_iter()
-        .find(|(shift, _)| size.trailing_zeros() >= *shift);
+    let units = [(40, 'T'), (30, 'G'), (20, 'M'), (10, 'K')];
+    let unit = units.iter().find(|unit| size.trailing_zeros() >= unit.0);
     match (size, unit) {
         (usize::MAX, _) => "inf".into(),
         (1.., Some((shift, letter))) => format!("{}{letter}", size >> shift),
@@ -194,17 +193,8 @@ mod tests {
             assert_eq!(parse_size(text).unwrap(), size, "{text}");
             assert_eq!(parse_size(&format_size(size)).unwrap(), size);
         }
-        for text in [
-            "",
-            "k",
-            "-1",
-            "1.024",
-            "1,024",
-            "8 kg",
-            "99999999999T",
-            "1..2k",
-            "5inf",
-        ] {
+        let bad_numbers = ["", "k", "-1", "1.024", "1,024", "99999999999T", "1..2k"];
+        for text in bad_numbers.into_iter().chain(["8 kg", "5inf"]) {
             assert!(parse_size(text).is_err(), "{text}");
         }
     }

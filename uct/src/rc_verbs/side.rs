@@ -2,20 +2,18 @@
 //! on after the RDMA completions that came before it.
 
 use crate::verbs::{Report, Reports};
-use crate::{Armed, Header, Identity, Lane, Link, Sent};
+use crate::{Armed, Header, Identity, Lane, Link, Sent, tcp::side_channel};
 use ucs::{Result, Settings};
 
 pub(super) struct Side {
     pub lane: Box<dyn Lane>,
-    inbox: Reports,
+    pub inbox: Reports,
 }
 
 impl Side {
     pub fn open(owner: &Identity, settings: &Settings) -> Result<Self> {
-        Ok(Self {
-            lane: crate::tcp::side_channel(owner, settings)?,
-            inbox: Reports::default(),
-        })
+        let (lane, inbox) = (side_channel(owner, settings)?, Reports::default());
+        Ok(Self { lane, inbox })
     }
 
     /// Takes in what has arrived, unless older reports are waiting. All are taken out within one
@@ -26,15 +24,6 @@ impl Side {
             // A tcp lane also pushes its frames when it is polled.
             self.lane.poll(&mut self.inbox);
         }
-    }
-
-    pub fn service(&mut self, readable: bool) {
-        self.lane.service(&mut self.inbox, readable);
-    }
-
-    #[inline]
-    pub fn next_report(&mut self) -> Option<(Link, Report)> {
-        self.inbox.queue.pop_front()
     }
 
     /// Sends a frame, and says whether there was room. If not, a report will tell when to try again.

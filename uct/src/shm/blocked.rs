@@ -17,6 +17,7 @@ use ucs::Error;
 pub const WATCHED: usize = 4;
 
 /// What an operation found no room in.
+#[derive(derive_more::From)]
 pub enum Lack {
     /// The ring, of whose frames this many were consumed.
     Ring(u32),
@@ -24,19 +25,14 @@ pub enum Lack {
     /// Something whose end no event announces.
     Unannounced,
     /// Nothing will make room: the link has failed.
+    #[from]
     Failure(Error),
-}
-
-impl From<Error> for Lack {
-    fn from(cause: Error) -> Self {
-        Self::Failure(cause)
-    }
 }
 
 pub struct Blocked {
     reports: RoomReports,
     /// The full rings that are not parked, oldest first.
-    watched: VecDeque<Link>,
+    pub watched: VecDeque<Link>,
     /// Rings that were parked, and when their receivers are sure to know it.
     in_grace: VecDeque<(Instant, Link)>,
     /// The links to report on the timer.
@@ -101,11 +97,6 @@ impl Blocked {
     #[inline]
     pub fn needs_poll(&self) -> bool {
         !self.watched.is_empty() || self.reports.any_due()
-    }
-
-    #[cfg(test)]
-    pub fn watched(&self) -> usize {
-        self.watched.len()
     }
 
     /// Finds out whether a link has gained the room that it lacked.

@@ -43,10 +43,8 @@ pub fn fuzz_shm_hello(bytes: &[u8]) {
     let Ok(message) = Message::parse(bytes) else {
         return;
     };
-    assert_eq!(
-        Message::parse(&message.encode()).ok().as_ref(),
-        Some(&message)
-    );
+    let again = Message::parse(&message.encode()).ok();
+    assert_eq!(again.as_ref(), Some(&message));
     let owner = Identity {
         id: WorkerId(1),
         secret: Secret([0; 16]),

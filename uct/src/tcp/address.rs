@@ -2,7 +2,7 @@
 //!
 //! An address is the port (2 bytes), a count, and each IP address as its length and its bytes.
 
-use crate::{Device, Host};
+use crate::{Device, Host, inet::share_prefix};
 use if_addrs::IfAddr;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use ucs::codec::Reader;
@@ -18,17 +18,6 @@ struct Interface {
     prefix: u8,
     /// Whether the settings allow it.
     chosen: bool,
-}
-
-impl Interface {
-    fn shares_subnet(&self, other: IpAddr) -> bool {
-        let same_bits = match (self.ip, other) {
-            (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            _ => return false,
-        };
-        same_bits >= self.prefix.into()
-    }
 }
 
 /// The addresses of this host, the most promising first.
@@ -49,14 +38,12 @@ impl Interfaces {
         // A link-local IPv6 address is useless without the name of the dialler's own interface.
         found.retain(|it| !matches!(it.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
         // An interface with many addresses must not crowd the others out of the list.
-        let mut ranked: Vec<_> = (found.iter().enumerate())
-            .map(|(index, it)| {
-                let earlier = (found[..index].iter())
-                    .filter(|other| other.name == it.name)
-                    .filter(|other| other.ip().is_ipv4() == it.ip().is_ipv4());
-                ((!it.is_oper_up(), earlier.count()), it)
-            })
-            .collect();
+        let mut ranked = Vec::new();
+        for (index, it) in found.iter().enumerate() {
+            let earlier = found[..index].iter().filter(|old| old.name == it.name);
+            let earlier = earlier.filter(|old| old.ip().is_ipv4() == it.ip().is_ipv4());
+            ranked.push(((!it.is_oper_up(), earlier.count()), it));
+        }
         ranked.sort_by_key(|(rank, _)| *rank);
         let interface = |(_, it): (_, &if_addrs::Interface)| Interface {
             name: it.name.clone(),
@@ -108,8 +95,9 @@ impl Interfaces {
         });
         // An address that we have too, such as a bridge's, leads back to this host.
         ips.sort_by_key(|&ip| {
-            let near = self.0.iter().any(|it| it.chosen && it.shares_subnet(ip));
-            (self.0.iter().any(|it| it.ip == ip), !near)
+            let near = |it: &Interface| it.chosen && share_prefix(it.ip, ip, it.prefix.into());
+            let is_ours = self.0.iter().any(|it| it.ip == ip);
+            (is_ours, !self.0.iter().any(near))
         });
         if ours.may_be_local(theirs) {
             ips.insert(0, Ipv4Addr::LOCALHOST.into());
@@ -155,12 +143,9 @@ mod tests {
     }
 
     fn order(address: &[u8], boot: u128, network: u64) -> Result<Vec<String>> {
-        let here = Host {
-            boot: 1,
-            network: 1,
-        };
+        let at = |boot, network| Host { boot, network };
         let ours = host(&["172.17.0.1", "10.0.0.1"]);
-        let targets = ours.targets(&here, &Host { boot, network }, address)?;
+        let targets = ours.targets(&at(1, 1), &at(boot, network), address)?;
         Ok(targets.iter().map(ToString::to_string).collect())
     }
 
@@ -183,14 +168,9 @@ mod tests {
 
     #[test]
     fn a_damaged_address_is_malformed() {
-        for address in [
-            &[][..],
-            &[7, 0],
-            &[0, 0, 0],
-            &[7, 0, 0, 4],
-            &[7, 0, 1, 5],
-            &[7, 0, 1, 16, 1],
-        ] {
+        let cut_short = [&[][..], &[7, 0], &[7, 0, 1, 16, 1]];
+        let senseless = [&[0, 0, 0][..], &[7, 0, 0, 4], &[7, 0, 1, 5]];
+        for address in [cut_short, senseless].concat() {
             let cause = order(address, 1, 1).unwrap_err();
             assert_eq!(cause.kind(), ErrorKind::Malformed);
         }

@@ -9,7 +9,7 @@ use super::queues::{Queues, SendQueue, Waiter};
 use super::sizes::Sizes;
 use super::wire::{Prefix, PrefixBytes, Purpose};
 use super::{Fabric, LaneAddress, Route, Verb, Work};
-use crate::{Header, Link, Target, Token};
+use crate::{Header, Link, MemoryKey, Target, Token};
 use std::time::Duration;
 use ucs::memory::Rights;
 use ucs::slab::Handle;
@@ -99,7 +99,9 @@ impl<R: Route> Engine<R> {
     /// Posts a request whose local memory is copied as it is posted.
     #[inline(always)]
     pub(super) fn post_inline(&mut self, on: Grant, work: Work<'_>, pieces: &[View<'_>]) {
-        let work = pieces.iter().fold(work, |work, &it| work.with_inline(it));
+        let no_key = MemoryKey::default();
+        let mut work = (pieces.iter()).fold(work, |work, &it| work.with(it, &no_key, 0));
+        work.inline = true;
         // SAFETY: the pieces are views, which are readable until this returns.
         unsafe { self.post(on, &work, None, Waiter::Nobody) }
     }
@@ -114,7 +116,7 @@ impl<R: Route> Engine<R> {
         len: usize,
         waiter: Waiter,
     ) {
-        let buffer = self.queues.take_buffer();
+        let buffer = self.queues.free.pop().expect("the caller saw room");
         let bytes = self.queues.bounces.get(buffer).take(len);
         (pieces.iter()).fold(bytes, |rest, &piece| rest.skip(rest.copy_from(piece)));
         let work = work.with(bytes.view(), &self.queues.bounces.key, on.rail);
@@ -163,7 +165,7 @@ impl<R: Route> Engine<R> {
     fn spend_credit(&mut self, on: Grant) {
         self.peer(on.link).credits -= 1;
         if let Some(queue) = self.queues.sends.get_mut(on.queue) {
-            queue.mark_message();
+            queue.undelivered = queue.outstanding;
         }
     }
 

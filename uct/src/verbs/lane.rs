@@ -3,7 +3,6 @@
 
 use super::buffers::SEGMENT;
 use super::engine::LINGER;
-use super::progress;
 use super::queues::Waiter;
 use super::sizes::Sizes;
 use super::wire::{Prefix, Purpose};
@@ -21,8 +20,8 @@ const TRANSPORT: u64 = u64::MAX;
 
 pub(crate) struct VerbsLane<T: Transport> {
     /// First, since it may hold a queue pair that must go before the engine's queues.
-    transport: T,
-    engine: Engine<T::Route>,
+    pub(super) transport: T,
+    pub(super) engine: Engine<T::Route>,
     events: EventSet,
     caps: Caps,
 }
@@ -124,12 +123,9 @@ impl<T: Transport> VerbsLane<T> {
         let masked = matches!(verb, Verb::Atomic(it) if !is_plain(it));
         self.attempt(path(at), fits, false, Sent::Later, |engine, on| {
             let reversed = masked && engine.peer(on.link).route.reverses_result(len);
-            let (work, waiter) = (
-                Work::at(verb, at),
-                Waiter::Fetcher(token, len as u32, reversed),
-            );
+            let waiter = Waiter::Fetcher(token, len as u32, reversed);
             let room = engine.queues.has_room(on.queue, 1, true);
-            room.then(|| engine.post_bounced(on, work, &[], len, waiter));
+            room.then(|| engine.post_bounced(on, Work::at(verb, at), &[], len, waiter));
             room
         })
     }
@@ -140,11 +136,6 @@ impl<T: Transport> VerbsLane<T> {
         if let Some(cause) = queues.rails.iter().find_map(Rail::fault) {
             links.numbers().for_each(|it| links.fail(it, cause.clone()));
         }
-    }
-
-    /// Whether a link has yet to deliver a message, or to say goodbye.
-    fn is_leaving(&mut self, link: Link) -> bool {
-        !self.is_delivered(link) || self.engine.links.get(link).is_some_and(|peer| peer.gone)
     }
 }
 
@@ -202,7 +193,7 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> usize {
-        progress::turn(&mut self.transport, &mut self.engine, sink)
+        self.turn(sink)
     }
 
     fn service(&mut self, sink: &mut dyn Sink, readable: bool) -> usize {
@@ -365,8 +356,11 @@ impl<T: Transport> Drop for VerbsLane<T> {
                 (self.engine.links.numbers()).for_each(|link| self.disconnect(link));
             }
             let links = self.engine.links.numbers();
-            let leaving = links.filter(|&link| self.is_leaving(link)).count();
-            if leaving == 0 || start.elapsed() > 2 * LINGER {
+            // A link that is gone has yet to say goodbye.
+            let leaving = links.filter(|&link| {
+                !self.is_delivered(link) || self.engine.links.get(link).is_some_and(|it| it.gone)
+            });
+            if leaving.count() == 0 || start.elapsed() > 2 * LINGER {
                 break;
             }
             std::thread::yield_now();

@@ -29,7 +29,8 @@ pub(crate) struct Port {
     pub gid: gid::Gid,
     pub megabits: u32,
     pub numa_node: Option<u32>,
-    dead: AtomicBool,
+    /// Whether an event said that the device, or a queue that many links share, is beyond use.
+    pub dead: AtomicBool,
 }
 
 /// Opens a device and reads its limits.
@@ -86,10 +87,8 @@ impl Port {
         // SAFETY: the context is open, and the domain is new.
         let domain = unsafe {
             set_nonblocking(BorrowedFd::borrow_raw((*context.raw()).async_fd))?;
-            let (raw, action) = (
-                sys::ibv_alloc_pd(context.raw()),
-                "create a protection domain on",
-            );
+            let raw = sys::ibv_alloc_pd(context.raw());
+            let action = "create a protection domain on";
             Owned::new(raw, sys::ibv_dealloc_pd, action, &name)?
         };
         let numa_node = std::fs::read_to_string(format!("{path}/device/numa_node"));
@@ -174,11 +173,6 @@ impl Port {
                 sys::ibv_ack_async_event(event);
             }
         }
-    }
-
-    /// Whether an event said that the device, or a queue that many links share, is beyond use.
-    pub fn is_dead(&self) -> bool {
-        self.dead.load(Ordering::Relaxed)
     }
 
     /// The port as listings show it.

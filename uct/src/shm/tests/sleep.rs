@@ -92,7 +92,7 @@ fn full_rings_leave_the_poll_and_report_room_without_service() {
     let links: Vec<_> = (0..70).map(|channel| a.connect(&b, channel)).collect();
     for &link in &links {
         assert!(a.fill(link, 8) > 0 && a.lane.await_room(link));
-        assert!(a.lane.traffic.outbound.blocked.watched() <= WATCHED);
+        assert!(a.lane.traffic.outbound.blocked.watched.len() <= WATCHED);
     }
     until(|| a.turn().rooms.is_empty() && !a.lane.traffic.outbound.blocked.needs_poll());
     b.turn();
@@ -106,9 +106,8 @@ fn a_sender_of_files_is_woken_when_its_socket_has_room() {
     let file = SharedFile::create(c"test", 1).unwrap();
     b.turn();
     rustix::net::sockopt::set_socket_send_buffer_size(a.socket(link), 1).unwrap();
-    let sent = (0..100)
-        .find(|&name| a.lane.send_file(link, name, &file) == Sent::NoRoom)
-        .unwrap();
+    let is_refused = |&name: &u64| a.lane.send_file(link, name, &file) == Sent::NoRoom;
+    let sent = (0..100).find(is_refused).unwrap();
     a.fall_asleep();
     assert!(a.lane.await_room(link) && a.turn().rooms.is_empty());
     assert!(b.turn().files.iter().map(|file| file.0).eq(0..sent));
