@@ -82,29 +82,21 @@ impl Atomic {
 
     #[inline(always)]
     unsafe fn word(self) -> Option<WordAtomic> {
-        let wide = self.width == 8;
-        let value = if wide {
-            self.value
-        } else {
-            self.value & u64::from(u32::MAX)
+        let (op, wide) = (self.op, self.width == 8);
+        let value = self.value & if wide { u64::MAX } else { u32::MAX.into() };
+        let (operand, compare) = match op {
+            _ if !matches!(self.width, 4 | 8) => return None,
+            Some(_) => (value, 0),
+            None if self.reply.is_null() => return None,
+            // SAFETY: the caller's promise.
+            None => (unsafe { load(self.reply, wide) }, value),
         };
-        match self.op {
-            _ if !matches!(self.width, 4 | 8) => None,
-            Some(_) => Some(WordAtomic {
-                op: self.op,
-                wide,
-                operand: value,
-                compare: 0,
-            }),
-            None if self.reply.is_null() => None,
-            None => Some(WordAtomic {
-                op: None,
-                wide,
-                // SAFETY: the caller's promise.
-                operand: unsafe { load(self.reply, wide) },
-                compare: value,
-            }),
-        }
+        Some(WordAtomic {
+            op,
+            wide,
+            operand,
+            compare,
+        })
     }
 
     /// As the core takes it.
@@ -200,10 +192,8 @@ unsafe fn on_mapping(
         let named = UCP_OP_ATTR_FIELD_DATATYPE as u32;
         (!operand.is_null() && !param.is_null() && (*param).op_attr_mask & UNUSUAL == named)
             .then_some(())?;
-        let (atomic, (endpoint, at)) = (
-            Atomic::read(code, operand, count, param)?,
-            place(ep, address, rkey)?,
-        );
+        let atomic = Atomic::read(code, operand, count, param)?;
+        let (endpoint, at) = place(ep, address, rkey)?;
         mapped(endpoint, atomic.at(at)?)
     }
 }

@@ -86,15 +86,11 @@ impl<'a> Access {
 
     /// The access to plain bytes.
     unsafe fn of_bytes<T: Transfer<'a>>(self) -> Result<Option<T>, Refusal> {
+        let cursor = Cursor::default();
         // SAFETY: the caller's promise. Bytes leave nothing in the cursor.
         unsafe {
-            self.of(datatype::buffer(
-                BYTES,
-                self.1,
-                self.2,
-                Direction::Pack,
-                &Cursor::default(),
-            )?)
+            let local = datatype::buffer(BYTES, self.1, self.2, Direction::Pack, &cursor)?;
+            self.of(local)
         }
     }
 
@@ -192,31 +188,20 @@ unsafe fn put_list(
         }
         let optional =
             |sizes: Option<*const usize>| sizes.map(|sizes| array(sizes, count)).transpose();
-        let buffers = array(
-            required!(sources.buffers, UCP_DT_LOCAL_SGL_FIELD_BUFFERS),
-            count,
-        )?;
-        let lengths = array(
-            required!(sources.lengths, UCP_DT_LOCAL_SGL_FIELD_LENGTHS),
-            count,
-        )?;
+        let buffers = required!(sources.buffers, UCP_DT_LOCAL_SGL_FIELD_BUFFERS);
+        let buffers = array(buffers, count)?;
+        let lengths = required!(sources.lengths, UCP_DT_LOCAL_SGL_FIELD_LENGTHS);
+        let lengths = array(lengths, count)?;
         let counts = optional(given!(sources.counts, UCP_DT_LOCAL_SGL_FIELD_COUNTS))?;
         let strides = optional(given!(sources.strides, UCP_DT_LOCAL_SGL_FIELD_STRIDES))?;
-        let addresses = array(
-            required!(targets.remote_addrs, UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS),
-            count,
-        )?;
-        let rkeys = array(
-            required!(targets.rkeys, UCP_DT_REMOTE_SGL_FIELD_RKEYS),
-            count,
-        )?;
+        let addresses = required!(targets.remote_addrs, UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS);
+        let addresses = array(addresses, count)?;
+        let rkeys = required!(targets.rkeys, UCP_DT_REMOTE_SGL_FIELD_RKEYS);
+        let rkeys = array(rkeys, count)?;
         let room = optional(given!(targets.lengths, UCP_DT_REMOTE_SGL_FIELD_LENGTHS))?;
-        let blocks = |i: usize| {
-            if lengths[i] == 0 {
-                0
-            } else {
-                counts.map_or(1, |counts| counts[i])
-            }
+        let blocks = |i: usize| match lengths[i] {
+            0 => 0,
+            _ => counts.map_or(1, |counts| counts[i]),
         };
         let fits = |i: usize| {
             room.is_none_or(|room| {

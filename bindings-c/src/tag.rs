@@ -26,13 +26,8 @@ unsafe fn send(
     unsafe {
         let endpoint = object(ep)?;
         options.run(endpoint.worker(), |start| {
-            let (endpoint, data) = (endpoint.id, start.buffer(buffer, count)?);
-            start.send(TagSend {
-                endpoint,
-                tag,
-                data,
-                sync,
-            })
+            let data = start.buffer(buffer, count)?;
+            start.send(TagSend::new(endpoint.id, tag, data, sync))
         })
     }
 }
@@ -112,14 +107,8 @@ unsafe extern "C" fn send_in_general(
 ) -> ucs_status_ptr_t {
     // SAFETY: the contract of an operation.
     enter(|| unsafe {
-        send(
-            ep,
-            buffer,
-            count,
-            tag,
-            false,
-            &Options::read(param, Kind::Send)?,
-        )
+        let options = Options::read(param, Kind::Send)?;
+        send(ep, buffer, count, tag, false, &options)
     })
 }
 
@@ -140,15 +129,7 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
         fast_or(
             #[inline(always)]
             || {
-                let sync = false;
-                let make = |endpoint, data| {
-                    Some(TagSend {
-                        endpoint,
-                        tag,
-                        data,
-                        sync,
-                    })
-                };
+                let make = |endpoint, data| Some(TagSend::new(endpoint, tag, data, false));
                 attempt((ep, buffer, count, param), make, || (call.0, call.4))
             },
             || send_in_general(&call),
@@ -167,14 +148,8 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
 ) -> ucs_status_ptr_t {
     // SAFETY: the contract of an operation.
     enter(|| unsafe {
-        send(
-            ep,
-            buffer,
-            count,
-            tag,
-            true,
-            &Options::read(param, Kind::Send)?,
-        )
+        let options = Options::read(param, Kind::Send)?;
+        send(ep, buffer, count, tag, true, &options)
     })
 }
 
@@ -254,13 +229,8 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
 ) -> ucs_status_ptr_t {
     // SAFETY: the contract of an operation.
     enter(|| unsafe {
-        receive_claimed(
-            worker,
-            buffer,
-            count,
-            message,
-            &Options::read(param, Kind::Tag)?,
-        )
+        let options = Options::read(param, Kind::Tag)?;
+        receive_claimed(worker, buffer, count, message, &options)
     })
 }
 
@@ -328,17 +298,9 @@ pub unsafe extern "C" fn ucp_tag_recv_nb(
     tag_mask: ucp_tag_t,
     cb: ucp_tag_recv_callback_t,
 ) -> ucs_status_ptr_t {
+    let options = old_receive(datatype, cb);
     // SAFETY: the contract of an operation.
-    enter(|| unsafe {
-        receive(
-            worker,
-            buffer,
-            count,
-            tag,
-            tag_mask,
-            &old_receive(datatype, cb),
-        )
-    })
+    enter(|| unsafe { receive(worker, buffer, count, tag, tag_mask, &options) })
 }
 
 /// Deprecated: `ucp_tag_recv_nbx` with the caller's request, which `UCS_OK` says to watch.

@@ -61,13 +61,7 @@ fn info<B>(done: &Outcome, _: &B) -> TagInfo {
 impl<M: Mode> Endpoint<M> {
     #[inline(always)]
     pub(super) fn message(&self, tag: u64, data: Buffer, sync: bool) -> TagSend {
-        let endpoint = self.id;
-        TagSend {
-            endpoint,
-            tag,
-            data,
-            sync,
-        }
+        TagSend::new(self.id, tag, data, sync)
     }
 
     /// Sends a message. On return the buffer is free, and the message arrives with no further call.

@@ -2,7 +2,7 @@
 //!
 //! Every path here ends each affected request once, and frees what the endpoint or peer held.
 
-use super::peer::Peers;
+use super::peer::{Peer, Peers};
 use super::{LISTENED, Net, Notice, closed};
 use crate::memory::buffer::Buffer;
 use crate::request::{EndpointId, Op, PeerId, Request, RequestId};
@@ -52,11 +52,8 @@ impl Net {
 
     /// Refuses new operations, and books the error handler if this is the first failure.
     fn mark_failed(&mut self, id: EndpointId, cause: &Error) {
-        if self
-            .endpoints
-            .get_mut(id)
-            .is_some_and(|endpoint| endpoint.fail(cause))
-        {
+        let endpoint = self.endpoints.get_mut(id);
+        if endpoint.is_some_and(|endpoint| endpoint.fail(cause)) {
             self.announce_failure(id);
         }
     }
@@ -72,22 +69,15 @@ impl Net {
 
     fn requests_of(&self, id: EndpointId) -> Vec<RequestId> {
         let list = self.endpoints.get(id).map(|endpoint| endpoint.requests);
-        self.endpoints
-            .request_links
-            .iter(list.unwrap_or_default())
-            .map(RequestId)
-            .collect()
+        let links = self.endpoints.request_links.iter(list.unwrap_or_default());
+        links.map(RequestId).collect()
     }
 
     /// Fails an endpoint and all its requests. What its stream has received stays readable.
     #[cold]
     pub fn fail_endpoint(&mut self, id: EndpointId, cause: &Error) {
         self.mark_failed(id, cause);
-        if let Some(endpoint) = self
-            .endpoints
-            .get(id)
-            .filter(|endpoint| endpoint.peer() == PeerId::NONE)
-        {
+        if let Some(endpoint) = self.endpoints.get_if(id, |e| e.peer() == PeerId::NONE) {
             let number = endpoint.number();
             self.endpoints.dialling.remove(&number);
         }
@@ -107,12 +97,8 @@ impl Net {
                 || endpoint.number() & LISTENED != 0)
             && !std::mem::replace(&mut endpoint.handshake.close_sent, true)
         {
-            self.peers.tell(
-                endpoint.peer(),
-                Frame::Close {
-                    endpoint: endpoint.opposite(),
-                },
-            );
+            let (peer, endpoint) = (endpoint.peer(), endpoint.opposite());
+            self.peers.tell(peer, Frame::Close { endpoint });
         }
     }
 
@@ -132,11 +118,7 @@ impl Net {
 
     /// Lets an endpoint with no requests go, if it is closing or nobody can want it any more.
     pub(super) fn review(&mut self, id: EndpointId) {
-        let Some(endpoint) = self
-            .endpoints
-            .get(id)
-            .filter(|endpoint| endpoint.requests.is_empty())
-        else {
+        let Some(endpoint) = self.endpoints.get_if(id, |e| e.requests.is_empty()) else {
             return;
         };
         let (holders, peer) = (&endpoint.holders, self.peers.get(endpoint.peer()));
@@ -161,11 +143,7 @@ impl Net {
         if !endpoint.is_closing() || endpoint.peer() == PeerId::NONE {
             self.notices.push_back(Notice::Gone(id));
         }
-        if let Some(pairing) = self
-            .peers
-            .get_mut(endpoint.peer())
-            .map(|peer| &mut peer.pairing)
-        {
+        if let Some(Peer { pairing, .. }) = self.peers.get_mut(endpoint.peer()) {
             pairing.endpoints.remove(&endpoint.number());
             if endpoint.is_closed_by_peer() {
                 pairing.note_closed(endpoint.number());
@@ -177,22 +155,15 @@ impl Net {
     /// of a graceful one, even if a force has lost it.
     fn conclude(&mut self, id: EndpointId) -> usize {
         // A worker's flush may have joined it since it drained.
-        let Some(endpoint) = self
-            .endpoints
-            .get_mut(id)
-            .filter(|endpoint| endpoint.requests.is_empty())
-        else {
+        let Some(endpoint) = self.endpoints.mut_if(id, |e| e.requests.is_empty()) else {
             return 0;
         };
         let (closes, mut lost) = (endpoint.closes().to_vec(), endpoint.order.take_fault());
         self.say_goodbye(id);
         self.remove(id);
         for close in closes {
-            if let Some(Request {
-                op: Op::Close { forced: false, .. },
-                outcome,
-                ..
-            }) = self.requests.active(close)
+            if let Some(Request { op, outcome, .. }) = self.requests.active(close)
+                && matches!(op, Op::Close { forced: false, .. })
             {
                 outcome.error = outcome.error.take().or(lost.take());
             }
@@ -206,10 +177,7 @@ impl Net {
     pub fn finish_closes(&mut self, all: bool) -> usize {
         let mut count = 0;
         while let Some(id) = self.closes.drained.pop() {
-            let working = self
-                .endpoints
-                .get(id)
-                .filter(|endpoint| endpoint.failure().is_none());
+            let working = self.endpoints.get_if(id, |e| e.failure().is_none());
             let peer_id = working.map_or(PeerId::NONE, |endpoint| endpoint.peer());
             match self.peers.get_mut(peer_id) {
                 Some(peer) if !self.lanes[peer.out.lane].is_delivered(peer.out.link) => {
@@ -221,27 +189,18 @@ impl Net {
                 _ => count += self.conclude(id),
             }
         }
-        for _ in 0..self
-            .closes
-            .undelivered
-            .len()
-            .min(if all { usize::MAX } else { 1 })
-        {
+        let waiting = self.closes.undelivered.len();
+        for _ in 0..if all { waiting } else { waiting.min(1) } {
             let id = self.closes.undelivered.pop_front().unwrap_or_default();
             let Some(peer) = self.peers.get_mut(id) else {
                 continue;
             };
-            while peer
-                .closing
-                .pop_if(|forced| self.endpoints.get(*forced).is_none())
-                .is_some()
-            {}
+            let gone = |forced: &mut EndpointId| self.endpoints.get(*forced).is_none();
+            while peer.closing.pop_if(gone).is_some() {}
             if peer.closing.is_empty() || self.lanes[peer.out.lane].is_delivered(peer.out.link) {
-                let closing = std::mem::take(&mut peer.closing);
-                count += closing
-                    .into_iter()
-                    .map(|id| self.conclude(id))
-                    .sum::<usize>();
+                for id in std::mem::take(&mut peer.closing) {
+                    count += self.conclude(id);
+                }
             } else {
                 self.closes.undelivered.push_back(id);
             }
@@ -267,12 +226,8 @@ impl Net {
         self.peers.gathering -= usize::from(peer.gathered);
         self.budget.forget(&peer.credit);
         let endpoints = peer.pairing.endpoints.values().copied();
-        let mut requests: Vec<_> = self
-            .peers
-            .request_links
-            .iter(peer.requests)
-            .map(RequestId)
-            .collect();
+        let on_peer = self.peers.request_links.iter(peer.requests);
+        let mut requests: Vec<_> = on_peer.map(RequestId).collect();
         // The endpoints fail first, so that nothing below takes a lost access for a done one.
         for endpoint in endpoints.clone() {
             self.mark_failed(endpoint, cause);
@@ -291,10 +246,9 @@ impl Net {
         for (_, endpoint) in self.endpoints.slots.iter_mut() {
             endpoint.fail(cause);
         }
-        self.requests
-            .all()
-            .into_iter()
-            .for_each(|request| self.end(request, cause));
+        for request in self.requests.all() {
+            self.end(request, cause);
+        }
         self.finish_closes(true);
         self.notices.clear();
     }

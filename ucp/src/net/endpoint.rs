@@ -303,6 +303,17 @@ impl Endpoints {
         self.slots.get_mut(id.0)
     }
 
+    /// The endpoint, if it passes `test`.
+    #[inline(always)]
+    pub fn get_if(&self, id: EndpointId, test: fn(&Endpoint) -> bool) -> Option<&Endpoint> {
+        self.get(id).filter(|endpoint| test(endpoint))
+    }
+
+    #[inline(always)]
+    pub fn mut_if(&mut self, id: EndpointId, test: fn(&Endpoint) -> bool) -> Option<&mut Endpoint> {
+        self.get_mut(id).filter(|endpoint| test(endpoint))
+    }
+
     pub fn count(&self) -> usize {
         self.slots.len()
     }
@@ -310,8 +321,7 @@ impl Endpoints {
     /// The endpoint, unless it is being closed. It may have failed.
     #[inline]
     pub fn unclosed(&mut self, id: EndpointId) -> Result<&mut Endpoint> {
-        let found = self.get_mut(id).filter(|endpoint| !endpoint.is_closing());
-        found.ok_or_else(closed)
+        self.mut_if(id, |e| !e.is_closing()).ok_or_else(closed)
     }
 
     /// The endpoint, if it takes new operations.

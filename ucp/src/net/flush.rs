@@ -46,11 +46,7 @@ impl Net {
 
     /// Begins a flush. If the endpoint has failed, that error stands for any access that it lost.
     pub fn flush(&mut self, id: EndpointId) -> Result<RequestId> {
-        if let Some(failed) = self
-            .endpoints
-            .get_mut(id)
-            .filter(|endpoint| endpoint.failure().is_some())
-        {
+        if let Some(failed) = self.endpoints.mut_if(id, |e| e.failure().is_some()) {
             failed.order.take_fault();
         }
         self.endpoints.usable(id)?;

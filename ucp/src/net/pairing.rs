@@ -3,7 +3,7 @@
 //! This side's nth endpoint to a peer pairs with the peer's nth to this side. One that a frame
 //! names before this side has made it is made on arrival, and claimed later.
 
-use super::Net;
+use super::{Endpoint, Net};
 use crate::address::Address;
 use crate::plan::LanePlan;
 use crate::request::{EndpointId, PeerId};
@@ -206,14 +206,11 @@ impl Net {
     fn find_or_make(&mut self, peer: PeerId, number: u32) -> EndpointId {
         self.find(peer, number).unwrap_or_else(|| {
             // This side has closed such a one, and the peer answers no goodbye with its own.
-            let retired = number & LISTENED != 0;
-            let id = self.endpoints.insert(
-                number,
-                Holders {
-                    retired,
-                    ..Holders::default()
-                },
-            );
+            let holders = Holders {
+                retired: number & LISTENED != 0,
+                ..Holders::default()
+            };
+            let id = self.endpoints.insert(number, holders);
             self.bind(id, peer);
             id
         })
@@ -228,11 +225,7 @@ impl Net {
     /// The endpoint for a handler to answer on, held until [`Net::release_endpoint`].
     pub fn reply_endpoint(&mut self, peer: PeerId, number: u32) -> EndpointId {
         let id = self.find_or_make(peer, number);
-        if let Some(holders) = self
-            .endpoints
-            .get_mut(id)
-            .map(|endpoint| &mut endpoint.holders)
-        {
+        if let Some(Endpoint { holders, .. }) = self.endpoints.get_mut(id) {
             (holders.exposed, holders.users) = (true, holders.users + 1);
         }
         id
@@ -246,10 +239,7 @@ impl Net {
             return Some(self.find_or_make(peer, number));
         }
         let id = self.find(peer, number)?;
-        let endpoint = self
-            .endpoints
-            .get(id)
-            .filter(|endpoint| !endpoint.is_closing())?;
+        let endpoint = self.endpoints.get_if(id, |e| !e.is_closing())?;
         (endpoint.holders.owned || endpoint.holders.users > 0).then_some(id)
     }
 
@@ -297,12 +287,8 @@ impl Net {
             && self.endpoints.dialling.remove(&number).is_some()
         {
             self.bind(id, peer);
-            self.peers.tell(
-                peer,
-                Frame::Hello {
-                    endpoint: opposite(number),
-                },
-            );
+            let endpoint = opposite(number);
+            self.peers.tell(peer, Frame::Hello { endpoint });
         }
     }
 
@@ -310,17 +296,13 @@ impl Net {
     /// news. It opens the link, so the peer's death shows, and makes the peer say goodbye even if it
     /// has never sent anything.
     pub fn greet(&mut self, id: EndpointId) -> bool {
-        let endpoint = self.endpoints.get_mut(id);
-        let unsaid =
-            endpoint.filter(|found| found.number() & LISTENED == 0 && !found.handshake.hello_sent);
-        let Some(unsaid) = unsaid else { return false };
-        unsaid.handshake.hello_sent = true;
-        self.peers.tell(
-            unsaid.peer(),
-            Frame::Hello {
-                endpoint: unsaid.opposite(),
-            },
-        );
+        let unsaid = |e: &Endpoint| e.number() & LISTENED == 0 && !e.handshake.hello_sent;
+        let Some(own) = self.endpoints.mut_if(id, unsaid) else {
+            return false;
+        };
+        own.handshake.hello_sent = true;
+        let endpoint = own.opposite();
+        self.peers.tell(own.peer(), Frame::Hello { endpoint });
         true
     }
 
@@ -329,20 +311,14 @@ impl Net {
         if let Some(peer) = self.peers.get_mut(peer) {
             peer.out.spoken.set(true);
         }
-        let gone = match self
-            .find(peer, number)
-            .and_then(|id| self.endpoints.get(id))
-        {
+        let found = self.find(peer, number);
+        let gone = match found.and_then(|id| self.endpoints.get(id)) {
             Some(endpoint) => endpoint.failure().is_some() && !endpoint.handshake.close_sent,
             None => number & SERVER == 0 && !self.is_claimable(peer, number),
         };
         if gone {
-            self.peers.tell(
-                peer,
-                Frame::Close {
-                    endpoint: opposite(number),
-                },
-            );
+            let endpoint = opposite(number);
+            self.peers.tell(peer, Frame::Close { endpoint });
         }
     }
 
@@ -355,10 +331,7 @@ impl Net {
             pairing.note_closed(number);
             return None;
         };
-        let endpoint = self
-            .endpoints
-            .get_mut(id)
-            .filter(|endpoint| !endpoint.is_closed_by_peer())?;
+        let endpoint = self.endpoints.mut_if(id, |e| !e.is_closed_by_peer())?;
         endpoint.handshake.close_heard = true;
         if number & LISTENED != 0 {
             endpoint.handshake.close_sent = true;

@@ -2,7 +2,7 @@
 //! and its control queue take turns; and only peers that can move are on the ready list.
 
 use super::peer::Peer;
-use super::{Net, Outlet, Step, Tools, Turn, closed};
+use super::{Endpoint, Net, Outlet, Step, Tools, Turn, closed};
 use crate::request::{EndpointId, PeerId, Request, RequestId, Requests};
 use crate::wire::{Ask, Frame};
 use std::collections::VecDeque;
@@ -184,10 +184,7 @@ impl Net {
 
     /// Gives the endpoint its turns, if its queue can move.
     pub(super) fn schedule(&mut self, id: EndpointId) {
-        if let Some(endpoint) = self
-            .endpoints
-            .get_mut(id)
-            .filter(|endpoint| endpoint.first().is_some())
+        if let Some(endpoint) = self.endpoints.mut_if(id, |e| e.first().is_some())
             && let Some(peer) = self.peers.make_ready(endpoint.peer())
             && !std::mem::replace(&mut endpoint.in_line, true)
         {
@@ -314,10 +311,7 @@ impl Net {
         let Some(owner) = self.next_in_line(peer) else {
             return Flow::Idle;
         };
-        let first = self
-            .endpoints
-            .get(owner)
-            .and_then(|endpoint| endpoint.first());
+        let first = self.endpoints.get(owner).and_then(Endpoint::first);
         let step = first.map(|id| self.step(owner, id, step));
         let (Some(endpoint), Some(peer)) =
             (self.endpoints.get_mut(owner), self.peers.get_mut(peer))

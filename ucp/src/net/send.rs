@@ -5,7 +5,7 @@ use super::peer::LaneLink;
 use super::{Endpoint, Net, OVERHEAD};
 use crate::memory::buffer::Buffer;
 use crate::plan::{Operation, Protocol};
-use crate::request::{EndpointId, Op, Request, RequestId, Tally};
+use crate::request::{EndpointId, Op, PeerId, Request, RequestId, Tally};
 use crate::wire::Frame;
 use ucs::{Result, View};
 use uct::{Header, Lane, Link, MemoryKey, Sent, Target};
@@ -77,10 +77,9 @@ impl Net {
         let Some(gate) = self.endpoints.get(id).map(Endpoint::gate) else {
             return Attempt::Declined;
         };
-        let whole = if operation == Operation::Put {
-            &gate.put
-        } else {
-            &gate.message
+        let whole = match operation {
+            Operation::Put => &gate.put,
+            _ => &gate.message,
         };
         match body.len() {
             len if len < whole.short_below => {
@@ -125,13 +124,8 @@ impl Net {
         out.spoken.set(true);
         self.tools.counters.immediate(kind.0, kind.1, body.len());
         self.attempted = (id, body.len());
-        match send(
-            &mut **lane,
-            out.link,
-            kind.1 == Protocol::Short,
-            frame(endpoint),
-            body,
-        ) {
+        let short = kind.1 == Protocol::Short;
+        match send(&mut **lane, out.link, short, frame(endpoint), body) {
             Sent::Done if kind.0 == Operation::Put => self.note_put(),
             Sent::Done => {}
             sent => return self.amend(kind, sent),
@@ -154,11 +148,8 @@ impl Net {
     #[inline(never)]
     fn amend(&mut self, (operation, protocol): (Operation, Protocol), sent: Sent) -> Attempt {
         let (id, len) = self.attempted;
-        let peer = self
-            .endpoints
-            .get(id)
-            .and_then(|endpoint| self.peers.slots.get_mut(endpoint.peer().0));
-        let Some(peer) = peer else {
+        let peer = self.endpoints.get(id).map_or(PeerId::NONE, Endpoint::peer);
+        let Some(peer) = self.peers.slots.get_mut(peer.0) else {
             return Attempt::Declined;
         };
         if peer.note(sent, &mut self.peers.gathering) != Sent::Later {
@@ -179,29 +170,19 @@ impl Net {
         into: Buffer,
         frame: impl FnOnce(u64) -> Frame,
     ) -> Option<RequestId> {
-        let (endpoint, token) = (
-            self.endpoints.get_mut(id)?,
-            self.requests.next_spare()?.token(),
-        );
+        let endpoint = self.endpoints.get_mut(id)?;
+        let token = self.requests.next_spare()?.token();
         // A frame of four words takes as much room as a put of one.
         let (out, len) = (endpoint.out(), into.len());
         (endpoint.gate().put.short_below > 8 && len < self.plans.get(out.lane)?.message.zcopy_from)
             .then_some(())?;
         out.spoken.set(true);
-        match send(
-            &mut **self.lanes.get_mut(out.lane)?,
-            out.link,
-            true,
-            frame(token),
-            View::EMPTY,
-        ) {
+        let lane = &mut **self.lanes.get_mut(out.lane)?;
+        match send(lane, out.link, true, frame(token), View::EMPTY) {
             Sent::Done => {}
             Sent::Later => {
-                _ = self
-                    .peers
-                    .slots
-                    .get_mut(endpoint.peer().0)?
-                    .note(Sent::Later, &mut self.peers.gathering)
+                let peer = self.peers.slots.get_mut(endpoint.peer().0)?;
+                _ = peer.note(Sent::Later, &mut self.peers.gathering);
             }
             Sent::NoRoom | Sent::Invalid => return None,
         }
@@ -234,10 +215,7 @@ impl Net {
         address: u64,
         key: MemoryKey,
     ) -> Option<()> {
-        let endpoint = self
-            .endpoints
-            .get_mut(id)
-            .filter(|endpoint| endpoint.gate().direct)?;
+        let endpoint = self.endpoints.mut_if(id, |e| e.gate().direct)?;
         let (lane, link, rail) = (endpoint.out().lane, endpoint.out().link, 0);
         let to = Target {
             link,

@@ -24,6 +24,8 @@ pub(crate) const FIRST_TOKEN: u64 = 64;
 pub struct ListenerId(pub(crate) u64);
 
 /// A client that waits at a listener. Any worker may accept it; dropping it rejects it.
+#[derive(derive_more::Debug)]
+#[debug("ConnectionRequest({})", self.peer_addr())]
 pub struct ConnectionRequest {
     caller: Caller,
     number: u32,
@@ -31,14 +33,18 @@ pub struct ConnectionRequest {
     address: Address,
 }
 
-/// A client's greeting: its endpoint's number, its id and its worker's address.
-fn read_greeting(bytes: &[u8]) -> Result<(u32, u64, Address)> {
-    let mut from = Reader::new("connection request", bytes);
-    let (number, client_id) = (from.u32()? & !SERVER | LISTENED, from.u64()?);
-    Ok((number, client_id, Address::from_bytes(from.rest())?))
-}
-
 impl ConnectionRequest {
+    /// Reads a client's greeting: its endpoint's number, its id and its worker's address.
+    fn read(caller: Caller) -> Result<Self> {
+        let mut from = Reader::new("connection request", caller.greeting());
+        Ok(Self {
+            number: from.u32()? & !SERVER | LISTENED,
+            client_id: from.u64()?,
+            address: Address::from_bytes(from.rest())?,
+            caller,
+        })
+    }
+
     /// Where the client called from.
     pub fn peer_addr(&self) -> SocketAddr {
         self.caller.peer_addr()
@@ -54,13 +60,8 @@ impl ConnectionRequest {
 
     /// Makes the server's end.
     pub(crate) fn accept(self, net: &mut Net) -> Result<EndpointId> {
-        let Self {
-            caller,
-            number: endpoint,
-            address,
-            ..
-        } = self;
-        let peer = net.reach(&address, 0, |_| true)?;
+        let (caller, endpoint) = (self.caller, self.number);
+        let peer = net.reach(&self.address, 0, |_| true)?;
         if net.find(peer, opposite(endpoint)).is_some() {
             return Err(wire::violation(
                 "a connection request for an endpoint that exists",
@@ -76,12 +77,6 @@ impl ConnectionRequest {
         let id = net.listened(opposite(endpoint), Some(peer));
         set_sockets(net, id, Some(sockets));
         Ok(id)
-    }
-}
-
-impl std::fmt::Debug for ConnectionRequest {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "ConnectionRequest({})", self.peer_addr())
     }
 }
 
@@ -216,10 +211,8 @@ impl ConnectionManager {
         ]
         .concat();
         let dialler = Dialler::start(targets, source, greeting, net.context().settings())?;
-        let (token, id) = (
-            self.watch(dialler.descriptor())?,
-            net.listened(number, None),
-        );
+        let token = self.watch(dialler.descriptor())?;
+        let id = net.listened(number, None);
         set_sockets(net, id, dialler.addresses());
         self.dials.insert(id, token);
         self.insert(token, Socket::Dial(dialler, id));
@@ -243,11 +236,8 @@ impl ConnectionManager {
     /// Takes the clients and answers of the tokens that are `ready` or due, and returns how many.
     pub fn service(&mut self, net: &mut Net, mut ready: Vec<u64>) -> usize {
         if !self.deadlines.is_empty() {
-            ready.extend(
-                self.deadlines
-                    .range(..=(Instant::now(), u64::MAX))
-                    .map(|(_, token)| token),
-            );
+            let due = self.deadlines.range(..=(Instant::now(), u64::MAX));
+            ready.extend(due.map(|(_, token)| token));
         }
         ready
             .into_iter()
@@ -260,18 +250,14 @@ impl ConnectionManager {
         match &mut socket {
             Socket::Listener(acceptor, waiting) => {
                 while let Some(caller) = acceptor.poll() {
-                    match read_greeting(caller.greeting()) {
-                        Ok((number, client_id, address)) => {
-                            waiting.push_back(ConnectionRequest {
-                                caller,
-                                number,
-                                client_id,
-                                address,
-                            });
+                    let client = caller.peer_addr();
+                    match ConnectionRequest::read(caller) {
+                        Ok(request) => {
+                            waiting.push_back(request);
                             net.notices.push_back(Notice::Client(token));
                             count += 1;
                         }
-                        Err(cause) => tracing::warn!("rejecting {}: {cause}", caller.peer_addr()),
+                        Err(cause) => tracing::warn!("rejecting {client}: {cause}"),
                     }
                 }
             }
@@ -291,10 +277,7 @@ impl ConnectionManager {
 }
 
 fn answered(net: &mut Net, id: EndpointId, answer: Result<Answer>) -> Result<()> {
-    let working = net
-        .endpoints
-        .get(id)
-        .filter(|endpoint| endpoint.failure().is_none());
+    let working = net.endpoints.get_if(id, |e| e.failure().is_none());
     // A frame of the server's may have outrun an answer that then got lost.
     if working.is_some_and(|endpoint| answer.is_ok() || endpoint.about.lane.is_none()) {
         let answer = answer?;

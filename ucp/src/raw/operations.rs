@@ -201,6 +201,19 @@ pub struct TagSend {
     pub sync: bool,
 }
 
+impl TagSend {
+    /// The message with these fields.
+    #[inline(always)]
+    pub fn new(endpoint: EndpointId, tag: u64, data: Buffer, sync: bool) -> Self {
+        Self {
+            endpoint,
+            tag,
+            data,
+            sync,
+        }
+    }
+}
+
 impl Outgoing for TagSend {
     fn endpoint(&self) -> EndpointId {
         self.endpoint

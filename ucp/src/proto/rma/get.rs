@@ -37,26 +37,14 @@ impl Initiator {
 /// Asks at once for a few bytes that come in a frame, or does nothing.
 #[inline(always)]
 pub(crate) fn attempt(net: &mut Net, into: Buffer, at: Place<'_>) -> Option<RequestId> {
-    let (
-        Place {
-            endpoint,
-            key,
-            address,
-        },
-        len,
-    ) = (at, into.as_flat()?.len());
+    let (endpoint, key, address) = (at.endpoint, at.key, at.address);
+    let len = into.as_flat()?.len();
     let framed = !key.is_direct()
         && awaited_mapping(net, at).is_none()
         && device_key(net, endpoint, key).is_none();
     (framed && len > 0 && key.allows(address, len, Rights::READ)).then_some(())?;
-    let (region, ask) = (
-        key.region(),
-        Ask {
-            len,
-            zcopy: false,
-            last: false,
-        },
-    );
+    let (region, zcopy, last) = (key.region(), false, false);
+    let ask = Ask { len, zcopy, last };
     net.attempt_question(endpoint, into, |token| Frame::Get {
         region,
         address,

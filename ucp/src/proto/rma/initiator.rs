@@ -158,11 +158,7 @@ impl Initiator {
         operation: Operation,
         len: usize,
     ) -> Result<Remote> {
-        let Place {
-            endpoint,
-            key,
-            address,
-        } = at;
+        let (endpoint, key, address) = (at.endpoint, at.key, at.address);
         let right = match operation {
             Operation::Put => Rights::WRITE,
             Operation::Get => Rights::READ,

@@ -32,11 +32,7 @@ impl Initiator {
 
     #[inline(always)]
     pub fn attempt_put(&mut self, net: &mut Net, data: View<'_>, at: Place<'_>) -> Attempt {
-        let Place {
-            endpoint,
-            key,
-            address,
-        } = at;
+        let (endpoint, key, address) = (at.endpoint, at.key, at.address);
         if key.is_direct() {
             return self.put_mapped(net, data, at).into();
         } else if data.is_empty()
@@ -47,13 +43,10 @@ impl Initiator {
         } else if let Some(key) = device_key(net, endpoint, key) {
             return net.attempt_on_device(endpoint, data, address, key).into();
         }
-        let Some((peer, number)) = net
-            .endpoints
-            .get(endpoint)
-            .map(|sender| (sender.peer(), sender.opposite()))
-        else {
+        let Some(sender) = net.endpoints.get(endpoint) else {
             return Attempt::Declined;
         };
+        let (peer, number) = (sender.peer(), sender.opposite());
         if self.aims.get(peer) != Some(&Some((key.region(), number))) {
             return self.attempt_aimed(net, data, at, (peer, number));
         }
