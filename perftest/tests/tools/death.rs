@@ -69,7 +69,8 @@ fn a_server_that_is_none_or_stops_early_is_reported() {
         let (mut stream, _) = wait_for("the client", || listener.accept().ok());
         stream.read_exact(&mut [0; GREETING.len()]).unwrap();
         stream.write_all(answer).unwrap();
-        stream.shutdown(std::net::Shutdown::Write).unwrap();
+        // A client that has read enough may have reset the connection already.
+        _ = stream.shutdown(std::net::Shutdown::Write);
         client.fails(&[cause]);
     }
 }
