@@ -28,7 +28,9 @@ const PAGE: u32 = if MODEL { 64 } else { 4096 };
 pub const SLOTS: u32 = if MODEL { 2 } else { 256 };
 /// The receiver publishes its count at every multiple of this, and after each out-of-line body.
 pub const CREDIT_EVERY: u32 = if MODEL { 1 } else { 64 };
-pub const SPILL: usize = if MODEL { 2 * LINE } else { 128 << 10 };
+/// It is all that a link has under way while stopped peers hold the pool. Small bodies keep to its
+/// first half if they can, so that the second is seldom resident.
+pub const SPILL: usize = if MODEL { 2 * LINE } else { 256 << 10 };
 /// Larger bodies go in a chunk, if there is one.
 pub const SPILL_UP_TO: usize = 2 << 10;
 /// The largest body beside a header of one word.
@@ -124,6 +126,19 @@ mod tests {
     use super::*;
     use crate::shm::pool::{ChunkPool, Loans, PoolArea};
     use ucs::memory::SharedFile;
+
+    #[test]
+    fn small_bodies_that_are_read_keep_to_half_of_the_spill_area() {
+        let file = SharedFile::create(c"test", RING_SIZE).unwrap();
+        let mut tx = Sender::new(RingArea::map(&file).unwrap());
+        let mut rx = Receiver::new(RingArea::map(&file).unwrap()).unwrap();
+        for round in 0..=u8::MAX {
+            assert!(tx.write_spilled(&Header::new(0, []), [round; SPILL_UP_TO][..].into()));
+            assert!(tx.spill_used as usize % SPILL <= SPILL / 2);
+            let is_whole = |_: &Header, got: ucs::View<'_>| got.to_vec() == [round; SPILL_UP_TO];
+            assert_eq!(rx.step(|| None, is_whole), Step::Delivered);
+        }
+    }
 
     #[test]
     fn counters_wrap_at_32_bits() {

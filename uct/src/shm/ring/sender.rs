@@ -113,7 +113,9 @@ impl Sender {
     #[inline(always)]
     pub fn write_spilled(&mut self, header: &Header, body: View<'_>) -> bool {
         let left = SPILL - self.spill_used as usize % SPILL;
-        let skipped = if body.len() > left { left } else { 0 };
+        let rewinds = left <= SPILL / 2 && self.may_rewind(left, body.len());
+        let wraps = rewinds || body.len() > left;
+        let skipped = if wraps { left } else { 0 };
         let start = self.spill_used.wrapping_add(skipped as u32);
         let end = spill_end(start, body.len());
         if end.wrapping_sub(self.spill_consumed) as usize > SPILL {
@@ -124,6 +126,15 @@ impl Sender {
         self.spill_used = end;
         self.write_place(header, body.len(), SPILLED, start);
         true
+    }
+
+    /// Whether a body is small, and has room after `left` bytes are skipped.
+    #[cold]
+    fn may_rewind(&mut self, left: usize, len: usize) -> bool {
+        let end = spill_end(self.spill_used.wrapping_add(left as u32), len);
+        len <= SPILL_UP_TO
+            && self.refresh().is_ok()
+            && end.wrapping_sub(self.spill_consumed) as usize <= SPILL
     }
 
     /// Fetches a coming line of the spill area. A stream of small bodies would wait for each in turn.
