@@ -214,9 +214,13 @@ unsafe fn send(
     unsafe {
         let endpoint = object(ep)?;
         options.run(endpoint.worker(), |start| {
-            let (endpoint, data) = (endpoint.id, start.buffer(buffer, count)?);
+            let data = start.buffer(buffer, count)?;
+            let delivery = match delivery {
+                Delivery::Auto if options.is_eager(endpoint.worker(), &data) => Delivery::Eager,
+                chosen => chosen,
+            };
             start.send(AmSend {
-                endpoint,
+                endpoint: endpoint.id,
                 id,
                 header,
                 data,

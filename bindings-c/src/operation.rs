@@ -50,6 +50,8 @@ pub(crate) struct Options {
     pub(crate) info: *mut c_void,
     pub(crate) always_request: bool,
     pub(crate) now_or_never: bool,
+    /// Whether a send should rather not wait for its receive.
+    pub(crate) fast_completion: bool,
 }
 
 /// The callback and its argument.
@@ -300,6 +302,7 @@ impl Options {
             info: null,
             always_request: false,
             now_or_never: false,
+            fast_completion: false,
         }
     }
 
@@ -333,8 +336,18 @@ impl Options {
                     .cast(),
                 always_request: has!((*param).op_attr_mask, UCP_OP_ATTR_FLAG_NO_IMM_CMPL),
                 now_or_never: has!((*param).op_attr_mask, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL),
+                fast_completion: has!((*param).op_attr_mask, UCP_OP_ATTR_FLAG_FAST_CMPL),
             })
         }
+    }
+
+    /// Whether a send of `data` is to travel at once, whatever its lane's threshold.
+    #[inline(always)]
+    pub(crate) fn is_eager(&self, worker: &Worker, data: &Buffer) -> bool {
+        let settings = worker.core.context().settings();
+        self.fast_completion
+            && settings.rndv_thresh.is_none()
+            && data.len() < settings.rndv_send_nbr_thresh
     }
 
     /// Runs `start` with a request at hand, and returns what the C call does.

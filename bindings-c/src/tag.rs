@@ -8,7 +8,7 @@ use crate::operation::{Kind, Options, attempt, attempt_to_post, status_of};
 use crate::request::Callback;
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use ucp::raw::{Guard, MessageId, TagSend};
+use ucp::raw::{Guard, MessageId, SendMode, TagSend};
 
 /// # Safety
 /// For this and the two below: the handles are null or live, the buffer lasts until the operation
@@ -27,7 +27,12 @@ unsafe fn send(
         let endpoint = object(ep)?;
         options.run(endpoint.worker(), |start| {
             let data = start.buffer(buffer, count)?;
-            start.send(TagSend::new(endpoint.id, tag, data, sync))
+            let mode = match sync {
+                true => SendMode::Sync,
+                false if options.is_eager(endpoint.worker(), &data) => SendMode::Eager,
+                false => SendMode::Standard,
+            };
+            start.send(TagSend::new(endpoint.id, tag, data, mode))
         })
     }
 }
@@ -113,7 +118,7 @@ unsafe extern "C" fn send_in_general(
 }
 
 /// Sends a tagged message. Those of one endpoint match in the order that they were sent. A large
-/// one ends only once it has been received.
+/// one ends only once it has been received; with `UCP_OP_ATTR_FLAG_FAST_CMPL`, none below 256 KiB is large.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_send_nbx(
     ep: ucp_ep_h,
@@ -129,7 +134,8 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
         fast_or(
             #[inline(always)]
             || {
-                let make = |endpoint, data| Some(TagSend::new(endpoint, tag, data, false));
+                let make =
+                    |endpoint, data| Some(TagSend::new(endpoint, tag, data, SendMode::Standard));
                 attempt((ep, buffer, count, param), make, || (call.0, call.4))
             },
             || send_in_general(&call),
@@ -262,6 +268,7 @@ pub unsafe extern "C" fn ucp_tag_send_nbr(
         not_null!(req);
         let options = Options {
             request: req,
+            fast_completion: true,
             ..old_send(datatype, None)
         };
         // SAFETY: the contract of an operation.

@@ -151,6 +151,8 @@ pub unsafe extern "C" fn ucp_worker_create(
             ending: Cell::new(false),
             name: Name::new(given!(params.name, UCP_WORKER_PARAM_FIELD_NAME)),
         }));
+        // It stays where it is, and `ucp_worker_destroy` shuts it down before it frees it.
+        (**worker_p).core.accept_help();
         Ok(())
     })
 }

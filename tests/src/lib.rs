@@ -8,6 +8,7 @@ mod ranks;
 pub mod rdma;
 #[cfg(doctest)]
 mod rules;
+mod sandbox;
 mod suite;
 mod tiny;
 mod wait;
@@ -17,6 +18,7 @@ pub use fastrand::Rng;
 pub use network::{Namespace, Network};
 pub use pattern::{GUARD, Guarded, assert_pattern, assert_same, fill, pattern};
 pub use ranks::{Rank, Ranks};
+pub use sandbox::forbid;
 pub use suite::Layout;
 pub use tiny::Tiny;
 pub use wait::{PATIENCE, Patience, wait_for, wait_until};

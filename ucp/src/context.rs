@@ -1,5 +1,6 @@
 //! The context: settings, the lanes that this machine offers, and the regions that all its workers serve.
 
+use crate::helper::Helper;
 use crate::memory::region::{Backing, Region, RegionOptions};
 use crate::memory::registrar::Registrar;
 use std::sync::Arc;
@@ -21,6 +22,8 @@ pub(crate) struct Shared {
     pub drivers: Vec<Arc<dyn Driver>>,
     pub missing: Vec<(&'static str, Error)>,
     pub registrar: Arc<Registrar>,
+    /// It is held so that the thread lasts as long as any context.
+    pub helper: Result<Arc<Helper>>,
 }
 
 /// A lane as a context found it.
@@ -186,17 +189,30 @@ impl ContextBuilder {
         }
         let names: Vec<_> = drivers.iter().map(|driver| driver.name()).collect();
         let (version, names) = (crate::VERSION, names.join(", "));
-        tracing::info!("rucx {version} is in use, with the lanes {names}");
+        ucs::log!(INFO, "rucx {version} is in use, with the lanes {names}");
         let registrar = Arc::new(Registrar {
             regions: Default::default(),
             domain: drivers.iter().find_map(|driver| driver.domain()),
             atomics: settings.atomic_mode,
+            single_copy: settings.single_copy,
         });
+        let helper = match settings.helper_thread {
+            true => Helper::get(uct::Host::current().network).inspect_err(warn_of_no_helper),
+            false => Err(error!(Unsupported, "UCX_HELPER_THREAD=n")),
+        };
         Ok(Context(Arc::new(Shared {
             settings,
             drivers,
             missing,
             registrar,
+            helper,
         })))
     }
+}
+
+pub(crate) fn warn_of_no_helper(cause: &Error) {
+    ucs::log!(
+        WARN,
+        "with no helper thread, data moves only while its worker is called: {cause}"
+    );
 }

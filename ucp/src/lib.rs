@@ -34,6 +34,7 @@ mod address;
 mod api;
 mod context;
 mod counters;
+mod helper;
 #[cfg(feature = "job")]
 pub mod job;
 mod memory;

@@ -66,6 +66,9 @@ named! {
         Message = "message",
         /// An atomic by the owner's RDMA device.
         Device = "device",
+        /// A get, or the data of a rendezvous, that this side reads straight from the peer's
+        /// process. Both count as gets. It is chosen by what the peer is doing, not by size.
+        SingleCopy = "single copy",
     }
 }
 
@@ -74,7 +77,7 @@ named! {
     Memory {
         /// Allocated by rucx. Peers on the same host map it.
         Library = "library",
-        /// The user's own. Only its owner, or the owner's device, touches it.
+        /// The user's own. Only its owner, or the owner's device, writes it.
         User = "user",
     }
 }

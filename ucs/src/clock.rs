@@ -1,5 +1,32 @@
 //! Decides when a polling loop should look at its descriptors, at almost no cost per turn.
 
+/// The cheapest fine clock that all processes of a host share. Only its rough rate is known, and
+/// CPUs may disagree on it, so it decides what is fast and never what is right.
+#[inline(always)]
+pub fn cycles() -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has the instruction, which touches no memory.
+    return unsafe { std::arch::x86_64::_rdtsc() };
+    #[cfg(not(target_arch = "x86_64"))]
+    {
+        let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+        now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+    }
+}
+
+/// About so many [`cycles`] pass in a microsecond.
+pub const MICROSECOND: u64 = if cfg!(target_arch = "x86_64") {
+    2500
+} else {
+    1000
+};
+
+/// Whether `then` lies more than `span` before `now`, all in [`cycles`].
+#[inline(always)]
+pub fn is_older(then: u64, span: u64, now: u64) -> bool {
+    now.saturating_sub(then) > span
+}
+
 /// A value that changes with every kernel tick (1 to 10 ms). Reading it is no system call.
 #[inline]
 fn tick() -> libc::c_long {

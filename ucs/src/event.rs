@@ -162,7 +162,13 @@ impl Signal {
 
     /// Lowers it, and says whether it was raised.
     pub fn clear(&self) -> bool {
-        rustix::io::read(self, &mut [0; 8]).is_ok()
+        self.take() > 0
+    }
+
+    /// Lowers it, and says how often it was raised.
+    pub fn take(&self) -> u64 {
+        let mut count = [0; 8];
+        rustix::io::read(self, &mut count).map_or(0, |_| u64::from_ne_bytes(count))
     }
 }
 

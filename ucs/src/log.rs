@@ -1,6 +1,77 @@
-//! Shows rucx's `tracing` events on standard error, for programs that have no subscriber.
+//! Shows rucx's `tracing` events on standard error, for programs that have no subscriber, and keeps
+//! a subscriber, which is the user's code, off the helper thread.
 
-use tracing::level_filters::LevelFilter;
+use std::cell::RefCell;
+use std::fmt::Arguments;
+use tracing::{Level, level_filters::LevelFilter};
+
+/// The most lines that are held for one worker.
+const MOST_HELD: usize = 64;
+
+type Emit = fn(Arguments<'_>);
+
+thread_local! {
+    static HOLDING: RefCell<Option<Held>> = const { RefCell::new(None) };
+}
+
+/// `log!(WARN, "...")` is a `tracing` event, unless the line is [held](log::Held::during).
+#[doc(hidden)]
+#[macro_export]
+macro_rules! log {
+    ($level:ident, $($text:tt)+) => {
+        $crate::log::line(tracing::Level::$level, format_args!($($text)+), |text| {
+            tracing::event!(tracing::Level::$level, "{text}")
+        })
+    };
+}
+
+#[doc(hidden)]
+#[cold]
+pub fn line(level: Level, text: Arguments<'_>, emit: Emit) {
+    let hold = |holding: &RefCell<Option<Held>>| {
+        let held = &mut *holding.borrow_mut();
+        match held {
+            Some(_) if level > LevelFilter::current() => {}
+            Some(held) if held.lines.len() < MOST_HELD => held.lines.push((text.to_string(), emit)),
+            Some(held) => held.dropped += 1,
+            None => {}
+        }
+        held.is_some()
+    };
+    if HOLDING.try_with(hold) != Ok(true) {
+        emit(text);
+    }
+}
+
+/// Lines that wait for a thread of the user's.
+#[doc(hidden)]
+#[derive(Debug, Default)]
+pub struct Held {
+    lines: Vec<(String, Emit)>,
+    dropped: usize,
+}
+
+impl Held {
+    /// Adds what `work` logs on this thread. It must not unwind.
+    pub fn during<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        let outer = HOLDING.replace(Some(std::mem::take(self)));
+        let value = work();
+        *self = HOLDING.replace(outer).unwrap_or_default();
+        value
+    }
+
+    pub fn release(self) {
+        for (text, emit) in self.lines {
+            emit(format_args!("{text}"));
+        }
+        if self.dropped > 0 {
+            tracing::warn!(
+                "{} more lines of the helper thread were dropped",
+                self.dropped
+            );
+        }
+    }
+}
 
 /// Writes events up to `level` to standard error, unless the process already has a subscriber.
 pub fn to_stderr(level: LevelFilter) {

@@ -96,7 +96,7 @@ impl<L: Listener> AcceptQueue<L> {
                 self.listener.unwatch();
                 self.retry_at = Instant::now() + RETRY;
                 self.starved.get_or_insert_with(|| {
-                    tracing::warn!("peers have to wait: {cause}");
+                    ucs::log!(WARN, "peers have to wait: {cause}");
                     (Instant::now(), cause)
                 });
             }

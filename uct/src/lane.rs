@@ -1,7 +1,9 @@
 //! The contract between a lane and the layer above it.
 
 use crate::{Atomic, Caps, Header, Identity, Incoming, MemoryKey, Target, Token, WorkerId};
+use crate::{Board, Neighbour};
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use ucs::memory::SharedFile;
 use ucs::{Error, Result, View, ViewMut};
@@ -96,7 +98,8 @@ pub trait Sink {
     fn file(&mut self, link: Link, name: u64, file: SharedFile);
 }
 
-/// One worker's end of a way to move data. No call waits for a peer.
+/// One worker's end of a way to move data. No call waits for a peer. Calls come one at a time, from
+/// the worker's users or from the helper thread.
 ///
 /// Failures of a link are reported only by [`Sink::down`], within a second of the peer's death on
 /// one host. A peer that is only stopped or busy has not failed.
@@ -183,6 +186,28 @@ pub unsafe trait Lane: Send {
     /// anything arrives, completes or fails, or when a link that answered [`Sent::NoRoom`] to its
     /// last operation has room.
     fn arm(&mut self) -> Armed;
+
+    /// Says that the worker will poll rather than sleep for a while. What [`Lane::arm`] costs its
+    /// peers may end at once.
+    fn disarm(&mut self) {}
+
+    /// What the worker shows to its peers, if they share its memory.
+    #[doc(hidden)]
+    fn board(&self) -> Option<Arc<Board>> {
+        None
+    }
+
+    /// What the link's peer shows, once that has taken the link.
+    #[doc(hidden)]
+    fn neighbour(&mut self, _link: Link) -> Option<&mut Neighbour> {
+        None
+    }
+
+    /// Wakes the helper thread of the link's peer if that listens, and says whether it did.
+    #[doc(hidden)]
+    fn nudge(&mut self, _link: Link) -> bool {
+        false
+    }
 
     /// Whether every frame sent so far would reach the peer even if this process ended now. No
     /// event announces it, so a caller that sleeps asks again on a timer.

@@ -5,6 +5,7 @@
 //! chooses: `ucp` does that.
 
 mod accept;
+mod board;
 mod caps;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod dc;
@@ -31,6 +32,8 @@ mod tests;
 )]
 mod verbs;
 
+#[doc(hidden)]
+pub use board::{Board, Neighbour, check_single_copy};
 pub use caps::{Caps, Features, Limits};
 #[cfg(all(fuzzing, any(feature = "verbs", feature = "verbs-dlopen")))]
 pub use dc::fuzz::fuzz_rdma_messages;

@@ -4,7 +4,7 @@
 use lexopt::Arg::{Long, Short};
 use lexopt::ValueExt;
 use std::{fmt::Display, io::Write, iter::zip, process::ExitCode};
-use ucp::{Context, LanePlan, Memory, Operation, Settings, Worker};
+use ucp::{Context, LanePlan, Memory, Operation, Settings, Worker, raw};
 use ucs::settings::{LevelFilter, format_size};
 use uct::{Caps, Features, Limits, Probe};
 
@@ -12,7 +12,7 @@ const HELP: &str = "\
 Shows what rucx finds on this machine. With no option it shows all four parts.
 
   -v, --version  the release, and the version of UCX's API that it implements
-  -d             the CPU's tuning, lanes and devices with their limits, and why a lane is unavailable
+  -d             the tuning, the helper thread, single-copy reads, lanes and devices, and why one is unavailable
   -p             the size from which each protocol is chosen
   -c             settings, with their values and meanings
   -t LANE        only this lane, in -d and -p
@@ -83,12 +83,21 @@ fn describe(options: &Options) -> Result<String, Failure> {
     let settings = Settings::from_env()?;
     ucs::log::to_stderr(settings.log_level.unwrap_or(LevelFilter::WARN));
     Settings::warn_of_unknown_variables();
-    if wants('d') && options.lane.is_none() {
-        blocks.push(format!("tuning {}", settings.tuning()));
-    }
     if wants('d') || wants('p') {
         // With no lane left there is no worker, and each lane's own reason matters most.
-        let worker = Context::new().and_then(|context| context.worker());
+        let context = Context::new();
+        if wants('d') && options.lane.is_none() {
+            let state = |check: fn(&Context) -> ucp::Result<()>| {
+                let checked = context.clone().and_then(|context| check(&context));
+                checked.map_or_else(|why| format!("unavailable: {why}"), |()| "on".into())
+            };
+            let [helper, single_copy] = [raw::check_helper, raw::check_single_copy].map(state);
+            let tuning = settings.tuning();
+            blocks.push(format!(
+                "tuning {tuning}\nhelper thread: {helper}\nsingle-copy reads: {single_copy}"
+            ));
+        }
+        let worker = context.and_then(|context| context.worker());
         for probe in chosen_lanes(&settings, options.lane.as_deref())? {
             let mut block = format!("lane {}", probe.name);
             match plan(&probe, &worker) {

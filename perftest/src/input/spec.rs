@@ -163,6 +163,8 @@ pub struct Spec {
     pub copy_out: bool,
     /// `-z`.
     pub registered: bool,
+    /// `-o`: the target never calls its worker.
+    pub absent_target: bool,
     /// `--verify`.
     pub verify: bool,
 }
@@ -206,6 +208,7 @@ impl Spec {
             'U' => self.probe = true,
             'y' => self.copy_out = true,
             'z' => self.registered = true,
+            'o' => self.absent_target = true,
             VERIFY => self.verify = true,
             // Every worker can sleep, and every endpoint handles errors.
             'I' | 'e' => {}
@@ -213,10 +216,9 @@ impl Spec {
             'm' => lack("GPU or device memory, only -m host")?,
             'a' | 'L' | 'F' | 'Y' => lack("tests that run on a GPU")?,
             'g' | 'G' => lack("offload daemon")?,
-            'A' => lack("progress thread or signal")?,
+            'A' => lack("choice of asynchronous mode; see UCX_HELPER_THREAD")?,
             'W' => lack("such window: lanes control their own flow")?,
             'B' => lack("on-demand registration")?,
-            'o' => lack("test whose target never progresses")?,
             _ => return refuse(format!("{name} is not an option of a test")),
         }
         Ok(())
@@ -238,7 +240,14 @@ impl Spec {
                 "-i {distance} is less than the longest piece of -s, {longest}"
             ));
         }
+        let one_sided = self.test.layer == Layer::Protocol
+            && self.test.pattern != Pattern::PingPong
+            && (operation.is_atomic() || matches!(operation, Operation::Put | Operation::Get));
         match self.test.layer {
+            _ if self.absent_target && !one_sided => Err(error!(
+                Unsupported,
+                "-o: {name} needs its target; -o is for ucp_put_bw, ucp_get and ucp's atomics"
+            )),
             Layer::Lane if self.lane.is_none() => refuse(format!(
                 "{name} tests one lane: name it with -x, as in -x shm (rucx_info -d lists them)"
             )),

@@ -14,6 +14,8 @@ pub struct Side<M: Mode> {
     pub window: usize,
     /// `-E sleep`.
     pub sleeps: bool,
+    /// Whether this is the target under `-o`.
+    absent: bool,
     pub operation: Operation,
     /// The header of every active message.
     pub header: Vec<u8>,
@@ -27,6 +29,7 @@ impl<M: Mode> Side<M> {
             worker,
             window: spec.window,
             sleeps: spec.sleep,
+            absent: spec.absent_target && matches!(peer, Peer::Client(_)),
             operation: spec.test.operation,
             header: (0..spec.header).map(|at| (at % 251) as u8 + 1).collect(),
         })
@@ -77,7 +80,9 @@ impl<M: Mode> Carrier for Side<M> {
     }
 
     fn idle(&mut self, spin: &mut Spin) -> Result<()> {
-        match self.progress()? {
+        match !self.absent && self.progress()? {
+            // It keeps its CPU, as a program that computes does.
+            _ if self.absent => std::hint::spin_loop(),
             false if self.sleeps => self.worker.wait(Some(Instant::now() + NAP)),
             busy => spin.turn(busy),
         }

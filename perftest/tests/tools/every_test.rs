@@ -77,6 +77,13 @@ fn lists_windows_threads_and_sleeping_deliver_every_byte() {
 }
 
 #[test]
+fn a_target_that_never_calls_its_worker_is_reached() {
+    on_every_lane("ucp_put_bw ucp_get", &["-o", "-o -s 150001"]);
+    on_every_lane(ATOMICS, &["-o"]);
+    perftest("--local -t tag_lat -o").fails(&["-o", "tag_lat"]);
+}
+
+#[test]
 fn each_way_of_receiving_delivers_every_byte() {
     on_every_lane(
         "tag_lat tag_bw tag_sync_bw",

@@ -64,6 +64,19 @@ fn the_tuning_in_force_is_spelled_out() {
 }
 
 #[test]
+fn the_helper_and_single_copy_are_shown_with_why_they_are_off() {
+    let (text, _) = info("-d").env("UCX_SINGLE_COPY", "off").succeeds();
+    let shown = "helper thread: on\nsingle-copy reads: unavailable: UCX_SINGLE_COPY=n";
+    assert!(text.contains(shown), "{text}");
+    let (text, _) = info("-d").env("UCX_HELPER_THREAD", "0").succeeds();
+    let shown = "helper thread: unavailable: UCX_HELPER_THREAD=n";
+    assert!(text.contains(shown), "{text}");
+    info("-d")
+        .env("UCX_HELPER_THREAD", "maybe")
+        .fails(&["UCX_HELPER_THREAD", "maybe"]);
+}
+
+#[test]
 fn bad_input_is_named() {
     info("-Z").fails(&["-Z"]);
     info("-t gpu").fails(&["gpu"]);

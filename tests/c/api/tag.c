@@ -60,6 +60,13 @@ TEST(a_synchronous_send_waits_for_its_receive)
     CHECK(seen.calls == 1 && arrived(SMALL));
 }
 
+TEST(fast_completion_needs_no_receive)
+{
+    DONE(ucp_tag_send_nbx(a.ep, out, 100000, 1, PARAM(UCP_OP_ATTR_FLAG_FAST_CMPL)));
+    DONE(ucp_tag_recv_nbx(b.worker, in, LARGE, 1, EXACT, PLAIN));
+    CHECK(arrived(100000));
+}
+
 TEST(a_claimed_message_goes_only_to_its_claimant)
 {
     for (int old = 0; old < 2; old++) {

@@ -137,41 +137,44 @@ fn another_user_gets_tcp_and_no_shared_memory() {
 
 #[test]
 fn a_closed_proc_delays_the_mapping_and_the_switch_keeps_order() {
-    logging(Ranks::new(2)).run(|rank| {
-        // SAFETY: neither call takes a pointer.
-        unsafe {
-            // Root may look into any process.
-            if libc::geteuid() == 0 {
-                become_user(60_000);
+    // It follows the switch call by call.
+    logging(Ranks::new(2))
+        .env_all("UCX_HELPER_THREAD", "n")
+        .run(|rank| {
+            // SAFETY: neither call takes a pointer.
+            unsafe {
+                // Root may look into any process.
+                if libc::geteuid() == 0 {
+                    become_user(60_000);
+                }
+                libc::prctl(libc::PR_SET_DUMPABLE, 0);
             }
-            libc::prctl(libc::PR_SET_DUMPABLE, 0);
-        }
-        let side = Side::open(rank);
-        let (endpoint, region) = (side.link(side.other()), side.context.allocate(8).unwrap());
-        let remote = side.swap_keys(&endpoint, &region);
-        if side.is_first() {
-            // This asks for the file, which the owner sends before it stops calling.
-            remote
-                .put(0, &[1; 8])
-                .and(endpoint.send(1, "asked"))
-                .unwrap();
-            rank.barrier();
-            remote.put(0, &[2; 8]).unwrap();
-            assert!(!is_mapped(&remote));
-            side.linger(Duration::from_millis(20));
-            let mut last = remote.start_put(0, vec![3; 8]);
-            assert!(is_mapped(&remote) && !last.is_done());
-            rank.barrier();
-            last.wait().0.and(endpoint.flush()).unwrap();
-        } else {
-            side.worker.recv(1, &mut [0; 8]).unwrap();
-            side.linger(Duration::from_millis(20));
-            rank.barrier();
-            rank.barrier();
-        }
-        side.barrier();
-        assert!(side.is_first() || region.to_vec() == [3; 8]);
-        work_together(&side, "shm", &[NO_PROC]);
-        side.barrier();
-    });
+            let side = Side::open(rank);
+            let (endpoint, region) = (side.link(side.other()), side.context.allocate(8).unwrap());
+            let remote = side.swap_keys(&endpoint, &region);
+            if side.is_first() {
+                // This asks for the file, which the owner sends before it stops calling.
+                remote
+                    .put(0, &[1; 8])
+                    .and(endpoint.send(1, "asked"))
+                    .unwrap();
+                rank.barrier();
+                remote.put(0, &[2; 8]).unwrap();
+                assert!(!is_mapped(&remote));
+                side.linger(Duration::from_millis(20));
+                let mut last = remote.start_put(0, vec![3; 8]);
+                assert!(is_mapped(&remote) && !last.is_done());
+                rank.barrier();
+                last.wait().0.and(endpoint.flush()).unwrap();
+            } else {
+                side.worker.recv(1, &mut [0; 8]).unwrap();
+                side.linger(Duration::from_millis(20));
+                rank.barrier();
+                rank.barrier();
+            }
+            side.barrier();
+            assert!(side.is_first() || region.to_vec() == [3; 8]);
+            work_together(&side, "shm", &[NO_PROC]);
+            side.barrier();
+        });
 }

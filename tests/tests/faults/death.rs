@@ -2,7 +2,7 @@
 
 use crate::any_request::Requests;
 use crate::process::Orphan;
-use crate::side::{Lane, Side, failures, run};
+use crate::side::{Lane, Side, failures, run, unaided};
 use rucx_tests::{Ranks, assert_pattern, pattern};
 use std::time::{Duration, Instant};
 use ucp::{
@@ -34,8 +34,8 @@ fn stage(ranks: Ranks, victim: impl Fn(&Side<'_>) + Sync, survivor: impl Fn(&Sid
     });
 }
 
-/// A stage on a link that has worked, with a victim that has stopped calling and whose user memory
-/// the survivor can reach.
+/// A stage on a link that has worked, with a victim whose user memory the survivor can reach, and for
+/// which nothing moves once it has stopped calling.
 fn against_a_busy_peer(lane: Lane, survivor: impl Fn(&Side<'_>, &RemoteRegion) + Sync) {
     let victim = |side: &Side<'_>| {
         let _endpoint = side.link(0);
@@ -43,7 +43,7 @@ fn against_a_busy_peer(lane: Lane, survivor: impl Fn(&Side<'_>, &RemoteRegion) +
         side.rank.send(0, &region.key());
         side.rank.await_death()
     };
-    stage(lane.ranks(3), victim, |side| {
+    stage(unaided(lane.ranks(3), VICTIM), victim, |side| {
         survivor(side, &side.link(VICTIM).unpack(&side.hear()).unwrap());
     });
 }

@@ -1,23 +1,19 @@
 //! What a library must leave alone in its process, and in a forked one.
 
-use crate::process::{Child, descriptor_flags, descriptors, output, status};
+use crate::process::{Child, descriptor_flags, descriptors, output, status, threads};
 use crate::side::{Lane, Side, worker};
-use rucx_tests::{assert_pattern, pattern};
+use rucx_tests::{assert_pattern, pattern, wait_until};
 use ucp::{Am, Context, Delivery};
 
-fn signals_and_threads() -> ([String; 3], usize) {
-    let tasks = std::fs::read_dir("/proc/self/task").unwrap();
-    let names = tasks.map(|task| std::fs::read(task.unwrap().path().join("comm")).unwrap());
-    // The double's own thread stands in for a NIC.
-    let threads = names.filter(|name| name != b"mlx5-double\n").count();
-    (["SigCgt", "SigIgn", "SigBlk"].map(status), threads)
+fn signals() -> [String; 3] {
+    ["SigCgt", "SigIgn", "SigBlk"].map(status)
 }
 
 pub fn signals_output_and_descriptors_are_left_as_found(lane: Lane) {
     lane.ranks(2).run(|rank| {
         // SAFETY: the default action needs no handler. Rust's start-up had it ignored.
         unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
-        let before = (signals_and_threads(), output(), descriptors());
+        let before = (signals(), output(), descriptors(), threads().len());
         let side = Side::open(rank);
         let (listener, region) = (side.listen(), side.context.allocate(1 << 20).unwrap());
         let client = side.worker.dial(side.listener_address()).unwrap();
@@ -49,8 +45,9 @@ pub fn signals_output_and_descriptors_are_left_as_found(lane: Lane) {
             endpoint,
             region,
         ));
-        assert_eq!(signals_and_threads(), before.0);
+        assert_eq!((signals(), threads().len()), (before.0, before.3 + 1));
         drop(side);
+        wait_until("the helper to be gone", || threads().len() == before.3);
         assert_eq!(output(), before.1);
         assert!(lane.has_device() || descriptors() == before.2);
     });

@@ -14,10 +14,12 @@ mod containers;
 mod death;
 mod guest;
 mod heap;
+mod helper;
 mod hostile;
 mod keys;
 mod leaks;
 mod limits;
+mod midway;
 mod network;
 mod process;
 mod side;
@@ -69,6 +71,16 @@ macro_rules! cases {
     ($marks:tt no_device) => {
         cases!($marks death: a_target_dies_during_a_get_and_a_put);
         cases!($marks guest: a_forked_child_drops_what_it_inherited_and_starts_afresh);
+        cases!($marks helper:
+            an_idle_process_has_no_wakeups
+            one_progress_call_after_a_pause_delivers_what_has_arrived);
+        cases!($marks midway:
+            a_cancel_gives_the_true_outcome
+            a_forced_close_takes_the_buffer_back
+            a_deadline_takes_the_buffer_back
+            a_kill_ends_the_transfer
+            an_unmap_fails_the_get
+            a_fork_disturbs_neither_parent_nor_child);
         cases!($marks leaks: peers_that_come_and_go_leak_nothing);
         cases!($marks limits:
             any_shortage_of_descriptors_is_named_and_passes

@@ -6,6 +6,7 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
 
 /// A number from the environment.
 pub fn variable(name: &str, default: u64) -> u64 {
@@ -32,14 +33,36 @@ pub fn descriptor_flags(fd: i32) -> i32 {
 
 /// A field of `/proc/thread-self/status`.
 pub fn status(name: &str) -> String {
-    let text = std::fs::read_to_string("/proc/thread-self/status").unwrap();
+    status_of("/proc/thread-self".as_ref(), name)
+}
+
+/// A field of the status of the thread with this folder.
+pub fn status_of(thread: &Path, name: &str) -> String {
+    let text = std::fs::read_to_string(thread.join("status")).unwrap();
     let value = text
         .lines()
         .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
     value.unwrap().trim().into()
 }
 
-/// A size in that file, in bytes.
+/// Each thread's name and its folder in `/proc`, but for the one that stands in for a NIC.
+pub fn threads() -> Vec<(String, PathBuf)> {
+    let tasks = std::fs::read_dir("/proc/self/task")
+        .unwrap()
+        .map(|task| task.unwrap().path());
+    let named = tasks.filter_map(|task| {
+        Some((
+            std::fs::read_to_string(task.join("comm"))
+                .ok()?
+                .trim()
+                .to_owned(),
+            task,
+        ))
+    });
+    named.filter(|(name, _)| name != "mlx5-double").collect()
+}
+
+/// A size in `/proc/thread-self/status`, in bytes.
 pub fn size(name: &str) -> usize {
     status(name)
         .trim_end_matches(" kB")
@@ -81,7 +104,8 @@ pub struct Child(Option<libc::pid_t>);
 impl Child {
     /// The child runs `body` and exits. The parent keeps what `body` borrows.
     pub fn fork(body: impl FnOnce()) -> Self {
-        // SAFETY: a rank's only other thread is the test runner's, which waits and holds no lock.
+        // SAFETY: a rank's other threads are the test runner's, which waits and holds no lock, and the
+        // helper, whose locks a child does not take.
         unsafe {
             let pid = libc::fork();
             assert!(pid >= 0, "{}", std::io::Error::last_os_error());

@@ -43,6 +43,13 @@ pub fn run(ranks: Ranks, body: impl Fn(&Side<'_>) + Sync) {
     });
 }
 
+/// Makes sure that nothing moves for one rank unless it calls its worker.
+pub fn unaided(ranks: Ranks, rank: usize) -> Ranks {
+    ranks
+        .env(rank, "UCX_HELPER_THREAD", "n")
+        .env(rank, "UCX_SINGLE_COPY", "n")
+}
+
 /// A worker whose blocking calls cannot hang.
 pub fn worker(context: &Context) -> ucp::Result<Worker> {
     context

@@ -119,7 +119,7 @@ pub fn closed_endpoints_leave_nothing_behind(subject: &Subject) {
 }
 
 pub fn a_forced_close_needs_no_peer(subject: &Subject) {
-    subject.pair(|peer| {
+    subject.unaided().pair(|peer| {
         let (region, _) = peer.window(Memory::User, 8);
         let key = peer.swap(&region.key());
         peer.endpoint.send(1, &[]).unwrap();

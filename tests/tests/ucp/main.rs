@@ -1,5 +1,6 @@
 //! ucp's safe API on every lane. Each file is a topic, and a lane gets the groups of cases that apply to it.
 
+mod absent;
 mod active;
 mod allocations;
 mod atomics;
@@ -75,6 +76,11 @@ macro_rules! group {
         cases!($marks threads: threads_share_one_worker);
     };
     ($marks:tt peers) => {
+        cases!($marks absent:
+            a_target_that_never_calls_serves_every_operation
+            a_target_that_never_calls_needs_no_single_copy
+            no_user_code_runs_on_the_helper
+            what_waits_for_an_absent_owner_is_bounded_and_not_lost);
         cases!($marks atomics: three_contenders_lose_no_masked_update);
         cases!($marks streams: a_stream_is_read_to_its_end_after_a_close);
         cases!($marks callbacks: a_failure_handler_may_call_its_worker);
@@ -83,8 +89,10 @@ macro_rules! group {
             completed_sends_arrive_after_their_worker_is_dropped);
         cases!($marks sleep:
             no_wakeup_is_lost_in_sleeping_round_trips
+            one_arm_lasts_through_any_progress
             tokio_drives_tasks_that_sleep_between_messages
             a_sender_blocked_on_a_full_lane_is_woken
+            a_sleeper_is_woken_whoever_else_has_called
             an_idle_worker_sleeps_until_it_is_signalled);
         cases!($marks listeners: clients_are_accepted_and_rejected);
         cases!($marks threads: workers_on_many_threads_serve_one_region);

@@ -31,6 +31,11 @@ impl Subject {
         subject
     }
 
+    /// The same, but nothing moves for a worker unless it is called.
+    pub fn unaided(&self) -> Self {
+        self.with("HELPER_THREAD", "n").with("SINGLE_COPY", "n")
+    }
+
     pub fn is_tiny(&self) -> bool {
         self.layout == Layout::Threads
     }
@@ -96,10 +101,11 @@ impl Subject {
     /// Runs `body` on two workers of one thread, so that it decides when each makes progress.
     pub fn in_step(&self, body: impl Fn(&Worker, &Worker) + Sync) {
         self.layout.ranks(1).run(|_| {
-            let first = worker(&self.context(0));
+            let subject = self.with("HELPER_THREAD", "n");
+            let first = worker(&subject.context(0));
             match self.layout {
                 Layout::Alone => body(&first, &first),
-                _ => body(&first, &worker(&self.context(1))),
+                _ => body(&first, &worker(&subject.context(1))),
             }
         });
     }

@@ -200,6 +200,8 @@ pub fn puts_are_exact_at_every_threshold_and_fragment_boundary(subject: &Subject
 }
 
 pub fn gets_are_exact_at_every_threshold_and_fragment_boundary(subject: &Subject) {
+    // Whether a get is a single-copy read depends on what its target is doing.
+    let subject = &subject.with("SINGLE_COPY", "n");
     sweep_edges(subject, &MEMORIES.map(|memory| (Operation::Get, memory)));
 }
 
@@ -213,6 +215,7 @@ pub fn messages_are_exact_at_every_threshold_and_fragment_boundary(subject: &Sub
 
 pub fn thresholds_follow_their_settings(subject: &Subject) {
     let tuned = subject
+        .with("UCX_SINGLE_COPY", "n")
         .with("UCX_BCOPY_THRESH", 4)
         .with("UCX_ZCOPY_THRESH", "1k");
     tuned.with("UCX_RNDV_THRESH", "2 KB").pair(|peer| {

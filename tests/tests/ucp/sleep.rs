@@ -1,6 +1,6 @@
 //! Sleeping on a worker's descriptor, with no spinning to hide a lost wakeup.
 
-use crate::peer::{Peer, Subject};
+use crate::peer::{Peer, Subject, addresses};
 use rucx_tests::{PATIENCE, assert_pattern, pattern};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -47,8 +47,65 @@ pub fn no_wakeup_is_lost_in_sleeping_round_trips(subject: &Subject) {
     });
 }
 
+/// As Dask does: it arms once, and from then on makes progress whenever the descriptor is readable.
+pub fn one_arm_lasts_through_any_progress(subject: &Subject) {
+    for subject in [subject.clone(), subject.unaided()] {
+        subject.pair(|peer| {
+            let worker = &peer.worker;
+            let is_readable = |span| wait_readable(worker.as_fd(), Some(span));
+            peer.until("an arm", || worker.arm());
+            for number in 0..20 {
+                let mut receive = worker.start_recv(number, vec![0]);
+                if number % 4 == 3 {
+                    peer.until("the descriptor to rest", || !is_readable(Duration::ZERO));
+                }
+                peer.barrier();
+                peer.rank.barrier();
+                let mut send = peer.endpoint.start_send(number, vec![1]);
+                while !(receive.is_done() && send.is_done()) {
+                    assert!(is_readable(PATIENCE), "a wakeup was lost");
+                    while worker.progress() > 0 {}
+                    std::thread::yield_now();
+                }
+            }
+        });
+    }
+}
+
+pub fn a_sleeper_is_woken_whoever_else_has_called(subject: &Subject) {
+    for subject in [subject.clone(), subject.unaided()] {
+        subject.layout.ranks(2).run(|rank| {
+            let worker = subject.context(0).shared_worker().unwrap();
+            let other = addresses(rank, worker.address()).remove(1 - rank.id());
+            let endpoint = worker.connect(&other).unwrap();
+            worker.set_timeout(Some(PATIENCE));
+            for number in 0..20 {
+                if rank.id() == 1 {
+                    rank.barrier_with(|| worker.progress());
+                    endpoint.send_sync(number, &[]).unwrap();
+                    continue;
+                }
+                let sleep = || {
+                    while worker.progress() > 0 || worker.probe(number).is_none() {
+                        let woken = !worker.arm() || worker.probe(number).is_some();
+                        assert!(woken || wait_readable(worker.as_fd(), Some(PATIENCE)));
+                    }
+                };
+                std::thread::scope(|scope| {
+                    scope.spawn(sleep);
+                    std::thread::sleep(Duration::from_millis(2));
+                    (0..number).for_each(|_| _ = worker.progress());
+                    rank.barrier();
+                });
+                worker.recv(number, &mut []).unwrap();
+            }
+            rank.barrier_with(|| worker.progress());
+        });
+    }
+}
+
 pub fn a_sender_blocked_on_a_full_lane_is_woken(subject: &Subject) {
-    subject.pair(|peer| {
+    subject.unaided().pair(|peer| {
         let (len, (_region, remote)) = (subject.sizes()[3], peer.window(Memory::User, 1));
         remote.get(0, &mut [0]).unwrap();
         peer.worker

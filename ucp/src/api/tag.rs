@@ -3,7 +3,7 @@
 use super::worker::{Core, Worker};
 use super::{Destination, Endpoint, Local, Mode, OwnedDestination, OwnedSource, Request, Source};
 use crate::Result;
-use crate::raw::{Buffer, Guard, MessageId, Outcome, Started, TagSend};
+use crate::raw::{Buffer, Guard, MessageId, Outcome, SendMode, Started, TagSend};
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -61,7 +61,12 @@ fn info<B>(done: &Outcome, _: &B) -> TagInfo {
 impl<M: Mode> Endpoint<M> {
     #[inline(always)]
     pub(super) fn message(&self, tag: u64, data: Buffer, sync: bool) -> TagSend {
-        TagSend::new(self.id, tag, data, sync)
+        let mode = if sync {
+            SendMode::Sync
+        } else {
+            SendMode::Standard
+        };
+        TagSend::new(self.id, tag, data, mode)
     }
 
     /// Sends a message. On return the buffer is free, and the message arrives with no further call.
@@ -127,7 +132,10 @@ impl<M: Mode> Worker<M> {
             Started::Pending(id) => ledger.note_ticketed(guard.track(id)),
         };
         drop(guard);
-        if let (Err(cause), false) = (attend(&|| ledger.has_ended(id)), ledger.has_ended(id)) {
+        // The helper must not match a message between the two looks.
+        if let (Err(cause), _guard) = (attend(&|| ledger.has_ended(id)), self.core.lock())
+            && !ledger.has_ended(id)
+        {
             ledger.cancel(id);
             if ledger.has_ended(id) {
                 return Err(cause);

@@ -105,7 +105,7 @@ impl Context {
 
 impl<M: Mode> Worker<M> {
     fn new(raw: raw::Worker) -> Self {
-        Self::of(Arc::new_cyclic(|owner| {
+        let worker = Self::of(Arc::new_cyclic(|owner| {
             let (timeout, owner) = (u64::MAX.into(), owner.clone());
             Owner(Arc::new(Core {
                 raw,
@@ -113,7 +113,10 @@ impl<M: Mode> Worker<M> {
                 timeout,
                 spare_books: Mutex::default(),
             }))
-        }))
+        }));
+        // SAFETY: it lies in an `Arc`, which its owner holds until that has shut it down.
+        unsafe { worker.core.raw.accept_help() };
+        worker
     }
 
     pub(super) fn of(owner: Arc<Owner>) -> Self {

@@ -130,7 +130,7 @@ impl Peers {
         let (this, size) = (peers.this.clone(), peers.size());
         peers.worker.on_message(NEWS, move |message| {
             if let Some(Err(cause)) = this.upgrade().map(|peers| peers.hear(message.data())) {
-                tracing::warn!("ignoring news of a rank: {cause}");
+                ucs::log!(WARN, "ignoring news of a rank: {cause}");
             }
         })?;
         let neighbours = [(rank + 1) % size, (rank + size - 1) % size];
@@ -430,7 +430,7 @@ fn close_all(endpoints: Vec<Endpoint>, deadline: Instant) {
     let closes: Vec<_> = endpoints.into_iter().map(Endpoint::start_close).collect();
     for close in closes {
         if let Ok(Err(cause)) = close.wait_until(deadline) {
-            tracing::debug!("leaving the job: {cause}");
+            ucs::log!(DEBUG, "leaving the job: {cause}");
         }
     }
 }

@@ -388,8 +388,13 @@ impl Incoming for Piece<'_> {
 
 /// Appends what has arrived of `body` to `bytes`, within its capacity, and returns how much.
 pub(crate) fn append(bytes: &mut Vec<u8>, body: &mut impl Incoming) -> usize {
+    append_at_most(usize::MAX, bytes, body)
+}
+
+/// [`append`] for up to `most` bytes.
+pub(crate) fn append_at_most(most: usize, bytes: &mut Vec<u8>, body: &mut impl Incoming) -> usize {
     let start = bytes.len();
-    let room = body.remaining().min(bytes.capacity() - start);
+    let room = body.remaining().min(bytes.capacity() - start).min(most);
     // SAFETY: the range is spare capacity, which the view lets the lane write but we never read
     // beyond what it reports.
     let spare = unsafe { ViewMut::from_raw(bytes.as_mut_ptr().add(start), room) };

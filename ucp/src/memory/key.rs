@@ -1,6 +1,7 @@
 //! Keys: what a region's owner tells a peer, and the checks that the peer makes with it.
 
 use super::table::within;
+use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use ucs::codec::{self, Seal};
@@ -16,6 +17,7 @@ pub(crate) const SEAL: Seal = Seal {
 const DEVICE_ATOMICS: u8 = 1;
 const HAS_FILE: u8 = 2;
 const HAS_DEVICE_KEY: u8 = 4;
+const HAS_FACTS: u8 = 8;
 
 /// Where library memory lies in its shared file.
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +37,8 @@ pub(crate) struct Description {
     pub atomics: AtomicMode,
     pub shared: Option<SharedPart>,
     pub device: Option<MemoryKey>,
+    /// Where the owner keeps the region's [facts](super::table::Facts), if its process may be read.
+    pub facts: Option<NonZeroU64>,
 }
 
 impl Description {
@@ -42,7 +46,8 @@ impl Description {
         let flag = |set: bool, bit: u8| if set { bit } else { 0 };
         let flags = flag(self.atomics == AtomicMode::Device, DEVICE_ATOMICS)
             | flag(self.shared.is_some(), HAS_FILE)
-            | flag(self.device.is_some(), HAS_DEVICE_KEY);
+            | flag(self.device.is_some(), HAS_DEVICE_KEY)
+            | flag(self.facts.is_some(), HAS_FACTS);
         let mut out = vec![flags, self.rights.bits()];
         let words = |words: [u64; 3]| words.into_iter().flat_map(u64::to_le_bytes);
         out.extend(words([self.region, self.base, self.len as u64]));
@@ -51,6 +56,7 @@ impl Description {
             out.extend(words([file.inode.0, file.inode.1, offset as u64]));
         }
         self.device.inspect(|key| key.write(&mut out));
+        out.extend(self.facts.iter().flat_map(|at| at.get().to_le_bytes()));
         codec::seal(SEAL, &out).expect("a key is far below 64 KiB")
     }
 
@@ -71,6 +77,7 @@ impl Description {
             shared = Some(SharedPart { file, offset });
         }
         let device = (flags & HAS_DEVICE_KEY != 0).then(|| MemoryKey::read(&mut from));
+        let facts = (flags & HAS_FACTS != 0).then(|| from.u64());
         Ok(Self {
             region,
             base,
@@ -82,6 +89,7 @@ impl Description {
             },
             shared,
             device: device.transpose()?,
+            facts: facts.transpose()?.and_then(NonZeroU64::new),
         })
     }
 

@@ -2,8 +2,9 @@
 
 use super::key::{Description, SharedPart};
 use super::registrar::Registrar;
-use super::table::{Entry, Facts, within};
+use super::table::{Entry, Facts, seal, within};
 use crate::plan::Memory;
+use std::num::NonZeroU64;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering, fence};
@@ -146,13 +147,18 @@ impl Registrar {
             Err(cause) => {
                 static ONCE: std::sync::Once = std::sync::Once::new();
                 ONCE.call_once(|| {
-                    tracing::warn!("a region is served by messages instead of RDMA: {cause}")
+                    ucs::log!(
+                        WARN,
+                        "a region is served by messages instead of RDMA: {cause}"
+                    )
                 });
                 (None, false)
             }
             Ok(None) => (None, false),
         };
+        let readable = self.single_copy && shared_file.is_none() && rights.contains(Rights::READ);
         let facts = Arc::new(Facts {
+            seal: if readable { seal(id) } else { 0 }.into(),
             id,
             start,
             len,
@@ -240,7 +246,9 @@ impl Region {
         if let Backing::Library { shared: whole, .. } = self.0.backing {
             shared.insert(whole).offset += offset;
         }
+        let readable = facts.seal.load(Ordering::Relaxed) != 0;
         Description {
+            facts: NonZeroU64::new(Arc::as_ptr(facts).addr() as u64).filter(|_| readable),
             region: facts.id,
             base: (facts.start.addr() + offset) as u64,
             len,

@@ -17,6 +17,8 @@ pub(crate) struct Registrar {
     pub domain: Option<Arc<dyn Domain>>,
     /// For a region that does not say.
     pub atomics: AtomicMode,
+    /// Whether peers on this host may read user memory by themselves.
+    pub single_copy: bool,
 }
 
 impl Registrar {
@@ -72,7 +74,7 @@ impl Registrar {
             let warn = |cause: &ucs::Error| {
                 static ONCE: Once = Once::new();
                 ONCE.call_once(|| {
-                    tracing::warn!("a buffer is copied instead of registered: {cause}")
+                    ucs::log!(WARN, "a buffer is copied instead of registered: {cause}")
                 });
             };
             done.inspect_err(warn).ok().map(Arc::from)

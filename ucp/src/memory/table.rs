@@ -6,23 +6,32 @@
 use foldhash::HashMap;
 use parking_lot::{Mutex, RwLock};
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
 use std::sync::{Arc, Weak};
 use ucs::memory::{Rights, SharedFile};
 use ucs::settings::AtomicMode;
 use ucs::{ErrorKind, ViewMut};
 use uct::Registration;
 
-/// What a worker checks before it touches a region for a peer.
+/// What a worker checks before it touches a region for a peer. A peer that reads this process by
+/// itself checks the first three words.
+#[repr(C)]
 pub(crate) struct Facts {
-    pub id: u64,
+    /// The region's [`seal`] for as long as such a peer may read it, and otherwise zero.
+    pub seal: AtomicU64,
     pub start: *mut u8,
     pub len: usize,
+    pub id: u64,
     pub rights: Rights,
     pub atomics: AtomicMode,
     pub live: AtomicBool,
     /// Held through atomics of 16 and 32 bytes.
     pub wide: Mutex<()>,
+}
+
+/// Unlike the id, it stands nowhere else in the owner's memory, where freed facts might meet it.
+pub(crate) fn seal(region: u64) -> u64 {
+    !region
 }
 
 // SAFETY: `start` is followed only under `Access::enter`, which excludes unmapping.
@@ -73,6 +82,9 @@ impl RegionTable {
         index.by_id.remove(&facts.id);
         index.by_start.remove(&(facts.start.addr(), facts.id));
         drop(index);
+        // A peer that has read what the memory is used for next also reads this.
+        facts.seal.store(0, Ordering::Relaxed);
+        fence(Ordering::Release);
         // Sequentially consistent with `Access::enter`: either it sees this, or we see its word.
         facts.live.store(false, Ordering::SeqCst);
         for presence in self.workers.lock().iter().filter_map(Weak::upgrade) {

@@ -222,7 +222,7 @@ impl Net {
         let Some(peer) = self.peers.slots.remove(id.0) else {
             return;
         };
-        tracing::debug!("worker {} is gone: {cause}", peer.worker);
+        ucs::log!(DEBUG, "worker {} is gone: {cause}", peer.worker);
         self.peers.gathering -= usize::from(peer.gathered);
         self.budget.forget(&peer.credit);
         let endpoints = peer.pairing.endpoints.values().copied();
@@ -243,6 +243,7 @@ impl Net {
     pub fn shut_down(&mut self, cause: &Error) {
         self.lanes = Box::default();
         self.peers = Peers::new(0);
+        self.nudges = Default::default();
         for (_, endpoint) in self.endpoints.slots.iter_mut() {
             endpoint.fail(cause);
         }

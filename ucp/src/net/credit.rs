@@ -75,9 +75,20 @@ impl Budget {
         self.promised -= credit.promised;
     }
 
+    /// The most that is held of each kind that no credit covers.
+    fn uncredited_cap(&self) -> usize {
+        self.cap.max(1 << 20)
+    }
+
+    /// Whether the helper may take more, when `backlog` bytes that no credit covers await the owner.
+    /// It stops well before their senders would be dropped, and also bounds the envelopes.
+    pub fn has_room_for_helper(&self, backlog: usize) -> bool {
+        backlog < self.uncredited_cap() / 4 && self.held / 2 < self.uncredited_cap()
+    }
+
     /// Bounds what no credit covers: dropping its sender is better than dropping it silently.
     pub fn check_uncredited(&self, held: usize, what: &str) -> Result<()> {
-        if held > self.cap.max(1 << 20) {
+        if held > self.uncredited_cap() {
             return Err(error!(Exhausted, "{what} exceed UCX_MAX_UNEXPECTED"));
         }
         Ok(())

@@ -1,12 +1,13 @@
 //! How a request ends: its last hold is released, or it is aborted, given up or cancelled.
 
+use super::deferred::Deferred;
 use super::{Net, Notice};
 use crate::memory::buffer::Buffer;
 use crate::request::{
     EndpointId, Listener, Offer, Op, OperationId, Outcome, PeerId, Request, RequestId, Stage,
     Started, canceled,
 };
-use crate::wire::{Ask, Frame};
+use crate::wire::Frame;
 use ucs::{Error, Result, View};
 
 impl Net {
@@ -64,6 +65,17 @@ impl Net {
         let Some(request) = self.requests.unfinished(id) else {
             return;
         };
+        if request.staged.is_some() {
+            if self.tools.helping {
+                request.stage = Stage::Draining;
+                return self.deferred.push(Deferred::Request(id));
+            }
+            self.tools.unpack_staged(request);
+        }
+        if let (true, Some(board)) = (request.on_board, &self.tools.board) {
+            board.revoke(id.token());
+            self.tools.offers -= 1;
+        }
         let (owner, peer, listener) = (request.endpoint, request.peer, request.listener);
         request.registration = None;
         if request.on_peer
@@ -135,19 +147,7 @@ impl Net {
         if let Some(peer) = self.peers.get_mut(id) {
             peer.served.remove(&offer);
         }
-        let ask = Ask {
-            len: 0,
-            zcopy: false,
-            last: true,
-        };
-        self.peers.tell(
-            id,
-            Frame::Pull {
-                offer,
-                token: 0,
-                ask,
-            },
-        );
+        self.peers.tell(id, Frame::nothing_more(offer));
     }
 
     /// Fails a request: at once, or as soon as no device uses its buffer.
@@ -238,7 +238,7 @@ impl Net {
         }
     }
 
-    /// Cancels a send that waits at its receiver, unless some of its data has been pulled. If a
+    /// Cancels a send that waits at its receiver, unless that has begun to take it. If a
     /// device serves the data only the receiver knows that, and the send ends on its word.
     pub fn withdraw(&mut self, id: RequestId) {
         let Some(request) = self.requests.active(id) else {
@@ -252,7 +252,12 @@ impl Net {
                 };
                 self.peers.tell(request.peer, question);
             }
-            Op::Offered(_) if request.moved == 0 => self.give_up(id, canceled(), false),
+            Op::Offered(_) if request.moved == 0 => {
+                let board = self.tools.board.as_ref().filter(|_| request.on_board);
+                if board.is_none_or(|board| board.withdraw(id.token())) {
+                    self.give_up(id, canceled(), false);
+                }
+            }
             _ => {}
         }
     }

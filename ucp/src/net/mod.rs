@@ -7,9 +7,11 @@
 
 mod close;
 mod credit;
+mod deferred;
 mod endpoint;
 mod finish;
 pub(crate) mod flush;
+mod nudge;
 mod order;
 mod outlet;
 mod pairing;
@@ -19,6 +21,7 @@ mod send;
 
 pub(crate) use credit::{Budget, OVERHEAD};
 pub(crate) use endpoint::{Endpoint, closed};
+pub(crate) use nudge::PATIENCE;
 pub(crate) use outlet::{Outlet, Step, Tools, Turn};
 pub(crate) use pairing::{LISTENED, SERVER, opposite};
 pub(crate) use peer::{LaneLink, PerPeer};
@@ -30,7 +33,9 @@ use crate::context::Context;
 use crate::plan::LanePlan;
 use crate::request::{EndpointId, Notifier, PeerId, Requests};
 use close::Closes;
+use deferred::Deferred;
 use endpoint::Endpoints;
+use nudge::Nudges;
 use peer::Peers;
 use std::collections::VecDeque;
 use ucs::slab::Handle;
@@ -62,6 +67,8 @@ pub(crate) struct Net {
     pub endpoints: Endpoints,
     pub requests: Requests,
     closes: Closes,
+    nudges: Nudges,
+    deferred: Vec<Deferred>,
     /// The endpoint and the length of the last attempt.
     attempted: (EndpointId, usize),
     pub budget: Budget,
@@ -75,6 +82,7 @@ pub(crate) struct Net {
 
 impl Net {
     pub fn new(context: &Context, address: Address, lanes: Lanes, plans: Box<[LanePlan]>) -> Self {
+        let board = lanes.iter().find_map(|lane| lane.board());
         Self {
             context: context.clone(),
             address,
@@ -84,11 +92,19 @@ impl Net {
                 counters: Default::default(),
                 pool: Default::default(),
                 scratch: Default::default(),
+                board: board.filter(|_| context.settings().single_copy),
+                offers: 0,
+                helping: false,
+                long_step: false,
+                clients: 0,
+                staged: 0,
             },
             peers: Peers::new(lanes.len()),
             endpoints: Endpoints::default(),
             requests: Requests::default(),
             closes: Closes::default(),
+            nudges: Nudges::default(),
+            deferred: Vec::new(),
             attempted: Default::default(),
             notifier: Notifier::default(),
             notices: VecDeque::new(),

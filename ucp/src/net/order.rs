@@ -49,7 +49,7 @@ impl Order {
 
     /// Whether a flush has to ask the peer.
     #[inline(always)]
-    pub(super) fn has_frames(&self) -> bool {
+    pub fn has_frames(&self) -> bool {
         self.unconfirmed || self.awaited > 0
     }
 

@@ -11,7 +11,7 @@ use crate::wire::Frame;
 use std::sync::Arc;
 use ucs::memory::SharedFile;
 use ucs::{Result, View, ViewMut, error};
-use uct::{Atomic, Lane, MemoryKey, Sent, Target, Token};
+use uct::{Atomic, Board, Lane, MemoryKey, Neighbour, Sent, Target, Token};
 
 /// What one step of a request came to.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,6 +34,16 @@ pub(crate) struct Tools {
     pub counters: Counters,
     pub pool: BytePool,
     pub scratch: Scratch,
+    /// The worker's board if single-copy reads are on, and how many sends it offers.
+    pub board: Option<Arc<Board>>,
+    pub offers: usize,
+    /// Set by a step that took as long as a whole burst, and has more to do.
+    pub long_step: bool,
+    /// Whether this is a turn in the owner's place, how many bytes such turns have staged, and how
+    /// many clients they have left at listeners.
+    pub helping: bool,
+    pub staged: usize,
+    pub clients: usize,
 }
 
 impl Tools {
@@ -105,6 +115,13 @@ impl Outlet<'_> {
         self.copy(true, frame, body)
     }
 
+    /// As [`Net::let_go`](super::Net::let_go), but at once or not at all.
+    pub fn let_go(&mut self, offer: u64) -> bool {
+        self.peer.served.remove(&offer);
+        let sent = self.control(Frame::nothing_more(offer), View::EMPTY);
+        sent.unwrap_or(false)
+    }
+
     /// Sends `body`, or by zcopy its start, and returns how much; `None` if there was no room.
     #[inline(always)]
     pub fn data(
@@ -152,6 +169,22 @@ impl Outlet<'_> {
     /// The request whose message is under way in fragments.
     pub fn fragmenting(&mut self) -> &mut Option<RequestId> {
         &mut self.peer.turns.fragmenting
+    }
+
+    /// The way into the peer's process, if there is one.
+    pub fn readable(&mut self) -> Option<&mut Neighbour> {
+        let neighbour = self.lane.neighbour(self.peer.out.link);
+        neighbour.filter(|neighbour| neighbour.is_readable())
+    }
+
+    /// Notes whether the peer has been found not to poll.
+    pub fn set_away(&self, away: bool) {
+        self.peer.out.away.set(away);
+    }
+
+    /// The receive that last chose to pull rather than to read the peer's process.
+    pub fn last_pull(&mut self) -> &mut RequestId {
+        &mut self.peer.last_pull
     }
 
     pub fn rails(&self) -> usize {

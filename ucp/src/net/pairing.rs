@@ -162,7 +162,10 @@ impl Net {
                 }
                 static ONCE: std::sync::Once = std::sync::Once::new();
                 ONCE.call_once(|| {
-                    tracing::warn!("a peer on this host is not reached through {name}: {cause}")
+                    ucs::log!(
+                        WARN,
+                        "a peer on this host is not reached through {name}: {cause}"
+                    )
                 });
             }
             causes += &format!("; {name}: {cause}");
@@ -188,7 +191,11 @@ impl Net {
         endpoint.about.lane = Some(peer.out.lane);
         endpoint.about.peer = Some((worker, peer.channel as u16));
         endpoint.bind(peer_id, &peer.out, plan);
-        tracing::info!("an endpoint to worker {worker} uses the lane {}", plan.name);
+        ucs::log!(
+            INFO,
+            "an endpoint to worker {worker} uses the lane {}",
+            plan.name
+        );
         self.schedule(id);
     }
 

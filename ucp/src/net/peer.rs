@@ -2,6 +2,7 @@
 //! It lasts until either worker ends.
 
 use super::credit::{Credit, INITIAL};
+use super::nudge::Awaited;
 use super::pairing::Pairing;
 use super::queue::{Control, Turns};
 use crate::address::Address;
@@ -28,6 +29,8 @@ pub(super) struct Outbound {
     pub credit: Cell<usize>,
     /// Whether any frame has been sent, or the peer is known to wait for one.
     pub spoken: Cell<bool>,
+    /// Whether the peer was not polling when this side last looked. It counts as away at first.
+    pub away: Cell<bool>,
 }
 
 impl Outbound {
@@ -38,6 +41,7 @@ impl Outbound {
             link,
             credit,
             spoken,
+            away: true.into(),
         })
     }
 }
@@ -56,6 +60,8 @@ pub(crate) struct Peer {
     pub(super) credit: Credit,
     pub(super) turns: Turns,
     pub(super) pairing: Pairing,
+    pub(super) awaited: Awaited,
+    pub(super) last_pull: RequestId,
     /// The requests that none of its endpoints lists.
     pub(super) requests: List,
     /// The endpoints whose close waits for its link to deliver.
@@ -196,6 +202,8 @@ impl Peers {
                 credit: Credit::default(),
                 turns: Turns::default(),
                 pairing: Pairing::default(),
+                awaited: Awaited::default(),
+                last_pull: RequestId::NONE,
                 requests: List::default(),
                 closing: Vec::new(),
                 served: HashMap::default(),
@@ -242,7 +250,7 @@ impl Peers {
     /// As [`Peers::fail`], and nothing more that it sends is read.
     #[cold]
     pub fn expel(&mut self, id: PeerId, cause: Error) {
-        tracing::warn!("dropping a peer: {cause}");
+        ucs::log!(WARN, "dropping a peer: {cause}");
         // The call that is under way ends with its tear-down.
         self.last_posted = Some(id);
         for link in self.links(id) {

@@ -1,9 +1,10 @@
 //! The queued form of sending. Each endpoint's requests go first in, first out; a peer's endpoints
 //! and its control queue take turns; and only peers that can move are on the ready list.
 
+use super::deferred::Deferred;
 use super::peer::Peer;
 use super::{Endpoint, Net, Outlet, Step, Tools, Turn, closed};
-use crate::request::{EndpointId, PeerId, Request, RequestId, Requests};
+use crate::request::{EndpointId, Op, PeerId, Request, RequestId, Requests};
 use crate::wire::{Ask, Frame};
 use std::collections::VecDeque;
 use ucs::{Error, Result, View, error};
@@ -19,6 +20,8 @@ pub(crate) enum Wait {
     Credit(usize),
     /// Another endpoint's message is under way in fragments.
     Fragments,
+    /// The helper has left it to the owner.
+    Owner,
 }
 
 /// What a step did for its peer's round.
@@ -65,6 +68,8 @@ pub(crate) enum Control {
     Pull(RequestId, Reply),
     /// The device's reads for this receive.
     Read(RequestId),
+    /// The single-copy reads for this receive.
+    Copy(RequestId),
     /// The shared file of this region.
     File(u64),
     /// More credit, if the budget has any.
@@ -76,6 +81,8 @@ pub(crate) enum Control {
 pub(crate) enum Served {
     Stays(Flow),
     Done,
+    /// The helper has left it to the owner.
+    Deferred,
     /// It is done, and this request loses a hold.
     Releases(RequestId),
     /// This request has failed. The entry stays, to tell the peer or to find the request gone.
@@ -136,6 +143,10 @@ impl Net {
                 self.endpoints.mark_used(owner);
             }
         }
+        if !matches!(request.op, Op::StreamReceive { .. }) {
+            let peer = request.peer;
+            self.await_peer(peer, id);
+        }
         id
     }
 
@@ -154,9 +165,9 @@ impl Net {
         let id = self.adopt(owner, make);
         for _ in 0..if first { BURST } else { 0 } {
             match self.step(owner, id, &mut step) {
-                Step::More => {}
+                Step::More if !std::mem::take(&mut self.tools.long_step) => {}
                 Step::Issued | Step::Barrier => return Ok(id),
-                Step::NoRoom | Step::Waits(_) => break,
+                Step::More | Step::NoRoom | Step::Waits(_) => break,
             }
         }
         self.enqueue(owner, id);
@@ -327,6 +338,10 @@ impl Net {
             None => endpoint.in_line = false,
             Some(Step::Waits(Wait::Credit(_))) => turns.for_credit.push_back(owner),
             Some(Step::Waits(Wait::Fragments)) => turns.for_fragments.push_back(owner),
+            Some(Step::Waits(Wait::Owner)) => {
+                endpoint.in_line = false;
+                self.deferred.push(Deferred::Endpoint(owner));
+            }
             Some(Step::NoRoom) => {
                 turns.line.push_front(owner);
                 let request = first.and_then(|id| self.requests.active(id));
@@ -381,11 +396,12 @@ impl Net {
                 turns.control_went |= flow == Flow::Moved;
                 return flow;
             }
-            Ok(done @ (Served::Done | Served::Releases(_))) => {
+            Ok(done @ (Served::Done | Served::Deferred | Served::Releases(_))) => {
                 turns.control.pop_front();
                 turns.control_went = true;
                 match (done, entry) {
                     (Served::Releases(request), _) => self.release(request),
+                    (Served::Deferred, _) => self.deferred.push(Deferred::Control(id, entry)),
                     (_, Control::Refill) => self.grant(id, None),
                     _ => {}
                 }

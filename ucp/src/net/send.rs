@@ -162,6 +162,12 @@ impl Net {
         Attempt::Gathered
     }
 
+    /// Whether the endpoint's peer was not polling when this side last looked.
+    #[inline(always)]
+    pub fn is_peer_away(&self, id: EndpointId) -> bool {
+        matches!(self.endpoints.get(id), Some(endpoint) if endpoint.out().away.get())
+    }
+
     /// Sends the frame of a get whose answer is not zcopy, and makes the request that awaits that.
     #[inline(always)]
     pub fn attempt_question(

@@ -255,9 +255,10 @@ impl ConnectionManager {
                         Ok(request) => {
                             waiting.push_back(request);
                             net.notices.push_back(Notice::Client(token));
+                            net.tools.clients += usize::from(net.tools.helping);
                             count += 1;
                         }
-                        Err(cause) => tracing::warn!("rejecting {client}: {cause}"),
+                        Err(cause) => ucs::log!(WARN, "rejecting {client}: {cause}"),
                     }
                 }
             }

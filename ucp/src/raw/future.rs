@@ -134,7 +134,7 @@ impl Driving<'_> {
             return Next::Follow;
         }
         guard.guard_sleep(false);
-        if (0..BATCH).take_while(|_| guard.progress() > 0).count() > 0 || !guard.arm() {
+        if (0..BATCH).take_while(|_| guard.progress() > 0).count() > 0 || !guard.arm_once() {
             return Next::Yield;
         }
         guard.guard_sleep(true);

@@ -8,6 +8,7 @@
 mod cells;
 mod dispatch;
 mod future;
+mod help;
 mod lock;
 mod operations;
 mod peers;
@@ -22,12 +23,13 @@ pub use crate::proto::am::{ActiveMessage, send::AmSend};
 pub use crate::proto::cm::ListenerId;
 pub use crate::proto::rma::Place;
 pub use crate::proto::tag::MessageId;
-pub use crate::request::{Completion, EndpointId, Notify, OperationId, Outcome, Started};
+pub use crate::request::{Completion, EndpointId, Notify, OperationId, Outcome, SendMode, Started};
 pub use crate::transfer::rendezvous::Envelope;
 pub(crate) use cells::Tracked;
 pub use dispatch::{ConnectionHandler, ErrorHandler, MessageHandler};
 #[cfg(feature = "tokio")]
 pub(crate) use future::{Driving, Next};
+pub use help::{check_helper, check_single_copy};
 pub use operations::{Atomic, Flush, Get, Outgoing, Put, StreamSend, TagSend};
 pub use peers::EndpointInfo;
 
@@ -37,6 +39,7 @@ use crate::counters::Counters;
 use crate::plan::LanePlan;
 use crate::worker::{Core, Missing};
 use dispatch::Handlers;
+use help::Help;
 use lock::{Held, Lock};
 use std::cell::{Cell, UnsafeCell};
 use std::mem::ManuallyDrop;
@@ -75,11 +78,13 @@ pub struct Worker {
     address: Address,
     plans: Vec<LanePlan>,
     missing: Missing,
+    help: Help,
     pid: u32,
 }
 
 // SAFETY: the cells are reached only through a `Guard`, which the lock keeps to one thread at a
-// time. The promise made to `Worker::new` covers what handlers and notifications hold.
+// time. The promise made to `Worker::new` covers what handlers and notifications hold; the helper
+// touches neither, and of buffers only plain bytes.
 unsafe impl Send for Worker {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Worker {}
@@ -114,8 +119,10 @@ impl Worker {
     /// cells and buffers must suit every thread that holds one, or that drops the worker.
     pub unsafe fn new(context: &Context, shared: bool) -> Result<Self> {
         let (core, missing) = Core::open(context)?;
+        let help = Help::new(context, &core);
         Ok(Self {
-            lock: Lock::new(shared),
+            lock: Lock::new(shared, help.is_there()),
+            help,
             busy: Cell::new(false),
             handlers: Default::default(),
             cells: Default::default(),
@@ -139,7 +146,10 @@ impl Worker {
     pub fn lock(&self) -> Guard<'_> {
         Guard {
             worker: self,
-            _held: self.lock.lock(),
+            _held: self
+                .lock
+                .lock_biased()
+                .unwrap_or_else(|| self.lock_unbiased()),
         }
     }
 
@@ -331,14 +341,28 @@ impl Guard<'_> {
     }
 
     /// Whether the caller may sleep on the descriptor. If not, it should make progress and ask again.
+    /// From the first success on, the descriptor is readable whenever there is something to progress.
     pub fn arm(&self) -> bool {
+        let armed = self.arm_once();
+        if armed {
+            self.visit(|core| core.sleep.promise());
+        }
+        armed
+    }
+
+    /// [`Guard::arm`] for one sleep, whose end the library sees.
+    fn arm_once(&self) -> bool {
         let signalled = self.worker.signaller.owed.swap(false, Relaxed);
         self.arm_for_waiting() && !signalled
     }
 
     /// Ends every link, fails every operation with `Closed`, notifies their cells and drops the handlers.
     pub fn shut_down(&self) {
-        if !self.worker.is_inherited() && self.enter(Core::shut_down).is_some() {
+        if self.worker.is_inherited() {
+            return;
+        }
+        self.worker.help.dismiss();
+        if self.enter(Core::shut_down).is_some() {
             self.worker.handlers.clear();
             self.dispatch();
         }

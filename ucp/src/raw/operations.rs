@@ -2,8 +2,8 @@
 //! or nothing and is small enough to inline, and a request that joins the endpoint's queue.
 
 use super::{
-    AmSend, Attempt, Buffer, EndpointId, Guard, Key, OperationId, Outcome, Place, Started,
-    WordAtomic,
+    AmSend, Attempt, Buffer, EndpointId, Guard, Key, OperationId, Outcome, Place, SendMode,
+    Started, WordAtomic,
 };
 use crate::memory::atomic::AnyAtomic;
 use crate::plan::{Choice, Memory, Operation};
@@ -197,19 +197,19 @@ pub struct TagSend {
     pub tag: u64,
     /// Its data.
     pub data: Buffer,
-    /// Whether it completes only once a receive has matched it.
-    pub sync: bool,
+    /// What it waits for.
+    pub mode: SendMode,
 }
 
 impl TagSend {
     /// The message with these fields.
     #[inline(always)]
-    pub fn new(endpoint: EndpointId, tag: u64, data: Buffer, sync: bool) -> Self {
+    pub fn new(endpoint: EndpointId, tag: u64, data: Buffer, mode: SendMode) -> Self {
         Self {
             endpoint,
             tag,
             data,
-            sync,
+            mode,
         }
     }
 }
@@ -221,14 +221,14 @@ impl Outgoing for TagSend {
 
     #[inline(always)]
     fn attempt(&self, core: &mut Core) -> Attempt {
-        match self.data.as_flat().filter(|_| !self.sync) {
+        match self.data.as_flat().filter(|_| self.mode != SendMode::Sync) {
             Some(data) => tag::send::attempt(&mut core.net, self.endpoint, self.tag, data.view()),
             None => Attempt::Declined,
         }
     }
 
     fn enqueue(self, core: &mut Core) -> Result<RequestId> {
-        tag::send::enqueue(&mut core.net, self.endpoint, self.tag, self.data, self.sync)
+        tag::send::enqueue(&mut core.net, self.endpoint, self.tag, self.data, self.mode)
     }
 }
 

@@ -173,12 +173,13 @@ impl Worker {
 
     /// Sleeps until there may be something to progress, the worker is signalled or the deadline passes.
     pub fn sleep(&self, deadline: Option<Instant>) {
-        let armed = self.lock().arm();
-        if armed {
-            wait_readable(
-                self.descriptor(),
-                deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
-            );
+        let guard = self.lock();
+        if guard.arm_once() {
+            guard.visit(|core| core.sleep.count_sleeper(true));
+            drop(guard);
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            wait_readable(self.descriptor(), left);
+            self.lock().visit(|core| core.sleep.count_sleeper(false));
         }
     }
 

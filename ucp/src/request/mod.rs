@@ -14,6 +14,7 @@ use crate::memory::atomic::AnyAtomic;
 use crate::memory::buffer::Buffer;
 use crate::memory::key::Mapped;
 use crate::plan::{Delivery, Operation, Protocol};
+use std::num::NonZeroU64;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use ucs::slab::Handle;
@@ -93,6 +94,17 @@ pub(crate) enum Offer {
     Stream,
 }
 
+/// What a tagged send waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SendMode {
+    /// Its receive, if it is large.
+    Standard,
+    /// Nothing, as long as its receiver is under its cap.
+    Eager,
+    /// Its receive.
+    Sync,
+}
+
 /// What a request does next. A `protocol` is chosen by the first step.
 #[repr(u8)]
 pub(crate) enum Op {
@@ -100,8 +112,10 @@ pub(crate) enum Op {
         remote: Remote,
         notify: Option<u32>,
     },
+    /// `facts` is as in the key.
     Get {
         remote: Remote,
+        facts: Option<NonZeroU64>,
     },
     /// `seen` is the word as a device's loop last saw it.
     Atomic {
@@ -113,7 +127,7 @@ pub(crate) enum Op {
     Flush(Flush),
     Tag {
         tag: u64,
-        sync: bool,
+        mode: SendMode,
         protocol: Option<Protocol>,
     },
     /// `tail` follows the buffer's bytes: any envelope, and then the user's header.
@@ -129,7 +143,7 @@ pub(crate) enum Op {
     Revoke(u64),
     /// Frames are filling the buffer up to `until`.
     Receiving,
-    /// The device is reading a rendezvous, whose sender calls it `offer`.
+    /// The device, or this side's CPU, is reading a rendezvous, whose sender calls it `offer`.
     Reading {
         remote: Remote,
         offer: u64,
@@ -174,7 +188,7 @@ pub(crate) enum Listener {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Stage {
     Active,
-    /// It has failed, but a device still uses its buffer.
+    /// It has failed, but a device still uses its buffer; or it has only [staged](Request::staged) bytes left.
     Draining,
     /// Only its outcome is left, for its starter.
     Finished,
@@ -210,8 +224,17 @@ pub(crate) struct Request {
     pub tally: Tally,
     /// Set once registering has been tried.
     pub registration: Option<Option<Arc<dyn Registration>>>,
+    /// Whether it has an offer on the worker's board.
+    pub on_board: bool,
+    pub staged: Option<Box<Staged>>,
     pub outcome: Outcome,
     pub listener: Listener,
+}
+
+/// What the helper has received for an unpack callback, which only the owner may call.
+pub(crate) struct Staged {
+    pub offset: usize,
+    pub bytes: Vec<u8>,
 }
 
 impl Request {
@@ -233,6 +256,8 @@ impl Request {
             awaited: false,
             tally: Tally::default(),
             registration: None,
+            on_board: false,
+            staged: None,
             outcome: Outcome::success(buffer.len(), 0),
             listener: Listener::Starter,
         }

@@ -24,7 +24,7 @@ fn step(
 ) -> Result<Step> {
     let (put, remote, notify) = match &request.op {
         Op::Put { remote, notify } => (true, remote, *notify),
-        Op::Get { remote } | Op::Reading { remote, .. } => (false, remote, None),
+        Op::Get { remote, .. } | Op::Reading { remote, .. } => (false, remote, None),
         _ => return Ok(Step::Issued),
     };
     let &Remote {

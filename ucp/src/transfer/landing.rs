@@ -1,7 +1,7 @@
 //! Stores what has arrived in the buffer of its receive.
 
-use crate::memory::buffer::{Buffer, Scratch};
-use crate::net::Net;
+use crate::memory::buffer::{Arrived, Buffer, Scratch};
+use crate::net::{Net, Tools};
 use crate::request::{EndpointId, Listener, OperationId, Outcome, PeerId, Request, RequestId};
 use crate::wire;
 use ucs::{Result, View};
@@ -48,9 +48,19 @@ pub(crate) fn expect(
 /// Stores what has arrived of `body` up to the request's `until`. After a failed unpack the bytes
 /// are still counted, so that the request ends with its error.
 #[inline(always)]
-pub(crate) fn absorb(request: &mut Request, body: &mut impl Incoming, scratch: &mut Scratch) {
+pub(crate) fn absorb(request: &mut Request, body: &mut impl Incoming, tools: &mut Tools) {
     let (before, room) = (body.remaining(), request.until - request.moved);
-    if let Err(cause) = request.buffer.fill(request.moved, room, body, scratch) {
+    let stored = if tools.must_defer(&request.buffer) {
+        tools.stage(request, room, body)
+    } else {
+        if request.staged.is_some() && !tools.helping {
+            tools.unpack_staged(request);
+        }
+        request
+            .buffer
+            .fill(request.moved, room, body, &mut tools.scratch)
+    };
+    if let Err(cause) = stored {
         (request.outcome.error, request.buffer) = (Some(cause), Buffer::EMPTY);
     }
     if request.buffer.is_empty() {
@@ -59,13 +69,20 @@ pub(crate) fn absorb(request: &mut Request, body: &mut impl Incoming, scratch: &
     request.moved += (before - body.remaining()).min(room);
 }
 
+/// [`absorb`] for the request `id` and bytes that are all here.
+pub(crate) fn absorb_arrived(net: &mut Net, id: RequestId, bytes: View<'_>) {
+    if let Some(request) = net.requests.active(id) {
+        absorb(request, &mut Arrived::new(bytes), &mut net.tools);
+    }
+}
+
 /// Stores the next bytes that a get or a pull has asked for, and says whether they were the last.
 #[inline(always)]
 pub(crate) fn answer(net: &mut Net, id: RequestId, body: &mut impl Incoming) -> Result<bool> {
     let asked =
         |request: &&mut Request| body.remaining() <= request.until.saturating_sub(request.moved);
     let request = net.requests.active(id).filter(asked).ok_or_else(unasked)?;
-    absorb(request, body, &mut net.tools.scratch);
+    absorb(request, body, &mut net.tools);
     if let (0, Some((operation, protocol))) = (body.remaining(), request.tally.kind) {
         net.tools.counters.fragment(operation, protocol);
     }

@@ -1,10 +1,11 @@
 //! Rendezvous: an envelope travels, and the data follows when the receiver has a place for it.
-//! The receiver's device reads it where it can; otherwise the sender streams it in frames.
+//! The receiver's device reads it where it can, or on one host the receiver itself; otherwise the
+//! sender streams it in frames.
 //!
 //! A sender cannot see a device's read. So it asks before it cancels, and a receiver reads only
 //! what has not been revoked: the bytes may have changed, and a dead key would end the link.
 
-use super::landing;
+use super::{landing, single_copy};
 use crate::memory::buffer::Buffer;
 use crate::net::{Control, Flow, Net, Outlet, Reply, Served, Step, Tools, Turn};
 use crate::plan::Protocol;
@@ -20,10 +21,14 @@ pub struct Envelope {
     pub(crate) peer: PeerId,
     pub(crate) offer: u64,
     pub(crate) len: usize,
-    /// Zero, unless the sender's device serves the data there.
+    /// Zero, unless the data may be read there: through the sender's device, or as its board offers.
     address: u64,
+    on_board: bool,
     rails: [u32; MAX_RAILS],
 }
+
+/// Beside the length: the data is offered on the sender's board.
+const ON_BOARD: u64 = 1 << 63;
 
 impl Envelope {
     /// The sender's request, the length, the address and the device's key.
@@ -36,11 +41,17 @@ impl Envelope {
 
     /// Whether a device may read it.
     pub(crate) fn is_served(&self) -> bool {
-        self.address != 0
+        self.address != 0 && !self.on_board
     }
 
-    /// The envelope for what is left of a request. A device serves only a message.
+    /// The envelope for what is left of a request. Only a message may be read.
     pub(crate) fn write(turn: &mut Turn<'_>, offer: Offer) -> [[u8; 8]; 5] {
+        if offer == Offer::Message
+            && let Some(address) = single_copy::offer(turn)
+        {
+            let len = turn.request.buffer.len() as u64;
+            return wire::encode([turn.id.token(), len | ON_BOARD, address, 0, 0]);
+        }
         let Turn {
             out,
             tools,
@@ -71,8 +82,9 @@ impl Envelope {
 
     pub(crate) fn read(peer: PeerId, body: View<'_>) -> Result<Self> {
         let [offer, len, address, low, high] = wire::decode(body);
-        let (len, rails) = (
-            len as usize,
+        let (on_board, len, rails) = (
+            len & ON_BOARD != 0,
+            (len & !ON_BOARD) as usize,
             [low, low >> 32, high, high >> 32].map(|key| key as u32),
         );
         if body.len() != Self::WIRE_LEN || len > MAX_LENGTH {
@@ -83,6 +95,7 @@ impl Envelope {
             offer,
             len,
             address,
+            on_board,
             rails,
         })
     }
@@ -161,6 +174,7 @@ pub(crate) fn pull(net: &mut Net, id: RequestId, envelope: &Envelope, len: usize
                 ask,
             },
         );
+        net.await_peer(envelope.peer, id);
     }
 }
 
@@ -178,38 +192,47 @@ pub(crate) fn receive(
         offer,
         len,
         address,
+        on_board,
         rails,
     } = envelope;
     let id = landing::expect(net, peer, into, (len, value), listener);
-    let able = net.peer_plan(peer).is_some_and(|plan| plan.native) && !into.has_callbacks();
+    let (len, plan) = (len.min(into.len()), net.peer_plan(peer));
+    let by_device = plan.is_some_and(|plan| plan.native) && !into.has_callbacks();
+    let by_copy =
+        on_board && plan.is_some() && net.tools.board.is_some() && into.as_flat().is_some();
     // One that has been revoked is pulled, which its sender refuses.
-    let served = net
-        .peers
-        .get_mut(peer)
-        .filter(|_| envelope.is_served())
-        .map(|peer| &mut peer.served);
+    let served = net.peers.get_mut(peer).filter(|_| envelope.is_served());
+    let served = served.map(|peer| &mut peer.served);
     let reader =
-        served.and_then(|served| (served.remove(&offer).is_some() && able).then_some(served));
-    match (len.min(into.len()), reader.zip(net.requests.active(id))) {
-        (0, _) => {
+        served.and_then(|served| (served.remove(&offer).is_some() && by_device).then_some(served));
+    let (path, entry) = match reader {
+        _ if len == 0 => {
             net.let_go(peer, offer);
             net.release(id);
+            return id;
         }
-        (_, Some((served, request))) => {
+        Some(served) => {
             served.insert(offer, Some(id));
-            let path = Path::Device(MemoryKey { rails, shift: 0 });
-            request.op = Op::Reading {
-                remote: Remote {
-                    region: 0,
-                    address,
-                    path,
-                },
-                offer,
-            };
-            net.peers.post(peer, Control::Read(id));
+            (
+                Path::Device(MemoryKey { rails, shift: 0 }),
+                Control::Read(id),
+            )
         }
-        (len, None) => pull(net, id, envelope, len, true),
+        None if by_copy => (Path::Frames, Control::Copy(id)),
+        None => {
+            pull(net, id, envelope, len, true);
+            return id;
+        }
+    };
+    if let Some(request) = net.requests.active(id) {
+        let remote = Remote {
+            region: 0,
+            address,
+            path,
+        };
+        request.op = Op::Reading { remote, offer };
     }
+    net.peers.post(peer, entry);
     id
 }
 
@@ -252,6 +275,9 @@ pub(crate) fn serve(
             .control(refusal(reply.token), View::EMPTY)
             .map(Served::once);
     };
+    if tools.must_defer(&request.buffer) {
+        return Ok(Served::Deferred);
+    }
     let (protocol, most) = out.plan.answer(reply.ask.zcopy, reply.ask.len);
     let body = match request.buffer.read(
         request.moved,

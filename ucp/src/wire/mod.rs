@@ -159,6 +159,15 @@ pub(crate) struct Ask {
     pub last: bool,
 }
 
+impl Frame {
+    /// The last pull of a rendezvous, which asks for no bytes.
+    pub fn nothing_more(offer: u64) -> Self {
+        let (len, zcopy, last, token) = (0, false, true, 0);
+        let ask = Ask { len, zcopy, last };
+        Self::Pull { offer, token, ask }
+    }
+}
+
 impl Ask {
     #[inline(always)]
     fn pack(self) -> u64 {

@@ -6,10 +6,12 @@ mod open;
 mod receive;
 mod send;
 mod sleep;
+mod stand_in;
 
 pub(crate) use calls::Event;
 pub(crate) use open::Missing;
 
+use crate::helper::Signs;
 use crate::net::{Net, shut_down};
 use crate::proto::am::Arrivals;
 use crate::proto::cm::{ConnectionManager, FIRST_TOKEN};
@@ -17,13 +19,17 @@ use crate::proto::rma::{Initiator, Target};
 use crate::proto::stream::Streams;
 use crate::proto::tag::Tags;
 use crate::request::PeerId;
-use sleep::Sleep;
+use sleep::{MAX_LANES, Sleep};
+use stand_in::StandIn;
 use ucs::Error;
-use ucs::clock::Pacer;
+use ucs::clock::{MICROSECOND, Pacer, cycles};
 use uct::Lane;
 
 /// How often a failed peer's other lanes are polled for what it sent before it left.
 const LAST_POLLS: usize = 1024;
+
+/// A turn that finds nothing else looks at the descriptors, unless one has done so this recently.
+const SERVICE_EVERY: u64 = 50 * MICROSECOND;
 
 /// All that a worker's lock protects, but for the user's handlers.
 #[repr(C)]
@@ -37,7 +43,11 @@ pub struct Core {
     pub(crate) target: Target,
     pub(crate) connections: ConnectionManager,
     pub(crate) sleep: Sleep,
+    pub(crate) signs: Signs,
+    /// When the descriptors are looked at: by the count of turns, and by the time in cycles.
     pacer: Pacer,
+    service_at: u64,
+    stand_in: StandIn,
     /// The lane that is reporting.
     lane: usize,
 }
@@ -71,11 +81,45 @@ impl Core {
         if self.pacer.due() {
             return self.service();
         }
+        match self.poll_lanes() {
+            0 => self.idle(),
+            count => {
+                self.sleep.note_traffic();
+                count
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn poll_lanes(&mut self) -> usize {
         self.each_lane(
             self.net.peers.linked(),
             #[inline(always)]
             |lane, sink| lane.poll(sink),
         )
+    }
+
+    /// The rest of a poll that has found nothing, and so can afford to read the clock.
+    #[inline(always)]
+    fn idle(&mut self) -> usize {
+        let now = cycles();
+        self.signs.show_idle(now);
+        match now < self.service_at.min(self.net.nudge_at()) {
+            true => 0,
+            false => self.keep_time(now),
+        }
+    }
+
+    #[inline(never)]
+    fn keep_time(&mut self, now: u64) -> usize {
+        if now >= self.net.nudge_at() {
+            self.net.nudge(now);
+        }
+        if now < self.service_at {
+            0
+        } else {
+            self.service()
+        }
     }
 
     /// Whether there is nothing to send, to report or to call.
@@ -87,14 +131,27 @@ impl Core {
     /// The second half: sends what waits, and returns how much happened.
     #[inline(always)]
     pub(crate) fn finish_turn(&mut self) -> usize {
-        let count = if self.net.work() > 0 { self.work() } else { 0 };
-        count + std::mem::take(&mut self.net.unreported)
+        self.send_waiting() + std::mem::take(&mut self.net.unreported)
     }
 
-    /// The work that needs a system call, done by the clock.
+    #[inline(always)]
+    fn send_waiting(&mut self) -> usize {
+        if self.net.work() > 0 { self.work() } else { 0 }
+    }
+
+    /// The owner's turn with the work that needs a system call, done by the clock.
     #[inline(never)]
     fn service(&mut self) -> usize {
+        self.take_back();
         self.sleep.disarm();
+        let ((count, _), now) = (self.read_descriptors(), cycles());
+        self.signs.show_idle(now);
+        self.keep_promise(count, now);
+        count
+    }
+
+    /// Services and polls every lane. Returns how much happened, and whether a descriptor was readable.
+    fn read_descriptors(&mut self) -> (usize, bool) {
         let (mut readable, mut sockets) = (0u64, Vec::new());
         for token in self.sleep.set.ready() {
             match token {
@@ -106,7 +163,10 @@ impl Core {
             let readable = readable >> sink.lane & 1 != 0;
             lane.service(sink, readable) + lane.poll(sink)
         });
-        count + self.tear_down() + self.connections.service(&mut self.net, sockets)
+        let any = readable & !(1 << MAX_LANES) != 0 || !sockets.is_empty();
+        let count = count + self.tear_down() + self.connections.service(&mut self.net, sockets);
+        self.service_at = cycles() + SERVICE_EVERY;
+        (count, any)
     }
 
     #[inline(never)]
@@ -176,6 +236,7 @@ impl Core {
 
     /// Ends every link and fails every operation. Their notifications become due.
     pub(crate) fn shut_down(&mut self) {
+        self.net.resume();
         self.finish_turn();
         self.end(&shut_down());
     }

@@ -4,6 +4,7 @@ use super::Core;
 use super::sleep::{MAX_LANES, Sleep};
 use crate::address::Address;
 use crate::context::Context;
+use crate::helper::Signs;
 use crate::net::Net;
 use crate::plan::LanePlan;
 use crate::proto::cm::ConnectionManager;
@@ -45,9 +46,9 @@ impl Core {
                 Err(cause) => {
                     match cause.kind() {
                         ErrorKind::Unsupported => {
-                            tracing::debug!("the lane {name} is unavailable: {cause}")
+                            ucs::log!(DEBUG, "the lane {name} is unavailable: {cause}")
                         }
-                        _ => tracing::warn!("the lane {name} is unavailable: {cause}"),
+                        _ => ucs::log!(WARN, "the lane {name} is unavailable: {cause}"),
                     }
                     missing.push((name, cause));
                 }
@@ -70,6 +71,7 @@ impl Core {
             .map(|(plan, lane)| (plan.name, lane.address()));
         let address = Address::new(identity, addresses)?;
         let core = Self {
+            signs: Signs::new(lanes.iter().find_map(|lane| lane.board())),
             net: Net::new(context, address, lanes.into(), plans.into()),
             tags: Default::default(),
             arrivals: Default::default(),
@@ -78,6 +80,8 @@ impl Core {
             target: Target::new(registrar),
             connections: ConnectionManager::new(sleep.set.clone()),
             pacer: Default::default(),
+            service_at: 0,
+            stand_in: Default::default(),
             lane: 0,
             sleep,
         };

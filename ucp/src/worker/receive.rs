@@ -19,6 +19,7 @@ const SMALL: usize = 32;
 
 impl Sink for Core {
     fn up(&mut self, link: Link, worker: WorkerId, channel: u32) {
+        self.stand_in.unblocked = true;
         self.net.peers.link_up((self.lane, link), worker, channel);
     }
 
@@ -291,6 +292,7 @@ impl Core {
     /// The frames whose bodies may come by zcopy.
     #[inline(never)]
     fn bulk(&mut self, peer: PeerId, header: &Header, body: &mut impl Incoming) -> Result<()> {
+        self.stand_in.unblocked = true;
         let net = &mut self.net;
         match Frame::read(header) {
             Some(Frame::Put {

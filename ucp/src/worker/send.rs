@@ -1,10 +1,10 @@
 //! Gives the ready peers their rounds, and hands each step to its protocol.
 
 use super::Core;
-use crate::net::{BURST, Control, Flow, Served, Step, flush};
+use crate::net::{BURST, Control, Flow, Served, Step, Wait, flush};
 use crate::proto::{am, rma, stream, tag};
 use crate::request::{Op, PeerId};
-use crate::transfer::{device, rendezvous};
+use crate::transfer::{device, rendezvous, single_copy};
 use crate::wire::{self, Frame};
 use ucs::View;
 
@@ -18,6 +18,7 @@ impl Core {
             // It may reach a pack callback.
             self.target.leave();
             match turn.request.op {
+                _ if turn.tools.must_defer(&turn.request.buffer) => Ok(Step::Waits(Wait::Owner)),
                 Op::Put { .. } => self.initiator.step_put(turn),
                 Op::Get { .. } => rma::get::step(turn),
                 Op::Atomic { .. } => rma::atomic::step(turn),
@@ -45,6 +46,9 @@ impl Core {
                 } => self.target.reply(out, *region, *address, reply),
                 Control::Pull(id, reply) => rendezvous::serve(out, tools, requests, *id, reply),
                 Control::Read(id) => Ok(device::read(out, tools, requests, *id)),
+                &mut Control::Copy(id) => {
+                    Ok(single_copy::receive(out, tools, requests, (id, entry)))
+                }
                 Control::File(region) => Ok(self.target.send_file(out, *region)),
                 &mut Control::Value { token, old, width } => {
                     let old = wire::encode(old);
@@ -76,6 +80,9 @@ impl Core {
                 Flow::NoRoom => (moved, stuck + 1, true),
                 Flow::Idle => (moved, stuck + 1, full),
             };
+            if std::mem::take(&mut self.net.tools.long_step) {
+                break;
+            }
             control = !control;
         }
         self.target.leave();
@@ -106,7 +113,9 @@ impl Core {
 
     #[inline(never)]
     fn answer(&mut self, peer: PeerId) {
-        (0..ANSWERS).find(|_| self.step_control(peer) != Flow::Moved);
+        (0..ANSWERS).find(|_| {
+            self.step_control(peer) != Flow::Moved || std::mem::take(&mut self.net.tools.long_step)
+        });
         self.target.leave();
         self.write_gathered();
     }

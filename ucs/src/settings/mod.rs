@@ -82,10 +82,16 @@ settings! {
     zcopy_thresh: Option<usize> = "UCX_ZCOPY_THRESH", "auto";
     /// The size from which a message waits for its receive instead of travelling at once.
     rndv_thresh: Option<usize> = "UCX_RNDV_THRESH", "auto";
+    /// The size below which a C send that asks for fast completion travels at once, if `UCX_RNDV_THRESH` is `auto`.
+    rndv_send_nbr_thresh: usize = "UCX_RNDV_SEND_NBR_THRESH", "256K";
     /// The size from which an RDMA lane registers a buffer for one operation instead of copying it.
     register_thresh: usize = "UCX_REGISTER_THRESH", "256K";
     /// The most memory that a worker holds for messages and stream data that nobody has received.
     max_unexpected: usize = "UCX_MAX_UNEXPECTED", "128M";
+    /// Whether a thread moves data for workers that nobody is calling.
+    helper_thread: bool = "UCX_HELPER_THREAD", "y";
+    /// Whether processes of one host read each other's buffers directly, with `process_vm_readv`.
+    single_copy: bool = "UCX_SINGLE_COPY", "y";
     /// Who performs atomics on a region that does not say: `cpu` or `device`.
     atomic_mode: AtomicMode = "UCX_ATOMIC_MODE", "cpu";
     /// How long the network may stay silent before a peer behind it counts as failed.

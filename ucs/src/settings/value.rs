@@ -77,6 +77,20 @@ impl Value for usize {
     }
 }
 
+impl Value for bool {
+    fn parse(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "y" | "yes" | "on" | "true" | "1" => Ok(true),
+            "n" | "no" | "off" | "false" | "0" => Ok(false),
+            _ => Err("expected y or n".into()),
+        }
+    }
+
+    fn show(&self) -> String {
+        if *self { "y" } else { "n" }.into()
+    }
+}
+
 impl Value for u32 {
     fn parse(text: &str) -> Result<Self, String> {
         text.parse().map_err(|_| "expected a whole number".into())

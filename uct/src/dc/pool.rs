@@ -80,7 +80,7 @@ impl InitiatorPool {
                     continue;
                 }
                 self.limit = engine.queues.sends.len();
-                tracing::warn!("going on with {} DC initiators: {cause}", self.limit);
+                ucs::log!(WARN, "going on with {} DC initiators: {cause}", self.limit);
             }
             let Some(handle) = self.free.pop() else {
                 return;
@@ -121,7 +121,7 @@ impl InitiatorPool {
             match revived {
                 None | Some(Ok(())) => self.free.push(handle),
                 Some(Err(cause)) => {
-                    tracing::warn!("replacing a DC initiator: {cause}");
+                    ucs::log!(WARN, "replacing a DC initiator: {cause}");
                     engine.queues.destroy(handle);
                 }
             }

@@ -176,7 +176,7 @@ pub(super) fn run(fabric: &Fabric, mlx5: &'static Mlx5, settings: &Settings) -> 
                 widths.working |= width;
                 widths.reversed |= if reversed { width } else { 0 };
             }
-            Err(why) => tracing::info!("{name} has no masked atomics of {width} bytes: {why}"),
+            Err(why) => ucs::log!(INFO, "{name} has no masked atomics of {width} bytes: {why}"),
         }
     }
     Ok(widths)

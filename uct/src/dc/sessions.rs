@@ -148,7 +148,7 @@ impl Sessions {
             reported += end(self, engine, old, cause, sink);
         }
         if link.is_none() && hello.answers == 0 {
-            let warn = |cause: &Error| tracing::warn!("cannot accept a DC link: {cause}");
+            let warn = |cause: &Error| ucs::log!(WARN, "cannot accept a DC link: {cause}");
             let added = self.add(engine, (hello.from, channel), &hello.address, true);
             link = added.inspect_err(warn).ok();
             if let Some(link) = link {

@@ -57,13 +57,18 @@ impl Listener for Port {
                 return Hearing::Arrived((socket, whole.payload));
             }
             Err(Fault::Version(cause)) => {
-                let warn =
-                    || tracing::warn!("turned a connection to {} away: {cause}", self.address);
+                let warn = || {
+                    ucs::log!(
+                        WARN,
+                        "turned a connection to {} away: {cause}",
+                        self.address
+                    )
+                };
                 self.version_warning.call_once(warn);
                 // Any message of ours shows the dialler our version.
                 dismiss(socket, Kind::Elsewhere, &[]);
             }
-            Err(fault) => tracing::debug!("dropped a stranger at {}: {fault:?}", self.address),
+            Err(fault) => ucs::log!(DEBUG, "dropped a stranger at {}: {fault:?}", self.address),
         }
         Hearing::Gone
     }

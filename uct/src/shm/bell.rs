@@ -14,7 +14,8 @@ const SLEEP_AT: usize = 128;
 const BITMAP_AT: usize = 256;
 /// Links whose numbers differ by a multiple of this share a bit.
 pub const BITS: usize = 64 * 64;
-pub const BELL_SIZE: usize = BITMAP_AT + BITS / 8;
+const BELL_SIZE: usize = BITMAP_AT + BITS / 8;
+// The worker's board has the rest of the file.
 const_assert!(BELL_SIZE <= 4096);
 
 pub type BellArea = Area<BELL_SIZE>;

@@ -133,6 +133,15 @@ impl Inbound {
         damaged
     }
 
+    /// Relieves the senders of wake-ups, and those of polled rings of announcements.
+    pub fn disarm(&mut self) {
+        self.bell.disarm();
+        self.sleepy = 0;
+        self.polled
+            .values_mut()
+            .for_each(Source::stop_announcements);
+    }
+
     /// Makes sure that any frame from now on wakes the worker. Those of a stalled link can wait.
     pub fn arm(&mut self, is_stalled: impl Fn(Link) -> bool) -> Armed {
         let is_ready =

@@ -5,7 +5,9 @@ use super::ring::{self, LINE, SHORT, SPILL_UP_TO};
 use super::setup::Setup;
 use super::traffic::Traffic;
 use crate::{Armed, Caps, Features, Header, Identity, Lane, Limits, Link, Sent, Sink};
+use crate::{Board, Neighbour};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Instant;
 use ucs::memory::SharedFile;
 use ucs::settings::Tricks;
@@ -15,6 +17,7 @@ pub struct Shm {
     pub traffic: Traffic,
     pub setup: Setup,
     caps: Caps,
+    board: Arc<Board>,
 }
 
 impl Shm {
@@ -34,7 +37,9 @@ impl Shm {
             ..Caps::default()
         };
         let traffic = Traffic::new(&setup.bell_file, tricks)?;
+        let name = settings.single_copy.then_some(owner.id.0);
         Ok(Self {
+            board: Board::new(&setup.bell_file, name, setup.events.clone())?.into(),
             traffic,
             setup,
             caps,
@@ -181,5 +186,21 @@ unsafe impl Lane for Shm {
 
     fn arm(&mut self) -> Armed {
         self.traffic.arm().and(Armed::until(self.setup.wake_at()))
+    }
+
+    fn disarm(&mut self) {
+        self.traffic.inbound.disarm();
+    }
+
+    fn board(&self) -> Option<Arc<Board>> {
+        Some(self.board.clone())
+    }
+
+    fn neighbour(&mut self, link: Link) -> Option<&mut Neighbour> {
+        self.traffic.links.get_mut(link)?.neighbour.as_mut()
+    }
+
+    fn nudge(&mut self, link: Link) -> bool {
+        self.traffic.links.get(link).is_some_and(|it| it.nudge())
     }
 }

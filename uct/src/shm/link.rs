@@ -7,7 +7,7 @@ use super::pool::{Loans, PoolArea};
 use super::ring::Sender;
 use super::socket::{Attachment, Next, Socket};
 use crate::links::{Key, LinkSet, LinkTable};
-use crate::{Link, Sent};
+use crate::{Link, Neighbour, Sent};
 use derive_more::{Deref, DerefMut};
 use std::time::Instant;
 use ucs::event::Interest;
@@ -61,6 +61,9 @@ pub struct Connection {
     /// Whether the peer has answered our dial.
     pub welcomed: bool,
     pub button: Option<Button>,
+    pub neighbour: Option<Neighbour>,
+    /// The peer's process, or zero if that has no id here.
+    pub pid: i32,
     pub peer_pool: Option<PoolArea>,
     pub loans: Loans,
     pub distance: Distance,
@@ -107,13 +110,25 @@ impl Connection {
         (self.spare.iter_mut()).try_for_each(|socket| socket.watch(Interest::Read, token))
     }
 
-    /// Maps the peer's bell. Without one, every announcement goes by socket.
+    /// Maps the peer's bell and board, which share a file. Without it, every announcement goes by socket.
     pub fn attach_bell(&mut self, peer: End, bell: Attachment) {
         if self.button.is_none()
-            && let Ok(area) = bell.open().and_then(|file| BellArea::map(&file))
+            && let Ok(file) = bell.open()
+            && let Ok(area) = BellArea::map(&file)
         {
             self.button = Some(Button::new(area, peer.link));
+            self.neighbour = Neighbour::new(&file, self.pid).ok();
         }
+    }
+
+    /// As [`Lane::nudge`](crate::Lane::nudge).
+    pub fn nudge(&self) -> bool {
+        let invited = self
+            .neighbour
+            .as_ref()
+            .is_some_and(Neighbour::take_invitation);
+        // Whatever is wrong with the socket shows when it is read.
+        invited && (self.main.iter()).any(|socket| socket.send(&Message::Wake, None).is_ok())
     }
 
     /// Tells the peer that a ring which it may not be looking at has a frame, or has room.

@@ -45,7 +45,10 @@ impl UnixListener {
     /// Tells the diallers that wait why they cannot come in.
     pub fn refuse_all(&self, cause: &Error) {
         for socket in (0..BACKLOG).map_while(|_| self.accept().ok()).flatten() {
-            tracing::warn!("shm: turned a peer away, with whatever it had sent: {cause}");
+            ucs::log!(
+                WARN,
+                "shm: turned a peer away, with whatever it had sent: {cause}"
+            );
             socket.refuse(cause);
         }
     }
@@ -82,7 +85,7 @@ impl Listener for UnixListener {
 }
 
 fn turn_away(socket: &Socket, cause: &Error) {
-    tracing::debug!("shm: turned a connection away: {cause}");
+    ucs::log!(DEBUG, "shm: turned a connection away: {cause}");
     socket.refuse(cause);
 }
 

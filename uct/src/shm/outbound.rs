@@ -185,7 +185,7 @@ impl Outbound {
         }
         self.pool_backoff = POOL_BACKOFF;
         if self.pool.is_none() {
-            let note = |cause: &_| tracing::debug!("shm: no pool: {cause}");
+            let note = |cause: &_| ucs::log!(DEBUG, "shm: no pool: {cause}");
             self.pool = ChunkPool::new(self.tricks).inspect_err(note).ok();
         }
         let (Some(pool), Some(to)) = (&mut self.pool, links.get_mut(link)) else {
@@ -246,7 +246,7 @@ fn pass(to: &Connection, message: &Message, file: &SharedFile) -> Result<(), Lac
         Passed::Crowded => {
             static WARNING: Once = Once::new();
             let why = "sends wait until peers take the descriptors on their way; raise `ulimit -n`";
-            WARNING.call_once(|| tracing::warn!("shm: {why}"));
+            WARNING.call_once(|| ucs::log!(WARN, "shm: {why}"));
             Err(Lack::Unannounced)
         }
         // Reading the socket will find its end, after all that the peer sent, or a dial that crossed.

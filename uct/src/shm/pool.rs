@@ -20,6 +20,8 @@ pub const CHUNKS: usize = 128;
 pub const SHARE: usize = 32;
 /// Asking the receiver how far it is costs a cache miss, so it is done once for so many chunks.
 pub const COLLECT_EVERY: usize = 8;
+/// Touching every chunk for the first time costs milliseconds, so a queue starts after so many loans.
+const ROTATE_AFTER: usize = 1024;
 const_assert!(CHUNKS <= 1 << u8::BITS && SHARE * CHUNK == 1 << 20);
 
 pub type PoolArea = Area<{ CHUNKS * CHUNK }>;
@@ -35,6 +37,7 @@ pub struct ChunkPool {
     /// Lent from the back. It is a stack, so that pages which were never needed stay untouched,
     /// except on a CPU that is faster with a queue.
     free: VecDeque<u8>,
+    loans_made: usize,
     /// The link that each chunk was last lent to.
     pub borrowers: [Link; CHUNKS],
 }
@@ -47,6 +50,7 @@ impl ChunkPool {
             file,
             tricks,
             free: (0..CHUNKS).rev().map(|chunk| chunk as u8).collect(),
+            loans_made: 0,
             borrowers: [Link(0); CHUNKS],
         })
     }
@@ -59,6 +63,7 @@ impl ChunkPool {
     pub fn lend(&mut self, link: Link, distance: &mut Distance, body: View<'_>) -> Option<u8> {
         let chunk = self.free.pop_back()?;
         self.borrowers[usize::from(chunk)] = link;
+        self.loans_made += 1;
         let to = self.area.write(usize::from(chunk) * CHUNK, CHUNK);
         match self.tricks.contains(Tricks::BYPASS_CACHE) {
             true => distance.copy(to, body),
@@ -80,7 +85,7 @@ impl ChunkPool {
         while let Some(&(frame, chunk)) = loans.front()
             && ring.sent().wrapping_sub(frame) > unconsumed
         {
-            match self.tricks.contains(Tricks::ROTATE_CHUNKS) {
+            match self.tricks.contains(Tricks::ROTATE_CHUNKS) && self.loans_made > ROTATE_AFTER {
                 true => self.free.push_front(chunk),
                 false => self.free.push_back(chunk),
             }

@@ -67,7 +67,10 @@ impl Processes {
             Err(_) => None,
         };
         let Some(fd) = fd.take_if(|fd| fd.watch(Interest::Read, token).is_ok()) else {
-            return tracing::debug!("only its socket will report the death of process {pid}");
+            return ucs::log!(
+                DEBUG,
+                "only its socket will report the death of process {pid}"
+            );
         };
         if self.by_pid.len() == self.by_pid.capacity() {
             self.by_pid.retain(|_, known| known.strong_count() > 0);

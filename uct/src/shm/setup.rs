@@ -4,7 +4,7 @@
 //! the other's socket into the link that they have. The worker with the higher id then moves to the
 //! socket that it accepted and shuts its own, which the other reads to its end and closes.
 
-use super::bell::{BELL_SIZE, BellArea, Button};
+use super::bell::{BellArea, Button};
 use super::inbound::Inbound;
 use super::link::{Connection, Crossing, Links, State};
 use super::listener::{BACKLOG, UnixListener};
@@ -17,7 +17,7 @@ use super::traffic::Traffic;
 use super::{RETRY, STALL_TIMEOUT};
 use crate::accept::{self, AcceptQueue};
 use crate::links::{Key, LinkSet};
-use crate::{Identity, Link, Sink};
+use crate::{Identity, Link, Sink, board};
 use rustix::net::Shutdown;
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -77,7 +77,7 @@ impl Setup {
         let events = Arc::new(EventSet::new()?);
         Ok(Self {
             owner: *owner,
-            bell_file: SharedFile::create(c"rucx-bell", BELL_SIZE)?,
+            bell_file: SharedFile::create(c"rucx-bell", board::FILE_SIZE)?,
             queue: UnixListener::queue(*owner, &events, settings)?,
             events,
             processes: Processes::default(),
@@ -147,6 +147,7 @@ impl Setup {
             check_user(&socket)?;
             if socket.greet(&Message::Hello(hello), &self.bell_file)? == Passed::Yes {
                 self.processes.watch(&mut socket);
+                connection.pid = socket.pid();
                 (connection.main, connection.state) = (Some(socket), State::Open);
                 return connection.watch();
             }
@@ -173,6 +174,7 @@ impl Setup {
             return false;
         };
         if let Ok(Next::Message(_, bell)) = socket.peek() {
+            connection.pid = socket.pid();
             connection.attach_bell(hello.end, bell);
         }
         socket.consume();

@@ -196,6 +196,11 @@ impl Socket {
         }
     }
 
+    /// The peer's process, or zero if that has no id in our namespace.
+    pub fn pid(&self) -> i32 {
+        self.credentials().map_or(0, |peer| peer.pid)
+    }
+
     /// The peer's process and user, as numbered in our namespaces.
     pub fn credentials(&self) -> Result<libc::ucred> {
         // SAFETY: this option yields a `ucred`, for which any bytes are valid.

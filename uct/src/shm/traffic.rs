@@ -170,7 +170,11 @@ impl Traffic {
             return;
         };
         connection.state = State::Lingering;
-        (connection.peer_pool, connection.button) = (None, None);
+        (
+            connection.peer_pool,
+            connection.button,
+            connection.neighbour,
+        ) = (None, None, None);
         connection.sockets().for_each(|it| it.shut(Shutdown::Write));
         self.outbound.forget(connection);
         self.inbound.forget(link);

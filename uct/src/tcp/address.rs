@@ -31,7 +31,7 @@ impl Interfaces {
             Ok(found) => found,
             Err(cause) if cause.kind() == ErrorKind::Exhausted => return Err(cause),
             Err(cause) => {
-                tracing::warn!("tcp is reachable from this host only: {cause}");
+                ucs::log!(WARN, "tcp is reachable from this host only: {cause}");
                 Vec::new()
             }
         };

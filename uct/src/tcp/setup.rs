@@ -298,7 +298,7 @@ fn accept(
         it.socket.send_whole(&Kind::Accept.with(signed))?;
         Ok(State::Open(it))
     });
-    let Ok(state) = opened.inspect_err(|cause| tracing::debug!("dropped a dialler: {cause}"))
+    let Ok(state) = opened.inspect_err(|cause| ucs::log!(DEBUG, "dropped a dialler: {cause}"))
     else {
         return 0;
     };

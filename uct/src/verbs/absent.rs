@@ -13,7 +13,10 @@ pub(crate) fn unavailable() -> Error {
         let names: Vec<_> = entries.flatten().flatten().map(name).collect();
         if !names.is_empty() {
             let names = names.join(", ");
-            tracing::warn!("this build cannot use the RDMA devices {names}; {REMEDY}");
+            ucs::log!(
+                WARN,
+                "this build cannot use the RDMA devices {names}; {REMEDY}"
+            );
         }
     });
     error!(Unsupported, "this build has no RDMA support; {REMEDY}")

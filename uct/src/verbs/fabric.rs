@@ -124,7 +124,10 @@ fn protect_forks() {
         // SAFETY: as above.
         && let Err(cause) = status(unsafe { sys::ibv_fork_init() })
     {
-        tracing::warn!("registered memory is not safe across fork: {cause}; set RDMAV_FORK_SAFE=1");
+        ucs::log!(
+            WARN,
+            "registered memory is not safe across fork: {cause}; set RDMAV_FORK_SAFE=1"
+        );
     }
 }
 

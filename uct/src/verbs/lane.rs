@@ -68,7 +68,12 @@ impl<T: Transport> VerbsLane<T> {
         };
         caps.features.set(Features::ATOMICS, port.has_atomics());
         transport.describe(&mut caps);
-        tracing::debug!("a lane on {} has {:?}", port.name, engine.queues.sizes);
+        ucs::log!(
+            DEBUG,
+            "a lane on {} has {:?}",
+            port.name,
+            engine.queues.sizes
+        );
         Ok(Self {
             transport,
             engine,

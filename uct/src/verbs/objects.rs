@@ -98,7 +98,11 @@ impl<T> Drop for Owned<T> {
         }
         // SAFETY: the object is live and ours.
         if let Err(cause) = status(unsafe { (self.destroy)(self.raw()) }) {
-            tracing::warn!("cannot destroy an {}: {cause}", std::any::type_name::<T>());
+            ucs::log!(
+                WARN,
+                "cannot destroy an {}: {cause}",
+                std::any::type_name::<T>()
+            );
         }
     }
 }

@@ -165,10 +165,14 @@ impl Port {
                     || kind == Event::IBV_EVENT_CQ_ERR as u32
                     || kind == Event::IBV_EVENT_SRQ_ERR as u32
                 {
-                    tracing::error!("{} has failed, with asynchronous event {kind}", self.name);
+                    ucs::log!(
+                        ERROR,
+                        "{} has failed, with asynchronous event {kind}",
+                        self.name
+                    );
                     self.dead.store(true, Ordering::Relaxed);
                 } else {
-                    tracing::debug!("{} reports asynchronous event {kind}", self.name);
+                    ucs::log!(DEBUG, "{} reports asynchronous event {kind}", self.name);
                 }
                 sys::ibv_ack_async_event(event);
             }

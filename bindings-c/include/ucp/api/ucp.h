@@ -1928,7 +1928,7 @@ ssize_t ucp_stream_worker_poll(ucp_worker_h worker,
                                unsigned int _flags);
 
 // Sends a tagged message. Those of one endpoint match in the order that they were sent. A large
-// one ends only once it has been received.
+// one ends only once it has been received; with `UCP_OP_ATTR_FLAG_FAST_CMPL`, none below 256 KiB is large.
 ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep,
                                   const void *buffer,
                                   size_t count,

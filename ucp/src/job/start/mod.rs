@@ -254,7 +254,8 @@ impl JobBuilder {
         match builder().set("NET_DEVICES", wanted.join(",")).build() {
             Ok(context) if !devices(&context, &["rc_verbs", "dc"]).is_empty() => Ok(context),
             _ => {
-                tracing::warn!(
+                ucs::log!(
+                    WARN,
                     "the network file's ibdev {device} is absent or unusable; going on without it"
                 );
                 Ok(plain)

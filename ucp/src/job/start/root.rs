@@ -212,7 +212,7 @@ impl Root {
             self.joined.remove(&rank);
         }
         if let ErrorKind::PermissionDenied | ErrorKind::InvalidInput = cause.kind() {
-            tracing::warn!("a caller was turned away from the job: {cause}");
+            ucs::log!(WARN, "a caller was turned away from the job: {cause}");
             drop(connection.send(Frame::Refuse(cause.clone())));
             self.refusal = Some(cause);
         }

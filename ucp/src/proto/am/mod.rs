@@ -29,6 +29,8 @@ pub(crate) struct Arrivals {
     /// The position of the oldest, and how many there are.
     first: usize,
     due: usize,
+    /// The heap bytes of those.
+    heap_bytes: usize,
     fragments: Reassembly<(u64, Vec<u8>)>,
     /// Those whose data is being fetched.
     fetching: Slab<ActiveMessage>,
@@ -48,6 +50,11 @@ impl Arrivals {
         self.due
     }
 
+    /// About the bytes that those take.
+    pub fn backlog(&self) -> usize {
+        self.due * OVERHEAD + self.heap_bytes
+    }
+
     /// Tells those that have come so far from later ones.
     #[inline(always)]
     pub fn mark(&self) -> usize {
@@ -61,6 +68,7 @@ impl Arrivals {
         let index = self.first & self.slots.len().wrapping_sub(1);
         std::mem::swap(self.slots.get_mut(index)?, message);
         (self.first, self.due) = (self.first.wrapping_add(1), self.due - 1);
+        self.heap_bytes = self.heap_bytes.saturating_sub(message.heap.len());
         Some(())
     }
 
@@ -110,7 +118,21 @@ impl Arrivals {
     ) -> Result<()> {
         let mut bytes = net.tools.pool.take(body.len())?;
         body.append_to(&mut bytes);
-        self.push(net, peer, label, |message| message.heap = bytes)
+        self.push_large(net, peer, label, bytes)
+    }
+
+    #[inline(always)]
+    fn push_large(
+        &mut self,
+        net: &mut Net,
+        peer: PeerId,
+        label: u64,
+        bytes: Vec<u8>,
+    ) -> Result<()> {
+        self.heap_bytes = bytes.len() + if self.due > 0 { self.heap_bytes } else { 0 };
+        self.push(net, peer, label, |message| {
+            (message.heap, message.inline_len) = (bytes, 0)
+        })
     }
 
     #[inline(always)]
@@ -157,9 +179,7 @@ impl Arrivals {
             .fragments
             .feed(peer, body, |(_, bytes), body| _ = append(bytes, body))?;
         whole.map_or(Ok(()), |(label, bytes)| {
-            self.push(net, peer, label, |message| {
-                (message.heap, message.inline_len) = (bytes, 0)
-            })
+            self.push_large(net, peer, label, bytes)
         })
     }
 
@@ -206,7 +226,8 @@ impl Arrivals {
     #[cold]
     pub fn park(&mut self, net: &mut Net, mut message: ActiveMessage) {
         if self.parked_bytes == 0 {
-            tracing::debug!(
+            ucs::log!(
+                DEBUG,
                 "an active message waits for a handler of id {}",
                 message.id()
             );

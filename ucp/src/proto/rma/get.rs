@@ -1,4 +1,5 @@
-//! Get: a copy out of a mapping, a device's read, or one frame that the owner's worker answers in fragments.
+//! Get: a copy out of a mapping, a device's read, a read of the owner's process, or one frame that
+//! the owner's worker answers in fragments.
 
 use super::initiator::{awaited_mapping, device_key};
 use super::{Initiator, Place};
@@ -7,6 +8,7 @@ use crate::net::{Net, Step, Turn};
 use crate::plan::{Operation, Protocol};
 use crate::request::{Op, Path, Request, RequestId};
 use crate::transfer::device;
+use crate::transfer::single_copy::{self, LARGE_GET};
 use crate::wire::{Ask, Frame};
 use std::sync::atomic::{Ordering, fence};
 use ucs::memory::Rights;
@@ -30,7 +32,12 @@ impl Initiator {
 
     pub fn get(&mut self, net: &mut Net, into: Buffer, at: Place<'_>) -> Result<RequestId> {
         let remote = self.locate_bytes(net, at, Operation::Get, &into)?;
-        net.submit(at.endpoint, || Request::new(Op::Get { remote }, into), step)
+        let facts = at.key.description.facts;
+        net.submit(
+            at.endpoint,
+            || Request::new(Op::Get { remote, facts }, into),
+            step,
+        )
     }
 }
 
@@ -42,7 +49,9 @@ pub(crate) fn attempt(net: &mut Net, into: Buffer, at: Place<'_>) -> Option<Requ
     let framed = !key.is_direct()
         && awaited_mapping(net, at).is_none()
         && device_key(net, endpoint, key).is_none();
-    (framed && len > 0 && key.allows(address, len, Rights::READ)).then_some(())?;
+    let may_read =
+        key.description.facts.is_some() && (len >= LARGE_GET || net.is_peer_away(endpoint));
+    (framed && !may_read && len > 0 && key.allows(address, len, Rights::READ)).then_some(())?;
     let (region, zcopy, last) = (key.region(), false, false);
     let ask = Ask { len, zcopy, last };
     net.attempt_question(endpoint, into, |token| Frame::Get {
@@ -54,6 +63,9 @@ pub(crate) fn attempt(net: &mut Net, into: Buffer, at: Place<'_>) -> Option<Requ
 }
 
 pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
+    if let Some(step) = single_copy::get(turn) {
+        return Ok(step);
+    }
     let Turn {
         out,
         tools,
@@ -61,7 +73,7 @@ pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
         request,
         id,
     } = turn;
-    let (Op::Get { remote }, len) = (&request.op, request.until) else {
+    let (Op::Get { remote, .. }, len) = (&request.op, request.until) else {
         return Ok(Step::Issued);
     };
     if let Path::Device(_) = remote.path {

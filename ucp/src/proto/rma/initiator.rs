@@ -28,15 +28,20 @@ pub(crate) struct Initiator {
 
 /// Reads a key, and maps its region if that needs no help from the owner.
 pub(crate) fn unpack(net: &Net, endpoint: EndpointId, bytes: &[u8]) -> Result<Key> {
-    let key = Key::new(Description::parse(bytes)?);
+    let mut description = Description::parse(bytes)?;
     let maps = net.plan(endpoint).is_some_and(LanePlan::maps_memory);
+    description
+        .facts
+        .take_if(|_| !maps || net.tools.board.is_none());
+    let key = Key::new(description);
     if let (true, Some(part), Some(cell)) = (maps, key.description.shared, &key.mapped) {
         match SharedFile::open(part.file).and_then(|file| key.description.map(&file)) {
             Ok(mapping) => drop(cell.set(mapping)),
             Err(cause) => {
                 static ONCE: Once = Once::new();
                 ONCE.call_once(|| {
-                    tracing::info!(
+                    ucs::log!(
+                        INFO,
                         "a region is reached by messages until its owner sends its file: {cause}"
                     )
                 });
@@ -120,7 +125,7 @@ impl Initiator {
         for (description, cell) in keys.unwrap_or_default() {
             match (cell.upgrade(), description.map(file)) {
                 (Some(cell), Ok(mapping)) => drop(cell.set(mapping)),
-                (_, Err(cause)) => tracing::debug!("a region stays reached by messages: {cause}"),
+                (_, Err(cause)) => ucs::log!(DEBUG, "a region stays reached by messages: {cause}"),
                 (None, _) => {}
             }
         }

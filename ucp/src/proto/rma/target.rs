@@ -182,6 +182,11 @@ impl Target {
         Ok(())
     }
 
+    /// The bytes that notifications take.
+    pub fn backlog(&self) -> usize {
+        self.notifications.len() * size_of::<Notification>()
+    }
+
     /// Keeps a notification, unless its put went to a `region` that is gone, and so has not arrived.
     pub fn notify(
         &mut self,
@@ -192,9 +197,8 @@ impl Target {
     ) -> Result<()> {
         let arrived = region.is_none_or(|region| self.registrar.regions.contains(region));
         if let Some(from) = net.peers.get(peer).filter(|_| arrived) {
-            let held = self.notifications.len() * size_of::<Notification>();
             net.budget
-                .check_uncredited(held, "notifications that nobody takes")?;
+                .check_uncredited(self.backlog(), "notifications that nobody takes")?;
             let (peer, channel) = (from.worker, from.channel as u16);
             let id = self.notifications.push(Notification {
                 value,

@@ -140,7 +140,7 @@ impl Inbox {
     pub fn store(&mut self, net: &mut Net, body: &mut impl Incoming) -> Result<()> {
         while let Some(id) = self.next_receive(net) {
             if let Some(request) = net.requests.active(id) {
-                absorb(request, body, &mut net.tools.scratch);
+                absorb(request, body, &mut net.tools);
             }
             if !conclude(net, id, true) || body.remaining() == 0 {
                 return Ok(());
@@ -172,7 +172,7 @@ impl Inbox {
             match (self.pop(net), net.requests.active(id)) {
                 (Some(Segment::Bytes { bytes, read }), Some(request)) => {
                     let mut body = Arrived::new(bytes[read..].into());
-                    absorb(request, &mut body, &mut net.tools.scratch);
+                    absorb(request, &mut body, &mut net.tools);
                     match bytes.len() - body.remaining() {
                         read if read < bytes.len() => {
                             self.put_back(net, Segment::Bytes { bytes, read })

@@ -6,7 +6,7 @@ mod posted;
 pub(crate) mod send;
 mod unexpected;
 
-use crate::memory::buffer::{Arrived, Buffer, append};
+use crate::memory::buffer::{Buffer, append};
 use crate::net::{LaneLink, Net, OVERHEAD, shut_down};
 use crate::request::{Completion, Listener, Outcome, PeerId, ReceiveId, RequestId, out_of_memory};
 use crate::transfer::eager::Reassembly;
@@ -70,6 +70,14 @@ impl Receive {
             // SAFETY: the receive was given the cell, and has left the posted ones for good.
             unsafe { net.notifier.complete(cell, outcome) };
         }
+    }
+
+    /// Takes a whole message that the helper may not unpack, with a request to keep it.
+    #[cold]
+    fn stage(self, net: &mut Net, peer: PeerId, tag: u64, body: View<'_>) {
+        let id = landing::expect(net, peer, self.buffer, (body.len(), tag), self.listener());
+        landing::absorb_arrived(net, id, body);
+        net.release(id);
     }
 
     fn fail(self, net: &mut Net, cause: Error) {
@@ -218,13 +226,7 @@ impl Tags {
         let place = self.fragments.place(peer).ok_or_else(shut_down)?;
         let id = landing::expect(net, peer, into, message, Listener::Starter);
         *place = Place::Receive(id);
-        if let Some(request) = net.requests.active(id) {
-            landing::absorb(
-                request,
-                &mut Arrived::new(start.into()),
-                &mut net.tools.scratch,
-            );
-        }
+        landing::absorb_arrived(net, id, start.into());
         Ok(Taken::Partly(id))
     }
 
@@ -268,8 +270,12 @@ impl Tags {
         let Some(receive) = self.posted.take(tag) else {
             return self.keep_whole(net, peer, tag, body, sync);
         };
-        let outcome = landing::store(receive.buffer, body, tag, &mut net.tools.scratch);
-        receive.complete(net, outcome);
+        if net.tools.must_defer(&receive.buffer) {
+            receive.stage(net, peer, tag, body);
+        } else {
+            let outcome = landing::store(receive.buffer, body, tag, &mut net.tools.scratch);
+            receive.complete(net, outcome);
+        }
         if let Some(token) = sync {
             net.peers.tell(peer, Frame::Ack { token });
         }
@@ -350,7 +356,7 @@ impl Tags {
             .feed(peer, body, |place, body| match *place {
                 Place::Receive(id) => {
                     let full = net.requests.active(id).is_none_or(|request| {
-                        landing::absorb(request, body, &mut net.tools.scratch);
+                        landing::absorb(request, body, &mut net.tools);
                         request.moved == request.until
                     });
                     if full {

@@ -3,7 +3,7 @@
 use crate::memory::buffer::Buffer;
 use crate::net::{Attempt, Net, OVERHEAD, Step, Turn, Wait};
 use crate::plan::{Operation, Protocol};
-use crate::request::{EndpointId, Offer, Op, Request, RequestId};
+use crate::request::{EndpointId, Offer, Op, Request, RequestId, SendMode};
 use crate::transfer::eager::{self, Frames};
 use crate::transfer::rendezvous;
 use crate::wire::{self, Frame};
@@ -14,13 +14,12 @@ pub(crate) fn attempt(net: &mut Net, endpoint: EndpointId, tag: u64, data: View<
     net.attempt(endpoint, Operation::Tag, data, move |_| Frame::Tag { tag })
 }
 
-/// With `sync` it completes only once a receive has matched it.
 pub(crate) fn enqueue(
     net: &mut Net,
     endpoint: EndpointId,
     tag: u64,
     data: Buffer,
-    sync: bool,
+    mode: SendMode,
 ) -> Result<RequestId> {
     let protocol = None;
     net.endpoints.usable(endpoint)?;
@@ -31,7 +30,7 @@ pub(crate) fn enqueue(
             Request::new(
                 Op::Tag {
                     tag,
-                    sync,
+                    mode,
                     protocol,
                 },
                 data,
@@ -44,7 +43,7 @@ pub(crate) fn enqueue(
 pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
     let Op::Tag {
         tag,
-        sync,
+        mode,
         protocol: chosen,
     } = turn.request.op
     else {
@@ -53,16 +52,20 @@ pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
     let (request, plan) = (&mut *turn.request, turn.out.plan);
     let (total, (credit, refused)) = (request.until, turn.out.credit());
     let (cost, whole) = (total + OVERHEAD, total < plan.whole_message().below);
+    let (sync, large) = (
+        mode == SendMode::Sync,
+        total >= plan.rendezvous_from && mode != SendMode::Eager,
+    );
     let protocol = match chosen {
         Some(chosen) if request.started || chosen == Protocol::Rendezvous => chosen,
-        _ if total >= plan.rendezvous_from || (credit < cost && refused) => Protocol::Rendezvous,
+        _ if large || (credit < cost && refused) => Protocol::Rendezvous,
         _ if sync && (!whole || request.buffer.has_callbacks()) => Protocol::Rendezvous,
         _ if credit < cost => return Ok(Step::Waits(Wait::Credit(cost))),
         _ => plan.message.pick(total),
     };
     request.op = Op::Tag {
         tag,
-        sync,
+        mode,
         protocol: Some(protocol),
     };
     request.tally.kind = Some((Operation::Tag, protocol));

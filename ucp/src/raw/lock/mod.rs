@@ -6,6 +6,8 @@
 //! waits for the holder to leave. From then on the lock changes hands under a mutex, until one thread
 //! has it for long enough to get the bias.
 //!
+//! The helper only [borrows](Lock::borrow) it: it never waits, and never gets the bias.
+//!
 //! Each biased thread has a seat of its own, since it may still write there after it has lost the bias.
 
 #[cfg_attr(all(test, loom), path = "tests.rs")]
@@ -27,6 +29,10 @@ fn seat(thread: usize) -> Arc<Seat> {
     Arc::new(Seat { thread, depth })
 }
 
+fn pointer(seat: &Arc<Seat>) -> *mut Seat {
+    Arc::as_ptr(seat).cast_mut()
+}
+
 /// The seat of whoever holds the lock without the bias. It also stands for no bias.
 const COMMON: usize = 0;
 
@@ -35,6 +41,8 @@ struct Handover {
     seats: Vec<Arc<Seat>>,
     /// The thread that came last, and how often in a row.
     streak: (usize, u32),
+    /// The thread that has lost the bias and may not know it yet, or zero.
+    unaware: usize,
 }
 
 pub(super) struct Lock {
@@ -58,6 +66,11 @@ impl<'a> Held<'a> {
         seat.depth.store(seat.depth.load(Relaxed) + 1, Release);
         Self(seat, PhantomData)
     }
+
+    /// Whether this thread holds the lock at no other level.
+    pub fn is_outermost(&self) -> bool {
+        self.0.depth.load(Relaxed) == 1
+    }
 }
 
 impl Drop for Held<'_> {
@@ -69,17 +82,23 @@ impl Drop for Held<'_> {
 }
 
 impl Lock {
-    /// Unless it is `contended`, its users must never overlap, and the bias follows them for free.
-    pub fn new(contended: bool) -> Self {
+    /// Unless it is `shared`, its users must never overlap, and the bias follows them for free. Only
+    /// one that is `helped` may be borrowed.
+    pub fn new(shared: bool, helped: bool) -> Self {
+        let contended = shared || (helped && !system::has_heavy_barrier());
         let seats = vec![seat(0)];
-        let nobody = Arc::as_ptr(&seats[COMMON]).cast_mut();
+        let nobody = pointer(&seats[COMMON]);
         // The thread that makes it gets the bias.
         let streak = (system::thread(), system::STREAK);
         Self {
             bias: AtomicPtr::new(nobody),
             holder: AtomicPtr::new(nobody),
             thread: AtomicUsize::new(0),
-            handover: Mutex::new(Handover { seats, streak }),
+            handover: Mutex::new(Handover {
+                seats,
+                streak,
+                unaware: 0,
+            }),
             contended,
         }
     }
@@ -101,11 +120,6 @@ impl Lock {
         std::ptr::eq(self.seat(&self.bias), seat).then_some(held)
     }
 
-    #[inline(always)]
-    pub fn lock(&self) -> Held<'_> {
-        self.lock_biased().unwrap_or_else(|| self.lock_unbiased())
-    }
-
     fn own_seat(&self) -> Option<&Seat> {
         let seat = self.seat(&self.holder);
         let owner = || {
@@ -123,24 +137,54 @@ impl Lock {
         self.own_seat().is_some()
     }
 
-    #[cold]
-    #[inline(never)]
-    fn lock_unbiased(&self) -> Held<'_> {
+    /// The lock, whoever has the bias.
+    pub fn lock_unbiased(&self) -> Held<'_> {
         self.own_seat()
             .map_or_else(|| self.take_over(), Held::enter)
     }
 
+    fn remove_bias(&self, handover: &mut Handover) {
+        let thread = self.seat(&self.bias).thread;
+        if thread != 0 {
+            handover.unaware = thread;
+            self.bias.store(pointer(&handover.seats[COMMON]), Release);
+        }
+    }
+
+    fn is_free(&self) -> bool {
+        self.seat(&self.holder).depth.load(Acquire) == 0
+    }
+
+    /// The lock, if nobody holds it or waits for it. Either way the next thread to ask for it finds
+    /// no bias, unless it is getting that just now.
+    pub fn borrow(&self) -> Option<Held<'_>> {
+        let mut handover = self.handover.try_lock().ok()?;
+        self.remove_bias(&mut handover);
+        // The first look only spares the barrier.
+        (self.is_free() && (handover.unaware == 0 || system::try_heavy_barrier().is_ok()))
+            .then_some(())?;
+        handover.unaware = 0;
+        self.is_free().then_some(())?;
+        self.thread.store(system::thread(), Relaxed);
+        self.holder.store(pointer(&handover.seats[COMMON]), Release);
+        Some(Held::enter(self.seat(&self.holder)))
+    }
+
     fn take_over(&self) -> Held<'_> {
         let mut handover = self.handover.lock().unwrap_or_else(PoisonError::into_inner);
-        let (Handover { seats, streak }, thread) = (&mut *handover, system::thread());
-        let pointer = |seat: &Arc<Seat>| Arc::as_ptr(seat).cast_mut();
-        if self.bias.load(Relaxed) != pointer(&seats[COMMON]) {
-            self.bias.store(pointer(&seats[COMMON]), Release);
-            if self.contended {
-                system::heavy_barrier();
-            }
+        self.remove_bias(&mut handover);
+        let (
+            Handover {
+                seats,
+                streak,
+                unaware,
+            },
+            thread,
+        ) = (&mut *handover, system::thread());
+        if ![0, thread].contains(&std::mem::take(unaware)) && self.contended {
+            system::heavy_barrier();
         }
-        system::wait_until(|| self.seat(&self.holder).depth.load(Acquire) == 0);
+        system::wait_until(|| self.is_free());
         *streak = (
             thread,
             if streak.0 == thread {

@@ -48,11 +48,16 @@ pub fn has_heavy_barrier() -> bool {
     *KNOWN
 }
 
-/// Makes every running thread of the process pass a full fence.
+/// Makes every running thread of the process pass a full fence, if the process has registered for that.
+pub fn try_heavy_barrier() -> rustix::io::Result<()> {
+    membarrier(MembarrierCommand::PrivateExpedited)
+}
+
+/// The same without fail.
 pub fn heavy_barrier() {
     // Registering takes milliseconds, which a process whose threads share no worker is spared.
     let register = |_| membarrier(MembarrierCommand::RegisterPrivateExpedited);
-    let pass = |()| membarrier(MembarrierCommand::PrivateExpedited);
+    let pass = |()| try_heavy_barrier();
     if let Err(cause) = pass(()).or_else(|cause| register(cause).and_then(pass)) {
         // The bias is gone already, so that not even unwinding would leave the lock sound.
         eprintln!(

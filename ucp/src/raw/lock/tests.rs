@@ -1,7 +1,7 @@
 //! The system as loom models it, and the lock's model tests. Both barriers are full fences, which is
 //! what `membarrier` makes of the pair.
 
-use super::Lock;
+use super::{Held, Lock};
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::{Ordering, fence};
 use std::sync::Arc;
@@ -28,6 +28,11 @@ pub fn light_barrier() {
 
 pub use light_barrier as heavy_barrier;
 
+pub fn try_heavy_barrier() -> Result<(), ()> {
+    heavy_barrier();
+    Ok(())
+}
+
 pub fn has_heavy_barrier() -> bool {
     true
 }
@@ -44,9 +49,20 @@ struct Counter(Lock, UnsafeCell<usize>);
 unsafe impl Sync for Counter {}
 
 impl Counter {
-    /// Adds one at each level of the lock.
+    fn lock(&self) -> Held<'_> {
+        self.0
+            .lock_biased()
+            .unwrap_or_else(|| self.0.lock_unbiased())
+    }
+
+    /// Adds one at each level of the lock. With no levels it only borrows the lock, to write.
     fn add(&self, levels: usize) {
-        let _held = self.0.lock();
+        if levels == 0 {
+            // SAFETY: as for `Sync`.
+            let write = |_: &_| self.1.with_mut(|count| unsafe { *count += 0 });
+            return drop(self.0.borrow().inspect(write));
+        }
+        let _held = self.lock();
         assert!(self.0.is_held());
         if levels > 1 {
             self.add(levels - 1);
@@ -58,11 +74,14 @@ impl Counter {
 
 /// Runs each plan, a list of nesting depths, on a thread. The first has the bias to begin with.
 fn check(plans: &'static [&'static [usize]], preemptions: usize) {
+    let shared = plans[1..]
+        .iter()
+        .any(|plan| plan.iter().any(|&levels| levels > 0));
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(preemptions);
     model.check(move || {
-        let counter = Arc::new(Counter(Lock::new(true), UnsafeCell::new(0)));
-        drop(counter.0.lock());
+        let counter = Arc::new(Counter(Lock::new(shared, true), UnsafeCell::new(0)));
+        drop(counter.lock());
         assert!(counter.0.lock_biased().is_some());
         let run = |counter: &Counter, plan: &[usize]| {
             plan.iter().for_each(|&levels| counter.add(levels));
@@ -94,4 +113,14 @@ fn loom_the_bias_moves_to_another_thread_and_back() {
 #[test]
 fn loom_a_thread_that_lost_the_bias_does_not_disturb_two_others() {
     check(&[&[1], &[1, 1], &[1]], 2);
+}
+
+#[test]
+fn loom_the_helper_borrows_the_lock_of_an_unshared_worker() {
+    check(&[&[2, 1, 1], &[0, 0]], 4);
+}
+
+#[test]
+fn loom_a_bias_that_the_helper_has_removed_is_not_taken_for_settled() {
+    check(&[&[1, 1], &[0], &[1]], 2);
 }

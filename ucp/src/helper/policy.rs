@@ -1,0 +1,229 @@
+//! When the helper looks at a worker, and what may wake it in between.
+//!
+//! A wake-up costs the owner's CPU up to 50 µs on a virtual machine. So each one that was of no use doubles
+//! the pause before the next look, up to 33 ms, and one that spared a peer a long wait makes the
+//! pause short again. While the owner stays away the helper has no timer, and sleeps on the lanes.
+
+use std::time::{Duration, Instant};
+
+const SHORTEST_PAUSE: Duration = Duration::from_micros(64);
+const MOST_DOUBLINGS: u32 = 9;
+/// An owner that is back sooner than this had no need of the helper.
+const WORTHWHILE: Duration = Duration::from_micros(100);
+/// How long one worker may keep the helper from the others.
+const SLICE: Duration = Duration::from_micros(500);
+/// How often in a row it wakes for messages that could have waited, before it takes a pause.
+const SPARE_WAKEUPS: u8 = 2;
+
+/// What came of a turn for an absent owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Turn {
+    /// The owner is inside the worker.
+    Refused,
+    /// Something has moved that a peer was waiting for.
+    Helped,
+    /// Something has arrived that could have waited.
+    Heard,
+    /// Nothing has moved, but another turn is due.
+    Unsettled,
+    /// There is nothing to do, and the lanes were not to be armed.
+    Quiet,
+    /// There is nothing to do until the worker's descriptor says so.
+    Armed,
+    /// Nothing more may be taken until the owner has collected what waits.
+    Saturated,
+}
+
+/// What wakes the helper besides its timer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Hearing {
+    Nothing,
+    /// Peers on this host that have waited for some microseconds.
+    Nudges,
+    /// Every event of the worker.
+    Everything,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Cause {
+    /// The pause is over, and the owner has or has not just been polling.
+    Timer {
+        polled: bool,
+    },
+    Event,
+}
+
+pub(super) struct Policy {
+    pub hearing: Hearing,
+    /// The longest that the next look may be put off.
+    pub pause: Option<Duration>,
+    doublings: u32,
+    spare: u8,
+    /// When the helper took over, unless the owner has been back since.
+    since: Option<Instant>,
+    /// Whether it has helped, in a way that has not been rewarded.
+    helped: bool,
+}
+
+impl Policy {
+    pub fn new() -> Self {
+        Self {
+            hearing: Hearing::Nudges,
+            pause: Some(SHORTEST_PAUSE * (1 << MOST_DOUBLINGS)),
+            doublings: MOST_DOUBLINGS,
+            spare: SPARE_WAKEUPS,
+            since: None,
+            helped: false,
+        }
+    }
+
+    fn back_off(&mut self, hearing: Hearing) {
+        self.doublings = (self.doublings + 1).min(MOST_DOUBLINGS);
+        (self.hearing, self.pause) = (hearing, Some(SHORTEST_PAUSE * (1 << self.doublings)));
+    }
+
+    /// Rewards help once the owner has stayed away for long enough, and says whether it has.
+    fn weigh(&mut self, now: Instant) -> bool {
+        let long = self.since.is_some_and(|since| now - since >= WORTHWHILE);
+        if long && std::mem::take(&mut self.helped) {
+            self.doublings = 0;
+        }
+        long
+    }
+
+    /// Looks at the worker. `turn` takes one, and is told whether to arm the lanes if they are quiet.
+    pub fn look(
+        &mut self,
+        cause: Cause,
+        now: impl Fn() -> Instant,
+        mut turn: impl FnMut(bool) -> Turn,
+    ) {
+        match cause {
+            Cause::Timer { polled: true } if self.since.is_none() => {
+                return self.back_off(Hearing::Nudges);
+            }
+            Cause::Timer { .. } => self.spare = SPARE_WAKEUPS,
+            Cause::Event if self.hearing == Hearing::Nothing => return,
+            Cause::Event => {}
+        }
+        let nudged = cause == Cause::Event && self.hearing == Hearing::Nudges;
+        let otherwise = if nudged {
+            Hearing::Nothing
+        } else {
+            Hearing::Nudges
+        };
+        let (start, mut heard, mut helped) = (now(), false, false);
+        self.weigh(start);
+        (self.hearing, self.pause) = loop {
+            let turn = turn(helped || (!nudged && (!heard || self.spare > 0)));
+            if turn != Turn::Refused {
+                self.since.get_or_insert(start);
+            }
+            match turn {
+                Turn::Refused | Turn::Quiet => return self.back_off(otherwise),
+                Turn::Helped => (helped, self.helped, self.spare) = (true, true, SPARE_WAKEUPS),
+                Turn::Heard => heard = true,
+                Turn::Unsettled => {}
+                Turn::Armed => break (Hearing::Everything, None),
+                Turn::Saturated => break (Hearing::Nothing, None),
+            }
+            match now() - start > SLICE {
+                true if helped => break (Hearing::Nudges, Some(Duration::ZERO)),
+                true => return self.back_off(otherwise),
+                false => {}
+            }
+        };
+        self.spare = self.spare.saturating_sub((heard && !helped).into());
+    }
+
+    /// The owner has come back.
+    pub fn owner_returns(&mut self, now: Instant) {
+        let hearing = match self.weigh(now) {
+            true => self.hearing.min(Hearing::Nudges),
+            false => Hearing::Nothing,
+        };
+        (self.since, self.helped) = (None, false);
+        self.back_off(hearing);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Hearing::*, Turn::*, *};
+
+    const LONGEST: Option<Duration> = Some(Duration::from_micros(32_768));
+    const ABSENT: Cause = Cause::Timer { polled: false };
+
+    /// A look in which `moves` come first, and then the lanes are quiet.
+    fn look(
+        policy: &mut Policy,
+        cause: Cause,
+        at: Instant,
+        moves: &[Turn],
+    ) -> (Hearing, Option<Duration>) {
+        let mut moves = moves.iter().copied();
+        policy.look(
+            cause,
+            || at,
+            |arm| moves.next().unwrap_or(if arm { Armed } else { Quiet }),
+        );
+        assert_eq!(moves.next(), None);
+        (policy.hearing, policy.pause)
+    }
+
+    #[test]
+    fn a_polling_owner_is_left_alone_and_an_absent_one_needs_no_timer() {
+        let (mut policy, now) = (Policy::new(), Instant::now());
+        policy.look(
+            Cause::Timer { polled: true },
+            || now,
+            |_| panic!("it took a turn"),
+        );
+        assert_eq!((policy.hearing, policy.pause), (Nudges, LONGEST));
+        assert_eq!(look(&mut policy, ABSENT, now, &[]), (Everything, None));
+    }
+
+    #[test]
+    fn a_useless_nudge_is_the_last_until_the_timer() {
+        for moves in [&[][..], &[Refused], &[Heard]] {
+            let (mut policy, now) = (Policy::new(), Instant::now());
+            assert_eq!(
+                look(&mut policy, Cause::Event, now, moves),
+                (Nothing, LONGEST)
+            );
+            policy.look(Cause::Event, || now, |_| panic!("it took a turn"));
+        }
+    }
+
+    #[test]
+    fn help_shortens_the_pause_only_if_the_owner_stayed_away() {
+        for (away, expected) in [
+            (WORTHWHILE, (Nudges, Some(2 * SHORTEST_PAUSE))),
+            (WORTHWHILE / 2, (Nothing, LONGEST)),
+        ] {
+            let (mut policy, now) = (Policy::new(), Instant::now());
+            assert_eq!(
+                look(&mut policy, Cause::Event, now, &[Helped]),
+                (Everything, None)
+            );
+            policy.owner_returns(now + away);
+            assert_eq!((policy.hearing, policy.pause), expected);
+        }
+    }
+
+    #[test]
+    fn messages_that_could_wait_soon_stop_waking_it() {
+        let (mut policy, now) = (Policy::new(), Instant::now());
+        look(&mut policy, ABSENT, now, &[]);
+        for _ in 0..SPARE_WAKEUPS {
+            assert_eq!(
+                look(&mut policy, Cause::Event, now, &[Heard]),
+                (Everything, None)
+            );
+        }
+        assert_eq!(
+            look(&mut policy, Cause::Event, now, &[Heard]),
+            (Nudges, LONGEST)
+        );
+    }
+}
