@@ -20,7 +20,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     endpoint.send(0, &region.key())?;
     let len = endpoint.notification()?.value as usize;
     println!("{}", String::from_utf8_lossy(&region.to_vec()[..len]));
-    // The peer's close needs our progress, and then ends this endpoint.
+    // The peer's close ends this endpoint.
     worker.progress_until(None, || endpoint.check().is_err())?;
     assert!(child.wait()?.success());
     Ok(())

@@ -85,7 +85,8 @@ impl Context {
 
     /// Makes the user's own bytes a region with every right. [`Region::into_vec`] gives them back.
     ///
-    /// Only this process, or its RDMA device, touches them: other accesses are served by its workers.
+    /// Only this process, or its RDMA device, writes them: other accesses are served by its workers,
+    /// or are single-copy reads by a peer on this host.
     pub fn register(&self, bytes: Vec<u8>) -> Result<Region> {
         self.register_with(bytes, RegionOptions::default())
     }

@@ -3,6 +3,8 @@
 use crate::heap::HEAP;
 use crate::process::{descriptors, size};
 use crate::side::{Lane, Side, run, worker};
+use std::cell::Cell;
+use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use ucp::{Am, Endpoint, ErrorKind};
 
@@ -121,9 +123,11 @@ pub fn endpoints_through_a_listener_leak_nothing(lane: Lane) {
 
 pub fn peers_that_come_and_go_leak_nothing(lane: Lane) {
     run(ranks(lane), |side| {
-        side.worker
-            .on_message(1, |message| drop(message.reply_endpoint()))
-            .unwrap();
+        let handled = Rc::new(Cell::new(false));
+        let flag = handled.clone();
+        let handle =
+            move |message: &mut ucp::Message<'_>| flag.set(message.reply_endpoint().is_some());
+        side.worker.on_message(1, handle).unwrap();
         assert_steady(lane, side, |_| {
             if side.is_first() {
                 let worker = worker(&side.context).unwrap();
@@ -136,6 +140,8 @@ pub fn peers_that_come_and_go_leak_nothing(lane: Lane) {
                     .and(endpoint.send_sync(1, "bye"))
                     .unwrap();
             } else {
+                // Two messages that wait together would take one more pooled buffer.
+                side.until("the message", || handled.take());
                 side.worker.recv(1, &mut [0; 8]).unwrap();
             }
         });

@@ -162,6 +162,7 @@ pub fn completed_sends_arrive_after_their_worker_is_dropped(subject: &Subject) {
             Peer::join(subject, rank, subject.context(0)),
             subject.sizes()[2],
         );
+        rank.barrier();
         if peer.is_initiator() {
             return (0..60).for_each(|tag| peer.endpoint.send(tag, &pattern(tag, len)).unwrap());
         }

@@ -64,7 +64,7 @@ fn wide<const N: usize>(words: [u64; N]) -> Wide {
 ///
 /// An access that is out of bounds, misaligned or beyond the key's rights fails, and changes
 /// nothing. Accesses are in no order unless a [fence](Endpoint::fence) or flush lies between them.
-/// User memory, and any memory over TCP, is served by the owner's progress.
+/// User memory, and any memory over TCP, is served by the owner's worker or its helper thread.
 #[derive(derive_more::Debug)]
 #[debug("RemoteRegion({} bytes at {:#x})", self.len(), self.base())]
 pub struct RemoteRegion<M: Mode = Local> {
@@ -109,7 +109,7 @@ impl<M: Mode> RemoteRegion<M> {
     }
 
     /// The lane and protocol that a put, get or atomic of `len` bytes will use. On RDMA lanes a
-    /// buffer inside a region may take zcopy sooner.
+    /// buffer inside a region may take zcopy sooner. On `shm` a get may be a single-copy read instead.
     pub fn choice(&self, operation: Operation, len: usize) -> Result<Choice> {
         let guard = self.endpoint.core.lock();
         guard.choice(self.endpoint.id, Some(&self.key), operation, len)
@@ -261,7 +261,7 @@ impl<M: Mode> RemoteRegion<M> {
     /// old words. Words are in memory order and host byte order.
     ///
     /// On a `cpu` region one word is atomic against every 32- and 64-bit atomic. Two and four words
-    /// are atomic against each other only, and are served by the owner's progress. On a `device`
+    /// are atomic against each other only, and are served by the owner's worker. On a `device`
     /// region they need a NIC that has proved the width, and are `Unsupported` otherwise.
     pub fn masked_compare_swap<const N: usize>(
         &self,

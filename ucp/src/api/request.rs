@@ -165,7 +165,7 @@ impl<T, B: 'static, M: Mode> Request<T, B, M> {
     /// Ends it with `Canceled` if nothing has moved yet, which holds for a send that awaits its
     /// receive too. Otherwise it waits as [`Request::wait`] does, and gives the true outcome.
     ///
-    /// A send that its receiver's RDMA device may be reading waits for that peer's next progress.
+    /// A send that its receiver's RDMA device may be reading waits for that peer's answer.
     pub fn cancel(self) -> (Result<T>, B) {
         if let State::Running(core, tracked) = &self.state {
             let guard = core.lock();

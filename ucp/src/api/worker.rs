@@ -69,8 +69,8 @@ impl Drop for Owner {
     }
 }
 
-/// Sends, receives and serves its context's regions, but only while somebody calls it: there is no
-/// hidden thread. Every call that waits makes progress.
+/// Sends, receives and serves its context's regions. Every call that waits makes progress. Between
+/// calls a helper thread moves its bytes, but handlers and callbacks run only inside a call.
 ///
 /// Clones name the same worker. Dropping the last one ends its links and fails what is outstanding
 /// with `Closed`, so a handler should use [`Message::worker`](super::Message::worker) rather than
@@ -198,7 +198,7 @@ impl<M: Mode> Worker<M> {
     }
 
     /// Prepares to sleep on its descriptor ([`AsFd`]), and says whether that is safe: then no wakeup
-    /// is lost. If not, make progress and ask again.
+    /// is lost, whoever makes progress later. If not, make progress and ask again.
     pub fn arm(&self) -> bool {
         self.core.lock().arm()
     }

@@ -19,7 +19,7 @@ struct Part {
 ///
 /// Blocking accesses have taken effect when they return; the others have after
 /// [`Job::wait_all`](super::Job::wait_all). Unless the lane reaches memory by itself, an access is
-/// served while its target is inside a call of its job or worker.
+/// served by its target's worker or helper thread.
 ///
 /// Dropping it frees this rank's array at once, and later accesses to that fail.
 /// [`Symmetric::release`] waits for the others first.
