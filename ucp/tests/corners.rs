@@ -42,7 +42,7 @@ fn the_condition_of_a_wait_may_wait_itself() {
     wait_inside_a_wait(&context("self").shared_worker().unwrap());
 }
 
-/// Two workers of one thread, and endpoints that have carried a message each way.
+/// Two workers that move only in their turns, and endpoints that have carried a message each way.
 struct Two {
     a: Worker,
     b: Worker,
@@ -52,7 +52,8 @@ struct Two {
 
 impl Two {
     fn unspoken(lane: &str) -> Self {
-        let context = context(lane);
+        let builder = Context::builder().set("HELPER_THREAD", "n");
+        let context = builder.set("TLS", lane).build().unwrap();
         let (a, b) = (context.worker().unwrap(), context.worker().unwrap());
         let to_b = a.connect(b.address()).unwrap();
         let to_a = b.connect(a.address()).unwrap();

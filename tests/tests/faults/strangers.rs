@@ -85,7 +85,9 @@ fn text_silence_and_oversized_requests_end_only_their_own_connections() {
         |side| {
             let endpoint = side.link(side.other());
             if side.is_first() {
-                let (listener, before) = (side.listen(), descriptors().len());
+                let listener = side.worker.listen("127.0.0.1:0").unwrap();
+                let (address, before) = (listener.local_addr().to_string(), descriptors().len());
+                side.rank.send(1, address.as_bytes());
                 let mut most = 0;
                 side.rank.recv_with(1, || {
                     most = most.max(descriptors().len());

@@ -175,7 +175,7 @@ pub fn completed_sends_arrive_after_their_worker_is_dropped(subject: &Subject) {
 }
 
 pub fn a_killed_peer_fails_each_request_once(subject: &Subject) {
-    subject.pair(|peer| {
+    subject.unaided().pair(|peer| {
         let ((_region, remote), len) =
             (peer.window(Memory::User, subject.large()), subject.large());
         remote.get(0, &mut [0]).unwrap();

@@ -20,6 +20,8 @@ const SPARE_WAKEUPS: u8 = 2;
 pub(crate) enum Turn {
     /// The owner is inside the worker.
     Refused,
+    /// A thread is blocked in the worker, and wakes for whatever comes.
+    Attended,
     /// Something has moved that a peer was waiting for.
     Helped,
     /// Something has arrived that could have waited.
@@ -120,7 +122,8 @@ impl Policy {
                 self.since.get_or_insert(start);
             }
             match turn {
-                Turn::Refused | Turn::Quiet => return self.back_off(otherwise),
+                Turn::Attended if !nudged => break (Hearing::Nudges, None),
+                Turn::Refused | Turn::Quiet | Turn::Attended => return self.back_off(otherwise),
                 Turn::Helped => (helped, self.helped, self.spare) = (true, true, SPARE_WAKEUPS),
                 Turn::Heard => heard = true,
                 Turn::Unsettled => {}
@@ -184,8 +187,16 @@ mod tests {
     }
 
     #[test]
+    fn a_blocked_owner_needs_no_timer_until_it_wakes() {
+        let (mut policy, now) = (Policy::new(), Instant::now());
+        assert_eq!(look(&mut policy, ABSENT, now, &[Attended]), (Nudges, None));
+        policy.owner_returns(now + WORTHWHILE);
+        assert_eq!((policy.hearing, policy.pause), (Nudges, LONGEST));
+    }
+
+    #[test]
     fn a_useless_nudge_is_the_last_until_the_timer() {
-        for moves in [&[][..], &[Refused], &[Heard]] {
+        for moves in [&[][..], &[Refused], &[Attended], &[Heard]] {
             let (mut policy, now) = (Policy::new(), Instant::now());
             assert_eq!(
                 look(&mut policy, Cause::Event, now, moves),

@@ -70,8 +70,16 @@ impl Absentee for Worker {
         notes.fetch_or(BORROWING | SUMMONED, SeqCst);
         let turn = self.lock.borrow().map(|_held| {
             notes.store(BORROWING | STOOD_IN, SeqCst);
-            let (worker, mut lines) = (self, self.help.lines.take());
-            let guard = Guard { worker, _held };
+            let guard = Guard {
+                worker: self,
+                _held,
+            };
+            let mut attended = self.waiters.led.get();
+            guard.visit(|core| attended |= core.sleep.has_sleepers());
+            if attended {
+                return Turn::Attended;
+            }
+            let mut lines = self.help.lines.take();
             let turn = lines.during(|| guard.stand_in(arm));
             self.help.lines.set(lines);
             turn

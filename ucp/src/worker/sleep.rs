@@ -69,6 +69,11 @@ impl Sleep {
         self.armed
     }
 
+    /// Whether a thread is in a plain sleep.
+    pub fn has_sleepers(&self) -> bool {
+        self.sleepers > 0
+    }
+
     /// Whether one of the library's own sleepers is known to be there.
     #[inline(always)]
     fn is_slept_on(&self) -> bool {
