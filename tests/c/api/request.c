@@ -105,6 +105,8 @@ TEST(a_request_outlives_a_forced_close_of_its_endpoint)
 
 TEST(a_freed_get_that_fails_shows_in_the_next_flush)
 {
+    /* The get must not end before it is freed. */
+    remake_with("HELPER_THREAD", "n");
     window_t w = open_window(out, SMALL);
     OK(ucp_mem_unmap(context, w.memh));
     ucp_request_free(ucp_get_nbx(a.ep, in, SMALL, w.at, w.key, PLAIN));
