@@ -1,8 +1,8 @@
 //! When the helper looks at a worker, and what may wake it in between.
 //!
-//! A wake-up costs the owner's CPU up to 50 µs on a virtual machine. So each one that was of no use doubles
-//! the pause before the next look, up to 33 ms, and one that spared a peer a long wait makes the
-//! pause short again. While the owner stays away the helper has no timer, and sleeps on the lanes.
+//! A wake-up costs the owner's CPU up to 50 µs on a virtual machine. So each one that was of no use
+//! doubles the pause before the next look, up to 33 ms, and one that spared a peer a long wait makes
+//! the pause short again. While the owner stays away the helper has no timer, and sleeps on the lanes.
 
 use std::time::{Duration, Instant};
 
@@ -12,6 +12,8 @@ const MOST_DOUBLINGS: u32 = 9;
 const WORTHWHILE: Duration = Duration::from_micros(100);
 /// How long one worker may keep the helper from the others.
 const SLICE: Duration = Duration::from_micros(500);
+/// The first slice of an absence. An owner on the same CPU cannot come back until it has ended.
+const FIRST_SLICE: Duration = Duration::from_micros(50);
 /// How often in a row it wakes for messages that could have waited, before it takes a pause.
 const SPARE_WAKEUPS: u8 = 2;
 
@@ -61,7 +63,7 @@ pub(super) struct Policy {
     pub pause: Option<Duration>,
     doublings: u32,
     spare: u8,
-    /// When the helper took over, unless the owner has been back since.
+    /// When the helper's first look ended, unless the owner has been back since.
     since: Option<Instant>,
     /// Whether it has helped, in a way that has not been rewarded.
     helped: bool,
@@ -116,10 +118,12 @@ impl Policy {
         };
         let (start, mut heard, mut helped) = (now(), false, false);
         self.weigh(start);
+        let first = self.since.is_none();
         (self.hearing, self.pause) = loop {
             let turn = turn(helped || (!nudged && (!heard || self.spare > 0)));
-            if turn != Turn::Refused {
-                self.since.get_or_insert(start);
+            let end = now();
+            if first && turn != Turn::Refused {
+                self.since = Some(end);
             }
             match turn {
                 Turn::Attended if !nudged => break (Hearing::Nudges, None),
@@ -130,7 +134,8 @@ impl Policy {
                 Turn::Armed => break (Hearing::Everything, None),
                 Turn::Saturated => break (Hearing::Nothing, None),
             }
-            match now() - start > SLICE {
+            match end - start > if first { FIRST_SLICE } else { SLICE } {
+                true if first && (helped || !nudged) => break (Hearing::Nothing, Some(WORTHWHILE)),
                 true if helped => break (Hearing::Nudges, Some(Duration::ZERO)),
                 true => return self.back_off(otherwise),
                 false => {}
@@ -220,6 +225,21 @@ mod tests {
             policy.owner_returns(now + away);
             assert_eq!((policy.hearing, policy.pause), expected);
         }
+    }
+
+    #[test]
+    fn an_owner_that_was_only_displaced_soon_gets_its_cpu_back() {
+        let (mut policy, clock) = (Policy::new(), std::cell::Cell::new(Instant::now()));
+        let (start, now) = (clock.get(), || clock.get());
+        let endless = |_| {
+            clock.set(now() + FIRST_SLICE / 2);
+            Helped
+        };
+        policy.look(Cause::Event, now, endless);
+        assert_eq!((policy.hearing, policy.pause), (Nothing, Some(WORTHWHILE)));
+        assert!(now() - start < 2 * FIRST_SLICE);
+        policy.owner_returns(now() + WORTHWHILE / 2);
+        assert_eq!((policy.hearing, policy.pause), (Nothing, LONGEST));
     }
 
     #[test]

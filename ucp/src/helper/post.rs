@@ -162,6 +162,10 @@ impl Post {
         let state = &mut *self.duty.state.lock();
         if state.worker.is_some() {
             state.policy.owner_returns(Instant::now());
+            // A look that was planned for an absent owner is called off.
+            self.helper
+                .agenda
+                .reschedule(self.duty.id, state.due.take(), None);
             self.duty.obey(state, &self.helper.agenda);
         }
     }
