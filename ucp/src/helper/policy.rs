@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 const SHORTEST_PAUSE: Duration = Duration::from_micros(64);
 const MOST_DOUBLINGS: u32 = 9;
-/// An owner that is back sooner than this had no need of the helper.
-const WORTHWHILE: Duration = Duration::from_micros(100);
+/// Help for an owner that is back sooner costs more than it spares: a reward brings nine wake-ups.
+const WORTHWHILE: Duration = Duration::from_micros(500);
 /// How long one worker may keep the helper from the others.
 const SLICE: Duration = Duration::from_micros(500);
 /// The first slice of an absence. An owner on the same CPU cannot come back until it has ended.
@@ -135,7 +135,9 @@ impl Policy {
                 Turn::Saturated => break (Hearing::Nothing, None),
             }
             match end - start > if first { FIRST_SLICE } else { SLICE } {
-                true if first && (helped || !nudged) => break (Hearing::Nothing, Some(WORTHWHILE)),
+                true if first && (helped || !nudged) => {
+                    break (Hearing::Nothing, Some(2 * FIRST_SLICE));
+                }
                 true if helped => break (Hearing::Nudges, Some(Duration::ZERO)),
                 true => return self.back_off(otherwise),
                 false => {}
@@ -236,7 +238,10 @@ mod tests {
             Helped
         };
         policy.look(Cause::Event, now, endless);
-        assert_eq!((policy.hearing, policy.pause), (Nothing, Some(WORTHWHILE)));
+        assert_eq!(
+            (policy.hearing, policy.pause),
+            (Nothing, Some(2 * FIRST_SLICE))
+        );
         assert!(now() - start < 2 * FIRST_SLICE);
         policy.owner_returns(now() + WORTHWHILE / 2);
         assert_eq!((policy.hearing, policy.pause), (Nothing, LONGEST));
