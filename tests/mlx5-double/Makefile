@@ -1,29 +1,31 @@
-# make OUT=DIR builds the libraries into DIR; make OUT=DIR check tests them.
+# make OUT=DIR builds DIR/libmlx5-double.so; the targets `check` and `ucx` test it.
 OUT ?= ../../target/mlx5-double
-CFLAGS ?= -O1 -g
+CFLAGS ?= -O2 -g
 FLAGS = -std=gnu11 -D_GNU_SOURCE -Wall -Wextra -Werror -pthread $(CFLAGS)
-SHARED = -fPIC -shared -Wl,-z,defs,-z,nodelete,-Bsymbolic,-soname,$(@F)
-VERBS = $(filter-out src/mlx5dv.c,$(wildcard src/*.c))
-HEADERS = $(wildcard src/*.h)
+DOUBLE = $(abspath $(OUT))/libmlx5-double.so
+SHARED = -fPIC -shared -fvisibility=hidden -Wl,-z,defs,-z,now,-z,nodelete,-Bsymbolic
 
-.PHONY: all check
-all: $(OUT)/libibverbs.so $(OUT)/libmlx5.so
+.PHONY: all check ucx
+all: $(DOUBLE)
 
-$(OUT)/%.so: $(OUT)/%.so.1
-	ln -sf $(<F) $@
-
-# Renamed into place, so that a running test never loads half a library.
-$(OUT)/libibverbs.so.1: $(VERBS) $(HEADERS) src/libibverbs.map
+# Renamed into place, so that a running test never loads half a library. Callers pass NULL where
+# glibc's headers rule it out, so our tests for that must stay.
+$(DOUBLE): $(wildcard src/*.[ch])
 	mkdir -p $(OUT)
-	$(CC) $(FLAGS) $(SHARED) -Wl,--version-script=src/libibverbs.map $(VERBS) -o $@.$$$$ && mv $@.$$$$ $@
+	$(CC) $(FLAGS) -fno-delete-null-pointer-checks $(SHARED) $(filter %.c,$^) -ldl -o $@.$$$$ && mv $@.$$$$ $@
 
-$(OUT)/libmlx5.so.1: src/mlx5dv.c $(HEADERS) src/libmlx5.map $(OUT)/libibverbs.so.1
-	$(CC) $(FLAGS) $(SHARED) -Wl,--version-script=src/libmlx5.map $< $(OUT)/libibverbs.so.1 -o $@.$$$$ && mv $@.$$$$ $@
-
-# Linked against the real libraries, so that their symbol versions are tested too.
 $(OUT)/check: $(wildcard check/*.[ch])
 	mkdir -p $(OUT)
-	$(CC) $(FLAGS) $(filter %.c,$^) -Wl,-z,now -libverbs -lmlx5 -ldl -o $@
+	$(CC) $(FLAGS) -O1 $(filter %.c,$^) -libverbs -lmlx5 -ldl -o $@
+
+$(OUT)/ucx-pair: ucx/pair.c
+	mkdir -p $(OUT)
+	$(CC) $(FLAGS) $< -lucp -lucs -ldl -o $@
 
 check: all $(OUT)/check
-	@LD_LIBRARY_PATH=$(abspath $(OUT)) $(OUT)/check $(ONLY)
+	@LD_PRELOAD=$(DOUBLE) $(OUT)/check $(ONLY)
+
+ucx: all $(OUT)/ucx-pair
+	@for link in 0 1; do for transport in rc_mlx5 dc_mlx5; do \
+	    LD_PRELOAD=$(DOUBLE) MLX5_DOUBLE_ROCE=$$link $(OUT)/ucx-pair $$transport || exit; \
+	done; done

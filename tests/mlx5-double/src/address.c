@@ -1,203 +1,154 @@
-/* GIDs, partition keys, paths and address handles. A "port" is one device on one link layer. */
+/* The addresses of ports, which paths lead to them, partitions, and RoCE's address handles. */
 #include "objects.h"
 
 /* On RoCE: link-local as v1 and v2, then IPv4 as v1 and v2. InfiniBand has only the first. */
-enum { ROCE_GIDS = 4, FIRST_IPV4_GID = 2 };
+enum { ROCE_GIDS = 4, FIRST_IPV4_GID = 2, LID_BASE = 0x10, FULL_MEMBER = 0x8000 };
+static const uint8_t IPV4_PREFIX[12] = {[10] = 0xff, 0xff};
 
-int port_of(struct ibv_context *context)
+struct ah {
+    struct object object;
+    struct object *pd;
+};
+
+struct port port_at(const struct hardware *hardware, int device, unsigned number)
 {
-    return context_of(context)->device + DEVICES * context_of(context)->roce;
+    unsigned index = device * hardware->ports + number - 1;
+    return (struct port){.host = hardware->host,
+                         .device = device,
+                         .index = index,
+                         .subnet = list_item(&hardware->subnets, index, 0),
+                         .roce = hardware->roce || hardware->roce_ports >> index & 1};
 }
 
-static unsigned gid_count(struct ibv_context *context)
+int port_find(struct context *context, unsigned number, struct port *out)
 {
-    return context_of(context)->roce ? ROCE_GIDS : 1;
-}
-
-static union ibv_gid gid_at(int device, unsigned index)
-{
-    if (index >= FIRST_IPV4_GID)
-        return (union ibv_gid){.raw = {[10] = 0xff, 0xff, 127, 0, 0, 1 + device}};
-    return (union ibv_gid){.raw = {0xfe, 0x80, [8] = 2, 0, 0, 0xff, 0xfe, 0, 0, 1 + device}};
-}
-
-int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index,
-                      struct ibv_gid_entry *entry, uint32_t flags, size_t size)
-{
-    struct context *c = context_of(context);
-    if (port != 1 || index >= GID_TABLE || flags || size < sizeof *entry)
-        return reject(EINVAL, "GID query: bad port %u, index %u, flags %#x or size %zu", port,
-                      index, flags, size);
-    if (index >= gid_count(context))
-        return ENODATA;
-    *entry = (struct ibv_gid_entry){
-        .gid = gid_at(c->device, index),
-        .gid_index = index,
-        .port_num = port,
-        .gid_type = c->roce ? IBV_GID_TYPE_ROCE_V1 + index % 2 : IBV_GID_TYPE_IB,
-        .ndev_ifindex = c->roce, /* the loopback interface */
-    };
+    if (number < 1 || number > context->hardware.ports)
+        return reject(EINVAL, "mlx5_%d has no port %u", context->device, number);
+    *out = port_at(&context->hardware, context->device, number);
     return 0;
 }
 
-ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entries,
-                             size_t room, uint32_t flags, size_t size)
+/* The last byte of each of the port's addresses. */
+static uint8_t station(struct port port)
 {
-    if (room < gid_count(context))
-        return -reject(EINVAL, "ibv_query_gid_table: room for only %zu entries", room);
-    for (unsigned i = 0; i < gid_count(context); i++)
-        if (_ibv_query_gid_ex(context, 1, i, (void *)((char *)entries + i * size), flags, size))
-            return -EINVAL;
-    return gid_count(context);
+    return 1 + MAX_PORTS * port.host + port.index;
 }
 
-int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid)
+uint16_t port_lid(struct port port)
 {
-    struct ibv_gid_entry entry = {0};
-    if (ibv_query_gid_ex(context, port, index, &entry, 0) == EINVAL)
-        return -1;
-    *gid = entry.gid;
-    return 0;
+    return port.roce ? 0 : LID_BASE + station(port);
 }
 
-/* From rdma-core's uninstalled driver.h: the type is 1 for RoCE v2, otherwise 0. */
-int ibv_query_gid_type(struct ibv_context *context, uint8_t port, unsigned index, int *type)
+uint64_t node_guid(const struct hardware *hardware, int device)
 {
-    struct ibv_gid_entry entry = {0};
-    if (ibv_query_gid_ex(context, port, index, &entry, 0) == EINVAL)
-        return -1;
-    *type = entry.gid_type == IBV_GID_TYPE_ROCE_V2;
-    return 0;
+    return 0x020000fffe000000 + station(port_at(hardware, device, 1));
 }
 
-int ibv_query_pkey(struct ibv_context *context, uint8_t port, int index, __be16 *pkey)
+unsigned gid_count(struct port port)
 {
-    if (port != 1 || index != 0) {
-        reject(EINVAL, "ibv_query_pkey: %s has no port %u with index %d", context->device->name,
-               port, index);
-        return -1;
-    }
-    *pkey = 0xffff;
-    return 0;
+    return port.roce ? ROCE_GIDS : 1;
 }
 
-int ibv_get_pkey_index(struct ibv_context *context, uint8_t port, __be16 pkey)
+bool gid_is_v2(unsigned index)
 {
-    __be16 only;
-    return ibv_query_pkey(context, port, 0, &only) == 0 && pkey == only ? 0 : -1;
+    return index % 2;
 }
 
-int path_check(struct ibv_context *context, const struct ibv_ah_attr *path, bool with_destination)
+bool gid_is_ipv4(unsigned index)
 {
-    bool roce = context_of(context)->roce;
-    if (path->port_num != 1 || path->sl > 15)
-        return reject(EINVAL, "address vector: bad port %u or service level %u", path->port_num,
-                      path->sl);
-    if (roce && !path->is_global)
+    return index >= FIRST_IPV4_GID;
+}
+
+union ibv_gid gid_at(struct port port, unsigned index)
+{
+    if (gid_is_ipv4(index))
+        return (union ibv_gid){.raw = {[10] = 0xff, 0xff, 198, 18, port.subnet, station(port)}};
+    union ibv_gid gid = {.raw = {0xfe, 0x80, [8] = 2, 0, 0, 0xff, 0xfe, 0, 0, station(port)}};
+    /* A link-local prefix says nothing of the link, so on RoCE only the MAC's part differs. */
+    gid.raw[port.roce ? 14 : 7] = port.subnet;
+    return gid;
+}
+
+static void resolve(const union ibv_gid *gid, uint8_t *mac)
+{
+    memcpy(mac, (uint8_t[]){2, 0, 0, 0, gid->raw[14], gid->raw[15]}, 6);
+}
+
+/* Checks a path as the kernel does, and finds its MAC. One that leads nowhere fails when used. */
+int path_prepare(struct port port, struct path *path, bool with_destination)
+{
+    if (path->service_level > 15)
+        return reject(EINVAL, "address vector: bad service level %u", path->service_level);
+    if (port.roce && !path->global)
         return reject(EINVAL, "address vector: RoCE needs is_global");
-    if (path->is_global && path->grh.sgid_index >= gid_count(context))
-        return reject(EINVAL, "address vector: no GID at index %u", path->grh.sgid_index);
-    if (roce && with_destination) {
-        union ibv_gid ipv4 = gid_at(0, FIRST_IPV4_GID);
-        if ((memcmp(&path->grh.dgid, &ipv4, 12) == 0) != (path->grh.sgid_index >= FIRST_IPV4_GID))
-            return reject(EINVAL, "address vector: one GID is IPv4 and the other is not");
-        if (path->grh.hop_limit == 0)
-            return reject(EINVAL, "address vector: the hop limit is 0");
+    if (path->global && path->source_gid >= gid_count(port))
+        return reject(EINVAL, "address vector: no GID at index %u", path->source_gid);
+    if (!port.roce || !with_destination)
+        return 0;
+    if ((memcmp(&path->gid, IPV4_PREFIX, sizeof IPV4_PREFIX) == 0) != gid_is_ipv4(path->source_gid))
+        return reject(EINVAL, "address vector: one GID is IPv4 and the other is not");
+    if (path->hop_limit == 0)
+        return reject(EINVAL, "address vector: the hop limit is 0");
+    if (settings.fail_resolve) {
+        settings.fail_resolve--;
+        return decline(ETIMEDOUT, "nobody answered for the MAC of a GID");
     }
+    resolve(&path->gid, path->mac);
     return 0;
 }
 
-/* Where the path leads. As on a real fabric, one that leads nowhere fails only when used. */
-int path_port(struct ibv_context *context, const struct ibv_ah_attr *path)
+bool path_leads(struct port from, const struct path *path, struct port to)
 {
-    bool roce = context_of(context)->roce;
-    for (int device = 0; device < DEVICES; device++) {
-        union ibv_gid gid = gid_at(device, path->grh.sgid_index);
-        if ((roce || path->dlid == FIRST_LID + device) &&
-            (!path->is_global || memcmp(&gid, &path->grh.dgid, sizeof gid) == 0))
-            return device + DEVICES * roce;
-    }
-    return NO_PORT;
+    union ibv_gid gid = gid_at(to, path->global ? path->source_gid : 0);
+    uint8_t mac[6];
+    resolve(&gid, mac);
+    return from.roce == to.roce && from.subnet == to.subnet &&
+           (to.roce ? memcmp(path->mac, mac, sizeof mac) == 0 : path->lid == port_lid(to)) &&
+           (!path->global || memcmp(&path->gid, &gid, sizeof gid) == 0);
 }
 
-/* A vector carries its handle's index in a reserved field, which ties raw requests to it. */
-static struct ah **handles;
-static uint32_t handle_count, first_free;
-
-struct ah *ah_from_vector(const struct mlx5_wqe_av *av)
+/* Partition 0 marks an empty entry. */
+bool same_partition(uint16_t one, uint16_t other)
 {
-    const size_t path = offsetof(struct mlx5_wqe_av, stat_rate_sl);
-    uint32_t index;
-    memcpy(&index, av->reserved0, sizeof index);
-    struct ah *ah = index < handle_count ? handles[index] : NULL;
-    return ah && memcmp((char *)&ah->av + path, (const char *)av + path, sizeof *av - path) == 0
-               ? ah
-               : NULL;
+    return one & ~FULL_MEMBER && !((one ^ other) & ~FULL_MEMBER) && (one | other) & FULL_MEMBER;
 }
 
-static uint32_t handle_add(struct ah *ah)
+/* libmlx5 makes InfiniBand's handles by itself, and comes here only for a MAC. */
+int create_ah(const struct call *call)
 {
-    while (first_free < handle_count && handles[first_free])
-        first_free++;
-    if (first_free == handle_count) {
-        struct ah **more = allocate((2 * handle_count + 16) * sizeof *more);
-        for (uint32_t i = 0; i < handle_count; i++)
-            more[i] = handles[i];
-        free(handles);
-        handles = more;
-        handle_count = 2 * handle_count + 16;
-    }
-    handles[first_free] = ah;
-    return first_free;
-}
-
-struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *path)
-{
-    static uint32_t serial;
-    ENTER(pd->context, NULL);
-    if (path_check(pd->context, path, true))
-        return NULL;
-    struct ah *ah = allocate(sizeof *ah);
-    ah->ibv = (struct ibv_ah){pd->context, pd, handle_add(ah)};
-    ah->port = path_port(pd->context, path);
-    ah->av.stat_rate_sl = path->static_rate << 4 | path->sl;
-    ah->av.rlid = htobe16(path->dlid);
-    memcpy(ah->av.reserved0, &ah->ibv.handle, sizeof ah->av.reserved0);
-    serial++; /* tells this handle from an earlier one at the same index */
-    memcpy(ah->av.rmac, &serial, sizeof serial);
-    if (path->is_global) {
-        ah->av.tclass = path->grh.traffic_class;
-        ah->av.hop_limit = path->grh.hop_limit;
-        ah->av.grh_gid_fl =
-            htobe32(1 << 30 | path->grh.sgid_index << 20 | (path->grh.flow_label & 0xfffff));
-        memcpy(ah->av.rgid, &path->grh.dgid, sizeof ah->av.rgid);
-    }
-    OUTER(pd, ibv, pd)->users++;
+    const struct ib_uverbs_create_ah *in = call->in;
+    struct object *pd = object_find(call->context, OBJECT_PD, in->pd_handle);
+    struct port port;
+    struct path path = {.source_gid = in->attr.grh.sgid_index,
+                        .service_level = in->attr.sl,
+                        .hop_limit = in->attr.grh.hop_limit,
+                        .global = in->attr.is_global};
+    memcpy(&path.gid, in->attr.grh.dgid, sizeof path.gid);
+    if (!pd || port_find(call->context, in->attr.port_num, &port))
+        return EINVAL;
+    counts.resolutions++;
+    int error = path_prepare(port, &path, true);
+    if (error)
+        return error;
+    struct ah *ah = object_new(call->context, OBJECT_AH, sizeof *ah);
+    ah->pd = pd;
+    pd->users++;
     counts.ahs++;
-    return &ah->ibv;
+    struct mlx5_ib_create_ah_resp out = {.response_length = sizeof out};
+    memcpy(out.dmac, path.mac, sizeof path.mac);
+    memcpy(call->driver_out, &out, sizeof out);
+    ((struct ib_uverbs_create_ah_resp *)call->out)->ah_handle = ah->object.handle;
+    return 0;
 }
 
-int ibv_destroy_ah(struct ibv_ah *handle)
+void ah_release(struct object *object)
 {
-    ENTER(handle->context, EINVAL);
-    struct ah *ah = OUTER(ah, ibv, handle);
-    if (ah->users)
-        return reject(EBUSY, "ibv_destroy_ah: %u requests that use it are outstanding", ah->users);
-    handles[handle->handle] = NULL;
-    if (handle->handle < first_free)
-        first_free = handle->handle;
-    OUTER(pd, ibv, handle->pd)->users--;
+    ((struct ah *)object)->pd->users--;
     counts.ahs--;
-    explicit_bzero(ah, sizeof *ah);
-    free(ah);
-    return 0;
 }
 
-int mlx5_double_init_obj(struct mlx5dv_obj *object, uint64_t types)
+int destroy_ah(const struct call *call)
 {
-    if (types != MLX5DV_OBJ_AH || !object->ah.in || !object->ah.out)
-        return reject(
-            EINVAL, "mlx5dv_init_obj: only MLX5DV_OBJ_AH is supported, with ah.in and ah.out set");
-    *object->ah.out = (struct mlx5dv_ah){.av = &OUTER(ah, ibv, object->ah.in)->av};
-    return 0;
+    const struct ib_uverbs_destroy_ah *in = call->in;
+    return object_destroy(object_find(call->context, OBJECT_AH, in->ah_handle));
 }

@@ -1,5 +1,6 @@
-/* Hands out this process's part of the fabric to receive queues. Offset 0 means none. */
+/* Hands out this process's part of the fabric to receive queues, as zeroes. Offset 0 means none. */
 #include "objects.h"
+#include <sys/mman.h>
 
 /* Blocks are powers of two; their untouched tails cost no memory. */
 struct block {
@@ -12,7 +13,7 @@ static size_t used;
 
 uint32_t arena_take(size_t size)
 {
-    uint32_t order = 8;
+    uint32_t order = 12;
     while (((size_t)1 << order) < size + sizeof(struct block))
         order++;
     uint32_t offset = free_blocks[order];
@@ -31,8 +32,12 @@ uint32_t arena_take(size_t size)
 void arena_give(uint32_t offset)
 {
     struct block *block = (struct block *)arena_at(self, offset) - 1;
-    block->next_free = free_blocks[block->order];
-    free_blocks[block->order] = offset;
+    uint32_t order = block->order;
+    size_t size = (size_t)1 << order;
+    if (size % getpagesize() != 0 || madvise(block, size, MADV_REMOVE) != 0)
+        memset(block, 0, size);
+    *block = (struct block){order, free_blocks[order]};
+    free_blocks[order] = offset;
 }
 
 void arena_forget(void)

@@ -1,5 +1,5 @@
 /* Atomics, plain and masked, on words in host order. As on hardware they are atomic against the
- * same device only: not against the CPU, another device or a plain write. */
+ * same device of the same host only: not against the CPU, another device or a plain write. */
 #include "objects.h"
 
 static void masked_swap(const struct request *r, uint64_t *words, unsigned count)
@@ -26,28 +26,31 @@ static void masked_add(const struct request *r, uint64_t *words, unsigned count)
     }
 }
 
-static void encode_reply(const struct request *r, uint64_t *old, unsigned count, void *reply)
+static void encode_reply(const struct transfer *t, uint64_t *old, unsigned count, void *reply)
 {
+    const struct request *r = &t->request;
     if (r->width == 4) {
         uint32_t half = htobe32(old[0]);
         memcpy(reply, &half, 4);
         return;
     }
-    if (r->raw && (r->width > 8 || settings.masked_reply8_be))
+    if (t->scattered || (r->masked && (r->width > 8 || settings.masked_reply8_be)))
         for (unsigned i = 0; i < count; i++)
             old[i] = htobe64(old[i]);
     memcpy(reply, old, r->width);
 }
 
-enum copy atomic_apply(const struct request *r, int device, uint64_t address, void *reply)
+enum copy atomic_apply(const struct transfer *t, struct port port, uint64_t address, void *reply)
 {
+    const struct request *r = &t->request;
     _Static_assert(__BYTE_ORDER == __LITTLE_ENDIAN,
                    "a 4-byte value is kept in the low half of a word");
     /* Chosen by the offset within a page, which all mappings of the memory agree on. */
-    _Atomic uint64_t *guard = &fabric->atomic_locks[device][address / MAX_ATOMIC % ATOMIC_LOCKS];
+    _Atomic uint64_t *guard =
+        &fabric->atomic_locks[port.host][port.device][address / MAX_ATOMIC % ATOMIC_LOCKS];
     uint64_t old[MAX_ATOMIC / 8] = {0}, new[MAX_ATOMIC / 8];
     unsigned count = (r->width + 7) / 8;
-    bool wrong = r->raw && settings.masked_wrong & r->width;
+    bool wrong = r->masked && settings.masked_wrong & r->width;
 
     visit_lock(guard);
     enum copy copy = visit_copy(FROM_TARGET, &(struct iovec){old, r->width}, 1, address, r->width);
@@ -61,6 +64,6 @@ enum copy atomic_apply(const struct request *r, int device, uint64_t address, vo
     visit_unlock(guard);
     old[count - 1] ^= wrong;
     if (copy == COPIED)
-        encode_reply(r, old, count, reply);
+        encode_reply(t, old, count, reply);
     return copy;
 }

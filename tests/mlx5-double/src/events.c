@@ -1,144 +1,124 @@
-/* Asynchronous events and completion channels. A descriptor is readable while its queue is not
- * empty, and each event taken counts against its object until it is acknowledged. */
-#include "objects.h"
-#include <fcntl.h>
-#include <poll.h>
+/* The descriptors of asynchronous events and of completion events. Each is an eventfd that is
+ * readable while its queue is not empty, and whose read() is answered from that queue. */
+#include "files.h"
 #include <sys/eventfd.h>
-#include <unistd.h>
 
 struct event {
     TAILQ_ENTRY(event) link;
-    void *object;
+    struct subject *subject;
     enum ibv_event_type type;
-    unsigned *unacked;
 };
 
-int events_open(struct events *events)
+struct channel {
+    int fd; /* -1 once the program has closed it */
+    bool asynchronous;
+    unsigned holders;
+    TAILQ_HEAD(, event) queue;
+};
+
+struct channel *channel_open(bool asynchronous, int *fd)
 {
-    TAILQ_INIT(&events->queue);
-    events->fd = eventfd(0, EFD_CLOEXEC);
-    return events->fd < 0 ? errno : 0;
+    if ((*fd = eventfd(0, EFD_CLOEXEC)) < 0)
+        return NULL;
+    struct channel *channel = allocate(sizeof *channel);
+    *channel = (struct channel){.fd = *fd, .asynchronous = asynchronous, .holders = 1};
+    TAILQ_INIT(&channel->queue);
+    file_add(*fd, (struct file){.type = FILE_CHANNEL, .channel = channel});
+    return channel;
 }
 
-void events_push(struct events *events, void *object, enum ibv_event_type type, unsigned *unacked)
+int create_comp_channel(const struct call *call)
 {
-    struct event *event = allocate(sizeof *event);
-    *event = (struct event){.object = object, .type = type, .unacked = unacked};
-    TAILQ_INSERT_TAIL(&events->queue, event, link);
-    eventfd_write(events->fd, 1);
+    int fd;
+    if (!channel_open(false, &fd))
+        return errno;
+    ((struct ib_uverbs_create_comp_channel_resp *)call->out)->fd = fd;
+    return 0;
 }
 
-void event_raise(struct ibv_context *context, void *object, enum ibv_event_type type,
-                 unsigned *unacked)
+struct channel *channel_hold(int fd)
 {
-    events_push(&context_of(context)->events, object, type, unacked);
+    struct file *file = file_at(fd);
+    if (!file || file->type != FILE_CHANNEL)
+        return NULL;
+    file->channel->holders++;
+    return file->channel;
 }
 
-static void events_remove(struct events *events, struct event *event)
+void channel_release(struct channel *channel)
+{
+    if (--channel->holders == 0)
+        free(channel);
+}
+
+static void remove_event(struct channel *channel, struct event *event)
 {
     eventfd_t count;
-    TAILQ_REMOVE(&events->queue, event, link);
+    TAILQ_REMOVE(&channel->queue, event, link);
     free(event);
-    if (TAILQ_EMPTY(&events->queue))
-        eventfd_read(events->fd, &count);
+    if (TAILQ_EMPTY(&channel->queue))
+        eventfd_read(channel->fd, &count);
 }
 
-void events_drop(struct events *events, void *object)
+void channel_close(struct channel *channel)
 {
-    for (struct event *event = TAILQ_FIRST(&events->queue), *next; event; event = next) {
-        next = TAILQ_NEXT(event, link);
-        if (event->object == object)
-            events_remove(events, event);
+    events_drop(channel, NULL);
+    channel->fd = -1;
+    channel_release(channel);
+}
+
+void event_raise(struct channel *channel, struct subject *subject, enum ibv_event_type type)
+{
+    if (channel->fd < 0)
+        return;
+    struct event *event = allocate(sizeof *event);
+    *event = (struct event){.subject = subject, .type = type};
+    TAILQ_INSERT_TAIL(&channel->queue, event, link);
+    eventfd_write(channel->fd, 1);
+}
+
+/* Those of one subject, or all. */
+void events_drop(struct channel *channel, struct subject *subject)
+{
+    for (struct event *event = TAILQ_FIRST(&channel->queue), *later; event; event = later) {
+        later = TAILQ_NEXT(event, link);
+        if (!subject || event->subject == subject)
+            remove_event(channel, event);
     }
 }
 
-static bool events_pop(struct ibv_context *context, struct events *events, struct event *out)
-{
-    for (;;) {
-        {
-            ENTER(context, false);
-            struct event *event = TAILQ_FIRST(&events->queue);
-            if (event) {
-                *out = *event;
-                ++*event->unacked;
-                events_remove(events, event);
-                return true;
-            }
-        }
-        if (fcntl(events->fd, F_GETFL) & O_NONBLOCK) {
-            errno = EAGAIN;
-            return false;
-        }
-        if (poll(&(struct pollfd){.fd = events->fd, .events = POLLIN}, 1, -1) < 0)
-            return false;
-    }
-}
-
-static void acknowledge(unsigned *unacked, unsigned count)
+static bool take_event(struct channel *channel, struct ib_uverbs_async_event_desc *out)
 {
     lock();
-    if (count > *unacked)
-        reject(EINVAL, "%u events acknowledged, but only %u were taken", count, *unacked);
-    else
-        *unacked -= count;
-    unlock();
-}
-
-int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *out)
-{
-    struct event event;
-    if (!events_pop(context, &context_of(context)->events, &event))
-        return -1;
-    *out = (struct ibv_async_event){.element.qp = event.object, .event_type = event.type};
-    return 0;
-}
-
-void ibv_ack_async_event(struct ibv_async_event *event)
-{
-    if (event->event_type == IBV_EVENT_CQ_ERR)
-        acknowledge(&OUTER(cq, ibv, event->element.cq)->unacked_async, 1);
-    else if (event->event_type == IBV_EVENT_SRQ_LIMIT_REACHED)
-        acknowledge(&OUTER(srq, ibv, event->element.srq)->unacked, 1);
-    else
-        acknowledge(&OUTER(qp, ex, event->element.qp)->unacked, 1);
-}
-
-struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
-{
-    ENTER(context, NULL);
-    struct channel *channel = allocate(sizeof *channel);
-    if (events_open(&channel->events)) {
-        free(channel);
-        return NULL;
+    struct event *event = TAILQ_FIRST(&channel->queue);
+    bool found = event;
+    if (found) {
+        *out = (struct ib_uverbs_async_event_desc){.element = event->subject->name,
+                                                   .event_type = event->type};
+        event->subject->taken++;
+        remove_event(channel, event);
     }
-    channel->ibv = (struct ibv_comp_channel){.context = context, .fd = channel->events.fd};
-    context_of(context)->users++;
-    return &channel->ibv;
+    unlock();
+    return found;
 }
 
-int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
+/* A completion event is the first field of an asynchronous one. */
+ssize_t channel_read(struct channel *channel, void *out, size_t size)
 {
-    ENTER(channel->context, EINVAL);
-    if (channel->refcnt)
-        return reject(EBUSY, "ibv_destroy_comp_channel: %d completion queues still use it",
-                      channel->refcnt);
-    close(channel->fd);
-    context_of(channel->context)->users--;
-    free(OUTER(channel, ibv, channel));
-    return 0;
-}
-
-int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **cq_context)
-{
-    struct event event;
-    if (!events_pop(channel->context, &OUTER(channel, ibv, channel)->events, &event))
+    struct ib_uverbs_async_event_desc event;
+    size_t needed = channel->asynchronous ? sizeof event : sizeof(struct ib_uverbs_comp_event_desc);
+    if (size < needed) {
+        errno = EINVAL;
         return -1;
-    *cq = event.object;
-    *cq_context = (*cq)->cq_context;
-    return 0;
-}
-
-void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count)
-{
-    acknowledge(&OUTER(cq, ibv, cq)->unacked_events, count);
+    }
+    while (!take_event(channel, &event)) {
+        if (fcntl(channel->fd, F_GETFL) & O_NONBLOCK) {
+            errno = EAGAIN;
+            return -1;
+        }
+        if (poll(&(struct pollfd){.fd = channel->fd, .events = POLLIN}, 1, -1) < 0)
+            return -1;
+    }
+    memcpy(out, &event, needed);
+    return needed;
 }

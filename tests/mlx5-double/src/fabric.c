@@ -73,6 +73,7 @@ static bool slot_claim(struct process *p)
     p->ticket++;
     p->visiting = p->inbox = 0;
     p->sleep = AWAKE;
+    p->down = settings.down;
     uint32_t used = fabric->slots_used;
     while (used <= slot_of(p) &&
            !atomic_compare_exchange_weak(&fabric->slots_used, &used, slot_of(p) + 1))
@@ -97,11 +98,11 @@ int fabric_join(void)
                    MAX_PROCESSES);
 }
 
-/* Wakes the engine if it sleeps at least as deeply as `from`. The kernel stores AWAKE and wakes
- * in one step, so a caller that dies cannot do one without the other. */
-void process_wake(struct process *p, uint32_t from)
+/* The kernel stores AWAKE and wakes in one step, so a caller that dies cannot do one without the
+ * other. */
+void process_wake(struct process *p)
 {
-    if (p->sleep >= from)
+    if (p->sleep == ASLEEP)
         syscall(SYS_futex, &p->sleep, FUTEX_WAKE_OP, 1, 0, &p->sleep,
                 FUTEX_OP(FUTEX_OP_SET, AWAKE, FUTEX_OP_CMP_EQ, 0));
 }

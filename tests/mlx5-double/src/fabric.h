@@ -10,7 +10,8 @@
 #include <sys/uio.h>
 
 enum {
-    DEVICES = 2,
+    MAX_HOSTS = 16,
+    MAX_DEVICES = 4,
     MAX_PROCESSES = 256,
     MAX_QPS = 1 << 14,
     MAX_MRS = 1 << 16,
@@ -19,19 +20,36 @@ enum {
     ARENA_SIZE = 500 << 20,
 };
 
-enum qp_kind { KIND_RC, KIND_DCT, KIND_DCI };
+enum qp_kind { KIND_RC, KIND_DCT, KIND_DCI, KIND_UD };
 
 /* The low byte of a gate. The rest is an epoch, which changes at each reset. */
 enum phase { NOT_READY, OPEN, CLOSED, FAULT_ACCESS, FAULT_REQUEST, FAULT_RECEIVE };
 #define PHASE_BITS 0xffull
 
+/* All of a port's addresses follow from this. */
+struct port {
+    uint8_t host, device, index, subnet;
+    bool roce;
+};
+
+/* Where packets are sent, from a queue pair's attributes or from a request's address vector. */
+struct path {
+    union ibv_gid gid;
+    uint16_t lid;
+    uint8_t mac[6], source_gid, service_level, traffic_class, hop_limit;
+    bool global;
+};
+
 /* What a queue pair shows to initiators. */
 struct target_attr {
     enum qp_kind kind;
-    int port, peer_port;
+    struct port port;
+    struct path path;
     uint32_t pd, access, ring, peer_number, psn;
+    uint16_t pkey;
     uint8_t mtu, rd_atomic, rnr_timer;
-    uint64_t dc_key;
+    uint8_t scatter; /* sends of up to this many bytes arrive in the completion */
+    uint64_t key;    /* a DCT's access key, or a Q_Key */
 };
 
 struct target {
@@ -47,28 +65,35 @@ struct region {
 };
 #define RKEY_BIT 0x8000u
 
-/* The low two bits of a receive's state. The rest is its place in the ring, or who claimed it. */
-enum { RECEIVE_IDLE, RECEIVE_POSTED, RECEIVE_CLAIMED, RECEIVE_STATE_BITS };
+/* A receive's state is its turn in the queue (32 bits), who claimed it (30) and one of these. */
+enum { RECEIVE_IDLE, RECEIVE_CLAIMED, RECEIVE_RETURNED, RECEIVE_STATE_BITS };
 
+/* What a sender leaves for the owner of a receive to make a completion of. */
 struct receive {
     _Atomic uint64_t state;
-    uint64_t wr_id, gate;
-    uint32_t ring, next, next_free; /* arena offsets */
+    uint64_t gate;
+    uint32_t ring, next; /* arena offsets */
     uint32_t qp_index, source, length, imm;
-    uint8_t status, opcode, with_imm, solicited, num_sge;
-    struct ibv_sge sge[];
+    uint16_t source_lid;
+    uint8_t status, opcode;
+    bool solicited, scattered, arrived;
+    uint8_t bytes[64];
 };
 
-/* A receive queue. It orders offsets, not entries, so a stalled sender holds up no other. */
+/* The NIC's view of a receive queue. The entries and the doorbell record are in the owner's own
+ * memory, where senders read them. */
 struct ring {
-    _Atomic uint64_t head, tail;
-    _Atomic bool starved;
-    uint32_t capacity, pd;
+    _Atomic uint64_t cursor;  /* the turn (32 bits) and index (16) of the next entry */
+    _Atomic uint32_t touched; /* no receive from this index on was ever claimed */
+    _Atomic bool starved, has_returned;
+    bool linked; /* a shared queue is a list, and a queue pair's own one a circle */
+    uint32_t capacity, stride, pd;
+    uint64_t entries, record;
     struct rq *owner; /* means something only in the owning process; NULL once destroyed */
-    _Atomic uint32_t posted[];
+    struct receive receives[];
 };
 
-enum { AWAKE, DOZING, ASLEEP };
+enum { AWAKE, ASLEEP };
 
 struct process {
     _Alignas(128) _Atomic uint32_t life; /* a robust futex: the kernel clears it at death */
@@ -76,6 +101,7 @@ struct process {
     _Atomic uint32_t sleep; /* the engine thread's futex */
     _Atomic uint32_t inbox; /* a stack of filled receives */
     _Atomic bool attention; /* a gate has faulted or a ring has starved */
+    _Atomic uint8_t down;   /* a bit for each port */
 
     _Alignas(64) _Atomic uint32_t visiting; /* slot + 1 */
     _Atomic uint32_t visitor_tid, ticket;
@@ -97,7 +123,7 @@ _Static_assert(sizeof(struct tables) % 65536 == 0, "whole pages, so that they ca
 struct fabric {
     struct tables tables[MAX_PROCESSES];
     _Atomic uint32_t slots_used, next_number, next_key;
-    _Atomic uint64_t atomic_locks[DEVICES][ATOMIC_LOCKS];
+    _Atomic uint64_t atomic_locks[MAX_HOSTS][MAX_DEVICES][ATOMIC_LOCKS];
     _Atomic uint64_t directory[DIRECTORY_SIZE];
     struct process processes[MAX_PROCESSES];
 };
@@ -125,7 +151,7 @@ static inline uint32_t arena_offset(const struct process *p, const void *at)
 /* fabric.c */
 int fabric_join(void);
 bool process_alive(const struct process *p);
-void process_wake(struct process *p, uint32_t from);
+void process_wake(struct process *p);
 uint32_t directory_add(uint32_t index);
 struct process *directory_find(uint32_t number, uint32_t *index);
 
@@ -141,12 +167,17 @@ void visit_begin(struct process *target);
 void visit_end(void);
 enum copy visit_copy(enum direction direction, const struct iovec *local, int count,
                      uint64_t remote, size_t length);
+enum copy visit_peek(void *out, uint64_t remote, size_t length);
+bool own_copy(enum direction direction, const struct iovec *local, int count, void *bytes,
+              size_t length);
 void visit_lock(_Atomic uint64_t *word);
 void visit_unlock(_Atomic uint64_t *word);
 bool visitors_expel(void);
 
 /* ring.c */
-void ring_post(struct ring *ring, struct receive *receive);
-struct receive *ring_claim(struct process *owner, struct ring *ring);
+enum { MAX_RECEIVE_BYTES = 512 };
+enum claim { CLAIMED, CLAIM_EMPTY, CLAIM_INTERRUPTED, CLAIM_CORRUPT };
+enum claim ring_claim(struct ring *ring, struct receive **out, void *entry);
+void ring_return(struct ring *ring, struct receive *receive);
 void ring_deliver(struct process *owner, struct receive *receive);
 bool claimant_dead(uint64_t state);

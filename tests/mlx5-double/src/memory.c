@@ -1,47 +1,80 @@
 /* Protection domains, memory regions, their keys and the locked-memory limit. */
 #include "objects.h"
 #include <sys/mman.h>
-#include <unistd.h>
 
-static size_t whole_pages(size_t bytes)
+static uint32_t first_try, keys[MAX_MRS];
+
+struct mr {
+    struct object object;
+    struct object *pd;
+    uint32_t index;
+    size_t pinned;
+    bool relaxed;
+};
+
+/* Many doorbell records share a page, which is pinned once. */
+struct record_page {
+    LIST_ENTRY(record_page) link;
+    uint64_t number;
+    unsigned users;
+};
+
+static size_t pages_under(uint64_t start, size_t length)
 {
     size_t page = getpagesize();
-    return (bytes + page - 1) / page * page;
+    return length ? roundup(start % page + length, page) : 0;
 }
 
-int pin(size_t bytes)
+static int pin(size_t bytes)
 {
-    if (counts.pinned + whole_pages(bytes) > settings.memlock)
+    if (counts.pinned + bytes > settings.memlock)
         return decline(ENOMEM, "%zu more bytes would pass the locked-memory limit of %lu", bytes,
                        settings.memlock);
-    counts.pinned += whole_pages(bytes);
+    counts.pinned += bytes;
     return 0;
 }
 
-void unpin(size_t bytes)
+int ring_pin(struct context *context, struct pins *pins, uint64_t ring, size_t length,
+             uint64_t record)
 {
-    counts.pinned -= whole_pages(bytes);
-}
-
-struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
-{
-    static uint32_t last_handle;
-    ENTER(context, NULL);
-    struct pd *pd = allocate(sizeof *pd);
-    pd->ibv = (struct ibv_pd){context, ++last_handle};
-    context_of(context)->users++;
-    return &pd->ibv;
-}
-
-int ibv_dealloc_pd(struct ibv_pd *handle)
-{
-    ENTER(handle->context, EINVAL);
-    struct pd *pd = OUTER(pd, ibv, handle);
-    if (pd->users)
-        return reject(EBUSY, "ibv_dealloc_pd: %u objects still use it", pd->users);
-    context_of(handle->context)->users--;
-    free(pd);
+    struct record_page *page;
+    LIST_FOREACH (page, &context->record_pages, link)
+        if (page->number == record / getpagesize())
+            break;
+    if (pin(pages_under(ring, length) + (page ? 0 : getpagesize())))
+        return ENOMEM;
+    if (!page) {
+        page = allocate(sizeof *page);
+        page->number = record / getpagesize();
+        LIST_INSERT_HEAD(&context->record_pages, page, link);
+    }
+    page->users++;
+    *pins = (struct pins){pages_under(ring, length), page};
     return 0;
+}
+
+void ring_unpin(struct pins *pins)
+{
+    counts.pinned -= pins->bytes;
+    if (pins->page && --pins->page->users == 0) {
+        counts.pinned -= getpagesize();
+        LIST_REMOVE(pins->page, link);
+        free(pins->page);
+    }
+}
+
+int alloc_pd(const struct call *call)
+{
+    struct object *pd = object_new(call->context, OBJECT_PD, sizeof *pd);
+    ((struct ib_uverbs_alloc_pd_resp *)call->out)->pd_handle = pd->handle;
+    ((struct mlx5_ib_alloc_pd_resp *)call->driver_out)->pdn = pd->handle;
+    return 0;
+}
+
+int dealloc_pd(const struct call *call)
+{
+    const struct ib_uverbs_dealloc_pd *in = call->in;
+    return object_destroy(object_find(call->context, OBJECT_PD, in->pd_handle));
 }
 
 static size_t page_offset(const void *address)
@@ -62,30 +95,34 @@ static bool accessible(char *start, size_t length, bool writable)
            (madvise(first, 1, populate) == 0 && madvise(last, 1, populate) == 0);
 }
 
-struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t length, uint64_t iova,
-                                unsigned access)
+static int check_region(const struct ib_uverbs_reg_mr *in, unsigned access)
 {
-    static uint32_t first_try, keys[MAX_MRS];
-    ENTER(pd->context, NULL);
-    access &= ~(IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB);
+    char *start = (char *)in->start;
     if (access & ~(IBV_ACCESS_LOCAL_WRITE | REMOTE_RIGHTS))
-        return reject_null(EOPNOTSUPP, "ibv_reg_mr: unsupported access flags in %#x", access);
+        return reject(EOPNOTSUPP, "ibv_reg_mr: unsupported access flags in %#x", access);
     if (access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) &&
         !(access & IBV_ACCESS_LOCAL_WRITE))
-        return reject_null(
-            EINVAL, "ibv_reg_mr: remote write and atomic access need IBV_ACCESS_LOCAL_WRITE");
-    if (length == 0 || (uintptr_t)start + length < length ||
-        page_offset(start) != page_offset((void *)iova))
-        return reject_null(EINVAL, "ibv_reg_mr: bad range of %zu bytes at %p, iova %#lx", length,
-                           start, iova);
+        return reject(EINVAL,
+                      "ibv_reg_mr: remote write and atomic access need IBV_ACCESS_LOCAL_WRITE");
+    if (in->length == 0 || in->start + in->length < in->length ||
+        page_offset(start) != page_offset((void *)in->hca_va))
+        return reject(EINVAL, "ibv_reg_mr: bad range of %llu bytes at %p, iova %#llx", in->length,
+                      start, in->hca_va);
     /* Callers may probe for read-only memory this way, so it is no misuse. */
-    if (!accessible(start, length, access & IBV_ACCESS_LOCAL_WRITE))
-        return decline_null(EFAULT, "ibv_reg_mr: %zu bytes at %p are not mapped with those rights",
-                            length, start);
-    if (counts.mrs == MAX_MRS - 1)
-        return decline_null(ENOMEM, "ibv_reg_mr: too many regions");
-    if (pin(page_offset(start) + length))
-        return NULL;
+    if (!accessible(start, in->length, access & IBV_ACCESS_LOCAL_WRITE))
+        return decline(EFAULT, "ibv_reg_mr: %llu bytes at %p are not mapped with those rights",
+                       in->length, start);
+    return counts.mrs == MAX_MRS - 1 ? decline(ENOMEM, "ibv_reg_mr: too many regions") : 0;
+}
+
+int reg_mr(const struct call *call)
+{
+    const struct ib_uverbs_reg_mr *in = call->in;
+    unsigned access = in->access_flags & ~(IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB);
+    struct object *pd = object_find(call->context, OBJECT_PD, in->pd_handle);
+    int error = pd ? check_region(in, access) : EINVAL;
+    if (error || (error = pin(pages_under(in->start, in->length))))
+        return error;
 
     struct region *regions = tables_of(self)->regions;
     uint32_t index = first_try;
@@ -95,43 +132,50 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t length, u
     struct region *region = &regions[index];
     region->pd = pd->handle;
     region->access = access;
-    region->iova = iova;
-    region->length = length;
-    region->host = (uintptr_t)start;
+    region->iova = in->hca_va;
+    region->length = in->length;
+    region->host = in->start;
     /* Like Linux's mlx5 driver, it gives out a deregistered region's key again unchanged. The
      * fabric-wide tag keeps another process's key from matching. */
     if (!keys[index])
         keys[index] = index << 16 | fabric->next_key++ % RKEY_BIT;
     uint32_t lkey = region->lkey = keys[index];
 
-    struct ibv_mr *mr = allocate(sizeof *mr);
-    *mr = (struct ibv_mr){pd->context, pd, start, length, index, lkey, lkey ^ RKEY_BIT};
-    OUTER(pd, ibv, pd)->users++;
+    struct mr *mr = object_new(call->context, OBJECT_MR, sizeof *mr);
+    mr->pd = pd;
+    mr->index = index;
+    mr->pinned = pages_under(in->start, in->length);
+    mr->relaxed = in->access_flags & IBV_ACCESS_RELAXED_ORDERING;
+    pd->users++;
     counts.mrs++;
-    return mr;
-}
-
-struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *start, size_t length, uint64_t iova,
-                               int access)
-{
-    return ibv_reg_mr_iova2(pd, start, length, iova, access);
-}
-
-struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *start, size_t length, int access)
-{
-    return ibv_reg_mr_iova2(pd, start, length, (uintptr_t)start, access);
-}
-
-int ibv_dereg_mr(struct ibv_mr *mr)
-{
-    ENTER(mr->context, EINVAL);
-    tables_of(self)->regions[mr->handle].lkey = 0;
-    visitors_expel();
-    unpin(page_offset(mr->addr) + mr->length);
-    OUTER(pd, ibv, mr->pd)->users--;
-    counts.mrs--;
-    free(mr);
+    counts.registrations++;
+    counts.relaxed_mrs += mr->relaxed;
+    *(struct ib_uverbs_reg_mr_resp *)call->out = (struct ib_uverbs_reg_mr_resp){
+        .mr_handle = mr->object.handle, .lkey = lkey, .rkey = lkey ^ RKEY_BIT};
     return 0;
+}
+
+void mr_release(struct object *object)
+{
+    struct mr *mr = (struct mr *)object;
+    tables_of(self)->regions[mr->index].lkey = 0;
+    visitors_expel();
+    mr->pd->users--;
+    counts.pinned -= mr->pinned;
+    counts.relaxed_mrs -= mr->relaxed;
+    counts.mrs--;
+}
+
+int dereg_mr(const struct call *call)
+{
+    const struct ib_uverbs_dereg_mr *in = call->in;
+    return object_destroy(object_find(call->context, OBJECT_MR, in->mr_handle));
+}
+
+void keys_forget(void)
+{
+    first_try = 0;
+    memset(keys, 0, sizeof keys);
 }
 
 /* Turns `address` into the owner's virtual address, or says why the access is not allowed. */

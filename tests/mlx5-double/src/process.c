@@ -17,18 +17,9 @@ void unlock(void)
     pthread_mutex_unlock(&mutex);
 }
 
-bool enter(struct ibv_context *context)
+bool try_lock(void)
 {
-    if (context_of(context)->generation != generation)
-        return !reject(EINVAL, "an object of the parent was used after fork");
-    lock();
-    return true;
-}
-
-void leave(const bool *entered)
-{
-    if (*entered)
-        unlock();
+    return pthread_mutex_trylock(&mutex) == 0;
 }
 
 void *allocate(size_t size)
@@ -46,12 +37,16 @@ static void forget_parent(void)
     if (self) {
         generation++;
         self = NULL;
-        armed_cqs = 0;
         counts = (struct counts){0};
         memset(qps, 0, sizeof qps);
+        LIST_INIT(&contexts);
+        objects_forget();
+        keys_forget();
         arena_forget();
+        cqs_forget();
         receives_forget();
-        engine_forget();
+        doorbells_forget();
+        requests_forget();
     }
     unlock();
 }
@@ -67,6 +62,7 @@ static int join_error;
 static void *engine_thread(void *unused)
 {
     prctl(PR_SET_NAME, "mlx5-double");
+    prctl(PR_SET_TIMERSLACK, MICROSECOND);
     int error = join_error = fabric_join();
     sem_post(&joined);
     if (!error)

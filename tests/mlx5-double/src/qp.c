@@ -1,255 +1,167 @@
-/* Creation and destruction of RC queue pairs, DC targets and DC initiators. Capacities are exactly
- * those asked for: nothing is rounded up for a caller to lean on. */
+/* Creation and destruction of queue pairs: RC, UD, DC targets and DC initiators. */
 #include "objects.h"
 
-#define ATOMIC_OPS (IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD)
-#define RDMA_OPS                                                                                   \
-    (IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM | IBV_QP_EX_WITH_RDMA_READ)
-#define ALL_OPS (ATOMIC_OPS | RDMA_OPS | IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM)
-#define WITH_SEND_OPS (IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)
-#define SCATTER_FLAGS                                                                              \
-    (MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE | MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE)
+#define KNOWN_FLAGS                                                                                \
+    (MLX5_QP_FLAG_SCATTER_CQE | MLX5_QP_FLAG_ALLOW_SCATTER_CQE | MLX5_QP_FLAG_BFREG_INDEX |        \
+     MLX5_QP_FLAG_TYPE_DCT | MLX5_QP_FLAG_TYPE_DCI)
 
 struct qp *qps[MAX_QPS];
 
-static _Atomic uint64_t *live_count(enum qp_kind kind)
+static enum qp_kind kind_of(const struct ib_uverbs_ex_create_qp *in, uint32_t flags)
 {
-    return kind == KIND_RC ? &counts.rc_qps : kind == KIND_DCT ? &counts.dcts : &counts.dcis;
+    return flags & MLX5_QP_FLAG_TYPE_DCT   ? KIND_DCT
+           : flags & MLX5_QP_FLAG_TYPE_DCI ? KIND_DCI
+           : in->qp_type == IBV_QPT_UD     ? KIND_UD
+                                           : KIND_RC;
 }
 
-/* Copies only the fields that comp_mask declares. */
-static int read_dv(const struct mlx5dv_qp_init_attr *given, struct mlx5dv_qp_init_attr *dv)
+static int check_creation(const struct call *call, enum qp_kind kind)
 {
-    dv->comp_mask = given->comp_mask;
-    if (dv->comp_mask & ~(MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS | MLX5DV_QP_INIT_ATTR_MASK_DC |
-                          MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS))
-        return reject(EINVAL, "mlx5dv_create_qp: unsupported bits in the mlx5 comp_mask %#lx",
-                      dv->comp_mask);
-    if (dv->comp_mask & MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS)
-        dv->create_flags = given->create_flags;
-    if (dv->comp_mask & MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS)
-        dv->send_ops_flags = given->send_ops_flags;
-    if (dv->comp_mask & MLX5DV_QP_INIT_ATTR_MASK_DC) {
-        dv->dc_init_attr = given->dc_init_attr;
-        if (dv->dc_init_attr.dc_type != MLX5DV_DCTYPE_DCT &&
-            dv->dc_init_attr.dc_type != MLX5DV_DCTYPE_DCI)
-            return reject(EINVAL, "mlx5dv_create_qp: bad DC type %d", dv->dc_init_attr.dc_type);
-    }
-    if (dv->create_flags & ~SCATTER_FLAGS || dv->create_flags == SCATTER_FLAGS)
-        return reject(EINVAL, "mlx5dv_create_qp: unsupported create_flags %#x", dv->create_flags);
-    if (dv->send_ops_flags & ~MLX5DV_QP_EX_WITH_RAW_WQE)
-        return reject(EOPNOTSUPP, "mlx5dv_create_qp: unsupported mlx5 send_ops_flags %#lx",
-                      dv->send_ops_flags);
-    return 0;
-}
-
-static int check_init(struct ibv_context *context, enum qp_kind kind,
-                      const struct ibv_qp_init_attr_ex *init, const struct mlx5dv_qp_init_attr *dv)
-{
-    const struct ibv_qp_cap *cap = &init->cap;
-    uint32_t mask = init->comp_mask;
-    if (init->qp_type != (kind == KIND_RC ? IBV_QPT_RC : IBV_QPT_DRIVER))
-        return reject(EINVAL,
-                      "create QP: type %d; use IBV_QPT_RC, or IBV_QPT_DRIVER with "
-                      "MLX5DV_QP_INIT_ATTR_MASK_DC",
-                      init->qp_type);
-    if (kind == KIND_DCT &&
-        (mask != IBV_QP_INIT_ATTR_PD || dv->comp_mask != MLX5DV_QP_INIT_ATTR_MASK_DC))
-        return reject(EINVAL,
-                      "create DCT: the comp_masks must be exactly PD and DC, not %#x and %#lx",
-                      mask, dv->comp_mask);
-    if (kind == KIND_DCI && mask != WITH_SEND_OPS)
-        return reject(EINVAL, "create DCI: comp_mask must be PD | SEND_OPS_FLAGS, not %#x", mask);
-    if (mask != IBV_QP_INIT_ATTR_PD && mask != WITH_SEND_OPS)
-        return reject(EINVAL, "create QP: comp_mask %#x must be PD, with or without SEND_OPS_FLAGS",
-                      mask);
-    if (!init->pd || !init->send_cq || !init->recv_cq || (kind == KIND_DCT && !init->srq))
-        return reject(EINVAL, "create QP: needs a PD and both CQs, and a DCT also an SRQ");
-    if (init->pd->context != context || init->send_cq->context != context ||
-        init->recv_cq->context != context || (init->srq && init->srq->context != context))
-        return reject(EINVAL, "create QP: the PD, a CQ or the SRQ belongs to another context");
-    if (kind != KIND_RC && settings.no_dc)
+    const struct ib_uverbs_ex_create_qp *in = extended_form(call);
+    const struct mlx5_ib_create_qp *layout = call->driver_in;
+    bool dc = kind == KIND_DCT || kind == KIND_DCI;
+    if (in->qp_type != (dc ? IBV_QPT_DRIVER : kind == KIND_UD ? IBV_QPT_UD : IBV_QPT_RC))
+        return reject(EOPNOTSUPP, "create QP: type %u is not modelled", in->qp_type);
+    if (layout->flags & ~KNOWN_FLAGS || (call->extended && in->create_flags))
+        return reject(EOPNOTSUPP, "create QP: a creation flag is not modelled");
+    if (dc && call->context->hardware.no_dc)
         return decline(EOPNOTSUPP, "this device has no DC");
     if (kind == KIND_DCT)
-        return 0;
-    if (kind == KIND_DCI && (cap->max_recv_wr || cap->max_recv_sge))
+        return in->is_srq ? 0 : reject(EINVAL, "create DCT: it needs an SRQ");
+    if (kind == KIND_DCI && layout->rq_wqe_count)
         return reject(EINVAL, "create DCI: the receive capacity must be zero");
-    if (cap->max_send_wr > MAX_WR || cap->max_send_sge > MAX_SGE ||
-        (!init->srq && (cap->max_recv_wr > MAX_WR || cap->max_recv_sge > MAX_SGE)))
+    if (layout->sq_wqe_count > MAX_WR || layout->rq_wqe_count > MAX_WR ||
+        in->max_send_sge > MAX_SGE || 1 << layout->rq_wqe_shift > MAX_RECEIVE_BYTES)
         return reject(EINVAL, "create QP: more than %d requests or %d SGEs", MAX_WR, MAX_SGE);
-    /* No query gives this limit, so callers have to probe for it. */
-    if (cap->max_inline_data > MAX_INLINE)
-        return decline(EINVAL, "create QP: more than %d bytes of inline data", MAX_INLINE);
-    if (mask == WITH_SEND_OPS &&
-        init->send_ops_flags & ~(settings.no_atomics ? ALL_OPS & ~ATOMIC_OPS : ALL_OPS))
-        return reject(EOPNOTSUPP, "create QP: unsupported send_ops_flags in %#lx",
-                      init->send_ops_flags);
-    if (dv->send_ops_flags && mask != WITH_SEND_OPS)
-        return reject(EINVAL,
-                      "create QP: mlx5 send operations need IBV_QP_INIT_ATTR_SEND_OPS_FLAGS");
-    return 0;
-}
-
-static unsigned larger(unsigned a, unsigned b)
-{
-    return a > b ? a : b;
-}
-
-/* The size of a slot in mlx5's send queue, which makes no allowance for raw requests. */
-static unsigned wqe_size(const struct qp *qp)
-{
-    uint64_t ops = qp->extended ? qp->send_ops : ALL_OPS;
-    unsigned header = (ops & ATOMIC_OPS ? 48
-                       : ops & RDMA_OPS ? 32
-                                        : 16) +
-                      (qp->kind == KIND_DCI ? sizeof(struct mlx5_wqe_av) : 0);
-    unsigned inlined = qp->attr.cap.max_inline_data;
-    return (header + larger(qp->attr.cap.max_send_sge * 16, inlined ? inlined + 4 : 0) + 63) / 64 *
-           64;
-}
-
-static int open_queues(struct qp *qp, const struct ibv_qp_init_attr_ex *init)
-{
-    struct ibv_qp_cap *cap = &qp->attr.cap;
-    if (qp->kind != KIND_DCT)
-        *cap = init->cap;
-    if (init->srq)
-        cap->max_recv_wr = cap->max_recv_sge = 0;
-    qp->wqe_size = wqe_size(qp);
-    if (cap->max_send_wr * (qp->wqe_size / 64) > MAX_WR)
-        return reject(EINVAL, "create QP: the send queue has more than %d blocks", MAX_WR);
-    qp->pinned =
-        (size_t)cap->max_send_wr * qp->wqe_size + (size_t)cap->max_recv_wr * cap->max_recv_sge * 16;
-    if (pin(qp->pinned))
-        return ENOMEM;
-    if (cap->max_recv_wr && rq_open(&qp->rq, init->pd, cap->max_recv_wr, cap->max_recv_sge)) {
-        unpin(qp->pinned);
-        return ENOMEM;
-    }
-    size_t data =
-        larger(larger(cap->max_send_sge, 1) * sizeof(struct ibv_sge), cap->max_inline_data);
-    qp->stride = sizeof(struct request) + (data + 7) / 8 * 8;
-    qp->requests = allocate(cap->max_send_wr * qp->stride);
     return 0;
 }
 
 static void count_users(struct qp *qp, int change)
 {
-    struct ibv_qp *ibv = ibv_of(qp);
-    OUTER(pd, ibv, ibv->pd)->users += change;
-    OUTER(cq, ibv, ibv->send_cq)->users += change;
-    OUTER(cq, ibv, ibv->recv_cq)->users += change;
-    if (ibv->srq)
-        OUTER(srq, ibv, ibv->srq)->users += change;
-    *live_count(qp->kind) += change;
+    uint64_t *live[] = {[KIND_RC] = &counts.rc_qps,
+                        [KIND_DCT] = &counts.dcts,
+                        [KIND_DCI] = &counts.dcis,
+                        [KIND_UD] = &counts.ud_qps};
+    qp->pd->users += change;
+    qp->send_cq->object.users += change;
+    qp->receive_cq->object.users += change;
+    if (qp->srq)
+        qp->srq->object.users += change;
+    *live[qp->kind] += change;
 }
 
-static void release(struct qp *qp)
+/* The buffer holds the receive ring, and then the send ring. */
+static int open_rings(struct qp *qp)
 {
-    qp->target->number = 0;
-    qp_clear(qp);
-    rq_close(&qp->rq);
-    events_drop(&context_of(ibv_of(qp)->context)->events, qp);
-    count_users(qp, -1);
-    unpin(qp->pinned);
-    qps[ibv_of(qp)->handle] = NULL;
-    free(qp->requests);
-    free(qp);
+    const struct mlx5_ib_create_qp *layout = &qp->layout;
+    if (qp->kind == KIND_DCT)
+        return 0;
+    size_t size = ((size_t)layout->rq_wqe_count << layout->rq_wqe_shift) +
+                  layout->sq_wqe_count * MLX5_SEND_WQE_BB;
+    qp->progress = allocate(layout->sq_wqe_count * sizeof *qp->progress);
+    doorbell_attach(qp);
+    return ring_pin(qp->object.context, &qp->pins, layout->buf_addr, size, layout->db_addr)
+               ?: rq_open_own(qp);
 }
 
-struct ibv_qp *mlx5_double_create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *init,
-                                     struct mlx5dv_qp_init_attr *given)
+int create_qp(const struct call *call)
 {
-    ENTER(context, NULL);
-    struct mlx5dv_qp_init_attr dv = {0};
-    if (given && read_dv(given, &dv))
-        return NULL;
-    enum qp_kind kind = !dv.dc_init_attr.dc_type                       ? KIND_RC
-                        : dv.dc_init_attr.dc_type == MLX5DV_DCTYPE_DCT ? KIND_DCT
-                                                                       : KIND_DCI;
-    if (check_init(context, kind, init, &dv))
-        return NULL;
-    uint32_t index = 0;
-    while (qps[index])
-        if (++index == MAX_QPS)
-            return decline_null(ENOMEM, "this process already has %d queue pairs", MAX_QPS);
+    const struct ib_uverbs_ex_create_qp *in = extended_form(call);
+    const struct mlx5_ib_create_qp *layout = call->driver_in;
+    struct context *context = call->context;
+    struct qp made = {.kind = kind_of(in, layout->flags),
+                      .subject.name = in->user_handle,
+                      .layout = *layout,
+                      .signal_all = in->sq_sig_all};
+    int error = check_creation(call, made.kind);
+    if (error)
+        return error;
+    if (!(made.pd = object_find(context, OBJECT_PD, in->pd_handle)) ||
+        !(made.send_cq = object_find(context, OBJECT_CQ, in->send_cq_handle)) ||
+        !(made.receive_cq = object_find(context, OBJECT_CQ, in->recv_cq_handle)) ||
+        (in->is_srq && !(made.srq = object_find(context, OBJECT_SRQ, in->srq_handle))))
+        return EINVAL;
+    while (qps[made.index])
+        if (++made.index == MAX_QPS)
+            return decline(ENOMEM, "this process already has %d queue pairs", MAX_QPS);
 
-    struct qp *qp = allocate(sizeof *qp);
-    qp->kind = kind;
-    qp->extended = init->comp_mask == WITH_SEND_OPS;
-    qp->send_ops = qp->extended ? init->send_ops_flags : 0;
-    qp->signal_all = init->sq_sig_all;
-    qp->raw_allowed = dv.send_ops_flags;
-    qp->scatters = kind == KIND_RC && !(dv.create_flags & MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE);
-    qp->dc_key = dv.dc_init_attr.dct_access_key;
-    qp->target = &tables_of(self)->targets[index];
-    if (open_queues(qp, init)) {
-        free(qp);
-        return NULL;
-    }
-    *ibv_of(qp) = (struct ibv_qp){
-        .context = context,
-        .qp_context = init->qp_context,
-        .pd = init->pd,
-        .send_cq = init->send_cq,
-        .recv_cq = init->recv_cq,
-        .srq = init->srq,
-        .handle = index,
-        .qp_type = init->qp_type,
-        .mutex = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP,
-    };
-    qps[index] = qp;
+    struct qp *qp = qps[made.index] = object_new(context, OBJECT_QP, sizeof *qp);
+    made.object = qp->object;
+    made.target = &tables_of(self)->targets[made.index];
+    *qp = made;
     count_users(qp, 1);
-    builders_install(qp);
     qp_renew(qp);
-    uint32_t number = directory_add(index);
-    if (!number) {
-        release(qp);
-        return decline_null(ENOMEM, "the fabric has no queue-pair number left");
-    }
-    if (kind != KIND_DCT) {
-        ibv_of(qp)->qp_num = number;
-        init->cap = qp->attr.cap;
+    if (!(error = open_rings(qp)) && !(qp->number = directory_add(qp->index)))
+        error = decline(ENOMEM, "the fabric has no queue-pair number left");
+    if (error) {
+        object_destroy(&qp->object);
+        return error;
     }
     counts.qps_created++;
-    return ibv_of(qp);
-}
-
-struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
-{
-    struct ibv_qp_init_attr_ex ex = {0};
-    memcpy(&ex, init, sizeof *init);
-    ex.comp_mask = IBV_QP_INIT_ATTR_PD;
-    ex.pd = pd;
-    struct ibv_qp *qp = mlx5_double_create_qp(pd->context, &ex, NULL);
-    init->cap = ex.cap;
-    return qp;
-}
-
-int ibv_destroy_qp(struct ibv_qp *handle)
-{
-    ENTER(handle->context, EINVAL);
-    struct qp *qp = OUTER(qp, ex, handle);
-    if (qp->unacked)
-        return reject(EBUSY, "ibv_destroy_qp: would block for ever on unacknowledged events");
-    if (qp->batching)
-        return reject(EBUSY, "ibv_destroy_qp: a batch is open");
-    release(qp);
+    *(struct ib_uverbs_create_qp_resp *)call->out =
+        (struct ib_uverbs_create_qp_resp){.qp_handle = qp->object.handle,
+                                          .qpn = qp->kind == KIND_DCT ? 0 : qp->number,
+                                          .max_send_wr = in->max_send_wr,
+                                          .max_recv_wr = in->max_recv_wr,
+                                          .max_send_sge = in->max_send_sge,
+                                          .max_recv_sge = in->max_recv_sge,
+                                          .max_inline_data = in->max_inline_data};
+    ((struct mlx5_ib_create_qp_resp *)call->driver_out)->bfreg_index = SHARED_REGISTER;
     return 0;
 }
 
-struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *handle)
+void qp_release(struct object *object)
 {
-    struct qp *qp = OUTER(qp, ex, handle);
-    return qp->extended
-               ? &qp->ex
-               : reject_null(EINVAL,
-                             "ibv_qp_to_qp_ex: created without IBV_QP_INIT_ATTR_SEND_OPS_FLAGS");
+    struct qp *qp = (struct qp *)object;
+    qp->target->number = 0;
+    qp_clear(qp);
+    rq_close(&qp->rq);
+    doorbell_detach(qp);
+    events_drop(object->context->events, &qp->subject);
+    count_users(qp, -1);
+    ring_unpin(&qp->pins);
+    qps[qp->index] = NULL;
+    free(qp->progress);
 }
 
-/* process_vm_writev promises no order among the bytes of one copy. */
-int ibv_query_qp_data_in_order(struct ibv_qp *qp, enum ibv_wr_opcode opcode, uint32_t flags)
+int destroy_qp(const struct call *call)
 {
-    (void)qp, (void)opcode, (void)flags;
+    const struct ib_uverbs_destroy_qp *in = call->in;
+    struct qp *qp = object_find(call->context, OBJECT_QP, in->qp_handle);
+    if (qp)
+        ((struct ib_uverbs_destroy_qp_resp *)call->out)->events_reported = qp->subject.taken;
+    return object_destroy((struct object *)qp);
+}
+
+/* libmlx5 adds the send queue's capacities. */
+int query_qp(const struct call *call)
+{
+    const struct ib_uverbs_query_qp *in = call->in;
+    const struct qp *qp = object_find(call->context, OBJECT_QP, in->qp_handle);
+    if (!qp)
+        return EINVAL;
+    const struct ib_uverbs_modify_qp *attr = &qp->attr;
+    *(struct ib_uverbs_query_qp_resp *)call->out = (struct ib_uverbs_query_qp_resp){
+        .dest = attr->dest,
+        .max_recv_wr = qp->layout.rq_wqe_count,
+        .max_recv_sge = qp->layout.rq_wqe_count ? (1 << qp->layout.rq_wqe_shift) / SEGMENT : 0,
+        .qkey = attr->qkey,
+        .rq_psn = attr->rq_psn,
+        .sq_psn = attr->sq_psn,
+        .dest_qp_num = attr->dest_qp_num,
+        .qp_access_flags = attr->qp_access_flags,
+        .pkey_index = attr->pkey_index,
+        .qp_state = qp->state,
+        .cur_qp_state = qp->state,
+        .path_mtu = attr->path_mtu,
+        .max_rd_atomic = attr->max_rd_atomic,
+        .max_dest_rd_atomic = attr->max_dest_rd_atomic,
+        .min_rnr_timer = attr->min_rnr_timer,
+        .port_num = attr->port_num,
+        .timeout = attr->timeout,
+        .retry_cnt = attr->retry_cnt,
+        .rnr_retry = attr->rnr_retry,
+        .sq_sig_all = qp->signal_all,
+    };
     return 0;
 }

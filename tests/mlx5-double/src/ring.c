@@ -1,28 +1,98 @@
-/* The shared side of a receive queue: its owner posts, any process claims and delivers. */
+/* The senders' side of a receive queue: any process, on a visit, claims an entry and delivers it.
+ */
 #include "objects.h"
 
-void ring_post(struct ring *ring, struct receive *receive)
+enum { TURN_SHIFT = 32, CLAIMANT_SHIFT = 2, INDEX_BITS = 16 };
+
+static uint32_t claimant_of(const struct process *p)
 {
-    uint64_t place = ring->tail;
-    receive->state = place << 2 | RECEIVE_POSTED;
-    ring->posted[place % ring->capacity] = arena_offset(self, receive);
-    ring->tail = place + 1;
+    return (p->incarnation * MAX_PROCESSES + slot_of(p)) << CLAIMANT_SHIFT | RECEIVE_CLAIMED;
 }
 
-struct receive *ring_claim(struct process *owner, struct ring *ring)
+bool claimant_dead(uint64_t state)
 {
-    uint64_t claim =
-        ((uint64_t)self->incarnation * MAX_PROCESSES + slot_of(self)) << 2 | RECEIVE_CLAIMED;
-    for (uint64_t place; (place = ring->head) != ring->tail;) {
-        struct receive *receive = arena_at(owner, ring->posted[place % ring->capacity]);
-        uint64_t posted = place << 2 | RECEIVE_POSTED;
-        bool won = atomic_compare_exchange_strong(&receive->state, &posted, claim);
-        /* Losers move the head too, since the winner may never run again. */
-        atomic_compare_exchange_strong(&ring->head, &place, place + 1);
-        if (won)
-            return receive;
+    if ((state & RECEIVE_STATE_BITS) != RECEIVE_CLAIMED)
+        return false;
+    struct process *p = &fabric->processes[(state >> CLAIMANT_SHIFT) % MAX_PROCESSES];
+    return !process_alive(p) || claimant_of(p) != (uint32_t)state;
+}
+
+/* Gives a claimed receive to the next sender. */
+void ring_return(struct ring *ring, struct receive *receive)
+{
+    receive->state = (receive->state >> TURN_SHIFT << TURN_SHIFT) | RECEIVE_RETURNED;
+    ring->has_returned = true;
+}
+
+static bool read_entry(struct ring *ring, uint32_t index, void *entry)
+{
+    return visit_peek(entry, ring->entries + index * ring->stride, ring->stride) == COPIED;
+}
+
+static enum claim claim_returned(struct ring *ring, struct receive **out, void *entry)
+{
+    if (!ring->has_returned || !atomic_exchange(&ring->has_returned, false))
+        return CLAIM_EMPTY;
+    for (uint32_t index = 0; index < ring->touched; index++) {
+        struct receive *receive = &ring->receives[index];
+        uint64_t state = receive->state;
+        if ((state & RECEIVE_STATE_BITS) != RECEIVE_RETURNED)
+            continue;
+        ring->has_returned = true;
+        if (!read_entry(ring, index, entry))
+            return CLAIM_INTERRUPTED;
+        if (atomic_compare_exchange_strong(&receive->state, &state,
+                                           (state ^ RECEIVE_RETURNED) | claimant_of(self))) {
+            *out = receive;
+            return CLAIMED;
+        }
     }
-    return NULL;
+    return CLAIM_EMPTY;
+}
+
+static void touch(struct ring *ring, uint32_t index)
+{
+    uint32_t touched = ring->touched;
+    while (touched <= index && !atomic_compare_exchange_weak(&ring->touched, &touched, index + 1))
+        ;
+}
+
+/* Also copies the claimed entry of the owner's ring to `entry`. */
+enum claim ring_claim(struct ring *ring, struct receive **out, void *entry)
+{
+    enum claim claim = claim_returned(ring, out, entry);
+    while (claim == CLAIM_EMPTY) {
+        uint64_t cursor = ring->cursor;
+        uint32_t turn = cursor >> INDEX_BITS, index = (uint16_t)cursor;
+        __be32 record;
+        if (visit_peek(&record, ring->record, sizeof record) != COPIED)
+            return CLAIM_INTERRUPTED;
+        if ((uint16_t)be32toh(record) == (uint16_t)turn)
+            return CLAIM_EMPTY;
+        if (index >= ring->capacity)
+            return CLAIM_CORRUPT;
+        if (!read_entry(ring, index, entry))
+            return CLAIM_INTERRUPTED;
+
+        struct receive *receive = &ring->receives[index];
+        uint64_t state = receive->state, mine = (uint64_t)(turn + 1) << TURN_SHIFT;
+        touch(ring, index);
+        if ((int32_t)((state >> TURN_SHIFT) - turn) <= 0) {
+            if ((state & RECEIVE_STATE_BITS) != RECEIVE_IDLE)
+                return CLAIM_CORRUPT;
+            if (!atomic_compare_exchange_strong(&receive->state, &state, mine | claimant_of(self)))
+                continue;
+            *out = receive;
+            claim = CLAIMED;
+        }
+        /* Losers move the cursor too, since the winner may never run again. */
+        uint16_t following = ring->linked
+                                 ? be16toh(((struct mlx5_wqe_srq_next_seg *)entry)->next_wqe_index)
+                                 : (index + 1) % ring->capacity;
+        atomic_compare_exchange_strong(&ring->cursor, &cursor,
+                                       (uint64_t)(turn + 1) << INDEX_BITS | following);
+    }
+    return claim;
 }
 
 void ring_deliver(struct process *owner, struct receive *receive)
@@ -31,13 +101,6 @@ void ring_deliver(struct process *owner, struct receive *receive)
     do
         receive->next = top;
     while (!atomic_compare_exchange_weak(&owner->inbox, &top, arena_offset(owner, receive)));
-    process_wake(owner, ASLEEP);
-}
-
-bool claimant_dead(uint64_t state)
-{
-    if ((state & RECEIVE_STATE_BITS) != RECEIVE_CLAIMED)
-        return false;
-    struct process *p = &fabric->processes[(state >> 2) % MAX_PROCESSES];
-    return !process_alive(p) || p->incarnation != (state >> 2) / MAX_PROCESSES;
+    if (owner != self)
+        process_wake(owner);
 }

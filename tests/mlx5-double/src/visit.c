@@ -55,6 +55,29 @@ enum copy visit_copy(enum direction direction, const struct iovec *local, int co
     return COPY_FAILED;
 }
 
+/* Reads a ring or a doorbell record, which stays mapped for as long as its queue exists. */
+enum copy visit_peek(void *out, uint64_t remote, size_t length)
+{
+    if (self->visiting == slot_of(self) + 1) {
+        memcpy(out, (void *)remote, length);
+        atomic_thread_fence(memory_order_acquire);
+        return COPIED;
+    }
+    return visit_copy(FROM_TARGET, &(struct iovec){out, length}, 1, remote, length);
+}
+
+/* Copies between this process's registered memory and `bytes`, which stands for the target. The
+ * kernel does it, so that memory which has been unmapped gives a reason instead of a signal. */
+bool own_copy(enum direction direction, const struct iovec *local, int count, void *bytes,
+              size_t length)
+{
+    if (length == 0 ||
+        (direction == TO_TARGET ? process_vm_writev : process_vm_readv)(
+            self->tid, local, count, &(struct iovec){bytes, length}, 1, 0) == (ssize_t)length)
+        return true;
+    return !reject(EFAULT, "memory was unmapped or protected while still registered");
+}
+
 static bool thread_runs(uint32_t tid)
 {
     char text[128];
