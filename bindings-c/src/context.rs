@@ -67,7 +67,10 @@ pub unsafe extern "C" fn ucp_init_version(
 pub unsafe extern "C" fn ucp_cleanup(context: ucp_context_h) {
     enter(|| {
         // SAFETY: it came from `ucp_init_version`, and the caller gives it up.
-        drop((!context.is_null()).then(|| unsafe { Box::from_raw(context) }));
+        let context = (!context.is_null()).then(|| unsafe { Box::from_raw(context) });
+        if let Some(Ok(status)) = context.map(|it| it.core.registration_cache()) {
+            tracing::info!("the registration cache ends {status}");
+        }
         Ok(())
     })
 }
@@ -129,6 +132,10 @@ fn describe(context: &Context) -> String {
             text += &format!("# without {name}: {why}\n");
         }
     }
+    text += &match context.core.registration_cache() {
+        Ok(status) => format!("# registration cache {status}\n"),
+        Err(why) => format!("# without a registration cache: {why}\n"),
+    };
     text + "#\n"
 }
 

@@ -113,22 +113,37 @@ pub extern "C" fn ucs_status_string(status: MaybeUninit<ucs_status_t>) -> *const
     meaning(status_number(status)).as_ptr()
 }
 
-/// Does nothing: rucx keeps no cache of registrations that these events would invalidate.
+/// With `UCM_EVENT_VM_UNMAPPED`, promises that `ucm_vm_munmap` will announce all memory before it loses
+/// its pages. The promise lasts until the next context to be made has been cleaned up.
 #[unsafe(no_mangle)]
-pub extern "C" fn ucm_set_external_event(_events: c_int) {}
+pub extern "C" fn ucm_set_external_event(events: c_int) {
+    if events & ucm_event_type::UCM_EVENT_VM_UNMAPPED as c_int != 0 {
+        ucp::raw::promise_unmaps(true);
+    }
+}
 
-/// Succeeds: rucx needs no memory events.
+/// Takes that promise back.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucm_unset_external_event(events: c_int) {
+    if events & ucm_event_type::UCM_EVENT_VM_UNMAPPED as c_int != 0 {
+        ucp::raw::promise_unmaps(false);
+    }
+}
+
+/// Succeeds: where rucx can get no memory events, it caches no registration.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucm_test_events(_events: c_int) -> ucs_status_t {
     UCS_OK
 }
 
-/// Succeeds: rucx needs no memory events from the caller either.
+/// Succeeds: rucx takes the caller's word.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucm_test_external_events(_events: c_int) -> ucs_status_t {
     UCS_OK
 }
 
-/// Does nothing: no registration outlives its operation or region.
+/// Drops the cached registrations of this memory. It takes no lock and allocates nothing.
 #[unsafe(no_mangle)]
-pub extern "C" fn ucm_vm_munmap(_address: *mut c_void, _length: usize) {}
+pub extern "C" fn ucm_vm_munmap(address: *mut c_void, length: usize) {
+    ucp::raw::announce_unmap(address.addr(), length);
+}

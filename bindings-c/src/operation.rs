@@ -278,8 +278,10 @@ impl Starting<'_> {
     /// Begins a send or an access, unless it would wait and must not.
     #[inline(always)]
     pub(crate) fn send(&self, operation: impl Outgoing) -> Result<Started, Refusal> {
-        if !self.options.now_or_never {
-            return Ok(self.guard.start(operation));
+        match (self.options.now_or_never, self.options.fast_completion) {
+            (false, false) => return Ok(self.guard.start(operation)),
+            (false, true) => return Ok(self.guard.start(ucp::raw::Prompt(operation))),
+            (true, _) => {}
         }
         let done = self.guard.start_now(operation).map_err(report)?;
         done.then_some(Started::DONE)

@@ -1,6 +1,7 @@
 //! The context: settings, the lanes that this machine offers, and the regions that all its workers serve.
 
 use crate::helper::Helper;
+use crate::memory::cache::{Cache, CacheStatus, unmaps::Promise};
 use crate::memory::region::{Backing, Region, RegionOptions};
 use crate::memory::registrar::Registrar;
 use std::sync::Arc;
@@ -70,6 +71,11 @@ impl Context {
             unavailable: Some(why.clone()),
         });
         self.0.drivers.iter().map(found).chain(missing).collect()
+    }
+
+    /// The state of the cache that keeps buffers registered with RDMA devices, or why there is none.
+    pub fn registration_cache(&self) -> Result<CacheStatus> {
+        self.0.registrar.cache.clone()?.status()
     }
 
     /// A zeroed region with every right. Peers on this host access it directly, at memory speed.
@@ -191,9 +197,16 @@ impl ContextBuilder {
         let names: Vec<_> = drivers.iter().map(|driver| driver.name()).collect();
         let (version, names) = (crate::VERSION, names.join(", "));
         ucs::log!(INFO, "rucx {version} is in use, with the lanes {names}");
+        let domain = drivers.iter().find_map(|driver| driver.domain());
+        let cache = Cache::new(domain.as_ref(), &settings);
+        if let (Some(_), Err(why)) = (&domain, &cache) {
+            ucs::log!(INFO, "there is no registration cache: {why}");
+        }
         let registrar = Arc::new(Registrar {
             regions: Default::default(),
-            domain: drivers.iter().find_map(|driver| driver.domain()),
+            domain,
+            cache,
+            _promise: Promise::take(),
             atomics: settings.atomic_mode,
             single_copy: settings.single_copy,
         });

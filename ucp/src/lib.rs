@@ -40,6 +40,7 @@ pub mod job;
 mod memory;
 mod net;
 mod plan;
+mod process;
 mod proto;
 #[doc(hidden)]
 pub mod raw;
@@ -54,6 +55,7 @@ pub use context::{Context, ContextBuilder, LaneStatus};
 pub use counters::{Count, Counters};
 pub use memory::atomic::AtomicOp;
 pub use memory::buffer::{Pack, Unpack};
+pub use memory::cache::{CacheStatus, UnmapEvents};
 pub use memory::region::{Region, RegionOptions};
 pub use plan::{Choice, Delivery, LanePlan, Memory, Operation, Protocol};
 pub use proto::am::MAX_AM_HEADER;

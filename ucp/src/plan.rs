@@ -4,10 +4,15 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 use ucs::Settings;
+use ucs::settings::FenceMode;
 use uct::{Caps, Features};
 
 /// The most that is gathered or packed at once. What a zcopy frame leaves of it is staged again.
 pub(crate) const MOST_STAGED: usize = 128 << 10;
+
+/// With a registration cache, zcopy and rendezvous begin about where they do in UCX on a ConnectX.
+const CACHED_ZCOPY: usize = 512;
+const CACHED_RENDEZVOUS: usize = 24 << 10;
 
 macro_rules! named {
     ($(#[$doc:meta])* $type:ident { $($(#[$each:meta])* $variant:ident = $name:literal,)+ }) => {
@@ -167,6 +172,8 @@ impl Ranges {
 pub(crate) struct Whole {
     pub short_below: usize,
     pub below: usize,
+    /// From this size on, only if the caller is [`Prompt`](crate::raw::Prompt).
+    pub lend_from: usize,
 }
 
 /// One open lane of a worker: what it can do, and which protocol each size takes on it.
@@ -181,24 +188,55 @@ pub struct LanePlan {
     pub(crate) framed_put: Ranges,
     pub(crate) message: Ranges,
     pub(crate) rendezvous_from: usize,
+    /// The size from which a device reads a message's frames from the user's buffer.
+    pub(crate) lend_from: usize,
+    /// The size from which a buffer is registered even if that lasts for one operation only.
     pub(crate) register_from: usize,
+    /// Whether the context has a registration cache for it.
+    pub(crate) cached: bool,
+    /// How many rails an access may take, and a rendezvous.
+    pub(crate) rails: (usize, usize),
+    pub(crate) strong_fence: bool,
 }
 
 impl LanePlan {
-    pub(crate) fn new(name: &'static str, caps: Caps, native: bool, settings: &Settings) -> Self {
-        let ranges = |short, zcopy: usize| {
-            Ranges::new(settings, short, (zcopy > 0).then_some(caps.zcopy_from))
-        };
+    /// `native` lanes reach what the context registers, which may be `cached`.
+    pub(crate) fn new(
+        name: &'static str,
+        caps: Caps,
+        native: bool,
+        cached: bool,
+        settings: &Settings,
+    ) -> Self {
+        let native = native && caps.put.bcopy > 0 && caps.get.bcopy > 0;
+        let cached = cached && native;
+        let lowered = |size: usize, to| if cached { size.min(to) } else { size };
+        let zcopy_from = lowered(caps.zcopy_from, CACHED_ZCOPY);
+        let ranges =
+            |short, zcopy: usize| Ranges::new(settings, short, (zcopy > 0).then_some(zcopy_from));
+        let lends =
+            cached && caps.features.contains(Features::REGISTERED_SENDS) && caps.send.zcopy == 0;
         let zcopy_thresh = settings.zcopy_thresh.unwrap_or(usize::MAX);
+        let rendezvous_from = lowered(caps.rendezvous_from, CACHED_RENDEZVOUS);
+        let rails = settings.max_rma_rails as usize;
         Self {
             name,
-            native: native && caps.put.bcopy > 0 && caps.get.bcopy > 0,
+            native,
+            cached,
+            strong_fence: settings.fence_mode == FenceMode::Strong,
             mapped: Ranges::mapped(settings),
             device: ranges(caps.put.short, caps.put.zcopy.min(caps.get.zcopy)),
+            lend_from: ranges(0, lends.into()).zcopy_from,
+            rails: (
+                rails,
+                settings
+                    .max_rndv_rails
+                    .map_or(rails.max(2), |it| it as usize),
+            ),
             // A put's header has two further words.
             framed_put: ranges(caps.send.short.saturating_sub(2 * 8), caps.send.zcopy),
             message: ranges(caps.send.short, caps.send.zcopy),
-            rendezvous_from: settings.rndv_thresh.unwrap_or(caps.rendezvous_from).max(1),
+            rendezvous_from: settings.rndv_thresh.unwrap_or(rendezvous_from).max(1),
             register_from: settings.register_thresh.min(zcopy_thresh),
             caps,
         }
@@ -225,9 +263,18 @@ impl LanePlan {
         let bcopy = self.caps.send.bcopy & !63;
         match (protocol, self.caps.pipeline) {
             (Protocol::Short, _) => total,
-            (Protocol::Zcopy, _) => self.caps.send.zcopy,
+            (Protocol::Zcopy, _) if self.caps.send.zcopy > 0 => self.caps.send.zcopy,
             (_, 0) => bcopy,
             (_, least) => total.div_ceil(2).max(least).next_multiple_of(64).min(bcopy),
+        }
+    }
+
+    /// How a message travels at once. If it `may_lend`, a device may read its frames in place.
+    #[inline]
+    pub(crate) fn eager(&self, len: usize, may_lend: bool) -> Protocol {
+        match may_lend && len >= self.lend_from {
+            true => Protocol::Zcopy,
+            false => self.message.pick(len),
         }
     }
 
@@ -248,19 +295,24 @@ impl LanePlan {
     }
 
     /// The sizes of `ranges` below `limit` that go in one frame.
-    fn whole(&self, ranges: Ranges, limit: usize) -> Whole {
+    fn whole(&self, ranges: Ranges, limit: usize, lend_from: usize) -> Whole {
         let frame = self.frame_size(Protocol::Bcopy, 0).min(MOST_STAGED);
         let below = (frame + 1).min(ranges.zcopy_from).min(limit);
-        let short_below = ranges.short_below.min(below);
-        Whole { short_below, below }
+        let lend_from = lend_from.min(below);
+        let short_below = ranges.short_below.min(lend_from);
+        Whole {
+            short_below,
+            below,
+            lend_from,
+        }
     }
 
     pub(crate) fn whole_message(&self) -> Whole {
-        self.whole(self.message, self.rendezvous_from)
+        self.whole(self.message, self.rendezvous_from, self.lend_from)
     }
 
     pub(crate) fn whole_put(&self) -> Whole {
-        self.whole(self.framed_put, usize::MAX)
+        self.whole(self.framed_put, usize::MAX, usize::MAX)
     }
 
     pub(crate) fn choose_by(&self, operation: Operation, way: Way, len: usize) -> Choice {
@@ -274,7 +326,9 @@ impl LanePlan {
                 let limits = if get { self.caps.get } else { self.caps.put };
                 match sized(self.device) {
                     Protocol::Short => (Protocol::Short, len),
-                    Protocol::Zcopy if len >= self.register_from => (Protocol::Zcopy, limits.zcopy),
+                    Protocol::Zcopy if self.cached || len >= self.register_from => {
+                        (Protocol::Zcopy, limits.zcopy)
+                    }
                     _ => (Protocol::Bcopy, limits.bcopy),
                 }
             }
@@ -285,7 +339,7 @@ impl LanePlan {
             (Tag | ActiveMessage, _) if len >= self.rendezvous_from => {
                 (Protocol::Rendezvous, framed(self.reply_protocol(len)).1)
             }
-            _ => framed(self.message.pick(len)),
+            _ => framed(self.eager(len, operation != Stream)),
         };
         Choice {
             lane: self.name,
@@ -295,7 +349,8 @@ impl LanePlan {
     }
 
     /// What `operation` on `len` bytes of an unregistered buffer uses. `memory` is the kind of the
-    /// peer's region, and atomics are those of a `cpu` region.
+    /// peer's region, and atomics are those of a `cpu` region. On an RDMA lane, a blocking put or send
+    /// is copied if it fits one frame, and so is a buffer that the registration cache passes over.
     pub fn choose(&self, operation: Operation, memory: Memory, len: usize) -> Choice {
         let way = match operation {
             _ if memory == Memory::Library && self.maps_memory() => Way::Mapped,
@@ -311,7 +366,13 @@ impl LanePlan {
         operation: Operation,
         memory: Memory,
     ) -> Vec<(RangeInclusive<usize>, Protocol)> {
-        let mut starts = vec![0, 9, self.rendezvous_from, self.register_from];
+        let mut starts = vec![
+            0,
+            9,
+            self.rendezvous_from,
+            self.register_from,
+            self.lend_from,
+        ];
         for ranges in [self.mapped, self.device, self.framed_put, self.message] {
             starts.extend([ranges.short_below, ranges.zcopy_from]);
         }

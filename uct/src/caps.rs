@@ -11,6 +11,8 @@ bitflags::bitflags! {
         const ATOMICS = 2;
         /// It reaches only the worker that it belongs to.
         const OWN_WORKER_ONLY = 4;
+        /// Frames straight from registered memory: [`Lane::send_registered`](crate::Lane::send_registered).
+        const REGISTERED_SENDS = 8;
     }
 }
 

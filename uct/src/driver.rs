@@ -60,6 +60,13 @@ pub unsafe trait Domain: Send + Sync {
         writable: bool,
         remote: Rights,
     ) -> Result<Box<dyn Registration>>;
+
+    /// How many bytes may stay registered while nothing uses them, or why none may. If any may, a
+    /// registration holds pages rather than addresses, and is harmless once they have been unmapped.
+    #[doc(hidden)]
+    fn cache_allowance(&self) -> Result<usize> {
+        Err(ucs::error!(Unsupported, "the devices do not pin pages"))
+    }
 }
 
 /// Memory that devices may access. Once it is dropped, none does.

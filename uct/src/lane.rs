@@ -88,6 +88,12 @@ pub trait Sink {
     /// A retry on the link is worth making, as [`Lane::await_room`] promised. It may still find no room.
     fn room(&mut self, _link: Link) {}
 
+    /// Whether anything waits for the link's peer, or wants to hear of its death. A lane that has to
+    /// probe for that seldom does so otherwise.
+    fn awaits(&mut self, _link: Link) -> bool {
+        true
+    }
+
     /// An operation has completed. `fetched` is the data of a bcopy get, or an atomic's old value.
     fn completed(&mut self, token: Token, fetched: View<'_>);
 
@@ -102,13 +108,13 @@ pub trait Sink {
 /// the worker's users or from the helper thread.
 ///
 /// Failures of a link are reported only by [`Sink::down`], within a second of the peer's death on
-/// one host. A peer that is only stopped or busy has not failed.
+/// one host unless the lane has to probe for that. A peer that is only stopped or busy has not failed.
 ///
 /// Dropping a lane gives frames that were [`Sent::Done`] a bounded time to leave, and then ends
 /// every link.
 ///
 /// # Safety
-/// The memory of a zcopy put or get must not be touched after its token has completed, its link
+/// The memory of an operation with a local key must not be touched after its token has completed, its link
 /// has been reported down or disconnected, or the lane has been dropped. No other call may keep a view.
 /// An [`Incoming`] that it hands out has written every byte that it says it has read, and never
 /// reads its destination.
@@ -148,6 +154,21 @@ pub unsafe trait Lane: Send {
     /// after the call, and arrives through [`Sink::piece`].
     fn send_zcopy(&mut self, _link: Link, _header: &Header, _body: View<'_>) -> (Sent, usize) {
         (Sent::Invalid, 0)
+    }
+
+    /// As [`Lane::send_bcopy`], but the device reads the body in place. Never [`Sent::Done`].
+    ///
+    /// # Safety
+    /// As [`Lane::put_zcopy`].
+    unsafe fn send_registered(
+        &mut self,
+        _link: Link,
+        _header: &Header,
+        _body: View<'_>,
+        _key: MemoryKey,
+        _token: Token,
+    ) -> Sent {
+        Sent::Invalid
     }
 
     /// Hands the peer a shared file, in no order with frames.
@@ -265,9 +286,16 @@ pub unsafe trait Lane: Send {
         Sent::Invalid
     }
 
-    /// Performs an atomic at an aligned address on rail 0. Never [`Sent::Done`].
+    /// Has the first device of the peer's domain perform an atomic at an aligned address. The
+    /// target's rail is 0. Never [`Sent::Done`], and [`Sent::Invalid`] if the link cannot reach that device.
     fn atomic(&mut self, _at: &Target, _atomic: &Atomic, _token: Token) -> Sent {
         Sent::Invalid
+    }
+
+    /// Orders the link's later operations and frames behind its earlier puts, gets and atomics, if
+    /// that needs no flush, and says whether it has.
+    fn fence(&mut self, _link: Link) -> bool {
+        false
     }
 
     /// Completes once the link's earlier puts, gets and atomics, on all rails, have completed and

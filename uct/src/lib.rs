@@ -16,6 +16,7 @@ mod inet;
 mod lane;
 mod links;
 pub mod listen;
+mod locked;
 mod loopback;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod rc_verbs;
@@ -41,6 +42,8 @@ pub use driver::{Device, Domain, Driver, Registration};
 pub use frame::{Header, Incoming};
 pub use identity::{Host, Identity, Secret, WorkerId};
 pub use lane::{Armed, Lane, Link, Sent, Sink};
+#[doc(hidden)]
+pub use locked::{lock_memory, relieve_locked_memory_with};
 pub use registry::{Probe, probe};
 pub use rma::{Atomic, MAX_RAILS, MemoryKey, Target, Token, Wide};
 #[cfg(fuzzing)]

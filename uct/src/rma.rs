@@ -40,7 +40,7 @@ impl MemoryKey {
 pub struct Target {
     /// The peer.
     pub link: Link,
-    /// Which of the link's rails to use. Rail 0 ends at the first device of the peer's domain.
+    /// Which of the link's rails to use.
     pub rail: usize,
     /// The address in the peer's process.
     pub address: u64,

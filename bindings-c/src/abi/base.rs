@@ -167,7 +167,7 @@ pub struct ucs_cpu_set {
 /// A set of CPUs, for the `UCS_CPU_` macros.
 pub type ucs_cpu_set_t = ucs_cpu_set;
 
-/// Changes of the address space that a program can tell the library of. rucx needs none.
+/// Changes of the address space that a program can tell the library of. Only unmapping matters to rucx.
 #[repr(C)]
 pub enum ucm_event_type {
     /// Pages were mapped.

@@ -92,9 +92,16 @@ fn describe(options: &Options) -> Result<String, Failure> {
                 checked.map_or_else(|why| format!("unavailable: {why}"), |()| "on".into())
             };
             let [helper, single_copy] = [raw::check_helper, raw::check_single_copy].map(state);
+            let cache = match context
+                .clone()
+                .and_then(|context| context.registration_cache())
+            {
+                Ok(status) => format!("on, with {}", status.events),
+                Err(why) => format!("unavailable: {why}"),
+            };
             let tuning = settings.tuning();
             blocks.push(format!(
-                "tuning {tuning}\nhelper thread: {helper}\nsingle-copy reads: {single_copy}"
+                "tuning {tuning}\nhelper thread: {helper}\nsingle-copy reads: {single_copy}\nregistration cache: {cache}"
             ));
         }
         let worker = context.and_then(|context| context.worker());

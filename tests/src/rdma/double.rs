@@ -4,12 +4,8 @@ use crate::Ranks;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 
 fn symbol(name: &CStr) -> *mut c_void {
-    // SAFETY: both are C strings, and the library is one that the lanes load anyway.
-    let symbol = unsafe {
-        let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY);
-        assert!(!library.is_null(), "there is no libibverbs");
-        libc::dlsym(library, name.as_ptr())
-    };
+    // SAFETY: the name is a C string.
+    let symbol = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
     assert!(
         !symbol.is_null(),
         "the mlx5 double is not loaded; use `tests/run dc`"

@@ -5,7 +5,9 @@ use super::worker::Core;
 use super::{
     Destination, Fits, Local, Mode, OwnedDestination, OwnedSource, Pending, Request, Source,
 };
-use crate::raw::{EndpointId, EndpointInfo, Flush, Guard, Outcome, Outgoing, Started, StreamSend};
+use crate::raw::{
+    EndpointId, EndpointInfo, Flush, Guard, Outcome, Outgoing, Prompt, Started, StreamSend,
+};
 use crate::{Choice, Error, Notification, Operation, Result, WorkerId};
 use std::marker::PhantomData;
 use std::net::SocketAddr;
@@ -85,7 +87,7 @@ impl<M: Mode> Endpoint<M> {
     pub(super) fn run(&self, operation: impl Outgoing) -> Result<Outcome> {
         self.core.run(
             #[inline(always)]
-            |guard| guard.start(operation),
+            |guard| guard.start(Prompt(operation)),
         )
     }
 

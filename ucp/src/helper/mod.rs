@@ -10,8 +10,8 @@ mod thread;
 pub(crate) use policy::Turn;
 pub(crate) use post::{Absentee, Post, Signs};
 
+use crate::process::PerProcess;
 use parking_lot::Mutex;
-use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use thread::Agenda;
@@ -26,28 +26,12 @@ pub(crate) struct Helper {
     network: u64,
 }
 
-/// The helpers of one process.
-struct Helpers(u32, Mutex<Vec<Weak<Helper>>>);
-
-/// A forked child starts a list of its own, since its parent's may have been locked.
-fn helpers() -> &'static Mutex<Vec<Weak<Helper>>> {
-    static LATEST: AtomicPtr<Helpers> = AtomicPtr::new(std::ptr::null_mut());
-    let pid = std::process::id();
-    loop {
-        let latest = LATEST.load(Ordering::Acquire);
-        // SAFETY: it is null, or was leaked below.
-        if let Some(Helpers(_, list)) = unsafe { latest.as_ref() }.filter(|it| it.0 == pid) {
-            return list;
-        }
-        let new = Box::leak(Box::new(Helpers(pid, Mutex::default())));
-        _ = LATEST.compare_exchange(latest, new, Ordering::Release, Ordering::Relaxed);
-    }
-}
+static HELPERS: PerProcess<Mutex<Vec<Weak<Helper>>>> = PerProcess::new();
 
 impl Helper {
     /// The helper for the calling thread, which is in the network namespace `network`.
     pub fn get(network: u64) -> Result<Arc<Self>> {
-        let mut helpers = helpers().lock();
+        let mut helpers = HELPERS.get().lock();
         helpers.retain(|helper| helper.strong_count() > 0);
         let mut running = helpers.iter().filter_map(Weak::upgrade);
         if let Some(helper) = running.find(|helper| helper.network == network) {

@@ -13,10 +13,6 @@ use ucs::Result;
 use ucs::event::{EventSet, Interest, Timer, failed};
 use ucs::slab::{Handle, Slab};
 
-const STACK: usize = 512 << 10;
-/// The shortest time slice that Linux grants, in nanoseconds.
-const TIME_SLICE: u64 = 100_000;
-
 pub(super) trait Task: Send + Sync {
     /// Its time, which was `due`, has come; or else one of its descriptors has news.
     fn run(&self, agenda: &Agenda, due: Option<Instant>);
@@ -149,41 +145,10 @@ impl Agenda {
     }
 }
 
-/// From Linux 6.12, a thread with the shorter time slice displaces a computing one as it wakes.
-fn shorten_time_slice() {
-    let size = size_of::<libc::sched_attr>();
-    // SAFETY: zeroes are valid for the plain structure, and the calls use no more than its size.
-    unsafe {
-        let mut attributes: libc::sched_attr = std::mem::zeroed();
-        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0 {
-            attributes.sched_runtime = TIME_SLICE;
-            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
-        }
-    }
-}
-
-/// Starts the thread, with every signal blocked from its first instruction.
 pub(super) fn spawn(agenda: Arc<Agenda>) -> Result<JoinHandle<()>> {
-    let builder = std::thread::Builder::new().name("rucx-helper".into());
-    let body = move || {
-        shorten_time_slice();
+    crate::process::spawn("rucx-helper", move || {
         // This takes milliseconds, and so must not wait until a worker is borrowed.
         _ = membarrier(MembarrierCommand::RegisterPrivateExpedited);
         agenda.run();
-    };
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read.
-    let thread = unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), before.as_mut_ptr());
-        let thread = builder.stack_size(STACK).spawn(body);
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
-        thread
-    };
-    thread.map_err(|cause| {
-        ucs::error!(
-            Exhausted,
-            "cannot start a thread: {cause}; check `ulimit -u` and `ulimit -v`"
-        )
     })
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod atomic;
 pub(crate) mod buffer;
+pub(crate) mod cache;
 pub(crate) mod key;
 pub(crate) mod pool;
 pub(crate) mod region;

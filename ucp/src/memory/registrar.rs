@@ -1,20 +1,22 @@
-//! The one place that registers memory with RDMA devices, and the regions that it may use instead.
-//!
-//! There is no cache, since nothing would tell it that memory was unmapped.
+//! The one place that registers memory with RDMA devices, and what it may use instead: the regions,
+//! and the cache.
 
 use super::buffer::Buffer;
+use super::cache::{Cache, unmaps::Promise};
 use super::table::RegionTable;
 use crate::plan::LanePlan;
 use std::sync::{Arc, Once};
 use ucs::Result;
 use ucs::memory::Rights;
 use ucs::settings::AtomicMode;
-use uct::{Domain, Registration};
+use uct::{Domain, Registration, lock_memory};
 
 /// What the workers and regions of one context share.
 pub(crate) struct Registrar {
     pub regions: RegionTable,
     pub domain: Option<Arc<dyn Domain>>,
+    pub cache: Result<Arc<Cache>>,
+    pub _promise: Option<Promise>,
     /// For a region that does not say.
     pub atomics: AtomicMode,
     /// Whether peers on this host may read user memory by themselves.
@@ -25,6 +27,11 @@ impl Registrar {
     /// Whether the devices of `domain` reach what this registers.
     pub fn serves(&self, domain: &Arc<dyn Domain>) -> bool {
         matches!(&self.domain, Some(ours) if Arc::ptr_eq(ours, domain))
+    }
+
+    /// Deregisters what the cache holds of memory that has been unmapped.
+    pub fn tidy(&self) {
+        self.cache.iter().for_each(|cache| cache.tidy());
     }
 
     /// Opens a region to the devices, if there are any, and says whether they may write it.
@@ -45,7 +52,7 @@ impl Registrar {
         rights.set(Rights::ATOMIC, atomics);
         let register = |writable| {
             // SAFETY: the caller keeps the memory for as long as the registration.
-            let done = unsafe { domain.register(start, len, writable, rights) };
+            let done = lock_memory(|| unsafe { domain.register(start, len, writable, rights) });
             done.map(|done| Some((done.into(), writable)))
         };
         match register(true) {
@@ -54,8 +61,8 @@ impl Registrar {
         }
     }
 
-    /// A registration that holds a request's buffer: its region's, or for a large one a new one.
-    /// The request drops it before it completes.
+    /// A registration that holds a request's buffer: its region's, a cached one, or for a large one
+    /// a new one. The request drops it before it completes.
     pub fn buffer(
         &self,
         plan: &LanePlan,
@@ -66,11 +73,19 @@ impl Registrar {
         let bytes = buffer
             .as_flat()
             .filter(|it| plan.native && !it.is_empty())?;
-        self.regions.covering(bytes, writable, remote).or_else(|| {
-            let is_large = bytes.len() >= plan.register_from;
+        let is_large = bytes.len() >= plan.register_from;
+        let cache = self
+            .cache
+            .as_ref()
+            .ok()
+            .filter(|_| bytes.len() >= plan.device.zcopy_from);
+        let found = self.regions.covering(bytes, writable, remote);
+        found.or_else(|| cache?.get(bytes, !is_large)).or_else(|| {
             let domain = self.domain.as_ref().filter(|_| is_large)?;
             // SAFETY: the buffer lasts until its request completes, and peers may only read.
-            let done = unsafe { domain.register(bytes.as_ptr(), bytes.len(), writable, remote) };
+            let done = lock_memory(|| unsafe {
+                domain.register(bytes.as_ptr(), bytes.len(), writable, remote)
+            });
             let warn = |cause: &ucs::Error| {
                 static ONCE: Once = Once::new();
                 ONCE.call_once(|| {

@@ -3,12 +3,13 @@
 //! Every path here ends each affected request once, and frees what the endpoint or peer held.
 
 use super::peer::{Peer, Peers};
-use super::{LISTENED, Net, Notice, closed};
+use super::{Endpoint, LISTENED, Net, Notice, closed};
 use crate::memory::buffer::Buffer;
-use crate::request::{EndpointId, Op, PeerId, Request, RequestId};
+use crate::request::{EndpointId, FlushKind, Op, PeerId, Request, RequestId};
 use crate::wire::{self, Frame};
 use std::collections::VecDeque;
-use ucs::{Error, ErrorKind, Result};
+use std::time::Instant;
+use ucs::{Error, ErrorKind, Result, error};
 
 /// The closes that no longer wait for a request.
 #[derive(Default)]
@@ -17,6 +18,8 @@ pub(super) struct Closes {
     drained: Vec<EndpointId>,
     /// The peers with closes that wait for their link to deliver, which no event announces.
     undelivered: VecDeque<PeerId>,
+    /// Requests that have failed while a device used their buffer, and how long that may last.
+    pub draining: VecDeque<(RequestId, Instant)>,
 }
 
 impl Closes {
@@ -35,7 +38,7 @@ impl Net {
         let forced = force.is_some();
         if !forced {
             self.endpoints.unclosed(endpoint)?;
-            self.flush_unheard(endpoint, false)?;
+            self.flush_unheard(endpoint, FlushKind::Plain)?;
         }
         let closing = self.endpoints.get_mut(endpoint).ok_or_else(closed)?;
         self.requests.reserve()?;
@@ -211,6 +214,45 @@ impl Net {
     /// Whether a close waits for something that no event announces.
     pub fn awaits_delivery(&self) -> bool {
         !self.closes.undelivered.is_empty()
+    }
+
+    /// Fails the peer of a failed request whose buffer a device has kept for too long, since only the
+    /// end of the link takes that back.
+    pub fn check_draining(&mut self) {
+        while let Some(&(id, deadline)) = self.closes.draining.front() {
+            match self
+                .requests
+                .unfinished(id)
+                .filter(|request| request.pinned > 0)
+            {
+                Some(_) if Instant::now() < deadline => return,
+                Some(request) => {
+                    let why = "the peer has not taken a transfer for UCX_PEER_TIMEOUT since it was given up";
+                    self.peers.fail(request.peer, error!(TimedOut, "{why}"));
+                }
+                None => {}
+            }
+            self.closes.draining.pop_front();
+        }
+    }
+
+    /// When [`Net::check_draining`] is due.
+    pub fn draining_until(&self) -> Option<Instant> {
+        self.closes.draining.front().map(|first| first.1)
+    }
+
+    /// Whether anything waits for the peer, or wants to hear of its death.
+    pub fn awaits(&self, id: PeerId) -> bool {
+        self.peers.get(id).is_some_and(|peer| {
+            let mut endpoints =
+                (peer.pairing.endpoints.values()).filter_map(|&id| self.endpoints.get(id));
+            let waits = |it: &Endpoint| {
+                let watched =
+                    it.handshake.hello_sent || it.holders.exposed || it.number() & LISTENED != 0;
+                watched || !it.requests.is_empty()
+            };
+            !peer.requests.is_empty() || endpoints.any(waits)
+        })
     }
 
     /// Ends the links of a peer that has failed, and then its endpoints and requests.

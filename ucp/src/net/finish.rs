@@ -8,6 +8,7 @@ use crate::request::{
     Started, canceled,
 };
 use crate::wire::Frame;
+use std::time::Instant;
 use ucs::{Error, Result, View};
 
 impl Net {
@@ -179,6 +180,9 @@ impl Net {
         }
         if request.pinned == 0 {
             self.finish(id);
+        } else {
+            let deadline = Instant::now() + self.context.settings().peer_timeout;
+            self.closes.draining.push_back((id, deadline));
         }
         if let (Some(revoke), Ok(_)) = (revoke, self.endpoints.usable(owner)) {
             let listener = Listener::Nobody;

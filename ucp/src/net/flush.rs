@@ -1,11 +1,11 @@
 //! Flush and fence. A flush goes through its endpoint's queue behind what it covers, asks the peer
 //! and the device where they have unconfirmed work, and completes on their word. A fence is a flush
-//! that holds the queue back, and is skipped while frames keep the order by themselves.
+//! that holds the queue back, and is skipped while frames or a device's queue keep the order.
 
 use super::endpoint::Since;
 use super::{Endpoint, Net, Step, Turn};
 use crate::memory::buffer::Buffer;
-use crate::request::{EndpointId, Flush, Op, PeerId, Request, RequestId, Started};
+use crate::request::{EndpointId, Flush, FlushKind, Op, PeerId, Request, RequestId, Started};
 use crate::wire::Frame;
 use std::sync::atomic::{Ordering, fence};
 use ucs::{Error, Result, View};
@@ -32,7 +32,7 @@ impl Net {
         written
             && endpoint.is_clear()
             && !endpoint.order.has_frames()
-            && endpoint.order.on_device().is_none()
+            && !endpoint.order.has_device_work()
     }
 
     /// Flushes an endpoint if that has nothing to wait for or to report, and says whether it has.
@@ -50,12 +50,12 @@ impl Net {
             failed.order.take_fault();
         }
         self.endpoints.usable(id)?;
-        self.submit_flush(id, false)
+        self.submit_flush(id, FlushKind::Plain)
     }
 
-    fn submit_flush(&mut self, id: EndpointId, fence: bool) -> Result<RequestId> {
+    fn submit_flush(&mut self, id: EndpointId, kind: FlushKind) -> Result<RequestId> {
         let op = Op::Flush(Flush {
-            fence,
+            kind,
             ..Flush::default()
         });
         self.submit(id, || Request::new(op, Buffer::EMPTY), step)
@@ -67,9 +67,9 @@ impl Net {
     }
 
     /// A flush that nobody waits for, of an endpoint that is about to close or as a fence.
-    pub(super) fn flush_unheard(&mut self, id: EndpointId, fence: bool) -> Result<()> {
+    pub(super) fn flush_unheard(&mut self, id: EndpointId, kind: FlushKind) -> Result<()> {
         if self.is_busy(id) {
-            let flush = self.submit_flush(id, fence)?;
+            let flush = self.submit_flush(id, kind)?;
             if let Started::Done(outcome) = self.requests.started(flush) {
                 // It has ended in the call, and so has taken the report of a lost access with it.
                 outcome.error.inspect(|lost| self.lose_access(id, lost));
@@ -85,7 +85,7 @@ impl Net {
         while let Some(id) = self.endpoints.used(Since::Flush, index) {
             let member = if self.is_busy(id) {
                 index += 1;
-                let flush = self.submit_flush(id, false);
+                let flush = self.submit_flush(id, FlushKind::Plain);
                 flush.map_or_else(Started::from, |flush| self.requests.started(flush))
             } else {
                 self.endpoints.unmark(Since::Flush, index);
@@ -115,10 +115,10 @@ impl Net {
         }
         match endpoint.last().and_then(|last| self.requests.active(last)) {
             Some(Request {
-                op: Op::Flush(Flush { fence: true, .. }),
+                op: Op::Flush(flush),
                 ..
-            }) => Ok(()),
-            _ => self.flush_unheard(id, true),
+            }) if flush.kind != FlushKind::Plain => Ok(()),
+            _ => self.flush_unheard(id, FlushKind::Fence),
         }
     }
 
@@ -140,10 +140,19 @@ impl Net {
     pub fn enforce_fence(&mut self, id: EndpointId) -> Result<()> {
         let endpoint = self.endpoints.get_mut(id);
         if endpoint.is_some_and(|endpoint| endpoint.is_fence_open()) {
-            self.flush_unheard(id, true)?;
+            self.flush_unheard(id, FlushKind::Barrier)?;
             self.endpoints.usable(id)?.set_fence_open(false);
         }
         Ok(())
+    }
+
+    /// Before an access on another link, which a fence that was left to the endpoint's own does not hold.
+    pub fn leave_link(&mut self, id: EndpointId) -> Result<()> {
+        let endpoint = self.endpoints.usable(id)?;
+        match endpoint.is_clear() && endpoint.order.on_device().is_none() {
+            true => Ok(()),
+            false => self.flush_unheard(id, FlushKind::Barrier),
+        }
     }
 
     fn lose_access(&mut self, id: EndpointId, cause: &Error) {
@@ -172,7 +181,9 @@ pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
     let Op::Flush(mut flush) = request.op else {
         return Ok(Step::Issued);
     };
-    if !request.awaited && endpoint.order.has_frames() {
+    if flush.kind == FlushKind::Fence && !endpoint.order.has_frames() && out.fence() {
+        return Ok(Step::Issued);
+    } else if !request.awaited && endpoint.order.has_frames() {
         if !out.control(Frame::Flush { token: id.token() }, View::EMPTY)? {
             return Ok(Step::NoRoom);
         }
@@ -180,7 +191,8 @@ pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
         (request.op, request.started) = (Op::Flush(flush), true);
         endpoint.order.asked(request);
     }
-    if let Some(device_posts) = endpoint.order.on_device() {
+    if endpoint.order.has_device_work() {
+        let device_posts = endpoint.order.on_device().unwrap_or(0);
         let Some(later) = out.flush(Token(id.token(), FLUSHED))? else {
             return Ok(Step::NoRoom);
         };
@@ -190,7 +202,7 @@ pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
         });
         request.holds += u32::from(later);
     }
-    if flush.fence {
+    if flush.kind != FlushKind::Plain {
         return Ok(Step::Barrier);
     }
     out.hold_until_written(*id, request);

@@ -12,6 +12,8 @@ pub(crate) struct Order {
     /// How many operations it has given to a device, and how many of those are known to be done.
     device_posts: u64,
     device_flushed: u64,
+    /// How many messages a device is reading in place.
+    lent: usize,
     /// An access was lost; the next flush says so.
     fault: Option<Error>,
 }
@@ -26,6 +28,19 @@ impl Order {
     #[inline(always)]
     pub fn posted_to_device(&mut self) {
         self.device_posts += 1;
+    }
+
+    /// Has a message wait until the device has read one more of its frames. So does a flush.
+    #[inline]
+    pub fn lend(&mut self, request: &mut Request) {
+        self.lent += usize::from(!std::mem::replace(&mut request.lent, true));
+        (request.holds, request.pinned) = (request.holds + 1, request.pinned + 1);
+    }
+
+    /// Whether a flush has to ask the device.
+    #[inline(always)]
+    pub(super) fn has_device_work(&self) -> bool {
+        self.on_device().is_some() || self.lent > 0
     }
 
     /// A request that is `awaited` has been made.
@@ -95,6 +110,7 @@ impl Order {
     #[inline(always)]
     pub(super) fn finish(&mut self, request: &mut Request, endpoint_failed: bool) {
         self.awaited -= usize::from(request.awaited);
+        self.lent -= usize::from(request.lent);
         match (&request.op, &request.outcome.error) {
             (&Op::Flush(flush), _) => self.finish_flush(flush, request, endpoint_failed),
             (op, Some(lost)) if request.listener == Listener::Nobody => {

@@ -140,6 +140,23 @@ impl Outlet<'_> {
         Ok(taken(self.peer.note(sent, self.gathering))?.then_some(len.min(body.len())))
     }
 
+    /// As [`Outlet::data`], for a body that the device reads in place.
+    ///
+    /// # Safety
+    /// As [`Outlet::zcopy`].
+    pub unsafe fn lend(
+        &mut self,
+        frame: Frame,
+        (body, key): (View<'_>, MemoryKey),
+        token: Token,
+    ) -> Result<Option<usize>> {
+        let (link, header) = (self.peer.out.link, frame.header());
+        self.peer.out.spoken.set(true);
+        // SAFETY: our caller keeps the registered bytes for as long as the lane may touch them.
+        let sent = unsafe { self.lane.send_registered(link, &header, body, key, token) };
+        Ok(taken(sent)?.then_some(body.len()))
+    }
+
     /// Hands the peer a region's file. If the lane cannot, the peer goes on using frames.
     pub fn file(&mut self, region: u64, file: &SharedFile) -> bool {
         self.lane.send_file(self.peer.out.link, region, file) != Sent::NoRoom
@@ -242,7 +259,16 @@ impl Outlet<'_> {
     }
 
     pub fn atomic(&mut self, at: &Target, atomic: &Atomic, token: Token) -> Result<bool> {
-        taken(self.lane.atomic(at, atomic, token))
+        let why = "the region's atomics belong to its owner's first RDMA port, which no port of ours reaches";
+        match self.lane.atomic(at, atomic, token) {
+            Sent::Invalid => Err(error!(Unreachable, "{why}; use a cpu region")),
+            sent => taken(sent),
+        }
+    }
+
+    /// Whether the lane keeps all that follows behind the device's operations so far.
+    pub(super) fn fence(&mut self) -> bool {
+        !self.plan.strong_fence && self.lane.fence(self.peer.out.link)
     }
 
     /// Flushes the device's operations, and says whether `token` will complete; `None` if there was no room.

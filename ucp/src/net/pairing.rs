@@ -146,16 +146,28 @@ impl Net {
             }
             _ => plan.caps.latency_ns,
         });
-        let mut causes = String::new();
+        let (mut causes, mut missed_rdma) = (String::new(), false);
         for (lane, plan @ LanePlan { name, .. }) in order {
             let Some(lane_address) = address.lane(name) else {
                 causes += &format!("; {name}: the peer does not have it");
                 continue;
             };
             let cause = match self.lanes[lane].connect(peer, lane_address, channel) {
-                Ok(link) => return Ok(self.peers.link_up((lane, link), peer.id, channel)),
+                Ok(link) => {
+                    if missed_rdma && !plan.native {
+                        static ONCE: std::sync::Once = std::sync::Once::new();
+                        ONCE.call_once(|| {
+                            ucs::log!(
+                                WARN,
+                                "RDMA does not reach a peer, so {name} is used{causes}"
+                            )
+                        });
+                    }
+                    return Ok(self.peers.link_up((lane, link), peer.id, channel));
+                }
                 Err(cause) => cause,
             };
+            missed_rdma |= plan.native;
             if plan.maps_memory() && peer.host.boot == own.host.boot {
                 if cause.kind() == ErrorKind::Exhausted {
                     return Err(cause);

@@ -65,12 +65,12 @@ impl Net {
         matches!(self.endpoints.get(id), Some(endpoint) if endpoint.gate().direct)
     }
 
-    /// Sends `body` in one frame.
+    /// Sends `body` in one frame. Unless the caller is `prompt`, it leaves what a device should read in place.
     #[inline(always)]
     pub fn attempt(
         &mut self,
         id: EndpointId,
-        operation: Operation,
+        (operation, prompt): (Operation, bool),
         body: View<'_>,
         frame: impl FnOnce(&Endpoint) -> Frame,
     ) -> Attempt {
@@ -85,7 +85,9 @@ impl Net {
             len if len < whole.short_below => {
                 self.send_whole(id, (operation, Protocol::Short), body, frame)
             }
-            len if len < whole.below => self.send_bcopy(id, operation, body, frame),
+            len if len < whole.lend_from || prompt && len < whole.below => {
+                self.send_bcopy(id, operation, body, frame)
+            }
             _ => Attempt::Declined,
         }
     }
@@ -212,14 +214,15 @@ impl Net {
         ))
     }
 
-    /// Puts `data` inside one work request of a device. Returns whether it did.
+    /// Copies `data` for one work request of a device, unless that should read it in place and the
+    /// caller is not `prompt`. Returns whether it did.
     #[inline(always)]
     pub fn attempt_on_device(
         &mut self,
         id: EndpointId,
         data: View<'_>,
-        address: u64,
-        key: MemoryKey,
+        (address, key): (u64, MemoryKey),
+        prompt: bool,
     ) -> Option<()> {
         let endpoint = self.endpoints.mut_if(id, |e| e.gate().direct)?;
         let (lane, link, rail) = (endpoint.out().lane, endpoint.out().link, 0);
@@ -229,16 +232,20 @@ impl Net {
             address,
             key,
         };
-        let fits = data.len() < self.plans.get(lane)?.device.short_below;
-        let lane = self.lanes.get_mut(lane).filter(|_| fits)?;
-        (lane.put_short(&to, data, None) == Sent::Done)
-            .then(|| endpoint.order.posted_to_device())?;
+        let (plan, lane) = (self.plans.get(lane)?, self.lanes.get_mut(lane)?);
+        let (sent, protocol) = match plan.device.pick(data.len()) {
+            Protocol::Short => (lane.put_short(&to, data, None), Protocol::Short),
+            Protocol::Zcopy if !prompt || !plan.cached => return None,
+            _ if data.len() > plan.caps.put.bcopy => return None,
+            _ => (lane.put_bcopy(&to, data, None), Protocol::Bcopy),
+        };
+        (sent == Sent::Done).then(|| endpoint.order.posted_to_device())?;
         if !endpoint.is_marked_used() {
             self.endpoints.mark_used(id);
         }
         self.tools
             .counters
-            .immediate(Operation::Put, Protocol::Short, data.len());
+            .immediate(Operation::Put, protocol, data.len());
         Some(())
     }
 

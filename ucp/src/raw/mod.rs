@@ -17,6 +17,7 @@ mod wait;
 
 pub use crate::memory::atomic::WordAtomic;
 pub use crate::memory::buffer::{Buffer, Span};
+pub use crate::memory::cache::unmaps::{announce_unmap, promise_unmaps};
 pub use crate::memory::key::Key;
 pub use crate::net::Attempt;
 pub use crate::proto::am::{ActiveMessage, send::AmSend};
@@ -30,7 +31,7 @@ pub use dispatch::{ConnectionHandler, ErrorHandler, MessageHandler};
 #[cfg(feature = "tokio")]
 pub(crate) use future::{Driving, Next};
 pub use help::{check_helper, check_single_copy};
-pub use operations::{Atomic, Flush, Get, Outgoing, Put, StreamSend, TagSend};
+pub use operations::{Atomic, Flush, Get, Outgoing, Prompt, Put, StreamSend, TagSend};
 pub use peers::EndpointInfo;
 
 use crate::address::Address;

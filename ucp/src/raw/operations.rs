@@ -29,6 +29,12 @@ pub trait Outgoing: Sized {
         self.attempt_mapped(core)
     }
 
+    /// [`Outgoing::attempt`] for a [`Prompt`] caller.
+    #[inline(always)]
+    fn attempt_promptly(&self, core: &mut Core) -> Attempt {
+        self.attempt(core)
+    }
+
     /// Fails as [`Outgoing::enqueue`] would, and otherwise only prepares the way.
     fn check(&self, core: &mut Core) -> Result<()> {
         core.net.endpoints.usable(self.endpoint()).map(drop)
@@ -36,6 +42,26 @@ pub trait Outgoing: Sized {
 
     /// Makes its request.
     fn enqueue(self, core: &mut Core) -> Result<RequestId>;
+}
+
+/// An operation whose caller waits for it. What fits one frame is copied even where a device could
+/// read it in place, since that would end only after a round trip.
+pub struct Prompt<O>(pub O);
+
+impl<O: Outgoing> Outgoing for Prompt<O> {
+    fn endpoint(&self) -> EndpointId {
+        self.0.endpoint()
+    }
+
+    #[inline(always)]
+    fn attempt(&self, core: &mut Core) -> Attempt {
+        self.0.attempt_promptly(core)
+    }
+
+    #[inline(always)]
+    fn enqueue(self, core: &mut Core) -> Result<RequestId> {
+        self.0.enqueue(core)
+    }
 }
 
 /// Writes to a peer's region.
@@ -47,6 +73,18 @@ pub struct Put<'a> {
     pub data: Buffer,
     /// What the target is told once all of it is visible.
     pub notify: Option<u32>,
+}
+
+impl Put<'_> {
+    #[inline(always)]
+    fn put_whole(&self, core: &mut Core, prompt: bool) -> Attempt {
+        match (self.data.as_flat(), self.notify) {
+            (Some(data), None) => {
+                (core.initiator).attempt_put(&mut core.net, data.view(), self.at, prompt)
+            }
+            _ => Attempt::Declined,
+        }
+    }
 }
 
 impl Outgoing for Put<'_> {
@@ -67,12 +105,12 @@ impl Outgoing for Put<'_> {
 
     #[inline(always)]
     fn attempt(&self, core: &mut Core) -> Attempt {
-        match (self.data.as_flat(), self.notify) {
-            (Some(data), None) => core
-                .initiator
-                .attempt_put(&mut core.net, data.view(), self.at),
-            _ => Attempt::Declined,
-        }
+        self.put_whole(core, false)
+    }
+
+    #[inline(always)]
+    fn attempt_promptly(&self, core: &mut Core) -> Attempt {
+        self.put_whole(core, true)
     }
 
     fn check(&self, core: &mut Core) -> Result<()> {
@@ -212,6 +250,16 @@ impl TagSend {
             mode,
         }
     }
+
+    #[inline(always)]
+    fn send_whole(&self, core: &mut Core, prompt: bool) -> Attempt {
+        match self.data.as_flat().filter(|_| self.mode != SendMode::Sync) {
+            Some(data) => {
+                tag::send::attempt(&mut core.net, self.endpoint, self.tag, data.view(), prompt)
+            }
+            None => Attempt::Declined,
+        }
+    }
 }
 
 impl Outgoing for TagSend {
@@ -221,10 +269,12 @@ impl Outgoing for TagSend {
 
     #[inline(always)]
     fn attempt(&self, core: &mut Core) -> Attempt {
-        match self.data.as_flat().filter(|_| self.mode != SendMode::Sync) {
-            Some(data) => tag::send::attempt(&mut core.net, self.endpoint, self.tag, data.view()),
-            None => Attempt::Declined,
-        }
+        self.send_whole(core, false)
+    }
+
+    #[inline(always)]
+    fn attempt_promptly(&self, core: &mut Core) -> Attempt {
+        self.send_whole(core, true)
     }
 
     fn enqueue(self, core: &mut Core) -> Result<RequestId> {
@@ -239,7 +289,12 @@ impl Outgoing for AmSend<'_> {
 
     #[inline(always)]
     fn attempt(&self, core: &mut Core) -> Attempt {
-        self.send_whole(&mut core.net)
+        self.send_whole(&mut core.net, false)
+    }
+
+    #[inline(always)]
+    fn attempt_promptly(&self, core: &mut Core) -> Attempt {
+        self.send_whole(&mut core.net, true)
     }
 
     fn check(&self, core: &mut Core) -> Result<()> {
@@ -341,7 +396,7 @@ impl Guard<'_> {
 
     /// Does an operation if that needs no waiting, and says whether it has.
     pub fn start_now(&self, operation: impl Outgoing) -> Result<bool> {
-        self.change(|core| match operation.attempt(core) {
+        self.change(|core| match operation.attempt_promptly(core) {
             Attempt::Declined => operation.check(core).map(|()| false),
             Attempt::Done(_) => Ok(true),
             // What the lane cannot write yet is a copy, and leaves with the next progress.

@@ -161,10 +161,19 @@ pub(crate) enum Op {
     Waiting,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum FlushKind {
+    #[default]
+    Plain,
+    /// It holds its endpoint's queue back.
+    Barrier,
+    /// The same, unless the endpoint's link can keep the order by itself.
+    Fence,
+}
+
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Flush {
-    /// Whether it holds its endpoint's queue back.
-    pub fence: bool,
+    pub kind: FlushKind,
     /// Whether the peer has been asked, and has not answered.
     pub unanswered: bool,
     /// How many of the endpoint's device operations it covers.
@@ -221,6 +230,8 @@ pub(crate) struct Request {
     pub started: bool,
     /// Whether a flush of its endpoint has to wait behind its answer.
     pub awaited: bool,
+    /// Whether a device reads its frames in place.
+    pub lent: bool,
     pub tally: Tally,
     /// Set once registering has been tried.
     pub registration: Option<Option<Arc<dyn Registration>>>,
@@ -254,6 +265,7 @@ impl Request {
             stage: Stage::Active,
             started: false,
             awaited: false,
+            lent: false,
             tally: Tally::default(),
             registration: None,
             on_board: false,

@@ -6,10 +6,10 @@ use crate::request::{Op, Path, Remote, Request, RequestId, Requests, Stage};
 use ucs::memory::Rights;
 use ucs::slab::Handle;
 use ucs::{Result, View};
-use uct::Token;
+use uct::{MemoryKey, Token};
 
 /// A token's second word is the offset of a bcopy get's fragment, one of these, or `FLUSHED`.
-const PINNED: u64 = u64::MAX;
+pub(super) const PINNED: u64 = u64::MAX;
 pub(crate) const FETCHED: u64 = u64::MAX - 2;
 
 /// The least that is worth a rail of its own.
@@ -57,11 +57,12 @@ fn step(
     }
     // Only one rail orders a notification behind its data.
     let striped = protocol == Protocol::Zcopy && notify.is_none();
-    let rails = if striped {
-        out.rails().min(len / STRIPE).max(1)
-    } else {
-        1
+    let most = match request.op {
+        _ if !striped => 1,
+        Op::Reading { .. } => plan.rails.1,
+        _ => plan.rails.0,
     };
+    let rails = most.min(len / STRIPE).min(out.rails()).max(1);
     let size = match protocol {
         Protocol::Short => len.max(1),
         Protocol::Zcopy => limits.zcopy.min(len.div_ceil(rails)),
@@ -100,6 +101,24 @@ fn step(
     } else {
         Step::Issued
     })
+}
+
+/// The local key of a message's buffer, if the device can read it in place. Otherwise it counts as copied.
+pub(super) fn lendable(
+    Turn {
+        out,
+        tools,
+        request,
+        ..
+    }: &mut Turn<'_>,
+) -> Option<MemoryKey> {
+    // It may yet become a rendezvous, which its receiver reads.
+    let register = || (tools.registrar).buffer(out.plan, &request.buffer, false, Rights::READ);
+    let key = (request.registration.get_or_insert_with(register).as_ref()).map(|it| it.local_key());
+    if let (None, Some((_, protocol))) = (key, &mut request.tally.kind) {
+        *protocol = Protocol::Bcopy;
+    }
+    key
 }
 
 /// [`step`] for a put or a get, which the endpoint's next flush must cover.

@@ -1,11 +1,12 @@
 //! Messages that travel at once: cut into fragments at the sender, and put together at the receiver.
 
+use super::device;
 use crate::net::{PerPeer, Step, Turn, Wait};
 use crate::plan::Protocol;
 use crate::request::{Op, PeerId};
 use crate::wire::{self, Frame};
 use ucs::{Result, View};
-use uct::Incoming;
+use uct::{Incoming, Token};
 
 /// The frames of one message.
 pub(crate) struct Frames {
@@ -18,16 +19,20 @@ pub(crate) struct Frames {
 /// tail. The first frame spends `cost` in credit, which the caller has seen to be there.
 pub(crate) fn step(
     turn: &mut Turn<'_>,
-    protocol: Protocol,
+    mut protocol: Protocol,
     cost: usize,
     frames: Frames,
 ) -> Result<Step> {
+    let mut key = None;
+    if protocol == Protocol::Zcopy && turn.out.plan.caps.send.zcopy == 0 {
+        (key, protocol) = (device::lendable(turn), Protocol::Bcopy);
+    }
     let Turn {
         out,
         tools,
+        endpoint,
         request,
         id,
-        ..
     } = turn;
     let tail = match &request.op {
         Op::Active { tail, .. } => &tail[..],
@@ -50,9 +55,18 @@ pub(crate) fn step(
         false if out.fragmenting().is_some() => return Ok(Step::Waits(Wait::Fragments)),
         false => (frames.first, cost),
     };
-    let Some(sent) = out.data(protocol, frame, body)? else {
+    let sent = match key {
+        // SAFETY: a buffer that has a key is flat, so the body lies in its registration. A request
+        // with a pinned hold ends only when its token has completed or its link is gone.
+        Some(key) => unsafe { out.lend(frame, (body, key), Token(id.token(), device::PINNED)) }?,
+        None => out.data(protocol, frame, body)?,
+    };
+    let Some(sent) = sent else {
         return Ok(Step::NoRoom);
     };
+    if key.is_some() {
+        endpoint.order.lend(request);
+    }
     out.spend(cost);
     tools.moved(request, sent);
     let more = request.moved < total;

@@ -163,6 +163,8 @@ impl Core {
             let readable = readable >> sink.lane & 1 != 0;
             lane.service(sink, readable) + lane.poll(sink)
         });
+        self.net.check_draining();
+        self.net.tools.registrar.tidy();
         let any = readable & !(1 << MAX_LANES) != 0 || !sockets.is_empty();
         let count = count + self.tear_down() + self.connections.service(&mut self.net, sockets);
         self.service_at = cycles() + SERVICE_EVERY;

@@ -35,6 +35,7 @@ impl Core {
                         name,
                         lane.caps().clone(),
                         native,
+                        registrar.cache.is_ok(),
                         context.settings(),
                     ));
                     lanes.push(lane);

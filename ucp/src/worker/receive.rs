@@ -84,6 +84,10 @@ impl Sink for Core {
         self.peer(link).map(|peer| self.net.peers.make_ready(peer));
     }
 
+    fn awaits(&mut self, link: Link) -> bool {
+        self.peer(link).is_some_and(|peer| self.net.awaits(peer))
+    }
+
     fn completed(&mut self, token: Token, fetched: View<'_>) {
         if let Some(id) = device::completed(&mut self.net, token, fetched) {
             atomic::fetched(&mut self.net, id, fetched);

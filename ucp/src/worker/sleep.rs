@@ -6,7 +6,7 @@
 use super::Core;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use ucs::Result;
 use ucs::clock::{MICROSECOND, is_older};
 use ucs::event::{EventSet, Interest, Signal, Timer};
@@ -197,7 +197,12 @@ impl Core {
         self.pacer.hurry();
         self.net.nudge_all();
         let delivery = self.net.awaits_delivery().then_some(DELIVERY_CHECK);
-        let mut at_most = self.connections.wake_in().into_iter().chain(delivery).min();
+        let draining =
+            (self.net.draining_until()).map(|at| at.saturating_duration_since(Instant::now()));
+        let mut at_most = [self.connections.wake_in(), delivery, draining]
+            .into_iter()
+            .flatten()
+            .min();
         for lane in self.net.lanes() {
             match lane.arm() {
                 Armed::Busy => return false,

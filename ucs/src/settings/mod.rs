@@ -9,7 +9,7 @@ pub use tracing::level_filters::LevelFilter;
 #[doc(hidden)]
 pub use tuning::Tricks;
 pub use tuning::Tuning;
-pub use value::{AtomicMode, format_size, parse_size};
+pub use value::{AtomicMode, FenceMode, Reachability, format_size, parse_size};
 
 use crate::{Result, error};
 use std::time::Duration;
@@ -84,7 +84,7 @@ settings! {
     rndv_thresh: Option<usize> = "UCX_RNDV_THRESH", "auto";
     /// The size below which a C send that asks for fast completion travels at once, if `UCX_RNDV_THRESH` is `auto`.
     rndv_send_nbr_thresh: usize = "UCX_RNDV_SEND_NBR_THRESH", "256K";
-    /// The size from which an RDMA lane registers a buffer for one operation instead of copying it.
+    /// The size from which an RDMA lane registers a buffer that it cannot cache, instead of copying it.
     register_thresh: usize = "UCX_REGISTER_THRESH", "256K";
     /// The most memory that a worker holds for messages and stream data that nobody has received.
     max_unexpected: usize = "UCX_MAX_UNEXPECTED", "128M";
@@ -105,36 +105,58 @@ settings! {
     /// such as `loop_shared,stream=16M`. With `auto`, the CPU decides.
     tuning: Option<Tuning> = "UCX_TUNING", "auto";
 
-    /// How many RDMA devices one large transfer is striped across.
+    /// Whether buffers stay registered with RDMA devices after their operation.
+    rcache_enable: bool = "UCX_RCACHE_ENABLE", "y";
+    /// The most bytes that stay so; `auto` is 4G, or less under a locked-memory limit.
+    rcache_max_size: Option<usize> = "UCX_RCACHE_MAX_SIZE", "auto";
+    /// The most buffers that stay so; `auto` is 16384.
+    rcache_max_regions: Option<usize> = "UCX_RCACHE_MAX_REGIONS", "auto";
+    /// Whether that cache may use `userfaultfd` to hear of unmapped memory.
+    mem_events: bool = "UCX_MEM_EVENTS", "y";
+    /// How many RDMA ports one large put or get is striped across.
     max_rma_rails: u32 [1, 4] = "UCX_MAX_RMA_RAILS", "1";
+    /// The same for a large message, up to 4; `auto` is 2, or `UCX_MAX_RMA_RAILS` if that is more.
+    max_rndv_rails: Option<u32> = "UCX_MAX_RNDV_RAILS", "auto";
+    /// The number that spreads a host's processes over equally good ports; `auto` is the launcher's local rank.
+    node_local_id: Option<u32> = "UCX_NODE_LOCAL_ID", "auto";
+    /// With `strong`, a fence on an RDMA lane always waits for the peer's device; `auto` trusts a queue's order.
+    fence_mode: FenceMode = "UCX_FENCE_MODE", "auto";
+    /// The partition key, such as `0x8001`; `auto` is the port's first with full membership.
+    ib_pkey: Option<u32> = "UCX_IB_PKEY", "auto";
+    /// Whether memory that peers cannot write is registered with relaxed PCI ordering; `auto` is `y`.
+    ib_relaxed_ordering: Option<bool> = "UCX_IB_PCI_RELAXED_ORDERING", "auto";
+    /// Whether a RoCE port reaches other IP subnets: with a gateway (`route`), never (`local_subnet`) or always (`all`).
+    ib_roce_reachability: Reachability = "UCX_IB_ROCE_REACHABILITY_MODE", "route";
     /// The GID to use, instead of the choice by type and subnet.
     ib_gid_index: Option<u32> [0, 255] = "UCX_IB_GID_INDEX", "auto";
     /// The subnets in which a RoCE port's GID must lie, such as `10.1.0.0/16`, or `^` and those to avoid.
     ib_roce_subnets: Filter = "UCX_IB_ROCE_SUBNETS", "all";
     /// The service level of RDMA packets; `auto` is 0.
     ib_sl: Option<u32> [0, 15] = "UCX_IB_SL", "auto";
-    /// The traffic class of routable RDMA packets, whose top six bits are the DSCP on RoCE v2; `auto` is 0.
+    /// The traffic class of routable RDMA packets, whose top six bits are the DSCP; `auto` is the port's or 106 on RoCE v2, and else 0.
     ib_traffic_class: Option<u32> [0, 255] = "UCX_IB_TRAFFIC_CLASS", "auto";
     /// The depth of each send queue, on `rc_verbs` and `dc`.
     rc_tx_queue_len: u32 [4, 16_384] = "UCX_RC_TX_QUEUE_LEN", "256";
-    /// The depth of the shared receive queue. Each entry locks 8 KiB of memory.
-    rc_rx_queue_len: u32 [4, 65_535] = "UCX_RC_RX_QUEUE_LEN", "256";
+    /// The depth to which a shared receive queue grows with its peers. Each entry locks 8 KiB of memory.
+    rc_rx_queue_len: u32 [4, 65_535] = "UCX_RC_RX_QUEUE_LEN", "4096";
     /// How many requests may be outstanding on all of a worker's queue pairs on one device.
     rc_tx_cq_len: u32 [4, 1 << 20] = "UCX_RC_TX_CQ_LEN", "4096";
     /// How long a queue pair waits for an acknowledgement before it sends again.
-    rc_timeout: Duration [0, 3600] = "UCX_RC_TIMEOUT", "100ms";
+    rc_timeout: Duration [0, 3600] = "UCX_RC_TIMEOUT", "1s";
     /// How often it sends again before it fails. Soft-RoCE takes 7 as for ever.
-    rc_retry_count: u32 [0, 7] = "UCX_RC_RETRY_COUNT", "6";
+    rc_retry_count: u32 [0, 7] = "UCX_RC_RETRY_COUNT", "7";
     /// How long a sender is told to wait when no receive buffer is posted.
     rc_rnr_timeout: Duration [0, 1] = "UCX_RC_RNR_TIMEOUT", "1ms";
     /// How often it then tries again; 7 is for ever.
     rc_rnr_retry_count: u32 [0, 7] = "UCX_RC_RNR_RETRY_COUNT", "7";
-    /// The most DC initiators that a worker makes.
+    /// The most DC initiators that a worker has on a port, besides those that stalled peers hold.
     dc_num_dci: u32 [1, 1024] = "UCX_DC_MLX5_NUM_DCI", "32";
     /// How many requests a peer may post on a DC initiator while others wait for one.
     dc_quota: u32 [1, 65_535] = "UCX_DC_MLX5_QUOTA", "32";
     /// How often `dc` looks for links that have been silent, to probe their peer's device.
-    keepalive_interval: Duration [0, 86_400] = "UCX_KEEPALIVE_INTERVAL", "200ms";
+    keepalive_interval: Duration [0, 86_400] = "UCX_KEEPALIVE_INTERVAL", "5s";
+    /// The most links that it probes each time; `auto` is 128.
+    keepalive_num_eps: Option<u32> = "UCX_KEEPALIVE_NUM_EPS", "auto";
     /// The number of peers above which new ones use `dc` rather than `rc_verbs`.
     dc_min_peers: u32 = "UCX_DC_MIN_PEERS", "64";
 }

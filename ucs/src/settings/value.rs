@@ -25,6 +25,30 @@ pub enum AtomicMode {
     Device,
 }
 
+/// What a fence does on an RDMA lane.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FenceMode {
+    /// Nothing, where one queue keeps the order.
+    #[default]
+    Auto,
+    /// It waits until the earlier accesses have taken effect.
+    Strong,
+}
+
+/// Whether a RoCE port reaches peers in other IP subnets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reachability {
+    /// If its interface has a route through a gateway.
+    #[default]
+    Route,
+    /// Never.
+    LocalSubnet,
+    /// Always.
+    All,
+}
+
 /// Splits `1.5 MB` into `1.5` and `mb`.
 fn number_and_unit(text: &str) -> (&str, String) {
     let text = text.trim();
@@ -80,7 +104,7 @@ impl Value for usize {
 impl Value for bool {
     fn parse(text: &str) -> Result<Self, String> {
         match text.to_ascii_lowercase().as_str() {
-            "y" | "yes" | "on" | "true" | "1" => Ok(true),
+            "y" | "yes" | "on" | "true" | "1" | "try" | "maybe" => Ok(true),
             "n" | "no" | "off" | "false" | "0" => Ok(false),
             _ => Err("expected y or n".into()),
         }
@@ -93,7 +117,13 @@ impl Value for bool {
 
 impl Value for u32 {
     fn parse(text: &str) -> Result<Self, String> {
-        text.parse().map_err(|_| "expected a whole number".into())
+        let text = text.to_ascii_lowercase();
+        let number = match text.strip_prefix("0x") {
+            Some(digits) => Self::from_str_radix(digits, 16),
+            None if text == "inf" => Ok(Self::MAX),
+            None => text.parse(),
+        };
+        number.map_err(|_| "expected a whole number".into())
     }
 
     fn show(&self) -> String {
@@ -137,18 +167,28 @@ impl<T: Value> Value for Option<T> {
     }
 }
 
-impl Value for AtomicMode {
-    fn parse(text: &str) -> Result<Self, String> {
-        match text.to_ascii_lowercase().as_str() {
-            "cpu" | "guess" => Ok(Self::Cpu),
-            "device" => Ok(Self::Device),
-            _ => Err("expected cpu or device".into()),
-        }
-    }
+/// The first word of each value is the one that is shown.
+macro_rules! keywords {
+    ($($type:ty, $expected:literal: $($value:ident = $word:literal $(| $alias:literal)*),+;)+) => {$(
+        impl Value for $type {
+            fn parse(text: &str) -> Result<Self, String> {
+                match text.to_ascii_lowercase().as_str() {
+                    $($word $(| $alias)* => Ok(Self::$value),)+
+                    _ => Err(concat!("expected ", $expected).into()),
+                }
+            }
 
-    fn show(&self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
+            fn show(&self) -> String {
+                match self { $(Self::$value => $word.into(),)+ }
+            }
+        }
+    )+};
+}
+
+keywords! {
+    AtomicMode, "cpu or device": Cpu = "cpu" | "guess", Device = "device";
+    FenceMode, "auto or strong": Auto = "auto" | "weak" | "ep_based", Strong = "strong";
+    Reachability, "route, local_subnet or all": Route = "route", LocalSubnet = "local_subnet", All = "all";
 }
 
 impl Value for LevelFilter {

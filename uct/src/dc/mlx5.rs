@@ -99,7 +99,7 @@ impl Mlx5 {
         Ok(mlx5)
     }
 
-    /// Makes a DC queue pair on the rail's port and queues.
+    /// Makes a DC queue pair on the port.
     pub fn create(
         &self,
         port: &Arc<Port>,

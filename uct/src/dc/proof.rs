@@ -3,11 +3,13 @@
 //! Raw masked requests follow no public specification, so a width is offered only if the device
 //! agrees with [`Atomic::apply`] on it, in memory and in the old value.
 
+use super::initiator::Recipe;
 use super::masked::Widths;
 use super::mlx5::Mlx5;
 use super::sessions::Sessions;
-use crate::verbs::{Buffers, Fabric, Report, Reports, VerbsLane};
+use crate::verbs::{Buffers, Fabric, PathSettings, Report, Reports, VerbsLane};
 use crate::{Atomic, Identity, Lane, Sent, Target, Token, Wide};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use ucs::memory::Rights;
 use ucs::{Error, Result, Settings, error};
@@ -137,24 +139,43 @@ fn masked_cases(width: usize) -> Vec<Atomic> {
     cases
 }
 
-/// Fails unless puts, gets and plain atomics work, and returns the masked widths that do.
-pub(super) fn run(fabric: &Fabric, mlx5: &'static Mlx5, settings: &Settings) -> Result<Widths> {
-    if !fabric.ports[0].has_atomics() {
+/// The recipe for the fabric's one port, with the masked widths that work. It fails unless puts,
+/// gets and plain atomics do.
+pub(super) fn run(fabric: &Arc<Fabric>, settings: &Settings) -> Result<Recipe> {
+    let (port, mut settings) = (&fabric.ports[0], settings.clone());
+    let mlx5 = Mlx5::for_port(port)?;
+    if !port.has_atomics() {
         return Err(error!(Unsupported, "the device has no atomics"));
     }
-    let mut settings = settings.clone();
     (settings.rc_tx_queue_len, settings.rc_rx_queue_len) = (4, 4);
     (settings.rc_tx_cq_len, settings.dc_num_dci) = (4, 1);
     let owner = Identity::generate()?;
-    let memory = Buffers::new(fabric, 1, size_of::<Wide>(), Rights::all())?;
-    let open = |working| {
-        let (reversed, settings) = (0, &settings);
-        let widths = Widths { working, reversed };
-        let make = |engine: &mut _| Sessions::new(engine, mlx5, widths, &owner, settings);
-        VerbsLane::open(fabric, settings, make)
+    let memory = Buffers::new(fabric, fabric.all(), (1, size_of::<Wide>()), Rights::all())?;
+    let recipe = |widths, read_depth| Recipe {
+        mlx5,
+        port: port.clone(),
+        paths: PathSettings::new(&settings),
+        widths,
+        read_depth,
+        known: Default::default(),
     };
-    // An older libmlx5 has no raw requests.
-    let lane = open(Widths::EACH.iter().sum()).or_else(|_| open(0))?;
+    let open = |working, depth| {
+        let recipes = [Some(Arc::new(recipe(
+            Widths {
+                working,
+                reversed: 0,
+            },
+            depth,
+        )))];
+        let make = |engine: &mut _| Sessions::new(engine, &recipes, &owner, &settings);
+        VerbsLane::open(fabric, owner.id, &settings, make).map(|lane| (lane, depth))
+    };
+    // An older libmlx5 has no raw requests, and only a recent one tells DC's own limit on reads.
+    let open = |depth| open(Widths::EACH.iter().sum(), depth).or_else(|_| open(0, depth));
+    let deepest = port.read_depth(port.address.read_depth);
+    let lesser = [8, 4, 2, 1].into_iter().filter(|&depth| depth < deepest);
+    let (lane, read_depth) =
+        lesser.fold(open(deepest), |lane, depth| lane.or_else(|_| open(depth)))?;
     let mut bench = Bench {
         lane,
         memory,
@@ -169,7 +190,7 @@ pub(super) fn run(fabric: &Fabric, mlx5: &'static Mlx5, settings: &Settings) -> 
         let why = error!(Io, "the old value is not in host byte order");
         return Err(failed("atomics")(why));
     }
-    let (mut widths, name) = (Widths::default(), &fabric.ports[0].name);
+    let (mut widths, name) = (Widths::default(), &port.name);
     for width in Widths::EACH {
         match bench.check_atomics(&masked_cases(width)) {
             Ok(reversed) => {
@@ -179,5 +200,5 @@ pub(super) fn run(fabric: &Fabric, mlx5: &'static Mlx5, settings: &Settings) -> 
             Err(why) => ucs::log!(INFO, "{name} has no masked atomics of {width} bytes: {why}"),
         }
     }
-    Ok(widths)
+    Ok(recipe(widths, read_depth))
 }

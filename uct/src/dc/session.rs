@@ -1,10 +1,12 @@
 //! This end of one DC link.
 
+use super::destination::Destination;
 use super::greeting::{Party, Word};
-use super::initiator::Destination;
-use crate::Link;
+use super::keepalive::Silence;
+use super::pool::Lease;
 use crate::links::Key;
 use crate::verbs::{QueuePair, Route, Work};
+use crate::{Link, MAX_RAILS};
 use ucs::{Result, random};
 
 pub(super) type Engine = crate::verbs::Engine<Session>;
@@ -15,9 +17,8 @@ const INDEX_BITS: u32 = 24;
 pub(super) struct Session {
     pub peer: Party,
     pub channel: u32,
-    pub destination: Destination,
-    /// The masked widths whose old value comes back reversed.
-    pub reversed: usize,
+    /// One for each rail.
+    pub destinations: Vec<Destination>,
     /// Names this end, among all that there ever were.
     pub ours: u64,
     /// Names the peer's end, or is zero until its hello has come.
@@ -32,12 +33,8 @@ pub(super) struct Session {
     pub probe_due: bool,
     /// Whether the peer's device has ever accepted a request.
     pub reached: bool,
-    /// For how many keepalive intervals no message has come.
-    pub silence: u32,
-    /// Whether it is in line for an initiator.
-    pub waiting: bool,
-    /// The pool's turn in which it last wanted the initiator that it holds.
-    pub wanted_at: u64,
+    pub silence: Silence,
+    pub leases: [Lease; MAX_RAILS],
 }
 
 impl Session {
@@ -45,14 +42,12 @@ impl Session {
         link: Link,
         peer: Party,
         channel: u32,
-        destination: Destination,
-        reversed: usize,
+        destinations: Vec<Destination>,
     ) -> Result<Self> {
         Ok(Self {
             peer,
             channel,
-            destination,
-            reversed,
+            destinations,
             ours: random::id()? << INDEX_BITS | 1 << 63 | u64::from(link.0),
             theirs: 0,
             started: false,
@@ -61,9 +56,8 @@ impl Session {
             told: false,
             probe_due: false,
             reached: false,
-            silence: 0,
-            waiting: false,
-            wanted_at: 0,
+            silence: Silence::default(),
+            leases: Default::default(),
         })
     }
 
@@ -85,19 +79,20 @@ impl Route for Session {
         self.ours
     }
 
-    fn reverses_result(&self, width: usize) -> bool {
-        self.reversed & width != 0
+    fn reverses_result(&self, rail: usize, width: usize) -> bool {
+        self.destinations[rail].recipe.widths.reversed & width != 0
     }
 
     #[inline]
     unsafe fn post(
         &self,
         pair: &QueuePair,
+        rail: usize,
         work: &Work<'_>,
         id: u64,
         _signalled: bool,
     ) -> std::io::Result<()> {
-        // SAFETY: the caller vouches for the pair and the pieces, and a lane has one recipe.
-        unsafe { self.destination.post(pair, work, id) }
+        // SAFETY: the caller vouches for the pair and the pieces, and a port has one recipe.
+        unsafe { self.destinations[rail].post(pair, work, id) }
     }
 }

@@ -5,20 +5,20 @@
 //! that the layer above has let go of lives on until its goodbye has left, and a new link to the
 //! same worker and channel waits for that, so that it cannot overtake the old one's frames.
 
+use super::destination::Destination;
 use super::greeting::{Greeting, Party, Word};
-use super::initiator::{Destination, INLINE, Recipe};
-use super::masked::Widths;
-use super::mlx5::Mlx5;
+use super::initiator::{INLINE, Recipe};
+use super::keepalive::Keepalive;
 use super::pool::InitiatorPool;
 use super::session::{Engine, Session};
 use super::target::{self, Address};
 use crate::links::Key;
 use crate::verbs::sys::ibv_wc_status as Status;
-use crate::verbs::{Farewell, Grant, PathSettings, Peer, QueuePair, Transport, end};
-use crate::{Armed, Caps, Identity, Link, Sink, WorkerId};
+use crate::verbs::{Farewell, Grant, Peer, QueuePair, Rails, Transport, end};
+use crate::{Armed, Caps, Identity, Link, MAX_RAILS, Sink, WorkerId};
 use foldhash::HashMap;
-use std::mem::take;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Instant;
 use ucs::codec::Reader;
 use ucs::slab::Handle;
 use ucs::{Error, Result, Settings, error, random};
@@ -27,18 +27,15 @@ use ucs::{Error, Result, Settings, error, random};
 const MAX_REFUSALS: usize = 64;
 
 pub(super) struct Sessions {
-    _target: QueuePair,
+    _targets: Vec<QueuePair>,
     address: Address,
     owner: Party,
-    pool: InitiatorPool,
-    widths: Widths,
+    /// One for each port that has DC.
+    pools: Vec<Option<InitiatorPool>>,
     min_peers: usize,
     /// How many ends are saying goodbye, for each key that has any. They have released it.
     leaving: HashMap<Key, usize>,
-    interval: Duration,
-    next_check: Instant,
-    /// After how many silent intervals the peer is asked whether it still has its end.
-    silence_limit: u32,
+    keepalive: Keepalive,
 }
 
 fn refused(peer: WorkerId) -> Error {
@@ -49,53 +46,78 @@ fn refused(peer: WorkerId) -> Error {
 }
 
 impl Sessions {
+    /// There is a recipe for each port that has DC.
     pub fn new(
         engine: &mut Engine,
-        mlx5: &'static Mlx5,
-        widths: Widths,
+        recipes: &[Option<Arc<Recipe>>],
         owner: &Identity,
         settings: &Settings,
     ) -> Result<Self> {
-        let recipe = Recipe {
-            mlx5,
-            paths: PathSettings::new(settings),
-            raw: widths.working != 0,
-        };
-        let key = random::id()?;
-        let target = target::create(mlx5, &engine.queues.rails[0], &recipe.paths, key)?;
-        let interval = settings.keepalive_interval.max(Duration::from_millis(1));
+        let (key, mut numbers) = (random::id()?, [0; MAX_RAILS]);
+        let (mut targets, mut pools) = (Vec::new(), Vec::new());
+        for (port, recipe) in recipes.iter().enumerate() {
+            engine.address.ports[port].read_depth = recipe.as_ref().map_or(0, |it| it.read_depth);
+            if let Some(recipe) = recipe {
+                let target = target::create(recipe, &engine.queues.ports[port], key)?;
+                numbers[port] = target.number();
+                targets.push(target);
+            }
+            let pool = |recipe| InitiatorPool::new(engine, port, recipe, settings);
+            pools.push(recipe.clone().map(pool).transpose()?);
+        }
         engine.inline = INLINE;
+        let lane = engine.address.clone();
         Ok(Self {
-            address: Address {
-                lane: engine.address(),
-                number: target.number(),
-                key,
-            },
-            _target: target,
+            address: Address { lane, numbers, key },
+            _targets: targets,
             owner: Party::of(owner),
-            pool: InitiatorPool::new(engine, recipe, settings)?,
-            widths,
+            pools,
             min_peers: settings.dc_min_peers as usize,
             leaving: HashMap::default(),
-            interval,
-            next_check: Instant::now() + interval,
-            silence_limit: (settings.peer_timeout.div_duration_f64(interval) as u32).max(1),
+            keepalive: Keepalive::new(settings),
         })
+    }
+
+    /// The pool of a port at which a rail starts.
+    #[inline]
+    fn pool(&mut self, port: u8) -> &mut InitiatorPool {
+        let pool = self.pools[usize::from(port)].as_mut();
+        pool.expect("no rail starts at a port whose read depth is zero")
+    }
+
+    /// The rail's initiator, if it may post now.
+    #[inline]
+    fn acquire(&mut self, engine: &mut Engine, link: Link, rail: usize) -> Option<Grant> {
+        let peer = engine.links.get_mut(link)?;
+        let port = peer.rails[rail].ends.0;
+        if let Err(cause) = peer.route.destinations[rail].prepare() {
+            engine.links.fail(link, cause);
+            return None;
+        }
+        self.pool(port).acquire(engine, link, rail)
     }
 
     /// Makes an end, which has its key unless it is made only to turn the peer down.
     fn add(
-        &self,
+        &mut self,
         engine: &mut Engine,
         (peer, channel): (Party, u32),
         address: &Address,
         keyed: bool,
     ) -> Result<Link> {
-        let (link, port) = (engine.links.vacant(), &engine.queues.rails[0].port);
-        let destination = Destination::new(&self.pool.recipe, port, address)?;
-        let session = Session::new(link, peer, channel, destination, self.widths.reversed)?;
-        let key = keyed.then_some(session.key());
-        engine.links.add(link, key, session).learn(&address.lane, 1);
+        let Address { lane, numbers, key } = address;
+        let rails = Rails::choose(&engine.address, lane, target::check_alike)?;
+        engine.check(&rails)?;
+        let destination = |&(ours, theirs): &(u8, u8)| {
+            let (recipe, theirs) = (self.pool(ours).recipe.clone(), usize::from(theirs));
+            Destination::new(recipe, lane.ports[theirs], numbers[theirs], *key)
+        };
+        let (link, destinations) = (engine.links.vacant(), rails.ends.iter().map(destination));
+        let session = Session::new(link, peer, channel, destinations.collect())?;
+        engine
+            .links
+            .add(link, keyed.then_some(session.key()), session);
+        engine.join(link, lane, &rails);
         Ok(link)
     }
 
@@ -167,44 +189,31 @@ impl Sessions {
         reported
     }
 
-    /// Frees the link's initiator if it is idle, and the link itself if it has left and said so.
+    /// Frees the link's initiators that are idle, and the link itself if it has left and said so.
     fn tidy(&mut self, engine: &mut Engine, link: Link) {
-        self.pool.release(engine, link);
+        let rails = 0..engine.links.get(link).map_or(0, |peer| peer.rails.len());
+        for rail in rails.clone() {
+            let port = engine.peer(link).rails[rail].ends.0;
+            self.pool(port).release(engine, link, rail);
+        }
         let finished = |peer: &Peer<Session>| {
-            let said_all = peer.route.due.is_none() && peer.queues[0] == Handle::NONE;
-            peer.gone && said_all && !peer.has_failed()
+            peer.gone && peer.route.due.is_none() && peer.queues().is_empty() && !peer.has_failed()
         };
         if engine.links.get(link).is_some_and(finished) {
-            self.pool.leave_line(engine, link);
+            for rail in rails {
+                let port = engine.peer(link).rails[rail].ends.0;
+                self.pool(port).leave_line(engine, link, rail);
+            }
             let key = engine.peer(link).route.key();
-            if let Some(count) = self.leaving.remove(&key).filter(|&count| count > 1) {
-                self.leaving.insert(key, count - 1);
+            match self.leaving.remove(&key) {
+                Some(count @ 2..) => drop(self.leaving.insert(key, count - 1)),
+                _ => engine
+                    .links
+                    .find(key)
+                    .into_iter()
+                    .for_each(|next| engine.wake(next)),
             }
-            engine.links.remove(link);
-            engine.links.relieve();
-        }
-    }
-
-    /// Has the links that showed no life since the last check probed.
-    fn check_links(&mut self, engine: &mut Engine) {
-        for link in engine.links.numbers() {
-            let peer = engine.links.get_mut(link);
-            let Some(peer) = peer.filter(|peer| peer.route.started && !peer.gone) else {
-                continue;
-            };
-            let (heard, acknowledged) = (take(&mut peer.heard), take(&mut peer.acknowledged));
-            let session = &mut peer.route;
-            session.reached |= heard || acknowledged;
-            session.silence = u32::from(!heard) * session.silence.saturating_add(1);
-            // It is asked only once, since questions would pile up at a peer that is stopped.
-            if session.silence == self.silence_limit {
-                session.due = Some(Word::Question);
-            }
-            // A request that is outstanding fails by itself if the peer is gone.
-            session.probe_due |= !heard && !acknowledged && peer.queues[0] == Handle::NONE;
-            if session.probe_due || session.due.is_some() {
-                engine.links.schedule(link);
-            }
+            engine.remove(link, false);
         }
     }
 }
@@ -213,8 +222,13 @@ impl Transport for Sessions {
     type Route = Session;
 
     fn describe(&self, caps: &mut Caps) {
-        (caps.latency_ns, caps.masked_widths) = (1100, self.widths.working);
-        caps.preferred_from_peers = self.min_peers;
+        let widths = self
+            .pools
+            .iter()
+            .flatten()
+            .map(|it| it.recipe.widths.working);
+        caps.masked_widths = widths.reduce(|all, one| all & one).unwrap_or(0);
+        (caps.latency_ns, caps.preferred_from_peers) = (1100, self.min_peers);
     }
 
     fn address(&self, _engine: &Engine) -> Vec<u8> {
@@ -238,19 +252,22 @@ impl Transport for Sessions {
     }
 
     #[inline]
-    fn admit(&mut self, engine: &mut Engine, link: Link, _rail: usize) -> Option<Grant> {
+    fn admit(&mut self, engine: &mut Engine, link: Link, rail: usize) -> Option<Grant> {
         let session = &engine.links.get(link)?.route;
-        if session.said_hello {
-            return self.pool.acquire(engine, link);
+        if !session.said_hello {
+            (!self.leaving.contains_key(&session.key())).then_some(())?;
+            let queue = self.acquire(engine, link, 0)?;
+            if !self.say(engine, queue, Word::Hello) {
+                engine.wake_after_completion(link);
+                return None;
+            }
+            let peer = engine.peer(link);
+            (peer.route.said_hello, peer.route.started) = (true, true);
+            if rail == 0 || peer.has_failed() {
+                return (!peer.has_failed()).then_some(queue);
+            }
         }
-        if self.leaving.contains_key(&session.key()) {
-            return None;
-        }
-        let queue = self.pool.acquire(engine, link);
-        let queue = queue.filter(|&queue| self.say(engine, queue, Word::Hello))?;
-        let peer = engine.peer(link);
-        (peer.route.said_hello, peer.route.started) = (true, true);
-        (!peer.has_failed()).then_some(queue)
+        self.acquire(engine, link, rail)
     }
 
     fn speak(&mut self, engine: &mut Engine, link: Link) -> bool {
@@ -263,13 +280,14 @@ impl Transport for Sessions {
             return true;
         }
         let queue = match gone {
-            true => self.pool.acquire(engine, link),
+            true => self.acquire(engine, link, 0),
             false => self.admit(engine, link, 0),
         };
-        let said = queue.is_some_and(|queue| match due {
+        let Some(queue) = queue else { return true };
+        let said = match due {
             Some(word) => self.say(engine, queue, word),
             None => hello_due || engine.probe(queue),
-        });
+        };
         if said {
             let session = &mut engine.peer(link).route;
             (session.due, session.probe_due) = (None, false);
@@ -334,14 +352,14 @@ impl Transport for Sessions {
 
     #[inline]
     fn drained(&mut self, engine: &mut Engine, queue: Handle) {
-        if let Some(link) = engine.queue(queue).and_then(|queue| queue.link) {
+        if let Some((link, _)) = engine.queue(queue).and_then(|queue| queue.owner) {
             self.tidy(engine, link);
         }
     }
 
     fn close(&mut self, engine: &mut Engine, link: Link, farewell: Farewell) {
         let peer = engine.peer(link);
-        let (handle, session) = (peer.queues[0], &mut peer.route);
+        let (handles, session) = (peer.queues(), &mut peer.route);
         // A goodbye that is lost with a failing initiator is tried once more.
         session.due = (session.started && !session.told).then_some(Word::Goodbye);
         session.told |= farewell == Farewell::Abrupt;
@@ -351,39 +369,45 @@ impl Transport for Sessions {
             engine.links.senders.remove(&theirs);
             *self.leaving.entry(key).or_default() += 1;
         }
-        let queue = engine.queue(handle).filter(|queue| !queue.is_idle());
-        if queue.is_some_and(|queue| farewell == Farewell::Abrupt || queue.borrows()) {
-            if farewell == Farewell::Orderly {
-                engine.linger(handle);
+        for handle in handles {
+            let queue = engine.queue(handle).filter(|queue| !queue.is_idle());
+            if queue.is_some_and(|queue| farewell == Farewell::Abrupt || queue.borrows()) {
+                if farewell == Farewell::Orderly {
+                    engine.linger(handle);
+                }
+                engine.queues.halt(handle);
             }
-            engine.queues.halt(handle);
         }
-        if !self.speak(engine, link) {
-            engine.links.schedule(link);
-        }
+        // Whatever it waited for, the goodbye must have another try.
+        engine.links.schedule(link);
+        self.speak(engine, link);
         self.tidy(engine, link);
     }
 
     #[inline]
     fn poll(&mut self, engine: &mut Engine, _sink: &mut dyn Sink) -> usize {
-        for link in self.pool.take_unused(engine) {
-            self.tidy(engine, link);
+        for port in 0..self.pools.len() {
+            let unused = self.pools[port]
+                .as_mut()
+                .map(|pool| pool.take_unused(engine));
+            unused
+                .into_iter()
+                .flatten()
+                .for_each(|link| self.tidy(engine, link));
         }
         0
     }
 
-    fn service(&mut self, engine: &mut Engine, _readable: bool) {
-        let now = engine.links.has_keys().then(Instant::now);
-        if let Some(now) = now.filter(|&now| now >= self.next_check) {
-            self.next_check = now + self.interval;
-            self.check_links(engine);
+    fn service(&mut self, engine: &mut Engine, sink: &mut dyn Sink, _readable: bool) {
+        if engine.links.bound() > 0 {
+            let now = Instant::now();
+            self.keepalive.service(engine, sink, now);
+            (self.pools.iter_mut().flatten()).for_each(|pool| pool.count_stalled(engine, now));
         }
     }
 
     fn arm(&mut self, engine: &mut Engine) -> Armed {
-        match (self.pool.needs_polls(), engine.links.has_keys()) {
-            (true, _) => Armed::Busy,
-            (false, has_links) => Armed::until(has_links.then_some(self.next_check)),
-        }
+        let probes = Armed::until(engine.links.has_keys().then(|| self.keepalive.next()));
+        (self.pools.iter().flatten()).fold(probes, |armed, pool| armed.and(pool.arm()))
     }
 }

@@ -1,10 +1,10 @@
-//! The worker's DC target, and the address that leads to one.
+//! The worker's DC targets, and the address that leads to them.
 
-use super::initiator::READ_DEPTH;
-use super::mlx5::{Mlx5, Role};
-use crate::Secret;
+use super::initiator::Recipe;
+use super::mlx5::Role;
 use crate::verbs::sys::{self, Plain, ibv_qp_attr_mask as Mask};
-use crate::verbs::{LaneAddress, PathSettings, Port, QueuePair, Rail};
+use crate::verbs::{LaneAddress, PortAddress, PortQueues, QueuePair};
+use crate::{MAX_RAILS, Secret};
 use ucs::codec::Reader;
 use ucs::{Result, error};
 
@@ -12,8 +12,9 @@ use ucs::{Result, error};
 #[derive(Clone, Debug)]
 pub(super) struct Address {
     pub lane: LaneAddress,
-    pub number: u32,
-    /// The target's access key, which is random.
+    /// The number of the target on each port.
+    pub numbers: [u32; MAX_RAILS],
+    /// The targets' access key, which is random.
     pub key: u64,
 }
 
@@ -26,41 +27,46 @@ fn veil(secret: &Secret) -> u64 {
 impl Address {
     pub fn write(&self, secret: &Secret, out: &mut Vec<u8>) {
         self.lane.write(out);
-        out.extend(self.number.to_le_bytes());
+        let numbers = &self.numbers[..self.lane.ports.len()];
+        out.extend(numbers.iter().flat_map(|it| it.to_le_bytes()));
         out.extend((self.key ^ veil(secret)).to_le_bytes());
     }
 
     pub fn read(secret: &Secret, from: &mut Reader<'_>) -> Result<Self> {
-        Ok(Self {
-            lane: LaneAddress::read(from)?,
-            number: from.u32()? & 0xff_ffff,
-            key: from.u64()? ^ veil(secret),
-        })
-    }
-
-    /// An error unless the initiators on `port` can send there. They serve all peers, so nothing
-    /// can be agreed with one.
-    pub fn check_reached_from(&self, port: &Port) -> Result<()> {
-        let (ours, theirs) = (&port.address, &self.lane.ports[0]);
-        ours.check_reaches(theirs)?;
-        let why = match (ours.mtu_bytes(), theirs.mtu_bytes()) {
-            (a, b) if a != b => format!("DC needs one MTU, but ours is {a} and the peer's {b}"),
-            _ if theirs.read_depth >= port.read_depth(READ_DEPTH) => return Ok(()),
-            _ => "the peer's device serves too few reads at once for DC".into(),
-        };
-        Err(error!(Unreachable, "{why}"))
+        let (lane, mut numbers) = (LaneAddress::read(from)?, [0; MAX_RAILS]);
+        for number in &mut numbers[..lane.ports.len()] {
+            *number = from.u32()? & 0xff_ffff;
+        }
+        let key = from.u64()? ^ veil(secret);
+        Ok(Self { lane, numbers, key })
     }
 }
 
+/// An error unless the two ports can do DC with each other. An initiator serves all peers, so
+/// nothing can be agreed with one.
+pub(super) fn check_alike(ours: &PortAddress, theirs: &PortAddress) -> Result<()> {
+    let (what, ours, theirs) = match (ours.mtu_bytes(), theirs.mtu_bytes()) {
+        (a, b) if a != b => ("MTU", a, b),
+        _ if ours.read_depth == theirs.read_depth => return Ok(()),
+        _ => (
+            "read depth",
+            ours.read_depth.into(),
+            theirs.read_depth.into(),
+        ),
+    };
+    Err(error!(
+        Unreachable,
+        "DC needs one {what}, but ours is {ours} and the peer's {theirs}"
+    ))
+}
+
 /// A target in RTR, which is when it gets its number.
-pub(super) fn create(
-    mlx5: &Mlx5,
-    rail: &Rail,
-    paths: &PathSettings,
-    access_key: u64,
-) -> Result<QueuePair> {
-    let (port, mut common) = (&rail.port, sys::ibv_qp_init_attr_ex::zeroed());
-    (common.recv_cq, common.srq) = rail.raw_queues();
+pub(super) fn create(recipe: &Recipe, queues: &PortQueues, access_key: u64) -> Result<QueuePair> {
+    let Recipe {
+        mlx5, port, paths, ..
+    } = recipe;
+    let mut common = sys::ibv_qp_init_attr_ex::zeroed();
+    (common.recv_cq, common.srq) = queues.raw_queues();
     common.send_cq = common.recv_cq;
     let target = mlx5.create(port, common, Role::Target(access_key))?;
     target.open_to_peers()?;

@@ -6,7 +6,9 @@
 
 use super::pair;
 use super::side::Side;
-use crate::verbs::{Farewell, Grant, LaneAddress, PathSettings, Report, Transport, sender_of};
+use crate::verbs::{
+    Farewell, Grant, LaneAddress, PathSettings, Rails, Report, Transport, sender_of,
+};
 use crate::{Armed, Caps, Identity, Link, Sink};
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
@@ -28,7 +30,6 @@ const RETIREMENT: Duration = Duration::from_millis(200);
 /// How far a link has come.
 #[derive(Default)]
 pub(super) struct Connection {
-    knows_rails: bool,
     first_packet: u32,
     offer_due: bool,
     connected: bool,
@@ -46,25 +47,23 @@ pub(super) struct Connections {
     retiring: VecDeque<(Handle, Instant)>,
 }
 
-/// How many rails lead to a lane with this address: at least one. Both sides get the same answer.
-fn rails_to(engine: &Engine, address: &LaneAddress) -> Result<usize> {
-    let pairs = engine.queues.rails.iter().zip(&address.ports);
-    let mut checks = pairs.map(|(ours, theirs)| ours.port.address.check_reaches(theirs));
-    checks.next().transpose()?;
-    Ok(1 + checks.take_while(Result::is_ok).count())
+fn rails_to(engine: &Engine, theirs: &LaneAddress) -> Result<Rails> {
+    let rails = Rails::choose(&engine.address, theirs, |_, _| Ok(()))?;
+    engine.check(&rails).map(|()| rails)
 }
 
-/// Makes the link's queue pairs unless it has them, and has them offered.
+/// Makes the link's queue pairs and has them offered, unless it has them or has no rails yet.
 fn prepare(engine: &mut Engine, link: Link) -> Result<()> {
-    let Some(peer) = (engine.links.get_mut(link)).filter(|it| it.queues[0] == Handle::NONE) else {
+    let peer = engine.links.get_mut(link);
+    let Some(peer) = peer.filter(|it| it.rails.first().is_some_and(|it| it.queue == Handle::NONE))
+    else {
         return Ok(());
     };
     // A random start keeps late packets of an earlier pair with the same number out.
     peer.route.first_packet = u32::from_ne_bytes(random::bytes()?) & NUMBER_MASK;
-    for rail in 0..peer.rails {
-        let queues = &engine.queues;
-        let pair = pair::create(&queues.rails[rail], queues.sizes.depth, engine.inline)?;
-        peer.queues[rail] = engine.queues.add(pair, rail, Some(link));
+    for (index, rail) in peer.rails.iter_mut().enumerate() {
+        let create = |port: &_, depth| pair::create(port, depth, engine.inline).map(|made| made.0);
+        rail.queue = (engine.queues).add(rail.ends.0.into(), Some((link, index)), create)?;
     }
     peer.route.offer_due = true;
     engine.links.schedule(link);
@@ -73,8 +72,8 @@ fn prepare(engine: &mut Engine, link: Link) -> Result<()> {
 
 impl Connections {
     pub fn new(engine: &mut Engine, owner: &Identity, settings: &Settings) -> Result<Self> {
-        let (mut rails, depth) = (engine.queues.rails.iter(), engine.queues.sizes.depth);
-        engine.inline = rails.try_fold(INLINE, |most, it| pair::inline_limit(it, depth, most))?;
+        let (mut ports, depth) = (engine.queues.ports.iter(), engine.queues.sizes.depth);
+        engine.inline = ports.try_fold(INLINE, |most, it| pair::inline_limit(it, depth, most))?;
         Ok(Self {
             side: Side::open(owner, settings)?,
             paths: PathSettings::new(settings),
@@ -97,23 +96,26 @@ impl Connections {
         let Some(peer) = engine.links.get_mut(link) else {
             return Ok(());
         };
-        if peer.route.connected || peer.queues[0] != Handle::NONE && peer.rails != rails {
+        let known = peer.rails.iter().map(|rail| rail.ends);
+        if peer.rails.is_empty() {
+            engine.join(link, &theirs, &rails);
+        } else if peer.route.connected || !known.eq(rails.ends) {
             let why = "the peer's offer of queue pairs contradicts what it said before";
             return Err(error!(Malformed, "{why}"));
         }
-        peer.learn(&theirs, rails);
         prepare(engine, link)?;
         let peer = engine.peer(link);
         (peer.route.connected, peer.route.ready_due) = (true, true);
         let first_packets = (peer.route.first_packet, offer.u32()? & NUMBER_MASK);
-        for (handle, port) in peer.queues.into_iter().zip(&theirs.ports) {
-            let Some(queue) = engine.queue(handle) else {
+        for rail in peer.rails.clone() {
+            let Some(queue) = engine.queue(rail.queue) else {
                 continue;
             };
-            let ports = (&*engine.queues.rails[queue.rail].port, port);
+            let ours = &*engine.queues.ports[queue.port].port;
+            let ports = (ours, &theirs.ports[usize::from(rail.ends.1)]);
             let number = offer.u32()? & NUMBER_MASK;
             pair::connect(&queue.pair, ports, number, first_packets, &self.paths)?;
-            let sender = sender_of(queue.rail, queue.pair.number());
+            let sender = sender_of(queue.port, queue.pair.number());
             engine.links.senders.insert(sender, link);
         }
         engine.links.schedule(link);
@@ -141,7 +143,7 @@ impl Connections {
             }
             (Report::Frame(READY, _), Some(peer)) => {
                 peer.route.peer_ready = true;
-                engine.links.relieve_by_peer(link);
+                engine.wake(link);
             }
             (Report::Room, _) => engine.links.schedule(link),
             (Report::Frame(_, offer), Some(_)) => {
@@ -164,7 +166,7 @@ impl Transport for Connections {
 
     fn address(&self, engine: &Engine) -> Vec<u8> {
         let mut address = Vec::new();
-        engine.address().write(&mut address);
+        engine.address.write(&mut address);
         let side = self.side.lane.address();
         address.extend((side.len() as u32).to_le_bytes());
         address.extend(side);
@@ -184,9 +186,10 @@ impl Transport for Connections {
         let len = address.u32()? as usize;
         let link = self.side.lane.connect(peer, address.bytes(len)?, channel)?;
         if engine.links.get(link).is_none() {
-            let peer = engine.links.add(link, None, Connection::default());
-            peer.route.knows_rails = true;
-            peer.learn(&theirs, rails);
+            engine.links.add(link, None, Connection::default());
+        }
+        if engine.peer(link).rails.is_empty() {
+            engine.join(link, &theirs, &rails);
         }
         Ok(link)
     }
@@ -196,13 +199,10 @@ impl Transport for Connections {
         let peer = engine.links.get(link)?;
         // A message from the peer may overtake its word that it is ready.
         if peer.route.connected && (peer.route.peer_ready || peer.heard) {
-            let queue = peer.queues[rail];
-            return Some(Grant { link, rail, queue });
+            return engine.grant(link, rail);
         }
-        // Without the peer's address we do not know how many pairs to make. Its offer is on its way.
-        if peer.route.knows_rails {
-            self.start(engine, link);
-        }
+        // Without the peer's address we do not know which pairs to make. Its offer is on its way.
+        self.start(engine, link);
         None
     }
 
@@ -210,9 +210,9 @@ impl Transport for Connections {
     fn speak(&mut self, engine: &mut Engine, link: Link) -> bool {
         if let Some(peer) = engine.links.get(link).filter(|peer| peer.route.offer_due) {
             let mut offer = Vec::new();
-            engine.address().write(&mut offer);
+            engine.address.write(&mut offer);
             offer.extend(peer.route.first_packet.to_le_bytes());
-            for queue in peer.queues.iter().filter_map(|&it| engine.queue(it)) {
+            for queue in peer.rails.iter().filter_map(|it| engine.queue(it.queue)) {
                 offer.extend(queue.pair.number().to_le_bytes());
             }
             if !self.side.send(link, OFFER, &offer) {
@@ -228,7 +228,7 @@ impl Transport for Connections {
     }
 
     fn close(&mut self, engine: &mut Engine, link: Link, farewell: Farewell) {
-        let Some(queues) = engine.links.get(link).map(|peer| peer.queues) else {
+        let Some(queues) = engine.links.get(link).map(|peer| peer.queues()) else {
             return;
         };
         for handle in queues {
@@ -238,13 +238,14 @@ impl Transport for Connections {
             let Some(queue) = engine.queues.sends.get_mut(handle) else {
                 continue;
             };
-            queue.link = None;
-            let sender = sender_of(queue.rail, queue.pair.number());
+            queue.owner = None;
+            let sender = sender_of(queue.port, queue.pair.number());
             engine.links.senders.remove(&sender);
             engine.queues.halt(handle);
             self.retiring.push_back((handle, Instant::now()));
         }
-        if (engine.links.remove(link)).is_some_and(|peer| !peer.route.side_down) {
+        let peer = engine.remove(link, farewell == Farewell::Abrupt);
+        if peer.is_some_and(|peer| !peer.route.side_down) {
             self.side.disconnect(link);
         }
     }
@@ -262,7 +263,7 @@ impl Transport for Connections {
         reported
     }
 
-    fn service(&mut self, engine: &mut Engine, readable: bool) {
+    fn service(&mut self, engine: &mut Engine, _sink: &mut dyn Sink, readable: bool) {
         self.side.lane.service(&mut self.side.inbox, readable);
         // A pair that is destroyed while it fills a receive buffer takes that buffer with it.
         while let Some(&(handle, since)) = self.retiring.front()

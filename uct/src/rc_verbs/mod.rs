@@ -18,7 +18,7 @@ pub(crate) fn driver(fabric: Arc<Fabric>, settings: Settings) -> Arc<dyn Driver>
     let domain = fabric.clone();
     let open = move |owner: &Identity| {
         let make = |engine: &mut _| Connections::new(engine, owner, &settings);
-        VerbsLane::open(&fabric, &settings, make)
+        VerbsLane::open(&fabric, owner.id, &settings, make)
     };
     crate::driver::builtin("rc_verbs", devices, Some(domain), open)
 }

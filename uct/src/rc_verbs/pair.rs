@@ -3,13 +3,14 @@
 use super::connections::Connection;
 use crate::Atomic;
 use crate::verbs::sys::{self, Plain, ibv_qp_attr_mask as Mask, ibv_wr_opcode as Opcode};
-use crate::verbs::{PathSettings, Port, PortAddress, QueuePair, Rail, Route, Verb, Work, status};
+use crate::verbs::{PathSettings, Port, PortAddress, PortQueues, QueuePair, Route, Verb, Work};
+use crate::verbs::{resolve, status};
 use ucs::{ErrorKind, Result};
 
-/// A queue pair in INIT that receives through the rail's shared queue.
-pub(super) fn create(rail: &Rail, depth: u32, inline: usize) -> Result<QueuePair> {
+/// A queue pair in INIT that receives through the port's shared queue, and how many bytes it takes inline.
+pub(super) fn create(queues: &PortQueues, depth: u32, inline: usize) -> Result<(QueuePair, usize)> {
     let mut wanted = sys::ibv_qp_init_attr::zeroed();
-    (wanted.send_cq, wanted.srq) = rail.raw_queues();
+    (wanted.send_cq, wanted.srq) = queues.raw_queues();
     wanted.recv_cq = wanted.send_cq;
     wanted.qp_type = sys::ibv_qp_type::IBV_QPT_RC;
     wanted.cap.max_send_wr = depth;
@@ -17,22 +18,23 @@ pub(super) fn create(rail: &Rail, depth: u32, inline: usize) -> Result<QueuePair
     wanted.cap.max_inline_data = inline as u32;
     // SAFETY: the domain and the queues are live and of this port.
     let pair = unsafe {
-        QueuePair::new(&rail.port, "queue pair", |context| {
+        QueuePair::new(&queues.port, "queue pair", |context| {
             wanted.qp_context = context;
-            sys::ibv_create_qp(rail.port.domain(), &mut wanted)
+            sys::ibv_create_qp(queues.port.domain(), &mut wanted)
         })
     }?;
     pair.open_to_peers()?;
-    Ok(pair)
+    // Some providers cut it down instead of refusing.
+    Ok((pair, inline.min(wanted.cap.max_inline_data as usize)))
 }
 
-/// How many bytes, up to `wanted`, the rail's queue pairs take inline. Only making one tells.
-pub(super) fn inline_limit(rail: &Rail, depth: u32, wanted: usize) -> Result<usize> {
-    match create(rail, depth, wanted) {
+/// How many bytes, up to `wanted`, the port's queue pairs take inline. Only making one tells.
+pub(super) fn inline_limit(queues: &PortQueues, depth: u32, wanted: usize) -> Result<usize> {
+    match create(queues, depth, wanted) {
         Err(cause) if wanted > 0 && cause.kind() != ErrorKind::Exhausted => {
-            inline_limit(rail, depth, wanted.saturating_sub(32))
+            inline_limit(queues, depth, wanted.saturating_sub(32))
         }
-        made => made.map(|_| wanted),
+        made => made.map(|made| made.1),
     }
 }
 
@@ -50,14 +52,15 @@ pub(super) fn connect(
         | Mask::IBV_QP_RQ_PSN
         | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
         | Mask::IBV_QP_MIN_RNR_TIMER;
-    pair.change(sys::ibv_qp_state::IBV_QPS_RTR, mask, |attributes| {
+    let fill = |attributes: &mut sys::ibv_qp_attr| {
         attributes.ah_attr = paths.path(ours, theirs);
         attributes.path_mtu = ours.address.mtu.min(theirs.mtu).into();
         attributes.dest_qp_num = their_number;
         attributes.rq_psn = their_first;
         attributes.max_dest_rd_atomic = ours.address.read_depth;
         attributes.min_rnr_timer = paths.rnr_timer;
-    })?;
+    };
+    resolve(|| pair.change(sys::ibv_qp_state::IBV_QPS_RTR, mask, fill))?;
     paths.start_sending(pair, first_packet, ours.read_depth(theirs.read_depth))
 }
 
@@ -68,6 +71,7 @@ impl Route for Connection {
     unsafe fn post(
         &self,
         pair: &QueuePair,
+        _rail: usize,
         work: &Work<'_>,
         id: u64,
         signalled: bool,

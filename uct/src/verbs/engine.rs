@@ -4,12 +4,13 @@
 //! counts as taken, and fails its link.
 
 use super::buffers::Buffers;
-use super::links::{Links, Peer};
+use super::links::{Links, Peer, Rail};
 use super::queues::{Queues, SendQueue, Waiter};
 use super::sizes::Sizes;
 use super::wire::{Prefix, PrefixBytes, Purpose};
-use super::{Fabric, LaneAddress, Route, Verb, Work};
-use crate::{Header, Link, MemoryKey, Target, Token};
+use super::{Fabric, LaneAddress, Rails, Route, Verb, Work};
+use crate::{Header, Link, MemoryKey, Target, Token, WorkerId};
+use std::sync::Arc;
 use std::time::Duration;
 use ucs::memory::Rights;
 use ucs::slab::Handle;
@@ -24,6 +25,8 @@ pub(crate) struct Grant {
     pub link: Link,
     pub rail: usize,
     pub queue: Handle,
+    /// The index of our port and of the peer's.
+    pub ends: (u8, u8),
 }
 
 /// The state of a lane that does not depend on its transport. The order of the fields is the order
@@ -33,29 +36,88 @@ pub(crate) struct Engine<R> {
     pub links: Links<R>,
     /// The word that peers read, and the word where our reads of theirs land.
     beacon: Buffers,
+    /// What peers need to know of this lane. The transport may amend it when it opens.
+    pub address: LaneAddress,
     /// The most bytes in an inline request. The transport sets it when it opens.
     pub inline: usize,
+    /// A bit for each port that a link has used. The others are polled only by a service.
+    pub(super) in_use: u8,
 }
 
 impl<R: Route> Engine<R> {
-    pub(super) fn new(fabric: &Fabric, sizes: Sizes) -> Result<Self> {
+    pub(super) fn new(fabric: &Arc<Fabric>, worker: WorkerId, sizes: Sizes) -> Result<Self> {
+        let beacon = Buffers::new(fabric, fabric.all(), (2, 8), Rights::READ)?;
+        let key = beacon.registration.remote_key();
         Ok(Self {
             queues: Queues::new(fabric, sizes, R::SHARED)?,
             links: Links::new(),
-            beacon: Buffers::new(fabric, 2, 8, Rights::READ)?,
+            address: LaneAddress {
+                worker,
+                ports: fabric.ports.iter().map(|port| port.address).collect(),
+                stripes: fabric.stripes,
+                window: sizes.window(),
+                beacon: (beacon.get(0).as_ptr() as u64).wrapping_add(key.shift),
+                beacon_key: key.rails,
+            },
+            beacon,
             inline: 0,
+            in_use: 0,
         })
     }
 
-    /// What peers need to know of this lane.
-    pub fn address(&self) -> LaneAddress {
-        let (key, rails) = (self.beacon.registration.remote_key(), &self.queues.rails);
-        LaneAddress {
-            ports: rails.iter().map(|rail| rail.port.address).collect(),
-            window: self.queues.sizes.window(),
-            beacon: (self.beacon.get(0).as_ptr() as u64).wrapping_add(key.shift),
-            beacon_key: key.rails,
+    /// An error if one of the rails starts at a port that is beyond use.
+    pub fn check(&self, rails: &Rails) -> Result<()> {
+        let mut ports = rails.ends.iter().map(|ends| usize::from(ends.0));
+        (ports.find_map(|port| self.queues.ports[port].fault())).map_or(Ok(()), Err)
+    }
+
+    /// How many receives one link may take: its window, and a few for what takes no credit.
+    fn receives_per_link(&self) -> i32 {
+        i32::from(self.address.window) + 4
+    }
+
+    /// Gives a new link its rails and what else the peer's address says.
+    pub fn join(&mut self, link: Link, theirs: &LaneAddress, rails: &Rails) {
+        let (peer, ends) = (self.peer(link), rails.ends.iter().copied());
+        (peer.rails, peer.striped) = (ends.clone().map(Rail::new).collect(), rails.striped);
+        (peer.credits, peer.beacon) = (theirs.window.into(), (theirs.beacon, theirs.beacon_key));
+        self.in_use = ends.fold(self.in_use, |bits, ends| bits | 1 << ends.0);
+        let receives = self.receives_per_link();
+        self.queues.ports[usize::from(rails.ends[0].0)].claim(receives);
+    }
+
+    /// Removes a link. If it is `torn`, its device may never give back the receive that it was filling.
+    pub fn remove(&mut self, link: Link, torn: bool) -> Option<Peer<R>> {
+        let (peer, receives) = (self.links.remove(link)?, self.receives_per_link());
+        if let Some(rail) = peer.rails.first() {
+            self.queues.ports[usize::from(rail.ends.0)].claim(i32::from(torn) - receives);
         }
+        Some(peer)
+    }
+
+    /// The send queue that a rail holds, which may be none.
+    #[inline(always)]
+    pub fn grant(&self, link: Link, rail: usize) -> Option<Grant> {
+        let &Rail { queue, ends, .. } = self.links.get(link)?.rails.get(rail)?;
+        Some(Grant {
+            link,
+            rail,
+            queue,
+            ends,
+        })
+    }
+
+    /// Lets whatever found no send queue for the link try again.
+    pub fn wake(&mut self, link: Link) {
+        self.links.relieve_by_peer(link);
+        self.links.schedule(link);
+        self.links.has_news = true;
+    }
+
+    /// [`Self::wake`], for a link that found its queue full.
+    pub fn wake_after_completion(&mut self, link: Link) {
+        self.links.refused.insert(link);
+        self.links.schedule(link);
     }
 
     /// The state of a link that the caller has seen to exist.
@@ -86,10 +148,13 @@ impl<R: Route> Engine<R> {
         let Some(peer) = self.links.get_mut(on.link) else {
             return;
         };
-        peer.tokens[on.rail] +=
-            u32::from(matches!(waiter, Waiter::Borrower(_) | Waiter::Fetcher(..)));
+        let fetches = matches!(waiter, Waiter::Reader(_) | Waiter::Fetcher(..));
+        peer.fetches += u32::from(fetches);
+        peer.rails[on.rail].tokens += u32::from(fetches || matches!(waiter, Waiter::Borrower(_)));
         // SAFETY: the caller vouches for the pieces, and the transport granted the queue.
-        let post = |pair: &_, id, signalled| unsafe { peer.route.post(pair, work, id, signalled) };
+        let post = |pair: &_, id, signalled| unsafe {
+            peer.route.post(pair, on.rail, work, id, signalled)
+        };
         if let Err(cause) = self.queues.submit(on.queue, buffer, waiter, post) {
             let cause = Error::os("post a work request", cause);
             self.links.fail(on.link, cause);
@@ -106,6 +171,22 @@ impl<R: Route> Engine<R> {
         unsafe { self.post(on, &work, None, Waiter::Nobody) }
     }
 
+    /// Takes a bounce buffer for which there is room, and adds to `work` `len` bytes of it that
+    /// start with `pieces`. It stays taken until its request has completed.
+    #[inline(always)]
+    fn bounce<'a>(
+        &mut self,
+        on: Grant,
+        work: Work<'a>,
+        pieces: &[View<'_>],
+        len: usize,
+    ) -> (Work<'a>, u32) {
+        let buffer = self.queues.free.pop().expect("the caller saw room");
+        let (bytes, key) = self.queues.bounces.get(buffer);
+        (pieces.iter()).fold(bytes, |rest, &piece| rest.skip(rest.copy_from(piece)));
+        (work.with(bytes.view().take(len), key, on.ends.0), buffer)
+    }
+
     /// Posts a request whose local memory is a bounce buffer: `len` bytes that start with `pieces`.
     #[inline]
     pub(super) fn post_bounced(
@@ -116,15 +197,52 @@ impl<R: Route> Engine<R> {
         len: usize,
         waiter: Waiter,
     ) {
-        let buffer = self.queues.free.pop().expect("the caller saw room");
-        let bytes = self.queues.bounces.get(buffer).take(len);
-        (pieces.iter()).fold(bytes, |rest, &piece| rest.skip(rest.copy_from(piece)));
-        let work = work.with(bytes.view(), &self.queues.bounces.key, on.rail);
+        let (work, buffer) = self.bounce(on, work, pieces, len);
         // SAFETY: the buffer is registered, and stays taken until the request has completed.
         unsafe { self.post(on, &work, Some(buffer), waiter) }
     }
 
-    /// Sends a message, with all the credits that the peer is owed.
+    /// The start of a message, with all the credits that the peer is owed.
+    #[inline(always)]
+    fn prefix(&mut self, link: Link, purpose: Purpose, header: &Header) -> Prefix {
+        let peer = self.peer(link);
+        Prefix {
+            purpose,
+            // A control message may be what tells the peer whose credits these would be.
+            credits: match purpose {
+                Purpose::Control => 0,
+                _ => std::mem::take(&mut peer.owed),
+            },
+            signature: peer.route.signature(),
+            header: *header,
+        }
+    }
+
+    /// Sends a frame whose body the device reads in place.
+    ///
+    /// # Safety
+    /// `body` lies in the registration of `key`, until `token` completes or the link is gone.
+    pub(super) unsafe fn send_registered(
+        &mut self,
+        on: Grant,
+        header: &Header,
+        (body, key): (View<'_>, &MemoryKey),
+        token: Token,
+    ) -> bool {
+        if !self.queues.has_room(on.queue, 1, true) {
+            return false;
+        }
+        let (mut bytes, work) = (PrefixBytes::default(), Work::new(Verb::Send, 0, 0));
+        let prefix = (self.prefix(on.link, Purpose::Frame, header)).write(R::SHARED, &mut bytes);
+        let (work, buffer) = self.bounce(on, work, &[prefix], prefix.len());
+        let work = work.with(body, key, on.ends.0);
+        // SAFETY: the bounce buffer stays taken, and our caller vouches for the body.
+        unsafe { self.post(on, &work, Some(buffer), Waiter::Borrower(token)) };
+        self.spend_credit(on);
+        true
+    }
+
+    /// Sends a message whose body is copied.
     #[inline(always)]
     pub(super) fn send(
         &mut self,
@@ -138,17 +256,7 @@ impl<R: Route> Engine<R> {
         if !self.queues.has_room(on.queue, 1, bounce) {
             return false;
         }
-        let peer = self.peer(on.link);
-        let prefix = Prefix {
-            purpose,
-            // A control message may be what tells the peer whose credits these would be.
-            credits: match purpose {
-                Purpose::Control => 0,
-                _ => std::mem::take(&mut peer.owed),
-            },
-            signature: peer.route.signature(),
-            header: *header,
-        };
+        let prefix = self.prefix(on.link, purpose, header);
         let (mut bytes, work) = (PrefixBytes::default(), Work::new(Verb::Send, 0, 0));
         let pieces = [prefix.write(R::SHARED, &mut bytes), body];
         match bounce {
@@ -190,8 +298,8 @@ impl<R: Route> Engine<R> {
         }
         let immediate = notify.filter(|_| !R::SHARED);
         let verb = immediate.map_or(Verb::Write, Verb::WriteAndNotify);
-        post(self, Work::at(verb, to));
-        self.peer(on.link).unflushed |= 1 << on.rail;
+        post(self, Work::at(verb, to, on.ends.1));
+        self.peer(on.link).rails[on.rail].unconfirmed = true;
         match notify {
             Some(_) if !R::SHARED => self.spend_credit(on),
             // It is inline, so it has room. It must not announce a write that was refused.
@@ -211,8 +319,8 @@ impl<R: Route> Engine<R> {
             return false;
         }
         let (address, keys) = self.peer(on.link).beacon;
-        let work = Work::new(Verb::Read, address, keys[on.rail]);
-        let work = work.with(self.beacon.get(1).view(), &self.beacon.key, on.rail);
+        let work = Work::new(Verb::Read, address, keys[usize::from(on.ends.1)]);
+        let work = work.with(self.beacon.get(1).view(), &self.beacon.key, on.ends.0);
         // SAFETY: our beacon is registered, and outlives the queue pairs.
         unsafe { self.post(on, &work, None, waiter) };
         true
@@ -223,23 +331,25 @@ impl<R: Route> Engine<R> {
         self.read_beacon(on, Waiter::Lane)
     }
 
-    /// Starts a flush on those of the link's queues that are given. All have room.
-    pub(super) fn flush(&mut self, link: Link, queues: &[Grant], token: Token) {
-        let mut rails = 0;
-        for &on in queues {
-            self.read_beacon(on, Waiter::Flush);
-            rails |= 1 << on.rail;
+    /// Asks for a confirmation that the rail's requests so far have taken effect.
+    pub(super) fn confirm(&mut self, on: Grant) -> bool {
+        if !self.read_beacon(on, Waiter::Confirmation) {
+            return false;
         }
-        let peer = self.peer(link);
-        peer.unflushed = 0;
-        peer.flushes.push_back((token, rails));
+        let peer = self.peer(on.link);
+        let rail = &mut peer.rails[on.rail];
+        (rail.unconfirmed, rail.asked) = (false, rail.asked + 1);
+        if let Some(fence) = peer.fence.as_mut().filter(|fence| fence.rail == on.rail) {
+            fence.until.get_or_insert(rail.asked);
+        }
+        true
     }
 
     /// Sees to it that a completion follows the queue's last request, if there is room for that.
     pub(super) fn signal_tail(&mut self, queue: Handle) {
         let silent = self.queue(queue).filter(|it| it.has_silent_tail());
-        if let Some((Some(link), rail)) = silent.map(|it| (it.link, it.rail)) {
-            self.probe(Grant { link, rail, queue });
+        if let Some(on) = silent.and_then(|it| self.grant(it.owner?.0, it.owner?.1)) {
+            self.probe(on);
         }
     }
 

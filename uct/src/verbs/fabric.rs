@@ -1,100 +1,56 @@
 //! The ports that a context uses, best first, and the memory registered with all of them.
 
 use super::objects::{Owned, status};
-use super::port::{Port, open_device};
-use super::sys;
-use crate::{Domain, MemoryKey, Registration};
+use super::sizes::lockable;
+use super::{Port, selection, sys};
+use crate::{Domain, MAX_RAILS, MemoryKey, Registration};
 use smallvec::SmallVec;
-use std::cmp::Reverse;
-use std::ffi::CStr;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use ucs::memory::{Rights, page_size};
-use ucs::settings::glob;
-use ucs::{Error, Result, Settings, error};
+use ucs::{Result, Settings, error};
 
 const MELLANOX: u32 = 0x02c9;
+/// `IBV_ACCESS_RELAXED_ORDERING`, which a device that lacks it ignores.
+const RELAXED_ORDERING: u32 = 1 << 20;
 
-/// The domain of both RDMA lanes. Rail `n` of every link starts at port `n`.
+/// The domain of both RDMA lanes. A [`MemoryKey`] has a value for each port, in this order.
 pub(crate) struct Fabric {
     pub ports: Vec<Arc<Port>>,
+    /// How many rails of a link may carry one transfer.
+    pub stripes: u8,
+    relaxed: bool,
+    copies_on_fork: bool,
     /// The first of the devices' addresses that no region has had.
-    unused: AtomicU64,
-}
-
-/// Whether an item of `UCX_NET_DEVICES` names the port, or its whole device.
-fn names(item: &str, port: &str) -> bool {
-    let device = port.rsplit_once(':').map_or(port, |(device, _)| device);
-    glob(item, port) || glob(item, device)
-}
-
-fn current_numa_node() -> Option<u32> {
-    let (mut cpu, mut node) = (0u32, 0u32);
-    // SAFETY: both are valid places for the results, and the third argument is unused.
-    let code = unsafe { libc::syscall(libc::SYS_getcpu, &raw mut cpu, &raw mut node, 0usize) };
-    (code == 0).then_some(node)
-}
-
-/// Every port that the settings allow, or the reason that it cannot be used.
-fn open_ports(settings: &Settings) -> Result<Vec<Result<Port>>> {
-    let mut count = 0;
-    // SAFETY: `count` is a valid place for the result.
-    let list = unsafe { sys::ibv_get_device_list(&mut count) };
-    if list.is_null() {
-        let cause = std::io::Error::last_os_error();
-        let why = match cause.raw_os_error() {
-            Some(libc::ENOSYS) => "no RDMA device was found: the kernel has no RDMA support",
-            Some(libc::EOPNOTSUPP) => "cannot load libibverbs.so.1; install rdma-core",
-            _ => return Err(Error::os("list the RDMA devices", cause)),
-        };
-        return Err(error!(NoDevice, "{why}"));
-    }
-    let (mut ports, chosen) = (Vec::new(), &settings.net_devices);
-    // SAFETY: the list holds `count` devices until it is freed, and an open one outlives it.
-    unsafe {
-        for &device in std::slice::from_raw_parts(list, count.max(0) as usize) {
-            let device_name = CStr::from_ptr(sys::ibv_get_device_name(device)).to_string_lossy();
-            let count = open_device(device, &device_name).map(|(_, limits)| limits.phys_port_cnt);
-            for number in 1..=count.clone().unwrap_or(0) {
-                let name = format!("{device_name}:{number}");
-                let why = || error!(NoDevice, "{name} is left out by UCX_NET_DEVICES={chosen}");
-                ports.push(match chosen.allows(|item| names(item, &name)) {
-                    true => Port::open(device, name, number, settings),
-                    false => Err(why()),
-                });
-            }
-            ports.extend(count.err().map(Err));
-        }
-        sys::ibv_free_device_list(list);
-    }
-    Ok(ports)
+    unused: Arc<AtomicU64>,
 }
 
 impl Fabric {
-    /// Opens the best ports: on the caller's NUMA node, then fastest, then as `UCX_NET_DEVICES` lists them.
     pub fn open(settings: &Settings) -> Result<Arc<Self>> {
-        let mut refusals = Vec::new();
-        let usable = |port: Result<Port>| port.map_err(|cause| refusals.push(cause)).ok();
-        let found = open_ports(settings)?.into_iter();
-        let mut ports: Vec<_> = found.filter_map(usable).map(Arc::new).collect();
-        if ports.is_empty() {
-            let Some(first) = refusals.first() else {
-                return Err(error!(NoDevice, "no RDMA device was found"));
-            };
-            let reasons: Vec<_> = refusals.iter().map(Error::to_string).collect();
-            let why = format!("no RDMA port can be used: {}", reasons.join("; "));
-            return Err(Error::new(first.kind(), why));
-        }
-        let (node, items) = (current_numa_node(), settings.net_devices.items());
-        ports.sort_by_cached_key(|port| {
-            let far = (port.numa_node.zip(node)).is_some_and(|(its, ours)| its != ours);
-            let listed = items.iter().position(|item| names(item, &port.name));
-            (far, Reverse(port.megabits), listed, port.name.clone())
-        });
-        ports.truncate((settings.max_rma_rails as usize).clamp(1, crate::MAX_RAILS));
-        protect_forks();
-        let unused = AtomicU64::new(1 << 60);
-        Ok(Arc::new(Self { ports, unused }))
+        let ports = selection::best_ports(settings)?;
+        let stripes = (settings.max_rndv_rails.unwrap_or(2)).max(settings.max_rma_rails);
+        Ok(Arc::new(Self {
+            ports: ports.into_iter().map(Arc::new).collect(),
+            stripes: stripes.clamp(1, MAX_RAILS as u32) as u8,
+            relaxed: settings.ib_relaxed_ordering.unwrap_or(true),
+            copies_on_fork: protect_forks(),
+            unused: Arc::new(AtomicU64::new(1 << 60)),
+        }))
+    }
+
+    /// A fabric of one of its ports.
+    pub fn only(&self, port: usize) -> Arc<Self> {
+        Arc::new(Self {
+            ports: vec![self.ports[port].clone()],
+            unused: self.unused.clone(),
+            ..*self
+        })
+    }
+
+    /// The index of every port.
+    pub fn all(&self) -> Range<usize> {
+        0..self.ports.len()
     }
 
     /// The [`MemoryKey::shift`] for a new region.
@@ -114,21 +70,69 @@ impl Fabric {
         let first = self.unused.fetch_add(room, Ordering::Relaxed);
         first.wrapping_sub(start as u64).wrapping_add(align - 1) & !(align - 1)
     }
+
+    /// [`Domain::register`] with some of the ports. The device's writes to `relaxed` memory may
+    /// land in any order, but still before their completion does.
+    ///
+    /// # Safety
+    /// As [`Domain::register`].
+    pub(super) unsafe fn pin(
+        &self,
+        ports: Range<usize>,
+        (start, len): (*mut u8, usize),
+        writable: bool,
+        remote: Rights,
+        relaxed: bool,
+    ) -> Result<Box<dyn Registration>> {
+        let (local, remote) = match writable {
+            true => (sys::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0, remote),
+            false => (0, remote & Rights::READ),
+        };
+        let local = local | (u32::from(relaxed && self.relaxed) * RELAXED_ORDERING);
+        let (mut all, shift) = (Regions::default(), self.shift(start.addr(), len, remote));
+        (all.local.shift, all.remote.shift) = (shift, shift);
+        let address = (start as u64).wrapping_add(shift);
+        // Devices refuse an empty region, and check no key for an empty transfer.
+        for index in ports.filter(|_| len > 0) {
+            let port = &self.ports[index];
+            let (access, action) = (local | port.access(remote), "register memory with");
+            // SAFETY: the caller keeps the memory mapped until the region, which is new, is dropped.
+            unsafe {
+                let region = Owned::new(sys::ibv_dereg_mr, action, &port.name, || {
+                    sys::ibv_reg_mr_iova(port.domain(), start.cast(), len, address, access as _)
+                })?;
+                (all.local.rails[index], all.remote.rails[index]) =
+                    ((*region.raw()).lkey, (*region.raw()).rkey);
+                all.regions.push((region, port.clone()));
+            }
+        }
+        Ok(Box::new(all))
+    }
 }
 
-/// On kernels before 5.12, a fork would otherwise move registered pages from under the device.
-fn protect_forks() {
-    const FORK_DISABLED: u32 = 0;
-    // SAFETY: neither call has a precondition.
-    if unsafe { sys::ibv_is_fork_initialized() } == FORK_DISABLED
-        // SAFETY: as above.
-        && let Err(cause) = status(unsafe { sys::ibv_fork_init() })
-    {
+/// Says whether the kernel leaves pinned pages with the parent of a fork, as Linux does from 5.12.
+/// Otherwise libibverbs is asked to keep registered pages out of children.
+fn protect_forks() -> bool {
+    const DISABLED: u32 = 0;
+    const UNNEEDED: u32 = 2;
+    // SAFETY: the call has no precondition.
+    let protection = unsafe { sys::ibv_is_fork_initialized() };
+    if protection != DISABLED {
+        return protection == UNNEEDED;
+    }
+    // The library learns it through RDMA netlink, which a container may lack.
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let version = release.split(['.', '-']).take(2);
+    let recent = version.map(|part| part.parse().unwrap_or(0)).ge([5, 12]);
+    // SAFETY: the call has no precondition.
+    if !recent && let Err(cause) = status(unsafe { sys::ibv_fork_init() }) {
         ucs::log!(
             WARN,
             "registered memory is not safe across fork: {cause}; set RDMAV_FORK_SAFE=1"
         );
     }
+    recent
 }
 
 #[derive(Default)]
@@ -157,28 +161,18 @@ unsafe impl Domain for Fabric {
         writable: bool,
         remote: Rights,
     ) -> Result<Box<dyn Registration>> {
-        let (local, remote) = match writable {
-            true => (sys::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0, remote),
-            false => (0, remote & Rights::READ),
-        };
-        let (mut all, shift) = (Regions::default(), self.shift(start.addr(), len, remote));
-        (all.local.shift, all.remote.shift) = (shift, shift);
-        let address = (start as u64).wrapping_add(shift);
-        // Devices refuse an empty region, and check no key for an empty transfer.
-        for (rail, port) in self.ports.iter().enumerate().filter(|_| len > 0) {
-            let access = local | port.access(remote);
-            let (end, name) = (sys::ibv_dereg_mr, &port.name);
-            // SAFETY: the caller keeps the memory mapped until the region, which is new, is dropped.
-            unsafe {
-                let region =
-                    sys::ibv_reg_mr_iova(port.domain(), start.cast(), len, address, access as _);
-                let region =
-                    Owned::new(region, end, format_args!("register {len} bytes with"), name)?;
-                (all.local.rails[rail], all.remote.rails[rail]) =
-                    ((*region.raw()).lkey, (*region.raw()).rkey);
-                all.regions.push((region, port.clone()));
-            }
+        // A peer's puts must land in order, since the owner may poll for the last.
+        let relaxed = !remote.intersects(Rights::WRITE | Rights::ATOMIC);
+        // SAFETY: our caller keeps the memory mapped, and lets peers do what `remote` says.
+        unsafe { self.pin(self.all(), (start, len), writable, remote, relaxed) }
+    }
+
+    fn cache_allowance(&self) -> Result<usize> {
+        if !self.copies_on_fork {
+            let why =
+                "pinned pages are not safe across fork before Linux 5.12, or with RDMAV_FORK_SAFE";
+            return Err(error!(Unsupported, "{why}"));
         }
-        Ok(Box::new(all))
+        Ok(lockable().map_or(usize::MAX, |limit| limit / 4 / self.ports.len()))
     }
 }

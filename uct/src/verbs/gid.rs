@@ -2,6 +2,7 @@
 
 use super::objects::Owned;
 use super::sys;
+use super::wire::Network;
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 use ucs::{Result, Settings, error};
@@ -14,7 +15,7 @@ const ROCE_V2: u32 = 2;
 pub(crate) struct Gid {
     pub index: u8,
     pub value: [u8; 16],
-    kind: u32,
+    pub network: Network,
 }
 
 /// The IP address that a RoCE GID stands for.
@@ -31,18 +32,14 @@ impl Gid {
             IpAddr::V6(address) if address.is_unicast_link_local() => 2,
             IpAddr::V6(_) => 1,
         };
-        (self.kind != ROCE_V2, scope, self.index)
+        (self.network != Network::RoceV2, scope, self.index)
     }
 }
 
 impl fmt::Display for Gid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kind = match self.kind {
-            ROCE_V1 => "RoCE v1",
-            ROCE_V2 => "RoCE v2",
-            _ => "InfiniBand",
-        };
-        write!(f, "{} (index {}, {kind})", ip(self.value), self.index)
+        let Self { index, network, .. } = self;
+        write!(f, "{} (index {index}, {})", ip(self.value), network.name())
     }
 }
 
@@ -55,8 +52,17 @@ pub(super) fn table(context: &Owned<sys::ibv_context>, port: u8, len: i32) -> Ve
         let code = unsafe {
             sys::query_gid_entry(context, port.into(), index.into(), &mut entry, 0, size)
         };
-        let (value, kind) = (entry.gid, entry.kind);
-        (code == 0 && value != [0; 16]).then_some(Gid { index, value, kind })
+        let network = match entry.kind {
+            ROCE_V2 => Network::RoceV2,
+            ROCE_V1 => Network::RoceV1,
+            _ => Network::InfiniBand,
+        };
+        let value = entry.gid;
+        (code == 0 && value != [0; 16]).then_some(Gid {
+            index,
+            value,
+            network,
+        })
     };
     let indices = (0..=u8::MAX).take(len.max(0) as usize);
     indices.filter_map(read).collect()
@@ -70,22 +76,25 @@ fn in_subnet(subnet: &str, address: IpAddr) -> Option<bool> {
     (prefix <= bits).then(|| crate::inet::share_prefix(base, address, prefix))
 }
 
-/// The best entry that the settings allow.
+/// The best entry that the settings allow. A device that containers share lists the addresses of
+/// them all, so those that are `ours` come first.
 pub(super) fn choose(
     port: &str,
     table: &[Gid],
-    ethernet: bool,
+    ours: impl Fn(IpAddr) -> bool,
     settings: &Settings,
 ) -> Result<Gid> {
+    let ethernet = table.iter().any(|gid| gid.network != Network::InfiniBand);
     let subnets = &settings.ib_roce_subnets;
     if let Some(bad) = (subnets.items().iter()).find(|it| in_subnet(it, ip([0; 16])).is_none()) {
         let why = format!("{bad:?} is not a subnet such as 10.1.0.0/16");
         return Err(error!(InvalidInput, "UCX_IB_ROCE_SUBNETS: {why}"));
     }
     let allowed = |gid: &&Gid| subnets.allows(|item| in_subnet(item, ip(gid.value)) == Some(true));
+    let rank = |gid: &&Gid| (!ours(ip(gid.value)), gid.rank());
     let found = match settings.ib_gid_index {
         Some(index) => table.iter().find(|gid| u32::from(gid.index) == index),
-        None if ethernet => table.iter().filter(allowed).min_by_key(|gid| gid.rank()),
+        None if ethernet => table.iter().filter(allowed).min_by_key(rank),
         None => table.first(),
     };
     found.copied().ok_or_else(|| {
@@ -104,22 +113,30 @@ mod tests {
     use super::*;
 
     fn chosen(name: &str, text: &str) -> Result<u8> {
+        chosen_for(name, text, |_| true)
+    }
+
+    fn chosen_for(name: &str, text: &str, ours: fn(IpAddr) -> bool) -> Result<u8> {
         let entries = [
-            ("fe80::1", ROCE_V1),
-            ("fe80::1", ROCE_V2),
-            ("::ffff:192.0.2.1", ROCE_V1),
-            ("2001:db8::1", ROCE_V2),
-            ("::ffff:192.0.2.1", ROCE_V2),
-            ("::ffff:198.51.100.1", ROCE_V2),
+            ("fe80::1", Network::RoceV1),
+            ("fe80::1", Network::RoceV2),
+            ("::ffff:192.0.2.1", Network::RoceV1),
+            ("2001:db8::1", Network::RoceV2),
+            ("::ffff:192.0.2.1", Network::RoceV2),
+            ("::ffff:198.51.100.1", Network::RoceV2),
         ];
-        let entry = |((text, kind), index): ((&str, u32), u8)| {
+        let entry = |((text, network), index): ((&str, Network), u8)| {
             let value = text.parse::<Ipv6Addr>().unwrap().octets();
-            Gid { index, value, kind }
+            Gid {
+                index,
+                value,
+                network,
+            }
         };
         let table: Vec<_> = entries.into_iter().zip(0..).map(entry).collect();
         let mut settings = Settings::default();
         settings.set(name, text).unwrap();
-        choose("dev:1", &table, true, &settings).map(|gid| gid.index)
+        choose("dev:1", &table, ours, &settings).map(|gid| gid.index)
     }
 
     #[test]
@@ -134,6 +151,13 @@ mod tests {
             assert_eq!(found, index, "{subnets}");
         }
         assert_eq!(chosen("IB_GID_INDEX", "2").unwrap(), 2);
+    }
+
+    #[test]
+    fn an_address_of_this_namespace_comes_before_those_of_others() {
+        let ours = |address| address == IpAddr::from([198, 51, 100, 1]);
+        assert_eq!(chosen_for("IB_ROCE_SUBNETS", "all", ours).unwrap(), 5);
+        assert_eq!(chosen_for("IB_ROCE_SUBNETS", "all", |_| false).unwrap(), 4);
     }
 
     #[test]

@@ -3,20 +3,22 @@
 
 use super::buffers::SEGMENT;
 use super::engine::LINGER;
+use super::links::Fence;
 use super::queues::Waiter;
 use super::sizes::Sizes;
 use super::wire::{Prefix, Purpose};
-use super::{Engine, Fabric, Farewell, Grant, Peer, Rail, Reports, Route, Transport, Verb, Work};
-use crate::{Armed, Atomic, Caps, Features, Header, Identity, Lane, Limits, Link, MAX_RAILS};
-use crate::{MemoryKey, Sent, Sink, Target, Token};
-use smallvec::SmallVec;
+use super::{Engine, Fabric, Farewell, Grant, Peer, Reports, Route, Transport, Verb, Work, events};
+use crate::{Armed, Atomic, Caps, Features, Header, Identity, Lane, Limits, Link};
+use crate::{MemoryKey, Sent, Sink, Target, Token, WorkerId};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Instant;
 use ucs::event::{EventSet, Interest};
-use ucs::{ErrorKind, Result, Settings, View, ViewMut};
+use ucs::{Result, Settings, View, ViewMut};
 
-/// The token of the transport's descriptor. Rail `n` has `2n` for completions and `2n + 1` for events.
+/// The token of the transport's descriptor. Port `n` has `2n` for completions and `2n + 1` for events.
 const TRANSPORT: u64 = u64::MAX;
+const ALL_PORTS: u8 = u8::MAX;
 
 pub(crate) struct VerbsLane<T: Transport> {
     /// First, since it may hold a queue pair that must go before the engine's queues.
@@ -24,40 +26,41 @@ pub(crate) struct VerbsLane<T: Transport> {
     pub(super) engine: Engine<T::Route>,
     events: EventSet,
     caps: Caps,
+    /// A bit for each port whose failure has ended its links.
+    given_up: u8,
 }
 
 impl<T: Transport> VerbsLane<T> {
     /// Opens a lane around the transport that `make` returns. While memory is short it tries
     /// again with smaller queues.
     pub fn open(
-        fabric: &Fabric,
+        fabric: &Arc<Fabric>,
+        worker: WorkerId,
         settings: &Settings,
         make: impl Fn(&mut Engine<T::Route>) -> Result<T>,
     ) -> Result<Self> {
-        let mut sizes = Sizes::new(fabric, settings);
-        loop {
-            let opened = Engine::new(fabric, sizes).and_then(|mut it| Ok((make(&mut it)?, it)));
-            match (opened, sizes.halved()) {
-                (Ok((transport, engine)), _) => return Self::assemble(engine, transport),
-                (Err(cause), Some(less)) if cause.kind() == ErrorKind::Exhausted => sizes = less,
-                (Err(cause), _) => return Err(cause),
-            }
-        }
+        let open =
+            |sizes| Engine::new(fabric, worker, sizes).and_then(|mut it| Ok((make(&mut it)?, it)));
+        let opened =
+            Sizes::new(fabric, settings).shrink_to_fit(|it| crate::lock_memory(|| open(it)));
+        let ((transport, engine), sizes) = opened?;
+        ucs::log!(DEBUG, "a lane on {} has {sizes:?}", fabric.ports[0].name);
+        Self::assemble(engine, transport)
     }
 
     fn assemble(engine: Engine<T::Route>, transport: T) -> Result<Self> {
-        let (events, rails) = (EventSet::new()?, &engine.queues.rails);
-        for (rail, token) in rails.iter().zip((0..).step_by(2)) {
-            events.add(rail.completions.descriptor(), Interest::Read, token)?;
-            events.add(rail.port.event_descriptor(), Interest::Read, token + 1)?;
+        let (events, ports) = (EventSet::new()?, &engine.queues.ports);
+        for (queues, token) in ports.iter().zip((0..).step_by(2)) {
+            events.add(queues.completions.descriptor(), Interest::Read, token)?;
+            events.add(queues.port.event_descriptor(), Interest::Read, token + 1)?;
         }
         if let Some(descriptor) = transport.descriptor() {
             events.add(descriptor, Interest::Read, TRANSPORT)?;
         }
-        let (port, limits) = (&rails[0].port, rails.iter().map(|it| it.port.max_message));
-        let zcopy = limits.fold(1 << 30, usize::min);
+        let zcopy = (ports.iter().map(|it| it.port.max_message)).fold(1 << 30, usize::min);
         let short = (engine.inline).saturating_sub(Prefix::len(T::Route::SHARED, 1));
         let mut caps = Caps {
+            features: Features::REGISTERED_SENDS,
             send: Limits::new(short, SEGMENT, 0),
             put: Limits::new(engine.inline, SEGMENT, zcopy),
             get: Limits::new(0, SEGMENT, zcopy),
@@ -66,19 +69,17 @@ impl<T: Transport> VerbsLane<T> {
             bytes_per_ns: 12,
             ..Caps::default()
         };
-        caps.features.set(Features::ATOMICS, port.has_atomics());
-        transport.describe(&mut caps);
-        ucs::log!(
-            DEBUG,
-            "a lane on {} has {:?}",
-            port.name,
-            engine.queues.sizes
+        caps.features.set(
+            Features::ATOMICS,
+            ports.iter().all(|it| it.port.has_atomics()),
         );
+        transport.describe(&mut caps);
         Ok(Self {
             transport,
             engine,
             events,
             caps,
+            given_up: 0,
         })
     }
 
@@ -93,22 +94,84 @@ impl<T: Transport> VerbsLane<T> {
         taken: Sent,
         post: impl FnOnce(&mut Engine<T::Route>, Grant) -> bool,
     ) -> Sent {
-        let Some(peer) = self.peer(link).filter(|peer| fits && rail < peer.rails) else {
+        let Some(peer) = self.peer(link).filter(|_| fits) else {
             return Sent::Invalid;
         };
         let may_post = !peer.has_failed() && (!credit || peer.credits > 0);
-        let queue = may_post.then(|| self.transport.admit(&mut self.engine, link, rail));
-        if let Some(Some(queue)) = queue
-            && post(&mut self.engine, queue)
-        {
+        let fence = peer.fence.filter(|fence| fence.rail != rail);
+        if !may_post {
+            self.engine.peer(link).awaits_peer = true;
+        } else if fence.is_none_or(|fence| self.pass(link, fence)) && self.post(link, rail, post) {
             return taken;
         }
-        // A queue pair of the link's own is withheld only until the peer has connected it.
-        match queue.is_some_and(|queue| queue.is_some() || T::Route::SHARED) {
-            true => _ = self.engine.links.refused.insert(link),
-            false => self.engine.peer(link).awaits_peer = true,
-        }
         Sent::NoRoom
+    }
+
+    /// Has `post` use the rail's queue, or else notes what the link waits for.
+    #[inline(always)]
+    fn post(
+        &mut self,
+        link: Link,
+        rail: usize,
+        post: impl FnOnce(&mut Engine<T::Route>, Grant) -> bool,
+    ) -> bool {
+        let on = self.transport.admit(&mut self.engine, link, rail);
+        match on.map(|on| post(&mut self.engine, on)) {
+            Some(true) => return true,
+            Some(false) => _ = self.engine.links.refused.insert(link),
+            None => self.engine.peer(link).awaits_peer = true,
+        }
+        false
+    }
+
+    /// Whether another rail may go on. Until then, a confirmation of the fence's rail is under way.
+    #[cold]
+    fn pass(&mut self, link: Link, Fence { rail, until }: Fence) -> bool {
+        let peer = self.engine.peer(link);
+        if until.is_some_and(|until| peer.rails[rail].confirmed >= until) {
+            peer.fence = None;
+            return true;
+        }
+        if until.is_some() || self.post(link, rail, Engine::confirm) {
+            self.engine.links.refused.insert(link);
+        }
+        false
+    }
+
+    /// Whether a target names a rail that its link has.
+    #[inline(always)]
+    fn has_rail(&self, target: &Target) -> bool {
+        (self.peer(target.link)).is_some_and(|peer| target.rail < peer.striped)
+    }
+
+    /// [`Self::attempt`] for a put, which `post` completes and posts.
+    #[inline(always)]
+    fn put(
+        &mut self,
+        to: &Target,
+        (fits, bounce): (bool, bool),
+        notify: Option<u32>,
+        taken: Sent,
+        post: impl FnOnce(&mut Engine<T::Route>, Grant, Work<'static>),
+    ) -> Sent {
+        let fits = fits && self.has_rail(to);
+        // A notification that is a message must not overtake the link's hello or miss its goodbye.
+        // So its put takes rail 0 too, with a fence on either side.
+        let moved = T::Route::SHARED && fits && notify.is_some() && to.rail != 0;
+        let (link, rail, until) = (to.link, if moved { 0 } else { to.rail }, None);
+        if moved && !self.engine.peer(link).rails[to.rail].is_settled() {
+            let (fence, rail) = (&mut self.engine.peer(link).fence, to.rail);
+            fence.get_or_insert(Fence { rail, until });
+        }
+        self.attempt((link, rail), fits, notify.is_some(), taken, |engine, on| {
+            let posted = engine.put(on, to, bounce, notify, |engine, work| {
+                post(engine, on, work)
+            });
+            if moved && posted {
+                engine.peer(link).fence = Some(Fence { rail, until });
+            }
+            posted
+        })
     }
 
     /// A link that the layer above still has.
@@ -124,29 +187,43 @@ impl<T: Transport> VerbsLane<T> {
     }
 
     /// A get or an atomic whose result comes through a bounce buffer.
-    fn fetch(&mut self, at: &Target, verb: Verb<'_>, len: usize, fits: bool, token: Token) -> Sent {
+    fn fetch(
+        &mut self,
+        (at, rail): (&Target, usize),
+        (verb, len): (Verb<'_>, usize),
+        fits: bool,
+        token: Token,
+    ) -> Sent {
         let masked = matches!(verb, Verb::Atomic(it) if !is_plain(it));
-        self.attempt(path(at), fits, false, Sent::Later, |engine, on| {
-            let reversed = masked && engine.peer(on.link).route.reverses_result(len);
+        self.attempt((at.link, rail), fits, false, Sent::Later, |engine, on| {
+            let reversed = masked && engine.peer(on.link).route.reverses_result(rail, len);
             let waiter = Waiter::Fetcher(token, len as u32, reversed);
-            let room = engine.queues.has_room(on.queue, 1, true);
-            room.then(|| engine.post_bounced(on, Work::at(verb, at), &[], len, waiter));
+            let (room, work) = (
+                engine.queues.has_room(on.queue, 1, true),
+                Work::at(verb, at, on.ends.1),
+            );
+            room.then(|| engine.post_bounced(on, work, &[], len, waiter));
             room
         })
     }
 
-    /// Fails every link if a rail is beyond use.
-    fn check_rails(&mut self) {
+    /// Fails the links of each port that has come to be beyond use.
+    fn check_ports(&mut self) {
         let Engine { queues, links, .. } = &mut self.engine;
-        if let Some(cause) = queues.rails.iter().find_map(Rail::fault) {
-            links.numbers().for_each(|it| links.fail(it, cause.clone()));
+        for (index, port) in (0..).zip(&queues.ports) {
+            if self.given_up & 1 << index == 0
+                && let Some(cause) = port.fault()
+            {
+                self.given_up |= 1 << index;
+                for link in links.numbers() {
+                    let mut rails = links.get(link).into_iter().flat_map(|peer| &peer.rails);
+                    if rails.any(|rail| rail.ends.0 == index) {
+                        links.fail(link, cause.clone());
+                    }
+                }
+            }
         }
     }
-}
-
-#[inline(always)]
-fn path(target: &Target) -> (Link, usize) {
-    (target.link, target.rail)
 }
 
 fn is_plain(atomic: &Atomic) -> bool {
@@ -189,6 +266,26 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
         self.send(link, header, body, body.len() <= SEGMENT)
     }
 
+    unsafe fn send_registered(
+        &mut self,
+        link: Link,
+        header: &Header,
+        body: View<'_>,
+        key: MemoryKey,
+        token: Token,
+    ) -> Sent {
+        self.attempt(
+            (link, 0),
+            body.len() <= SEGMENT,
+            true,
+            Sent::Later,
+            |engine, on| {
+                // SAFETY: the caller keeps `body` registered and valid until the token completes.
+                unsafe { engine.send_registered(on, header, (body, &key), token) }
+            },
+        )
+    }
+
     fn await_room(&mut self, link: Link) -> bool {
         let known = self.peer(link).is_some();
         if known {
@@ -198,20 +295,21 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> usize {
-        self.turn(sink)
+        self.turn(self.engine.in_use, sink)
     }
 
     fn service(&mut self, sink: &mut dyn Sink, readable: bool) -> usize {
         let mut transport_readable = false;
         for token in readable.then(|| self.events.ready()).into_iter().flatten() {
-            match self.engine.queues.rails.get(token as usize / 2) {
-                Some(rail) if token % 2 == 0 => rail.completions.clear(),
-                Some(rail) => rail.port.read_events(),
+            match self.engine.queues.ports.get(token as usize / 2) {
+                Some(queues) if token % 2 == 0 => queues.completions.clear(),
+                Some(queues) => events::read(&queues.port),
                 None => transport_readable = true,
             }
         }
-        self.check_rails();
-        self.transport.service(&mut self.engine, transport_readable);
+        self.check_ports();
+        let reported = self.turn(ALL_PORTS, sink);
+        (self.transport).service(&mut self.engine, sink, transport_readable);
         if self.engine.queues.are_credits_short() {
             let sends = self.engine.queues.sends.iter();
             let idle = sends.filter(|(_, queue)| queue.is_idle() && queue.has_silent_tail());
@@ -219,7 +317,7 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
                 self.engine.signal_tail(queue);
             }
         }
-        self.poll(sink)
+        reported + self.poll(sink)
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -227,20 +325,23 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
     }
 
     fn arm(&mut self) -> Armed {
-        if self.engine.links.room.keep_awake() {
+        if self.engine.links.room.keep_awake() || self.engine.links.has_news {
             return Armed::Busy;
         }
-        for rail in &mut self.engine.queues.rails {
-            if let Err(cause) = rail.completions.arm() {
-                rail.fail("wait for completions", cause);
+        for (index, port) in self.engine.queues.ports.iter_mut().enumerate() {
+            if self.given_up & 1 << index == 0
+                && let Err(cause) = port.completions.arm()
+            {
+                port.fail("wait for completions", cause);
             }
             // What completed before the request raises no event.
-            rail.poll();
-            if !rail.polled.is_empty() {
+            port.poll();
+            if !port.polled.is_empty() {
+                self.engine.in_use |= 1 << index;
                 return Armed::Busy;
             }
         }
-        self.check_rails();
+        self.check_ports();
         if self.engine.links.any_failed() {
             return Armed::Busy;
         }
@@ -248,29 +349,25 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
     }
 
     fn is_delivered(&mut self, link: Link) -> bool {
-        let queues = self.engine.links.get(link).map(|peer| peer.queues);
+        let queues = self.engine.links.get(link).map(Peer::queues);
         let delivering = |&queue: &_| self.engine.is_delivering(queue);
         queues.into_iter().flatten().filter(delivering).count() == 0
     }
 
     fn rails(&self, link: Link) -> usize {
-        self.engine.links.get(link).map_or(1, |peer| peer.rails)
+        self.engine.links.get(link).map_or(1, |peer| peer.striped)
     }
 
     fn put_short(&mut self, to: &Target, data: View<'_>, notify: Option<u32>) -> Sent {
-        let (fits, credit) = (data.len() <= self.caps.put.short, notify.is_some());
-        self.attempt(path(to), fits, credit, Sent::Done, |engine, on| {
-            let post = |engine: &mut Engine<_>, work| engine.post_inline(on, work, &[data]);
-            engine.put(on, to, false, notify, post)
-        })
+        let post = |engine: &mut Engine<_>, on, work| engine.post_inline(on, work, &[data]);
+        let fits = data.len() <= self.caps.put.short;
+        self.put(to, (fits, false), notify, Sent::Done, post)
     }
 
     fn put_bcopy(&mut self, to: &Target, data: View<'_>, notify: Option<u32>) -> Sent {
-        let (fits, credit) = (data.len() <= SEGMENT, notify.is_some());
-        self.attempt(path(to), fits, credit, Sent::Done, |engine, on| {
-            engine.put(on, to, true, notify, |engine, work| {
-                engine.post_bounced(on, work, &[data], data.len(), Waiter::Nobody);
-            })
+        let fits = data.len() <= SEGMENT;
+        self.put(to, (fits, true), notify, Sent::Done, |engine, on, work| {
+            engine.post_bounced(on, work, &[data], data.len(), Waiter::Nobody);
         })
     }
 
@@ -282,18 +379,23 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
         notify: Option<u32>,
         token: Token,
     ) -> Sent {
-        let (fits, credit) = (data.len() <= self.caps.put.zcopy, notify.is_some());
-        self.attempt(path(to), fits, credit, Sent::Later, |engine, on| {
-            engine.put(on, to, false, notify, |engine, work| {
-                let work = work.with(data, &key, on.rail);
+        let fits = data.len() <= self.caps.put.zcopy;
+        self.put(
+            to,
+            (fits, false),
+            notify,
+            Sent::Later,
+            |engine, on, work| {
+                let work = work.with(data, &key, on.ends.0);
                 // SAFETY: the caller keeps `data` registered and valid until the token completes.
                 unsafe { engine.post(on, &work, None, Waiter::Borrower(token)) }
-            })
-        })
+            },
+        )
     }
 
     fn get_bcopy(&mut self, from: &Target, len: usize, token: Token) -> Sent {
-        self.fetch(from, Verb::Read, len, len <= SEGMENT, token)
+        let fits = len <= SEGMENT && self.has_rail(from);
+        self.fetch((from, from.rail), (Verb::Read, len), fits, token)
     }
 
     unsafe fn get_zcopy(
@@ -303,14 +405,20 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
         key: MemoryKey,
         token: Token,
     ) -> Sent {
-        let fits = into.len() <= self.caps.get.zcopy;
-        self.attempt(path(from), fits, false, Sent::Later, |engine, on| {
-            let work = Work::at(Verb::Read, from).with(into.view(), &key, on.rail);
-            let room = engine.queues.has_room(on.queue, 1, false);
-            // SAFETY: the caller keeps `into` registered and valid until the token completes.
-            room.then(|| unsafe { engine.post(on, &work, None, Waiter::Borrower(token)) });
-            room
-        })
+        let fits = into.len() <= self.caps.get.zcopy && self.has_rail(from);
+        self.attempt(
+            (from.link, from.rail),
+            fits,
+            false,
+            Sent::Later,
+            |engine, on| {
+                let work = Work::at(Verb::Read, from, on.ends.1).with(into.view(), &key, on.ends.0);
+                let room = engine.queues.has_room(on.queue, 1, false);
+                // SAFETY: the caller keeps `into` registered and valid until the token completes.
+                room.then(|| unsafe { engine.post(on, &work, None, Waiter::Reader(token)) });
+                room
+            },
+        )
     }
 
     fn atomic(&mut self, at: &Target, atomic: &Atomic, token: Token) -> Sent {
@@ -319,44 +427,60 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
             true => self.caps.features.contains(Features::ATOMICS),
             false => width.is_power_of_two() && self.caps.masked_widths & width != 0,
         };
+        // A link that has yet to learn its rails has no room on any.
+        let rail = self.peer(at.link).and_then(|peer| {
+            let to_first = peer.rails.iter().position(|rail| rail.ends.1 == 0);
+            to_first.or(peer.rails.is_empty().then_some(0))
+        });
         let fits = known && at.rail == 0 && at.address.is_multiple_of(width as u64);
-        self.fetch(at, Verb::Atomic(atomic), width, fits, token)
+        let fetch = |rail| self.fetch((at, rail), (Verb::Atomic(atomic), width), fits, token);
+        rail.map_or(Sent::Invalid, fetch)
+    }
+
+    fn fence(&mut self, link: Link) -> bool {
+        // What follows a read or an atomic could overtake it.
+        let Some(peer) = self.engine.links.get_mut(link).filter(|it| it.fetches == 0) else {
+            return false;
+        };
+        let mut busy = (0..peer.rails.len()).filter(|&rail| !peer.rails[rail].is_settled());
+        let (rail, alone) = (busy.next(), busy.next().is_none());
+        if alone {
+            peer.fence = rail.map(|rail| Fence { rail, until: None });
+        }
+        alone
     }
 
     fn flush(&mut self, link: Link, token: Token) -> Sent {
         let Some(peer) = self.peer(link) else {
             return Sent::Invalid;
         };
-        let busy = |rail: &usize| peer.unflushed & 1 << rail != 0 || peer.tokens[*rail] > 0;
-        let rails: SmallVec<[usize; MAX_RAILS]> = (0..peer.rails).filter(busy).collect();
-        if rails.is_empty() && peer.flushes.is_empty() {
+        if peer.rails.iter().all(|rail| rail.is_settled()) {
             return Sent::Done;
         }
-        let mut queues = SmallVec::<[Grant; MAX_RAILS]>::new();
-        for rail in rails {
-            let sent = self.attempt((link, rail), true, false, Sent::Later, |engine, on| {
-                queues.push(on);
-                engine.queues.has_room(on.queue, 1, false)
-            });
-            if sent != Sent::Later {
-                return sent;
+        let mut wanted = [0; crate::MAX_RAILS];
+        for (rail, wanted) in wanted.iter_mut().enumerate().take(peer.rails.len()) {
+            let peer = self.engine.peer(link);
+            let busy = peer.rails[rail].is_busy();
+            if busy && (peer.has_failed() || !self.post(link, rail, Engine::confirm)) {
+                return Sent::NoRoom;
             }
+            *wanted = self.engine.peer(link).rails[rail].asked;
         }
-        self.engine.flush(link, &queues, token);
+        self.engine.peer(link).flushes.push_back((token, wanted));
         Sent::Later
     }
 }
 
 impl<T: Transport> Drop for VerbsLane<T> {
     fn drop(&mut self) {
-        if self.engine.queues.rails[0].completions.queue.is_inherited() {
+        if self.engine.queues.ports[0].completions.queue.is_inherited() {
             return;
         }
         // A connected link must stay open until its frames have left. On shared queue pairs the
-        // goodbye follows them, and nothing else would tell the peer.
-        let start = Instant::now();
+        // goodbye follows them, and nothing else would tell the peer. It waits while any succeeds.
+        let (mut since, mut fewest) = (Instant::now(), usize::MAX);
         loop {
-            self.poll(&mut Reports::default());
+            self.service(&mut Reports::default(), false);
             if T::Route::SHARED {
                 (self.engine.links.numbers()).for_each(|link| self.disconnect(link));
             }
@@ -365,10 +489,12 @@ impl<T: Transport> Drop for VerbsLane<T> {
             let leaving = links.filter(|&link| {
                 !self.is_delivered(link) || self.engine.links.get(link).is_some_and(|it| it.gone)
             });
-            if leaving.count() == 0 || start.elapsed() > 2 * LINGER {
-                break;
+            match leaving.count() {
+                0 => break,
+                count if count < fewest => (since, fewest) = (Instant::now(), count),
+                _ if since.elapsed() > 2 * LINGER => break,
+                _ => std::thread::yield_now(),
             }
-            std::thread::yield_now();
         }
     }
 }

@@ -1,22 +1,70 @@
 //! A lane's links: their credits, their flushes, and which of them need attention.
 
-use super::LaneAddress;
 use crate::links::{Key, LinkSet, LinkTable, link_set};
 use crate::room::RoomReports;
 use crate::{Link, MAX_RAILS, Token};
 use derive_more::{Deref, DerefMut};
 use foldhash::HashMap;
+use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::mem::{replace, take};
 use ucs::Error;
 use ucs::slab::Handle;
 
+/// One of a link's ways to its peer. It keeps the order of its requests.
+#[derive(Clone, Copy)]
+pub(crate) struct Rail {
+    /// The send queue that it holds, if any.
+    pub queue: Handle,
+    /// The index of our port and of the peer's.
+    pub ends: (u8, u8),
+    /// Whether it has had puts since the last confirmation was asked for.
+    pub(super) unconfirmed: bool,
+    /// How many requests with a token are outstanding.
+    pub(super) tokens: u32,
+    /// How many confirmations it has asked for, and got.
+    pub(super) asked: u64,
+    pub(super) confirmed: u64,
+}
+
+impl Rail {
+    pub(super) fn new(ends: (u8, u8)) -> Self {
+        Self {
+            queue: Handle::NONE,
+            ends,
+            unconfirmed: false,
+            tokens: 0,
+            asked: 0,
+            confirmed: 0,
+        }
+    }
+
+    /// Whether a flush has to ask for a confirmation.
+    pub(super) fn is_busy(&self) -> bool {
+        self.unconfirmed || self.tokens > 0
+    }
+
+    /// Whether all its requests have taken effect.
+    pub(super) fn is_settled(&self) -> bool {
+        !self.is_busy() && self.confirmed == self.asked
+    }
+}
+
+/// A rail whose earlier requests must take effect before any other rail goes on.
+#[derive(Clone, Copy)]
+pub(super) struct Fence {
+    pub rail: usize,
+    /// The confirmation that will show it, once that has been asked for.
+    pub until: Option<u64>,
+}
+
 /// This end of a link. `R` is what its transport keeps.
 pub(crate) struct Peer<R> {
     pub route: R,
-    /// The send queue that it holds on each rail, if any.
-    pub queues: [Handle; MAX_RAILS],
-    pub rails: usize,
+    /// None until the peer's address is known.
+    pub rails: SmallVec<[Rail; 2]>,
+    /// How many of them the layer above may name.
+    pub(super) striped: usize,
     /// Whether the layer above has let go of it, so that it lives on only to say goodbye.
     pub gone: bool,
     /// Set by every message from the peer.
@@ -30,22 +78,30 @@ pub(crate) struct Peer<R> {
     pub(super) credits: u32,
     /// How many it has received and not yet given credit for.
     pub(super) owed: u32,
-    /// The rails, one bit each, with puts that no flush has followed.
-    pub(super) unflushed: u8,
-    /// How many requests with a token are outstanding on each rail.
-    pub(super) tokens: [u32; MAX_RAILS],
-    /// Flushes in order, each with the rails that it still waits for.
-    pub(super) flushes: VecDeque<(Token, u8)>,
+    /// How many gets and atomics are outstanding.
+    pub(super) fetches: u32,
+    /// Flushes in order, each with the confirmation that it waits for on every rail.
+    pub(super) flushes: VecDeque<(Token, [u64; MAX_RAILS])>,
+    pub(super) fence: Option<Fence>,
     scheduled: bool,
-    /// Whether an operation has found no room that only the peer can make.
+    /// Whether an operation has found no room that only the peer or the transport can make.
     pub(super) awaits_peer: bool,
 }
 
 impl<R> Peer<R> {
-    /// Takes in the peer's address, before anything is sent.
-    pub fn learn(&mut self, theirs: &LaneAddress, rails: usize) {
-        (self.rails, self.credits) = (rails, theirs.window.into());
-        self.beacon = (theirs.beacon, theirs.beacon_key);
+    /// The send queues that it holds.
+    pub fn queues(&self) -> SmallVec<[Handle; MAX_RAILS]> {
+        let all = self.rails.iter().map(|rail| rail.queue);
+        all.filter(|&queue| queue != Handle::NONE).collect()
+    }
+
+    /// Takes the oldest flush, if all its confirmations have come.
+    pub(super) fn next_flushed(&mut self) -> Option<Token> {
+        let mut rails = self.rails.iter().zip(self.flushes.front()?.1);
+        rails
+            .all(|(rail, wanted)| rail.confirmed >= wanted)
+            .then_some(())?;
+        Some(self.flushes.pop_front()?.0)
     }
 
     /// Whether it is about to be reported down.
@@ -66,6 +122,8 @@ pub(crate) struct Links<R> {
     pub(super) failed: Vec<Link>,
     /// Links that may have something of the lane's own to send.
     pub(super) scheduled: VecDeque<Link>,
+    /// Whether one of them has yet to have its first try. The others wait for a completion.
+    pub(super) has_news: bool,
     /// Links that have found no room in what all links share: queues, completions and buffers.
     pub(super) refused: LinkSet,
     pub(super) room: RoomReports,
@@ -78,6 +136,7 @@ impl<R> Links<R> {
             senders: HashMap::default(),
             failed: Vec::new(),
             scheduled: VecDeque::new(),
+            has_news: false,
             refused: link_set(),
             room: RoomReports::new(),
         }
@@ -87,8 +146,8 @@ impl<R> Links<R> {
     pub fn add(&mut self, link: Link, key: Option<Key>, route: R) -> &mut Peer<R> {
         let peer = Peer {
             route,
-            queues: [Handle::NONE; MAX_RAILS],
-            rails: 1,
+            rails: SmallVec::new(),
+            striped: 1,
             gone: false,
             heard: false,
             acknowledged: false,
@@ -96,9 +155,9 @@ impl<R> Links<R> {
             beacon: Default::default(),
             credits: 0,
             owed: 0,
-            unflushed: 0,
-            tokens: [0; MAX_RAILS],
+            fetches: 0,
             flushes: VecDeque::new(),
+            fence: None,
             scheduled: false,
             awaits_peer: false,
         };
@@ -141,7 +200,7 @@ impl<R> Links<R> {
         }
     }
 
-    /// Notes that the peer has become ready or has given credits.
+    /// Notes that the peer has given credits, or that the transport has a queue for the link.
     #[inline]
     pub fn relieve_by_peer(&mut self, link: Link) {
         if (self.get_mut(link)).is_some_and(|peer| take(&mut peer.awaits_peer)) {
@@ -152,6 +211,6 @@ impl<R> Links<R> {
 
 /// The sender's name for what arrives on a connected queue pair.
 #[inline]
-pub(crate) fn sender_of(rail: usize, pair: u32) -> u64 {
-    (rail as u64) << 32 | u64::from(pair)
+pub(crate) fn sender_of(port: usize, pair: u32) -> u64 {
+    (port as u64) << 32 | u64::from(pair)
 }

@@ -5,17 +5,21 @@
 
 mod buffers;
 mod engine;
+mod events;
 mod fabric;
 mod gid;
+mod interface;
 mod lane;
 mod links;
 mod objects;
 mod path;
 mod port;
+mod port_queues;
 mod progress;
 mod queues;
-mod rail;
+mod rails;
 mod reports;
+mod selection;
 mod sizes;
 pub(crate) mod sys;
 mod transport;
@@ -28,10 +32,11 @@ pub(crate) use fabric::Fabric;
 pub(crate) use lane::VerbsLane;
 pub(crate) use links::{Peer, sender_of};
 pub(crate) use objects::{Owned, QueuePair, status};
-pub(crate) use path::PathSettings;
+pub(crate) use path::{PathSettings, resolve};
 pub(crate) use port::Port;
+pub(crate) use port_queues::PortQueues;
 pub(crate) use progress::end;
-pub(crate) use rail::Rail;
+pub(crate) use rails::Rails;
 pub(crate) use reports::{Report, Reports};
 pub(crate) use transport::{Farewell, Route, Transport};
 #[cfg(any(test, fuzzing))]

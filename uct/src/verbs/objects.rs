@@ -1,8 +1,8 @@
 //! Owners of the objects of libibverbs. Each destroys its object when dropped, and keeps the port
 //! open until then. A queue pair must be dropped before the queues that it reports to.
 
-use super::Port;
 use super::sys::{self, Plain};
+use super::{Port, events};
 use rustix::process::{Resource, getrlimit};
 use std::fmt::Display;
 use std::io;
@@ -24,6 +24,7 @@ pub(super) fn locked_memory_limit() -> Option<usize> {
 fn failure(action: impl Display) -> Error {
     let cause = io::Error::last_os_error();
     match (cause.raw_os_error(), locked_memory_limit()) {
+        (Some(0), _) => error!(Io, "cannot {action}: the device's library gives no reason"),
         (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => error!(
             Exhausted,
             "cannot {action}: {cause}; the locked-memory limit is {}, raise `ulimit -l`",
@@ -63,16 +64,20 @@ unsafe impl<T> Send for Owned<T> {}
 unsafe impl<T> Sync for Owned<T> {}
 
 impl<T> Owned<T> {
-    /// Takes what the call that was to do `action` on `device` has just returned.
+    /// Takes what `create` returns, which is to do `action` on `device`.
     ///
     /// # Safety
-    /// `raw` is null, or a new object that `destroy` ends.
+    /// That is null, or a new object that `destroy` ends.
     pub unsafe fn new(
-        raw: *mut T,
         destroy: Destroy<T>,
-        action: impl Display,
+        action: &str,
         device: &str,
+        create: impl FnOnce() -> *mut T,
     ) -> Result<Self> {
+        // Some providers refuse without setting it, and an old value would name the wrong cause.
+        // SAFETY: it is this thread's `errno`.
+        unsafe { libc::__errno_location().write(0) };
+        let raw = create();
         Ok(Self {
             raw: NonNull::new(raw).ok_or_else(|| failure(format_args!("{action} {device}")))?,
             destroy,
@@ -114,15 +119,19 @@ pub(super) struct CompletionQueue {
 }
 
 impl CompletionQueue {
-    /// The caller keeps `port` open for as long as the queue lives.
-    pub fn new(port: &Port, entries: u32) -> Result<Self> {
-        let (action, user) = ("create a completion queue on", std::ptr::null_mut());
+    /// The caller keeps `port` open for as long as the queue lives, and also `broken`, which
+    /// whoever reads the port's events may set.
+    pub fn new(port: &Port, entries: u32, broken: &Arc<AtomicBool>) -> Result<Self> {
+        let (action, name) = ("create a completion queue on", &port.name);
         // SAFETY: the context is open, and each object is new.
         let made = unsafe {
-            let channel = sys::ibv_create_comp_channel(port.context());
-            let channel = Owned::new(channel, sys::ibv_destroy_comp_channel, action, &port.name)?;
-            let queue = sys::ibv_create_cq(port.context(), entries as _, user, channel.raw(), 0);
-            let queue = Owned::new(queue, sys::ibv_destroy_cq, action, &port.name)?;
+            let channel = Owned::new(sys::ibv_destroy_comp_channel, action, name, || {
+                sys::ibv_create_comp_channel(port.context())
+            })?;
+            let queue = Owned::new(sys::ibv_destroy_cq, action, name, || {
+                let flag = events::flag(broken);
+                sys::ibv_create_cq(port.context(), entries as _, flag, channel.raw(), 0)
+            })?;
             Self { queue, channel }
         };
         set_nonblocking(made.descriptor()).map(|()| made)
@@ -172,24 +181,13 @@ impl QueuePair {
     ) -> Result<Self> {
         let receives_ended = Arc::new(AtomicBool::new(false));
         let action = format!("create a {what} on");
-        let raw = create(Arc::as_ptr(&receives_ended).cast_mut().cast());
+        let create = || create(events::flag(&receives_ended));
         Ok(Self {
-            // SAFETY: the caller vouches that `create` has made a new pair, if any.
-            pair: unsafe { Owned::new(raw, sys::ibv_destroy_qp, action, &port.name) }?,
+            // SAFETY: the caller vouches that `create` makes a new pair, if any.
+            pair: unsafe { Owned::new(sys::ibv_destroy_qp, &action, &port.name, create) }?,
             receives_ended,
             port: port.clone(),
         })
-    }
-
-    /// Notes that the pair will take no more buffers from its shared receive queue.
-    ///
-    /// # Safety
-    /// `raw` was made by [`Self::new`], and an unacknowledged event keeps it from being destroyed.
-    pub(super) unsafe fn end_receives(raw: *mut sys::ibv_qp) {
-        // SAFETY: the flag is dropped after the pair.
-        if let Some(flag) = unsafe { (*raw).qp_context.cast::<AtomicBool>().as_ref() } {
-            flag.store(true, Ordering::Release);
-        }
     }
 
     /// Whether the device has said that the pair holds no receive buffer any more.
@@ -216,7 +214,7 @@ impl QueuePair {
     ) -> Result<()> {
         let mut attributes = sys::ibv_qp_attr::zeroed();
         attributes.qp_state = state;
-        attributes.port_num = self.port.number;
+        (attributes.port_num, attributes.pkey_index) = (self.port.number, self.port.pkey_index);
         fill(&mut attributes);
         let mask = mask | sys::ibv_qp_attr_mask::IBV_QP_STATE;
         // SAFETY: the pair is live, and the attributes are valid.

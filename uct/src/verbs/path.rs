@@ -3,7 +3,7 @@
 use super::sys::{self, Plain};
 use super::{Port, PortAddress, QueuePair};
 use std::time::Duration;
-use ucs::{Result, Settings};
+use ucs::{Error, ErrorKind, Result, Settings};
 
 #[derive(Clone, Copy)]
 pub(crate) struct PathSettings {
@@ -12,12 +12,25 @@ pub(crate) struct PathSettings {
     rnr_retries: u8,
     pub rnr_timer: u8,
     service_level: u8,
-    traffic_class: u8,
 }
 
-/// The code for the longest wait of 4.096 us times a power of two that is within `wait`.
+/// The code for the nearest wait of 4.096 us times a power of two.
 fn timeout_code(wait: Duration) -> u8 {
-    (wait.as_nanos() / 4096).max(2).ilog2().min(31) as u8
+    (wait.as_secs_f64() / 4.096e-6)
+        .log2()
+        .round()
+        .clamp(1.0, 31.0) as u8
+}
+
+/// Makes a call in which the kernel looks a RoCE peer's MAC address up. That gives up after a
+/// second, so one lost ARP reply must not end the link.
+pub(crate) fn resolve<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
+    let unanswered =
+        |cause: &Error| matches!(cause.kind(), ErrorKind::TimedOut | ErrorKind::Unreachable);
+    (1..3).fold(call(), |result, _| match result {
+        Err(cause) if unanswered(&cause) => call(),
+        done => done,
+    })
 }
 
 /// The code for the shortest receiver-not-ready wait that is at least `wait`. Zero is the longest.
@@ -38,7 +51,6 @@ impl PathSettings {
             rnr_retries: settings.rc_rnr_retry_count as u8,
             rnr_timer: rnr_code(settings.rc_rnr_timeout),
             service_level: settings.ib_sl.unwrap_or(0) as u8,
-            traffic_class: settings.ib_traffic_class.unwrap_or(0) as u8,
         }
     }
 
@@ -46,13 +58,12 @@ impl PathSettings {
     pub fn path(&self, from: &Port, to: &PortAddress) -> sys::ibv_ah_attr {
         let mut path = sys::ibv_ah_attr::zeroed();
         (path.port_num, path.sl, path.dlid) = (from.number, self.service_level, to.lid.get());
-        let other_subnet = from.address.gid[..8] != to.gid[..8];
-        if from.address.needs_gid || to.needs_gid || other_subnet {
+        if from.address.needs_gid || to.needs_gid {
             path.is_global = 1;
             path.grh.dgid.raw = to.gid;
             path.grh.sgid_index = from.gid.index;
             path.grh.hop_limit = u8::MAX;
-            path.grh.traffic_class = self.traffic_class;
+            path.grh.traffic_class = from.traffic_class;
         }
         path
     }
@@ -82,7 +93,7 @@ mod tests {
     #[test]
     fn times_become_the_codes_of_the_specification() {
         let micros = Duration::from_micros;
-        let timeouts = [0, 100_000, 1_100_000].map(micros);
+        let timeouts = [0, 70_000, 1_000_000].map(micros);
         assert_eq!(timeouts.map(timeout_code), [1, 14, 18]);
         let waits = [0, 30, 1_000, 491_520, 600_000].map(micros);
         assert_eq!(waits.map(rnr_code), [1, 3, 14, 31, 0]);

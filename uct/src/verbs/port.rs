@@ -1,18 +1,22 @@
-//! One active port of an RDMA device: its limits, its address and its asynchronous events.
+//! One active port of an RDMA device: its limits and its address.
 
-use super::objects::{Owned, QueuePair, set_nonblocking, status};
+use super::events::Health;
+use super::objects::{Owned, set_nonblocking, status};
 use super::sys::{self, Plain};
-use super::{PortAddress, gid};
+use super::wire::Network;
+use super::{PortAddress, gid, interface};
 use crate::Device;
 use std::ffi::CStr;
-use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicBool, Ordering};
 use ucs::memory::Rights;
+use ucs::settings::Reachability;
 use ucs::{Error, Result, Settings, error};
 
-const LINK_LAYER_ETHERNET: u8 = 2;
 const FLAG_GRH_REQUIRED: u8 = 1;
+/// In a partition key. Of two ports that talk, at least one must have it.
+pub(super) const FULL_MEMBER: u16 = 0x8000;
+/// DSCP 26 with ECN, which is the class that lossless RoCE networks usually protect.
+const ROCE_TRAFFIC_CLASS: u8 = 106;
 /// More outstanding reads than this gain nothing, and each costs the responder memory.
 const MAX_READ_DEPTH: i32 = 16;
 
@@ -27,10 +31,10 @@ pub(crate) struct Port {
     pub max_message: usize,
     pub address: PortAddress,
     pub gid: gid::Gid,
-    pub megabits: u32,
+    pub pkey_index: u16,
+    pub traffic_class: u8,
     pub numa_node: Option<u32>,
-    /// Whether an event said that the device, or a queue that many links share, is beyond use.
-    pub dead: AtomicBool,
+    pub health: Health,
 }
 
 /// Opens a device and reads its limits.
@@ -44,12 +48,31 @@ pub(super) unsafe fn open_device(
     let mut limits = sys::ibv_device_attr::zeroed();
     // SAFETY: the caller keeps the device's list alive, and the context is new.
     unsafe {
-        let raw = sys::ibv_open_device(device);
-        let context = Owned::new(raw, sys::ibv_close_device, "open", name)?;
+        let open = || sys::ibv_open_device(device);
+        let context = Owned::new(sys::ibv_close_device, "open", name, open)?;
         status(sys::ibv_query_device(context.raw(), &mut limits))
             .map_err(|cause| Error::os(format_args!("query {name}"), cause))?;
         Ok((context, limits))
     }
+}
+
+/// The index and value of the port's partition key, among those in its `table`.
+fn choose_pkey(
+    port: &str,
+    table: impl Iterator<Item = u16>,
+    wanted: Option<u32>,
+) -> Result<(u16, u16)> {
+    let partition = |key: u16| key & !FULL_MEMBER;
+    let suits = |key| match wanted {
+        Some(wanted) => u16::try_from(wanted).map(partition) == Ok(partition(key)),
+        None => partition(key) != 0,
+    };
+    let table: Vec<_> = (0..).zip(table).filter(|&(_, key)| suits(key)).collect();
+    let best = table
+        .into_iter()
+        .min_by_key(|(_, key)| key & FULL_MEMBER == 0);
+    let wanted = wanted.map_or(String::new(), |key| format!(" for UCX_IB_PKEY={key:#x}"));
+    best.ok_or_else(|| error!(NoDevice, "{port} has no partition key{wanted}"))
 }
 
 impl Port {
@@ -81,17 +104,69 @@ impl Port {
         if state.state != sys::ibv_port_state::IBV_PORT_ACTIVE {
             return Err(error!(NoDevice, "{name} is not active"));
         }
-        let ethernet = state.link_layer == LINK_LAYER_ETHERNET;
-        let table = gid::table(&context, number, state.gid_tbl_len);
-        let gid = gid::choose(&name, &table, ethernet, settings)?;
+        let read = |file: String| std::fs::read_to_string(format!("{path}/{file}")).ok();
+        let (table, interfaces) = (
+            gid::table(&context, number, state.gid_tbl_len),
+            interface::all(),
+        );
+        let interface = |address| interface::find(&interfaces, address);
+        let gid = gid::choose(
+            &name,
+            &table,
+            |address| interface(address).is_some(),
+            settings,
+        )?;
+        let (ethernet, v2) = (
+            gid.network != Network::InfiniBand,
+            gid.network == Network::RoceV2,
+        );
+        let interface = interface(gid::ip(gid.value)).filter(|_| ethernet);
+        let pkeys = (0..state.pkey_tbl_len).map(|index| {
+            let text = read(format!("ports/{number}/pkeys/{index}")).unwrap_or_default();
+            u16::from_str_radix(text.trim().trim_start_matches("0x"), 16).unwrap_or(0)
+        });
+        let (pkey_index, pkey) = match ethernet {
+            true => (0, u16::MAX),
+            false => choose_pkey(&name, pkeys, settings.ib_pkey)?,
+        };
+        let own_class = || {
+            let text = read(format!("tc/{number}/traffic_class"))?;
+            let class = text.split_once("Global tclass=")?.1;
+            class.split_whitespace().next()?.parse().ok()
+        };
+        let traffic_class = match settings.ib_traffic_class {
+            Some(class) => class as u8,
+            None if v2 => own_class().unwrap_or(ROCE_TRAFFIC_CLASS),
+            None => 0,
+        };
         // SAFETY: the context is open, and the domain is new.
         let domain = unsafe {
             set_nonblocking(BorrowedFd::borrow_raw((*context.raw()).async_fd))?;
-            let raw = sys::ibv_alloc_pd(context.raw());
+            let create = || sys::ibv_alloc_pd(context.raw());
             let action = "create a protection domain on";
-            Owned::new(raw, sys::ibv_dealloc_pd, action, &name)?
+            Owned::new(sys::ibv_dealloc_pd, action, &name, create)?
         };
-        let numa_node = std::fs::read_to_string(format!("{path}/device/numa_node"));
+        let address = PortAddress {
+            gid: gid.value,
+            lid: state.lid.into(),
+            pkey: pkey.into(),
+            speed: ((megabits(state.active_speed, state.active_width) / 100) as u16).into(),
+            name: (siphasher::sip::SipHasher13::new().hash(name.as_bytes()) as u16).into(),
+            network: gid.network,
+            prefix: interface.map_or(0, |it| it.prefix),
+            routed: match settings.ib_roce_reachability {
+                Reachability::All => ethernet,
+                Reachability::Route => v2 && interface.is_none_or(|it| it.is_routed()),
+                _ => false,
+            },
+            far: false,
+            needs_gid: ethernet
+                || state.flags & FLAG_GRH_REQUIRED != 0
+                || settings.ib_gid_index.is_some(),
+            mtu: state.active_mtu as u8,
+            read_depth: limits.max_qp_rd_atom.clamp(0, MAX_READ_DEPTH) as u8,
+        };
+        let numa_node = read("device/numa_node".into());
         Ok(Self {
             domain,
             context,
@@ -99,20 +174,12 @@ impl Port {
             number,
             limits,
             max_message: state.max_msg_sz as usize,
-            address: PortAddress {
-                gid: gid.value,
-                lid: state.lid.into(),
-                ethernet,
-                needs_gid: ethernet
-                    || state.flags & FLAG_GRH_REQUIRED != 0
-                    || settings.ib_gid_index.is_some(),
-                mtu: state.active_mtu as u8,
-                read_depth: limits.max_qp_rd_atom.clamp(0, MAX_READ_DEPTH) as u8,
-            },
+            address,
             gid,
-            megabits: megabits(state.active_speed, state.active_width),
-            numa_node: numa_node.ok().and_then(|text| text.trim().parse().ok()),
-            dead: AtomicBool::new(false),
+            pkey_index,
+            traffic_class,
+            numa_node: numa_node.and_then(|text| text.trim().parse().ok()),
+            health: Health::default(),
         })
     }
 
@@ -149,47 +216,28 @@ impl Port {
         unsafe { BorrowedFd::borrow_raw((*self.context()).async_fd) }
     }
 
-    /// Takes and acknowledges the device's events. What they mean is left where each worker finds it.
-    pub fn read_events(&self) {
-        use sys::ibv_event_type as Event;
-        let mut event = MaybeUninit::<sys::ibv_async_event>::zeroed();
-        let event = event.as_mut_ptr();
-        // SAFETY: the context is open and does not block. The type is read as a number, since a
-        // newer library has more than the bindings. An event's object lives until the acknowledgement.
-        unsafe {
-            while sys::ibv_get_async_event(self.context(), event) == 0 {
-                let kind = (&raw const (*event).event_type).cast::<u32>().read();
-                if kind == Event::IBV_EVENT_QP_LAST_WQE_REACHED as u32 {
-                    QueuePair::end_receives((*event).element.qp);
-                } else if kind == Event::IBV_EVENT_DEVICE_FATAL as u32
-                    || kind == Event::IBV_EVENT_CQ_ERR as u32
-                    || kind == Event::IBV_EVENT_SRQ_ERR as u32
-                {
-                    ucs::log!(
-                        ERROR,
-                        "{} has failed, with asynchronous event {kind}",
-                        self.name
-                    );
-                    self.dead.store(true, Ordering::Relaxed);
-                } else {
-                    ucs::log!(DEBUG, "{} reports asynchronous event {kind}", self.name);
-                }
-                sys::ibv_ack_async_event(event);
-            }
-        }
-    }
-
     /// The port as listings show it.
     pub fn describe(&self) -> Device {
-        let link_layer = ["InfiniBand", "Ethernet"][usize::from(self.address.ethernet)];
+        let address = &self.address;
         let node = self.numa_node.map_or("unknown".into(), |it| it.to_string());
-        let gigabits = f64::from(self.megabits) / 1000.0;
+        let gigabits = f64::from(address.speed.get()) / 10.0;
+        let (link_layer, class) = match address.network {
+            Network::InfiniBand => (
+                "InfiniBand",
+                ("partition key", format!("{:#06x}", address.pkey.get())),
+            ),
+            _ => (
+                "Ethernet",
+                ("traffic class", self.traffic_class.to_string()),
+            ),
+        };
         let facts = vec![
             ("link layer", link_layer.into()),
             ("speed", format!("{gigabits} Gb/s")),
             ("NUMA node", node),
             ("GID", self.gid.to_string()),
-            ("MTU", self.address.mtu_bytes().to_string()),
+            ("MTU", address.mtu_bytes().to_string()),
+            class,
         ];
         Device::new(&self.name, facts)
     }
@@ -202,4 +250,20 @@ fn megabits(speed: u8, width: u8) -> u32 {
     ];
     let look_up = |table: &[u32], code: u8| table.get(code.trailing_zeros() as usize).copied();
     look_up(&per_wire, speed).unwrap_or(0) * look_up(&[1, 4, 8, 12, 2], width).unwrap_or(1)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_partition_key_is_the_first_full_one_or_the_one_asked_for() {
+        let choose =
+            |table: &[u16], wanted| super::choose_pkey("dev:1", table.iter().copied(), wanted);
+        let table = [0x7fff, 0, 0x0002, 0x8001, 0x8002];
+        assert_eq!(choose(&table, None).unwrap(), (3, 0x8001));
+        assert_eq!(choose(&table, Some(2)).unwrap(), (4, 0x8002));
+        assert_eq!(choose(&table, Some(0xffff)).unwrap(), (0, 0x7fff));
+        assert_eq!(choose(&[0x8000, 0x7fff], None).unwrap(), (1, 0x7fff));
+        let refusal = choose(&table, Some(3)).unwrap_err().to_string();
+        assert!(refusal.contains("UCX_IB_PKEY=0x3"), "{refusal}");
+    }
 }

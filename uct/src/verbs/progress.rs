@@ -1,22 +1,22 @@
 //! One turn of an RDMA lane: completions, then failures, then the lane's own messages.
 
+use super::port_queues::Completion;
 use super::queues::Waiter;
-use super::rail::Completion;
 use super::sys::ibv_wc_status as Status;
 use super::wire::{Prefix, Purpose};
-use super::{Engine, Farewell, Route, Transport, VerbsLane, sender_of, sys};
+use super::{Engine, Farewell, Port, Route, Transport, VerbsLane, sender_of, sys};
 use crate::{Header, Link, Sink, Wide};
 use std::ffi::CStr;
 use ucs::{Error, View, ViewMut, error};
 
 impl<T: Transport> VerbsLane<T> {
-    /// Runs a turn, and returns how many things it reported.
+    /// Runs a turn on the `ports` that have their bit set, and returns how many things it reported.
     #[inline]
-    pub(super) fn turn(&mut self, sink: &mut dyn Sink) -> usize {
+    pub(super) fn turn(&mut self, ports: u8, sink: &mut dyn Sink) -> usize {
         let mut reported = 0;
-        for rail in 0..self.engine.queues.rails.len() {
-            self.engine.queues.rails[rail].poll();
-            reported += self.deliver(rail, sink);
+        for port in (0..self.engine.queues.ports.len()).filter(|port| ports & 1 << port != 0) {
+            self.engine.queues.ports[port].poll();
+            reported += self.deliver(port, sink);
         }
         reported += self.transport.poll(&mut self.engine, sink);
         while self.engine.links.any_failed() {
@@ -29,6 +29,7 @@ impl<T: Transport> VerbsLane<T> {
     /// Gives each scheduled link one chance to send credits and control messages.
     #[inline]
     fn speak(&mut self) {
+        self.engine.links.has_news = false;
         for _ in 0..self.engine.links.scheduled.len() {
             if let Some(link) = self.engine.links.next_scheduled()
                 && !(self.transport.speak(&mut self.engine, link) && self.return_credits(link))
@@ -41,7 +42,7 @@ impl<T: Transport> VerbsLane<T> {
     /// Whether a peer that is owed this many credits should get them without waiting for a frame.
     #[inline]
     fn is_overdue(&self, owed: u32) -> bool {
-        owed * 2 >= self.engine.queues.sizes.window().into()
+        owed * 2 >= self.engine.address.window.into()
     }
 
     fn return_credits(&mut self, link: Link) -> bool {
@@ -51,16 +52,16 @@ impl<T: Transport> VerbsLane<T> {
         }
         let (engine, header) = (&mut self.engine, Header::new(0, []));
         let grant = self.transport.admit(engine, link, 0);
-        grant.is_some_and(|on| engine.send(on, Purpose::Credits, &header, View::EMPTY))
+        grant.is_none_or(|on| engine.send(on, Purpose::Credits, &header, View::EMPTY))
     }
 
     #[inline]
-    fn deliver(&mut self, rail: usize, sink: &mut dyn Sink) -> usize {
+    fn deliver(&mut self, port: usize, sink: &mut dyn Sink) -> usize {
         let mut reported = 0;
-        while let Some(completion) = self.engine.queues.rails[rail].polled.pop_front() {
+        while let Some(completion) = self.engine.queues.ports[port].polled.pop_front() {
             if let Ok(buffer) = u32::try_from(completion.id) {
-                reported += self.received(rail, &completion, sink);
-                self.engine.queues.rails[rail].recycle(buffer);
+                reported += self.received(port, &completion, sink);
+                self.engine.queues.ports[port].recycle(buffer);
             } else {
                 reported += self.sent(&completion, sink);
             }
@@ -69,9 +70,9 @@ impl<T: Transport> VerbsLane<T> {
     }
 
     #[inline]
-    fn received(&mut self, rail: usize, completion: &Completion, sink: &mut dyn Sink) -> usize {
+    fn received(&mut self, port: usize, completion: &Completion, sink: &mut dyn Sink) -> usize {
         let (engine, shared) = (&mut self.engine, T::Route::SHARED);
-        let message = engine.queues.rails[rail].message(completion.id as u32, completion.len);
+        let message = engine.queues.ports[port].message(completion.id as u32, completion.len);
         let parsed = match completion.notice {
             Some(_) if shared => None,
             Some(value) => {
@@ -88,7 +89,7 @@ impl<T: Transport> VerbsLane<T> {
         let sender = match &parsed {
             Some((prefix, _)) if shared => prefix.signature,
             None if shared => return 0,
-            _ => sender_of(rail, completion.pair),
+            _ => sender_of(port, completion.pair),
         };
         if let Some((prefix, body)) = &parsed
             && prefix.purpose == Purpose::Control
@@ -102,7 +103,7 @@ impl<T: Transport> VerbsLane<T> {
         let (Some((prefix, body)), Some(peer)) = (parsed, engine.links.get_mut(link)) else {
             let cause = match completion.status {
                 Status::IBV_WC_SUCCESS => error!(Malformed, "the peer's message makes no sense"),
-                status => explain(status),
+                status => explain(status, &engine.queues.ports[port].port),
             };
             engine.links.fail(link, cause);
             return 0;
@@ -133,17 +134,17 @@ impl<T: Transport> VerbsLane<T> {
         let Some(queue) = engine.queues.sends.get_mut(handle) else {
             return 0;
         };
-        let (link, rail, idle, mut reported) = (queue.link, queue.rail, queue.is_idle(), 0);
+        let (owner, idle, mut reported) = (queue.owner, queue.is_idle(), 0);
         if completion.status != Status::IBV_WC_SUCCESS {
             // Only the first failure says why. The rest of the queue is flushed after it.
-            if let (false, Some(link)) = (std::mem::replace(&mut queue.broken, true), link) {
+            if let (false, Some((link, _))) = (std::mem::replace(&mut queue.broken, true), owner) {
                 let (peer, status) = (engine.links.get(link), completion.status);
                 let cause = peer.and_then(|peer| T::explain(peer, status));
-                (engine.links).fail(link, cause.unwrap_or_else(|| explain(status)));
+                let port = &engine.queues.ports[queue.port].port;
+                (engine.links).fail(link, cause.unwrap_or_else(|| explain(status, port)));
             }
-        } else if let Some(record) = record
-            && let Some(peer) = link.and_then(|link| engine.links.get_mut(link))
-            && !peer.gone
+        } else if let (Some(record), Some((link, rail))) = (record, owner)
+            && let Some(peer) = engine.links.get_mut(link).filter(|peer| !peer.gone)
         {
             peer.acknowledged = true;
             let mut complete = |token, fetched: View<'_>| {
@@ -152,26 +153,24 @@ impl<T: Transport> VerbsLane<T> {
             };
             match record.waiter {
                 Waiter::Nobody | Waiter::Lane => {}
-                Waiter::Borrower(token) => {
-                    peer.tokens[rail] -= 1;
+                Waiter::Borrower(token) | Waiter::Reader(token) => {
+                    peer.rails[rail].tokens -= 1;
+                    peer.fetches -= u32::from(matches!(record.waiter, Waiter::Reader(_)));
                     complete(token, View::EMPTY);
                 }
                 Waiter::Fetcher(token, len, reversed) => {
-                    peer.tokens[rail] -= 1;
-                    let buffer =
-                        (record.buffer).map(|it| engine.queues.bounces.get(it).take(len as usize));
+                    peer.rails[rail].tokens -= 1;
+                    peer.fetches -= 1;
+                    let bounces = &engine.queues.bounces;
+                    let buffer = (record.buffer).map(|it| bounces.get(it).0.take(len as usize));
                     if let Some(buffer) = buffer.filter(|_| reversed) {
                         reverse_each_word(buffer);
                     }
                     complete(token, buffer.map_or(View::EMPTY, ViewMut::view));
                 }
-                Waiter::Flush => {
-                    let mut flushes = peer.flushes.iter_mut();
-                    if let Some((_, rails)) = flushes.find(|(_, rails)| rails & 1 << rail != 0) {
-                        *rails &= !(1 << rail);
-                    }
-                    while let Some(&(token, 0)) = peer.flushes.front() {
-                        peer.flushes.pop_front();
+                Waiter::Confirmation => {
+                    peer.rails[rail].confirmed += 1;
+                    while let Some(token) = peer.next_flushed() {
                         complete(token, View::EMPTY);
                     }
                 }
@@ -186,9 +185,9 @@ impl<T: Transport> VerbsLane<T> {
     #[cold]
     fn report_failures(&mut self, sink: &mut dyn Sink) -> usize {
         let (failed, mut reported) = (std::mem::take(&mut self.engine.links.failed), 0);
-        for rail in 0..self.engine.queues.rails.len() {
-            self.engine.queues.rails[rail].gather();
-            reported += self.deliver(rail, sink);
+        for port in 0..self.engine.queues.ports.len() {
+            self.engine.queues.ports[port].gather();
+            reported += self.deliver(port, sink);
         }
         for link in failed {
             let peer = self.engine.links.get(link);
@@ -230,11 +229,16 @@ pub(crate) fn end<T: Transport>(
 }
 
 #[cold]
-fn explain(status: Status::Type) -> Error {
+fn explain(status: Status::Type, port: &Port) -> Error {
+    let change = port
+        .health
+        .change()
+        .map(|change| format!("; {} {change}", port.name));
     match status {
         Status::IBV_WC_RETRY_EXC_ERR => error!(
             PeerFailed,
-            "the peer's RDMA device does not answer: the peer has left, or the network is cut or slower than UCX_RC_TIMEOUT allows"
+            "the peer's RDMA device does not answer: the peer has left, or the network is cut or slower than UCX_RC_TIMEOUT allows{}",
+            change.unwrap_or_default()
         ),
         Status::IBV_WC_WR_FLUSH_ERR => error!(
             PeerFailed,

@@ -2,17 +2,20 @@
 //!
 //! A request is signalled if something waits for it, and otherwise only now and then; its
 //! completion gives back the slots and credits of the silent ones before it. Silent requests never
-//! hold more than half of a rail's credits, so whoever finds no room has a completion to wait for.
+//! hold more than half of a port's credits, so whoever finds no room has a completion to wait for.
+//!
+//! The last quarter of the credits and of the buffers is only for queues with nothing to wait for.
+//! So a peer that has stopped receiving can keep just one request's share of it.
 
-use super::buffers::{BUFFER, Buffers};
-use super::rail::{Completion, Rail};
+use super::buffers::BufferPool;
+use super::port_queues::{Completion, PortQueues};
 use super::sizes::Sizes;
 use super::{Fabric, QueuePair, sys};
 use crate::{Link, Token};
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use ucs::Result;
-use ucs::memory::Rights;
 use ucs::slab::{Handle, Slab};
 
 /// A request's id is its queue's handle, with this bit if it is not signalled.
@@ -26,12 +29,14 @@ pub(super) enum Waiter {
     Nobody,
     /// Nobody but the lane, which wants to know that the request has completed.
     Lane,
-    /// A zcopy put or get, which uses the caller's memory.
+    /// A put or a frame that uses the caller's memory.
     Borrower(Token),
+    /// A get that does.
+    Reader(Token),
     /// A get or atomic, with the length of its result in the bounce buffer and whether that is reversed.
     Fetcher(Token, u32, bool),
-    /// This rail's share of the link's oldest flush.
-    Flush,
+    /// Flushes and fences, which want to know that the rail's earlier requests have taken effect.
+    Confirmation,
 }
 
 /// A signalled request.
@@ -44,9 +49,14 @@ pub(super) struct Record {
 
 pub(crate) struct SendQueue {
     pub pair: QueuePair,
-    pub rail: usize,
-    /// The link whose requests it holds.
-    pub link: Option<Link>,
+    pub port: usize,
+    /// The link whose requests it holds, and which of that link's rails it is.
+    pub owner: Option<(Link, usize)>,
+    /// Set by every completion.
+    pub moved: bool,
+    depth: u32,
+    /// One request in this many is signalled at the least.
+    signal_period: u32,
     /// Whether the pair is in the error state.
     pub broken: bool,
     /// How many requests have been posted since it was last lent.
@@ -58,7 +68,6 @@ pub(crate) struct SendQueue {
     silent: u32,
     /// How many of them must complete before the last message has.
     pub(super) undelivered: u32,
-    buffers: u32,
 }
 
 impl SendQueue {
@@ -74,77 +83,89 @@ impl SendQueue {
 
     /// Whether the device may be using memory of the caller.
     pub fn borrows(&self) -> bool {
-        (self.records.iter()).any(|record| matches!(record.waiter, Waiter::Borrower(_)))
+        (self.records.iter()).any(|it| matches!(it.waiter, Waiter::Borrower(_) | Waiter::Reader(_)))
     }
 
     /// Makes an idle queue, whose pair works, ready for another link.
     pub fn clear(&mut self) {
-        (self.link, self.broken, self.posted, self.undelivered) = (None, false, 0, 0);
+        (self.owner, self.broken, self.posted, self.undelivered) = (None, false, 0, 0);
     }
 }
 
 pub(crate) struct Queues {
     pub sends: Slab<SendQueue>,
-    pub rails: Vec<Rail>,
-    pub(super) bounces: Buffers,
+    pub ports: Vec<PortQueues>,
+    pub(super) bounces: BufferPool,
     pub(super) free: Vec<u32>,
     pub sizes: Sizes,
-    /// One request in this many is signalled at the least.
-    signal_period: u32,
+    /// Whether links share the queue pairs, which then signal every request.
+    shared: bool,
 }
 
 impl Queues {
-    /// Queue pairs that links share are on one rail, and signal every request.
-    pub(super) fn new(fabric: &Fabric, sizes: Sizes, shared: bool) -> Result<Self> {
-        let (rails, signal_period) = match shared {
-            true => (1, 1),
-            false => (fabric.ports.len(), (sizes.depth / 4).clamp(1, 64)),
-        };
-        let rails = (0..rails).map(|index| Rail::new(fabric, index, &sizes));
+    pub(super) fn new(fabric: &Arc<Fabric>, sizes: Sizes, shared: bool) -> Result<Self> {
+        let ports = fabric.all().map(|it| PortQueues::new(fabric, it, &sizes));
+        let first = (sizes.bounces / 32).max(2);
+        let bounces = BufferPool::new(fabric, fabric.all(), first, sizes.bounces)?;
         Ok(Self {
             sends: Slab::default(),
-            rails: rails.collect::<Result<_>>()?,
-            bounces: Buffers::new(fabric, sizes.bounces, BUFFER, Rights::empty())?,
-            free: (0..sizes.bounces).collect(),
+            ports: ports.collect::<Result<_>>()?,
+            free: (0..bounces.count()).collect(),
+            bounces,
             sizes,
-            signal_period,
+            shared,
         })
     }
 
-    /// Adopts a queue pair of this rail whose send queue has the depth of [`Sizes`].
-    pub fn add(&mut self, pair: QueuePair, rail: usize, link: Option<Link>) -> Handle {
-        // Enough for a queue full of short puts, so that they never allocate.
-        let records = VecDeque::with_capacity((self.sizes.depth / self.signal_period + 2) as usize);
-        self.sends.insert(SendQueue {
+    /// Adds a queue pair on `port`, which `create` makes with the depth that it is given. That is
+    /// the depth of [`Sizes`], or less if memory is short.
+    pub fn add(
+        &mut self,
+        port: usize,
+        owner: Option<(Link, usize)>,
+        create: impl Fn(&PortQueues, u32) -> Result<QueuePair>,
+    ) -> Result<Handle> {
+        let (pair, Sizes { depth, .. }) = self
+            .sizes
+            .shrink_to_fit(|sizes| crate::lock_memory(|| create(&self.ports[port], sizes.depth)))?;
+        let signal_period = (depth / 4).clamp(1, if self.shared { 1 } else { 64 });
+        Ok(self.sends.insert(SendQueue {
             pair,
-            rail,
-            link,
+            port,
+            owner,
+            moved: true,
+            depth,
+            signal_period,
             broken: false,
             posted: 0,
-            records,
+            // Enough for a queue full of short puts, so that they never allocate.
+            records: VecDeque::with_capacity((depth / signal_period + 2) as usize),
             outstanding: 0,
             silent: 0,
             undelivered: 0,
-            buffers: 0,
-        })
+        }))
     }
 
     /// Whether the queue takes `slots` more requests, one of them with a bounce buffer if `bounce`.
-    /// No queue gets more buffers than it leaves, since its peer may have stopped receiving.
     #[inline(always)]
-    pub(super) fn has_room(&self, queue: Handle, slots: u32, bounce: bool) -> bool {
+    pub(super) fn has_room(&mut self, queue: Handle, slots: u32, bounce: bool) -> bool {
+        let is_low = |free: &Vec<_>, all: &BufferPool| free.len() * 4 <= all.count() as usize + 3;
+        if bounce && is_low(&self.free, &self.bounces) && self.bounces.can_grow() {
+            self.free.extend(self.bounces.grow());
+        }
         self.sends.get(queue).is_some_and(|queue| {
+            let (credits, idle) = (self.ports[queue.port].credits, queue.is_idle());
             !queue.broken
-                && queue.outstanding + slots <= self.sizes.depth
-                && slots <= self.rails[queue.rail].credits
-                && (!bounce || (queue.buffers as usize) < self.free.len())
+                && queue.outstanding + slots <= queue.depth
+                && (slots + self.sizes.sends / 4 <= credits || idle && slots <= credits)
+                && (!bounce || !is_low(&self.free, &self.bounces) || idle && !self.free.is_empty())
         })
     }
 
     /// Whether silent requests may be holding enough credits to make others signal more than they need.
     pub(super) fn are_credits_short(&self) -> bool {
         let enough = self.sizes.sends - self.sizes.sends / 4;
-        self.rails.iter().any(|rail| rail.credits < enough)
+        self.ports.iter().any(|port| port.credits < enough)
     }
 
     /// Accounts for a request that [`Self::has_room`], and has `post` hand it to the device with
@@ -158,11 +179,11 @@ impl Queues {
         post: impl FnOnce(&QueuePair, u64, bool) -> std::io::Result<()>,
     ) -> std::io::Result<()> {
         let queue = self.sends.get_mut(handle).expect("the caller saw room");
-        let credits = &mut self.rails[queue.rail].credits;
+        let credits = &mut self.ports[queue.port].credits;
         let signalled = buffer.is_some()
             || !matches!(waiter, Waiter::Nobody)
-            || queue.silent + 1 >= self.signal_period
-            || queue.outstanding + 1 == self.sizes.depth
+            || queue.silent + 1 >= queue.signal_period
+            || queue.outstanding + 1 == queue.depth
             || *credits * 2 <= self.sizes.sends;
         let id = handle.to_bits() | if signalled { 0 } else { SILENT };
         post(&queue.pair, id, signalled).inspect_err(|_| self.free.extend(buffer))?;
@@ -171,7 +192,6 @@ impl Queues {
         queue.outstanding += 1;
         queue.silent += 1;
         if signalled {
-            queue.buffers += u32::from(buffer.is_some());
             queue.records.push_back(Record {
                 span: std::mem::take(&mut queue.silent),
                 buffer,
@@ -193,8 +213,8 @@ impl Queues {
             if completion.status == sys::ibv_wc_status::IBV_WC_SUCCESS {
                 queue.undelivered = queue.undelivered.saturating_sub(record.span);
             }
-            queue.buffers -= u32::from(record.buffer.is_some());
-            self.rails[queue.rail].credits += record.span;
+            queue.moved = true;
+            self.ports[queue.port].credits += record.span;
             self.free.extend(record.buffer);
             Some(record)
         });
@@ -207,11 +227,11 @@ impl Queues {
         let Some(queue) = self.sends.get(handle) else {
             return true;
         };
-        let (rail, start) = (&mut self.rails[queue.rail], Instant::now());
+        let (port, start) = (&mut self.ports[queue.port], Instant::now());
         loop {
             let late = start.elapsed() > limit;
-            rail.gather();
-            let ours = rail.polled.iter().filter(|it| it.id == handle.to_bits());
+            port.gather();
+            let ours = port.polled.iter().filter(|it| it.id == handle.to_bits());
             let done = ours.count() >= queue.records.len();
             if done || late {
                 return done;
@@ -238,13 +258,13 @@ impl Queues {
         let Some(queue) = self.sends.remove(handle) else {
             return;
         };
-        let rail = &mut self.rails[queue.rail];
+        let port = &mut self.ports[queue.port];
         // Some devices drop the pair's completions with it, and receive buffers would be lost.
-        rail.gather();
+        port.gather();
         drop(queue.pair);
         // Others leave them, and they take entries until they are polled.
-        rail.gather();
-        rail.credits += queue.outstanding;
+        port.gather();
+        port.credits += queue.outstanding;
         self.free
             .extend(queue.records.iter().filter_map(|record| record.buffer));
     }

@@ -17,13 +17,13 @@ pub(crate) trait Route: Send {
         0
     }
 
-    /// Whether the device returns the old value of a masked atomic of this width with each word's
+    /// Whether the rail's device returns the old value of a masked atomic of this width with each word's
     /// bytes reversed.
-    fn reverses_result(&self, _width: usize) -> bool {
+    fn reverses_result(&self, _rail: usize, _width: usize) -> bool {
         false
     }
 
-    /// Hands one request to the device.
+    /// Hands one request of a rail to the device.
     ///
     /// # Safety
     /// `pair` is of this transport, ready to send and not full. Inline pieces are readable, and the
@@ -31,6 +31,7 @@ pub(crate) trait Route: Send {
     unsafe fn post(
         &self,
         pair: &QueuePair,
+        rail: usize,
         work: &Work<'_>,
         id: u64,
         signalled: bool,
@@ -66,11 +67,11 @@ pub(crate) trait Transport: Send + Sized {
     ) -> Result<Link>;
 
     /// The send queue that the link may use now. If there is none, the transport sees to it that
-    /// there will be.
+    /// there will be, and then [wakes](Engine::wake) the link.
     fn admit(&mut self, engine: &mut Engine<Self::Route>, link: Link, rail: usize)
     -> Option<Grant>;
 
-    /// Sends what the transport has to say on a scheduled link, and says whether that is all.
+    /// Sends what the transport has to say on a scheduled link. Returns `false` if a queue was full.
     fn speak(&mut self, engine: &mut Engine<Self::Route>, link: Link) -> bool;
 
     /// Reads a control message from `sender`, who may be a stranger. Returns how many things it reported.
@@ -99,8 +100,8 @@ pub(crate) trait Transport: Send + Sized {
     /// many things it reported.
     fn poll(&mut self, engine: &mut Engine<Self::Route>, sink: &mut dyn Sink) -> usize;
 
-    /// The slow work. `readable` is the state of [`Transport::descriptor`].
-    fn service(&mut self, engine: &mut Engine<Self::Route>, readable: bool);
+    /// The slow work, between two polls. `readable` is the state of [`Transport::descriptor`].
+    fn service(&mut self, engine: &mut Engine<Self::Route>, sink: &mut dyn Sink, readable: bool);
 
     /// Readable when the transport needs service.
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -1,11 +1,28 @@
 //! What the RDMA lanes send besides user data. All of it is read as untrusted.
 
 use super::gid::ip;
-use crate::{Header, MAX_RAILS};
+use super::port::FULL_MEMBER;
+use crate::{Header, MAX_RAILS, WorkerId};
 use smallvec::SmallVec;
+use std::cmp::Reverse;
+use std::net::IpAddr;
 use ucs::codec::Reader;
 use ucs::{Result, View, ViewMut, error};
 use zerocopy::{Immutable, IntoBytes, TryFromBytes, little_endian::U16};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
+#[repr(u8)]
+pub(crate) enum Network {
+    InfiniBand,
+    RoceV1,
+    RoceV2,
+}
+
+impl Network {
+    pub fn name(self) -> &'static str {
+        ["InfiniBand", "RoCE v1", "RoCE v2"][self as usize]
+    }
+}
 
 /// How a port is reached, and what it takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
@@ -13,44 +30,82 @@ use zerocopy::{Immutable, IntoBytes, TryFromBytes, little_endian::U16};
 pub(crate) struct PortAddress {
     pub gid: [u8; 16],
     pub lid: U16,
-    pub ethernet: bool,
+    pub pkey: U16,
+    /// In tenths of a Gb/s.
+    pub speed: U16,
+    /// A hash of its name. Ports of one name tend to be cabled to one switch.
+    pub name: U16,
+    pub network: Network,
+    /// On RoCE: the bits of its IP subnet or zero, and whether it reaches other subnets.
+    pub prefix: u8,
+    pub routed: bool,
+    /// Whether it is on another NUMA node than its process.
+    pub far: bool,
     /// Whether packets need a global route header even within the subnet.
     pub needs_gid: bool,
     /// An `ibv_mtu`.
     pub mtu: u8,
-    /// How many reads and atomics it serves at once on one queue pair.
+    /// How many reads and atomics it serves at once on one queue pair. Zero if the lane cannot use it.
     pub read_depth: u8,
 }
+
+/// How good a port is. Lower is better: not confined to its link, then fast, then InfiniBand.
+pub(super) type Class = (bool, Reverse<u16>, bool);
 
 impl PortAddress {
     pub fn mtu_bytes(&self) -> usize {
         128 << self.mtu
     }
 
-    /// An error if no packet can pass between the two. Both ends get the same answer.
-    pub fn check_reaches(&self, other: &Self) -> Result<()> {
+    pub(super) fn class(&self) -> Class {
+        let link_local = match ip(self.gid) {
+            IpAddr::V4(address) => address.is_link_local(),
+            IpAddr::V6(address) => address.is_unicast_link_local(),
+        };
+        let ethernet = self.network != Network::InfiniBand;
+        (ethernet && link_local, Reverse(self.speed.get()), ethernet)
+    }
+
+    /// Whether packets between the two cross a router, or why none can pass. Both ends get the same answer.
+    pub fn way_to(&self, other: &Self) -> Result<bool> {
         let (ours, theirs) = (ip(self.gid), ip(other.gid));
-        if self.ethernet != other.ethernet {
-            return Err(error!(
-                Unreachable,
-                "one side is on InfiniBand and the other on Ethernet; choose ports with UCX_NET_DEVICES"
-            ));
-        }
-        if self.ethernet && ours.is_ipv4() != theirs.is_ipv4() {
-            return Err(error!(
-                Unreachable,
-                "our GID {ours} cannot reach the peer's {theirs}; choose with UCX_IB_ROCE_SUBNETS or UCX_IB_GID_INDEX"
-            ));
-        }
-        Ok(())
+        let (key, their_key) = (self.pkey.get(), other.pkey.get());
+        let prefix = match self.network {
+            Network::InfiniBand => 64,
+            _ => self.prefix.max(other.prefix).into(),
+        };
+        let why = if self.read_depth == 0 || other.read_depth == 0 {
+            "one of the ports lacks this lane".into()
+        } else if self.network != other.network {
+            let (ours, theirs) = (self.network.name(), other.network.name());
+            format!("{ours} does not reach {theirs}; choose with UCX_NET_DEVICES")
+        } else if (key ^ their_key) & !FULL_MEMBER != 0 || (key | their_key) & FULL_MEMBER == 0 {
+            format!(
+                "the partition key {key:#06x} does not reach {their_key:#06x}; choose with UCX_IB_PKEY"
+            )
+        } else if ours.is_ipv4() != theirs.is_ipv4() {
+            format!(
+                "the GID {ours} does not reach {theirs}; choose with UCX_IB_ROCE_SUBNETS or UCX_IB_GID_INDEX"
+            )
+        } else if crate::inet::share_prefix(ours, theirs, prefix) {
+            return Ok(false);
+        } else if self.routed && other.routed {
+            return Ok(true);
+        } else {
+            format!("no route joins the subnets of the GIDs {ours} and {theirs}")
+        };
+        Err(error!(Unreachable, "{why}"))
     }
 }
 
 /// What a peer must know of a lane to send to it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct LaneAddress {
-    /// At least one.
+    pub worker: WorkerId,
+    /// At least one, in the order of its fabric.
     pub ports: SmallVec<[PortAddress; MAX_RAILS]>,
+    /// How many rails of a link may carry one transfer.
+    pub stripes: u8,
     /// How many frames and notifications a link may send before it gets credits back.
     pub window: u16,
     /// The devices' address of a word that peers read, to learn that all they posted before has
@@ -61,9 +116,10 @@ pub(crate) struct LaneAddress {
 
 impl LaneAddress {
     pub fn write(&self, out: &mut Vec<u8>) {
+        out.extend(self.worker.0.to_le_bytes());
         out.extend(self.window.to_le_bytes());
         out.extend(self.beacon.to_le_bytes());
-        out.push(self.ports.len() as u8);
+        out.extend([self.stripes, self.ports.len() as u8]);
         for (port, key) in self.ports.iter().zip(self.beacon_key) {
             out.extend(port.as_bytes());
             out.extend(key.to_le_bytes());
@@ -72,8 +128,10 @@ impl LaneAddress {
 
     pub fn read(from: &mut Reader<'_>) -> Result<Self> {
         let mut address = Self {
+            worker: WorkerId(from.u64()?),
             window: from.u16()?,
             beacon: from.u64()?,
+            stripes: from.u8()?,
             ports: SmallVec::new(),
             beacon_key: [0; MAX_RAILS],
         };
@@ -82,9 +140,9 @@ impl LaneAddress {
             address.ports.push(from.layout()?);
             *key = from.u32()?;
         }
-        let sound = |port: &PortAddress| (1..=5).contains(&port.mtu) && port.read_depth > 0;
+        let sound = |port: &PortAddress| (1..=5).contains(&port.mtu);
         let ports_are_sound = (1..=MAX_RAILS).contains(&count) && address.ports.iter().all(sound);
-        if address.window == 0 || !ports_are_sound {
+        if address.window == 0 || address.stripes == 0 || !ports_are_sound {
             return Err(error!(Malformed, "the peer's RDMA address makes no sense"));
         }
         Ok(address)
@@ -166,8 +224,37 @@ impl Prefix {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
+
+    /// An InfiniBand port of 100 Gb/s.
+    pub fn port(name: u16, subnet: u8) -> PortAddress {
+        PortAddress {
+            gid: [0xfe, 0x80, 0, 0, 0, 0, 0, subnet, 0, 0, 0, 0, 0, 0, 0, 1],
+            lid: 4.into(),
+            pkey: 0xffff.into(),
+            speed: 1000.into(),
+            name: name.into(),
+            network: Network::InfiniBand,
+            prefix: 0,
+            routed: false,
+            far: false,
+            needs_gid: false,
+            mtu: 5,
+            read_depth: 16,
+        }
+    }
+
+    pub fn lane(worker: u64, ports: &[PortAddress]) -> LaneAddress {
+        LaneAddress {
+            worker: WorkerId(worker),
+            ports: ports.into(),
+            stripes: 2,
+            window: 64,
+            beacon: 1 << 40,
+            beacon_key: std::array::from_fn(|at| u32::from(at < ports.len())),
+        }
+    }
 
     #[test]
     fn a_prefix_reads_back_and_a_cut_one_is_refused() {
@@ -192,20 +279,7 @@ mod tests {
 
     #[test]
     fn an_address_reads_back_and_a_damaged_one_never_panics() {
-        let port = PortAddress {
-            gid: [3; 16],
-            lid: 4.into(),
-            ethernet: true,
-            needs_gid: true,
-            mtu: 5,
-            read_depth: 16,
-        };
-        let address = LaneAddress {
-            ports: [port; 2].into_iter().collect(),
-            window: 64,
-            beacon: 1 << 40,
-            beacon_key: [1, 2, 0, 0],
-        };
+        let address = lane(7, &[port(0, 0), port(1, 1)]);
         let mut bytes = Vec::new();
         address.write(&mut bytes);
         let read = |bytes: &[u8]| LaneAddress::read(&mut Reader::new("address", bytes));

@@ -43,21 +43,21 @@ impl<'a> Work<'a> {
         }
     }
 
-    /// A request on the peer's memory. The target's rail must exist.
+    /// A request on the peer's memory, through its port `remote`.
     #[inline(always)]
-    pub fn at(verb: Verb<'a>, target: &Target) -> Self {
+    pub fn at(verb: Verb<'a>, target: &Target, remote: u8) -> Self {
         let address = target.address.wrapping_add(target.key.shift);
-        Self::new(verb, address, target.key.rails[target.rail])
+        Self::new(verb, address, target.key.rails[usize::from(remote)])
     }
 
     /// Adds registered memory. An empty piece is left out, since some devices read length 0 as 2 GiB.
     #[inline(always)]
-    pub fn with(mut self, piece: View<'_>, key: &MemoryKey, rail: usize) -> Self {
+    pub fn with(mut self, piece: View<'_>, key: &MemoryKey, port: u8) -> Self {
         if !piece.is_empty() {
             self.pieces[self.count] = sys::ibv_sge {
                 addr: (piece.as_ptr() as u64).wrapping_add(key.shift),
                 length: piece.len() as u32,
-                lkey: key.rails[rail],
+                lkey: key.rails[usize::from(port)],
             };
             self.count += 1;
         }

@@ -42,13 +42,13 @@ impl AmSend<'_> {
     }
 
     #[inline(always)]
-    pub(crate) fn send_whole(&self, net: &mut Net) -> Attempt {
+    pub(crate) fn send_whole(&self, net: &mut Net, prompt: bool) -> Attempt {
         match self
             .data
             .as_flat()
             .filter(|_| self.delivery != Delivery::Rendezvous)
         {
-            Some(data) if self.header.is_empty() => self.send_frame(net, data.view()),
+            Some(data) if self.header.is_empty() => self.send_frame(net, data.view(), prompt),
             Some(data) if data.len().saturating_add(self.header.len()) <= JOINED => {
                 self.send_joined(net, data.view())
             }
@@ -57,11 +57,16 @@ impl AmSend<'_> {
     }
 
     #[inline(always)]
-    fn send_frame(&self, net: &mut Net, body: View<'_>) -> Attempt {
+    fn send_frame(&self, net: &mut Net, body: View<'_>, prompt: bool) -> Attempt {
         let frame = |sender: &Endpoint| Frame::Am {
             label: self.label(sender),
         };
-        net.attempt(self.endpoint, Operation::ActiveMessage, body, frame)
+        net.attempt(
+            self.endpoint,
+            (Operation::ActiveMessage, prompt),
+            body,
+            frame,
+        )
     }
 
     #[inline(never)]
@@ -69,7 +74,7 @@ impl AmSend<'_> {
         let joined = &mut [0; JOINED][..data.len() + self.header.len()];
         ViewMut::from(&mut *joined).copy_from(data);
         joined[data.len()..].copy_from_slice(self.header);
-        self.send_frame(net, (&*joined).into())
+        self.send_frame(net, (&*joined).into(), true)
     }
 
     /// Its label, if it can be sent.
@@ -132,7 +137,7 @@ fn choose(turn: &mut Turn<'_>, delivery: Delivery) {
             );
         } else {
             *until = len + tail.len();
-            *protocol = Some(plan.message.pick(*until));
+            *protocol = Some(plan.eager(*until, tail.is_empty()));
         }
     }
 }

@@ -98,6 +98,9 @@ impl Initiator {
                 at.endpoint,
                 matches!(atomic, AnyAtomic::Masked(_)).then_some(width),
             )?;
+            if peer != PeerId::NONE {
+                net.leave_link(at.endpoint)?;
+            }
         }
         let op = Op::Atomic {
             remote,

@@ -31,7 +31,13 @@ impl Initiator {
     }
 
     #[inline(always)]
-    pub fn attempt_put(&mut self, net: &mut Net, data: View<'_>, at: Place<'_>) -> Attempt {
+    pub fn attempt_put(
+        &mut self,
+        net: &mut Net,
+        data: View<'_>,
+        at: Place<'_>,
+        prompt: bool,
+    ) -> Attempt {
         let (endpoint, key, address) = (at.endpoint, at.key, at.address);
         if key.is_direct() {
             return self.put_mapped(net, data, at).into();
@@ -41,7 +47,9 @@ impl Initiator {
         {
             return Attempt::Declined;
         } else if let Some(key) = device_key(net, endpoint, key) {
-            return net.attempt_on_device(endpoint, data, address, key).into();
+            return net
+                .attempt_on_device(endpoint, data, (address, key), prompt)
+                .into();
         }
         let Some(sender) = net.endpoints.get(endpoint) else {
             return Attempt::Declined;
@@ -50,8 +58,8 @@ impl Initiator {
         if self.aims.get(peer) != Some(&Some((key.region(), number))) {
             return self.attempt_aimed(net, data, at, (peer, number));
         }
-        net.attempt(endpoint, Operation::Put, data, move |_| Frame::PutAgain {
-            address,
+        net.attempt(endpoint, (Operation::Put, true), data, move |_| {
+            Frame::PutAgain { address }
         })
     }
 
@@ -65,7 +73,7 @@ impl Initiator {
         (peer, endpoint): (PeerId, u32),
     ) -> Attempt {
         let (region, address) = (at.key.region(), at.address);
-        let attempt = net.attempt(at.endpoint, Operation::Put, data, |_| Frame::Put {
+        let attempt = net.attempt(at.endpoint, (Operation::Put, true), data, |_| Frame::Put {
             region,
             address,
             endpoint,

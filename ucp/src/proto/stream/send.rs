@@ -26,7 +26,7 @@ pub(crate) fn attempt(net: &mut Net, id: EndpointId, data: View<'_>) -> Attempt 
     let frame = |writer: &Endpoint| Frame::Stream {
         endpoint: writer.opposite(),
     };
-    net.attempt(id, Operation::Stream, data, frame)
+    net.attempt(id, (Operation::Stream, true), data, frame)
 }
 
 pub(crate) fn check(net: &mut Net, id: EndpointId) -> Result<()> {

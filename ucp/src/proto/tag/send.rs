@@ -10,8 +10,16 @@ use crate::wire::{self, Frame};
 use ucs::{Result, View};
 
 #[inline(always)]
-pub(crate) fn attempt(net: &mut Net, endpoint: EndpointId, tag: u64, data: View<'_>) -> Attempt {
-    net.attempt(endpoint, Operation::Tag, data, move |_| Frame::Tag { tag })
+pub(crate) fn attempt(
+    net: &mut Net,
+    endpoint: EndpointId,
+    tag: u64,
+    data: View<'_>,
+    prompt: bool,
+) -> Attempt {
+    net.attempt(endpoint, (Operation::Tag, prompt), data, move |_| {
+        Frame::Tag { tag }
+    })
 }
 
 pub(crate) fn enqueue(
@@ -61,7 +69,7 @@ pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
         _ if large || (credit < cost && refused) => Protocol::Rendezvous,
         _ if sync && (!whole || request.buffer.has_callbacks()) => Protocol::Rendezvous,
         _ if credit < cost => return Ok(Step::Waits(Wait::Credit(cost))),
-        _ => plan.message.pick(total),
+        _ => plan.eager(total, !sync),
     };
     request.op = Op::Tag {
         tag,

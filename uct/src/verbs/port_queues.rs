@@ -1,17 +1,18 @@
 //! A worker's queues on one port: a shared receive queue, and one completion queue for both ways.
 //!
 //! The completion queue has an entry for every receive buffer and every send credit, so it cannot
-//! overflow even if all requests fail at once.
+//! overflow even if all requests fail at once. The receive queue grows with the links that may fill
+//! it, so that up to its limit none of them finds it empty while this worker computes.
 
-use super::buffers::{BUFFER, Buffers};
+use super::buffers::{BUFFER, BufferPool};
 use super::objects::{CompletionQueue, Owned, status};
 use super::sizes::Sizes;
 use super::sys::{self, Plain, ibv_wc_opcode as Opcode};
-use super::{Fabric, Port};
+use super::{Fabric, Port, events};
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
-use std::sync::{Arc, atomic::Ordering::Relaxed};
-use ucs::memory::Rights;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use ucs::{Error, Result, View, error};
 
 /// How many completions are polled, and how many receives posted, by one call.
@@ -28,53 +29,70 @@ pub(super) struct Completion {
     pub notice: Option<u32>,
 }
 
-pub(crate) struct Rail {
+pub(crate) struct PortQueues {
     receives: Owned<sys::ibv_srq>,
     pub(super) completions: CompletionQueue,
-    /// Only rail 0 carries frames. The receives of the others are for notifications, and empty.
-    buffers: Option<Buffers>,
+    buffers: BufferPool,
+    /// Set by an event of either queue.
+    broken: Arc<AtomicBool>,
     pub port: Arc<Port>,
+    /// The port's place in its fabric.
+    index: usize,
     /// Completions that have left the device's queue and await their turn.
     pub(super) polled: VecDeque<Completion>,
     /// How many more requests its send queues may hold.
     pub(super) credits: u32,
-    /// Receives to post again, once there are `refill_at` of them.
+    /// How many receives its links may take at once.
+    claimed: u32,
+    /// Receives to post again, once there are a quarter of all or a batch.
     spent: Vec<u32>,
-    refill_at: usize,
     capacity: usize,
     /// Why it cannot receive or complete any more.
-    pub(super) failure: Option<Error>,
+    failure: Option<Error>,
 }
 
-impl Rail {
-    pub(super) fn new(fabric: &Fabric, index: usize, sizes: &Sizes) -> Result<Self> {
-        let port = fabric.ports[index].clone();
-        let buffers = || Buffers::new(fabric, sizes.receives, BUFFER, Rights::empty());
-        let buffers = (index == 0).then(buffers).transpose()?;
+impl PortQueues {
+    pub(super) fn new(fabric: &Arc<Fabric>, index: usize, sizes: &Sizes) -> Result<Self> {
+        let (port, broken) = (fabric.ports[index].clone(), Arc::default());
+        // Strangers come to the first port, as a rule.
+        let first = (sizes.receives / if index == 0 { 16 } else { 128 }).max(4);
+        let buffers = BufferPool::new(fabric, index..index + 1, first, sizes.receives)?;
         let capacity = sizes.receives + sizes.sends;
-        let completions = CompletionQueue::new(&port, capacity)?;
+        let completions = CompletionQueue::new(&port, capacity, &broken)?;
         let mut wanted = sys::ibv_srq_init_attr::zeroed();
         (wanted.attr.max_wr, wanted.attr.max_sge) = (sizes.receives, 1);
+        wanted.srq_context = events::flag(&broken);
         // SAFETY: the protection domain is live, and the queue is new.
         let receives = unsafe {
-            let raw = sys::ibv_create_srq(port.domain(), &mut wanted);
+            let create = || sys::ibv_create_srq(port.domain(), &mut wanted);
             let action = "create a shared receive queue on";
-            Owned::new(raw, sys::ibv_destroy_srq, action, &port.name)?
+            Owned::new(sys::ibv_destroy_srq, action, &port.name, create)?
         };
-        let mut rail = Self {
+        let mut queues = Self {
             receives,
             completions,
+            spent: (0..buffers.count()).collect(),
             buffers,
+            broken,
             port,
+            index,
             polled: VecDeque::with_capacity(BATCH),
             credits: sizes.sends,
-            spent: (0..sizes.receives).collect(),
-            refill_at: (sizes.receives as usize / 4).clamp(1, BATCH),
+            claimed: 0,
             capacity: capacity as usize,
             failure: None,
         };
-        rail.refill();
-        rail.failure.clone().map_or(Ok(rail), Err)
+        queues.refill();
+        queues.failure.clone().map_or(Ok(queues), Err)
+    }
+
+    /// Adds to the receives that its links may take at once, or takes from them.
+    pub(super) fn claim(&mut self, receives: i32) {
+        self.claimed = self.claimed.saturating_add_signed(receives);
+        while self.buffers.can_grow() && self.buffers.count() < self.claimed + BATCH as u32 {
+            self.spent.extend(self.buffers.grow());
+            self.refill();
+        }
     }
 
     /// The completion queue and the shared receive queue, for making queue pairs.
@@ -84,8 +102,12 @@ impl Rail {
 
     /// Why it is beyond use, if it is.
     pub(super) fn fault(&self) -> Option<Error> {
-        let dead = || error!(Io, "the RDMA device {} has failed", self.port.name);
-        (self.failure.clone()).or_else(|| self.port.dead.load(Relaxed).then(dead))
+        let failed = |what| Some(error!(Io, "{what} {} has failed", self.port.name));
+        match () {
+            _ if self.port.health.is_dead() => failed("the RDMA device"),
+            _ if self.broken.load(Ordering::Relaxed) => failed("a queue of this worker on"),
+            _ => self.failure.clone(),
+        }
     }
 
     /// Gives it up because the call that was to `action` failed.
@@ -134,16 +156,14 @@ impl Rail {
     /// The message in a receive buffer.
     #[inline]
     pub(super) fn message(&self, buffer: u32, len: u32) -> View<'_> {
-        self.buffers.as_ref().map_or(View::EMPTY, |buffers| {
-            buffers.get(buffer).view().take(len as usize)
-        })
+        self.buffers.get(buffer).0.view().take(len as usize)
     }
 
     /// Gives a receive buffer back.
     #[inline]
     pub(super) fn recycle(&mut self, buffer: u32) {
         self.spent.push(buffer);
-        if self.spent.len() >= self.refill_at {
+        if self.spent.len() >= BATCH.min(self.buffers.count() as usize / 4) {
             self.refill();
         }
     }
@@ -159,15 +179,13 @@ impl Rail {
                 for (at, &buffer) in batch.iter().enumerate() {
                     let request = requests.add(at);
                     (*request).wr_id = buffer.into();
-                    if let Some(buffers) = &self.buffers {
-                        let addr = buffers.get(buffer).as_ptr() as u64;
-                        pieces.add(at).write(sys::ibv_sge {
-                            addr,
-                            length: BUFFER as u32,
-                            lkey: buffers.key.rails[0],
-                        });
-                        ((*request).sg_list, (*request).num_sge) = (pieces.add(at), 1);
-                    }
+                    let (bytes, key) = self.buffers.get(buffer);
+                    pieces.add(at).write(sys::ibv_sge {
+                        addr: bytes.as_ptr() as u64,
+                        length: BUFFER as u32,
+                        lkey: key.rails[self.index],
+                    });
+                    ((*request).sg_list, (*request).num_sge) = (pieces.add(at), 1);
                     if at + 1 < batch.len() {
                         (*request).next = request.add(1);
                     }
