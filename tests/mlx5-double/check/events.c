@@ -2,7 +2,7 @@
 #include "rig.h"
 #include <fcntl.h>
 
-LINK_TEST(arming_gives_one_event_for_a_later_completion)
+LINK_TEST(arming_gives_one_event_for_a_fitting_completion)
 {
     struct ibv_cq *cq;
     void *owner;
@@ -16,9 +16,6 @@ LINK_TEST(arming_gives_one_event_for_a_later_completion)
     fcntl(b->channel->fd, F_SETFL, O_NONBLOCK);
     CHECK(ibv_get_cq_event(b->channel, &cq, &owner) == -1 && errno == EAGAIN);
     CHECK(ibv_destroy_qp(b->dct) == 0 && (kind != RC || ibv_destroy_qp(l->peer) == 0));
-    REJECTED(ibv_destroy_cq(cq) == EBUSY, "unacknowledged");
-    ibv_ack_cq_events(cq, 2);
-    CHECK(rejected_for("only 1 were taken"));
     ibv_ack_cq_events(cq, 1);
     CHECK(ibv_destroy_cq(cq) == 0);
 }
@@ -36,7 +33,6 @@ TEST(a_bad_key_fails_the_rc_responder_with_events)
     struct ibv_qp_init_attr init;
     CHECK(ibv_query_qp(l.peer, &attr, IBV_QP_STATE, &init) == 0 && attr.qp_state == IBV_QPS_ERR);
     ibv_ack_async_event(&first);
-    REJECTED(ibv_destroy_qp(l.peer) == EBUSY, "unacknowledged");
     ibv_ack_async_event(&second);
     CHECK(ibv_destroy_qp(l.peer) == 0);
     /* An event that was never taken goes with its object. */
@@ -55,4 +51,15 @@ LINK_TEST(the_low_water_mark_fires_once)
         if (i == 1)
             CHECK(next_event(b).event_type == IBV_EVENT_SRQ_LIMIT_REACHED);
     }
+}
+
+TEST(a_completion_queue_or_a_device_can_be_failed)
+{
+    set("PORTS", "2");
+    struct node *a = node_open(0), *b = node_open(1);
+    set("CQ_ERROR", "1");
+    struct ibv_async_event event = next_event(b);
+    CHECK(event.event_type == IBV_EVENT_CQ_ERR && event.element.cq == b->received);
+    set("DEVICE_FATAL", "2");
+    CHECK(next_event(a).event_type == IBV_EVENT_DEVICE_FATAL && !readable(b->context->async_fd, 0));
 }

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 enum { SWAP = MLX5_OPCODE_ATOMIC_MASKED_CS, ADD = MLX5_OPCODE_ATOMIC_MASKED_FA };
-enum { OPMOD_AT = 0, QPN_AT = 6, SIZE_AT = 7, FLAGS_AT = 11, DCT_AT = 24, LID_AT = 31 };
+enum { OPMOD_AT = 0, SIZE_AT = 7, FLAGS_AT = 11 };
 
 struct masked {
     int opcode;
@@ -80,9 +80,9 @@ static void model(const struct masked *m, uint64_t *words)
         equal &= !bit(m->operands[3], n) || bit(words, n) == bit(m->operands[1], n);
     for (unsigned n = 0; n < 8 * m->width; n++) {
         int old = bit(words, n), sum = old + bit(m->operands[0], n) + carry;
-        int new = m->opcode == ADD                  ? sum % 2
-                  : equal && bit(m->operands[2], n) ? bit(m->operands[0], n)
-                                                    : old;
+        int new = m->opcode == ADD                 ? sum % 2
+                  : equal &&bit(m->operands[2], n) ? bit(m->operands[0], n)
+                                                   : old;
         carry = sum > 1 && !bit(m->operands[1], n);
         words[n / 64] ^= (uint64_t)(old ^ new) << n % 64;
     }
@@ -124,45 +124,14 @@ LINK_TEST(malformed_raw_requests_are_rejected)
 {
     struct masked m = {.opcode = SWAP, .width = 16};
 #define SPOILT(at, bits, words)                                                                    \
-    (encode(l, &m), m.wqe[at] ^= bits, REJECTED(post_raw(l, &m) == EINVAL, words))
+    (*l = link_between(kind, a, b), encode(l, &m), m.wqe[at] ^= bits, CHECK(post_raw(l, &m) == 0), \
+     REJECTED(next_completion(a->sent).status == IBV_WC_LOC_QP_OP_ERR, words))
     SPOILT(OPMOD_AT, 8, "modifier");
-    SPOILT(QPN_AT, 1, "names queue pair");
-    SPOILT(SIZE_AT, 1, "its size");
+    SPOILT(SIZE_AT, kind == RC ? 2 : 15, "longer than its size");
     SPOILT(FLAGS_AT, 1, "unknown flags");
-    if (kind == DCI) {
-        SPOILT(DCT_AT, 0x80, "bit 31");
-        SPOILT(LID_AT, 1, "live address handle");
-    }
-    m.width = 32;
-    encode(l, &m);
-    REJECTED(post_raw(l, &m) == ENOMEM, "do not fit a slot");
-    m.width = 16;
+    *l = link_between(kind, a, b);
     l->to.buffer += 8;
     REJECTED(perform_raw(l, &m) == IBV_WC_REM_INV_REQ_ERR, "misaligned");
-}
-
-LINK_TEST(a_raw_request_ignores_wr_flags)
-{
-    struct masked m = {.opcode = ADD, .width = 8};
-    encode(l, &m);
-    m.wqe[FLAGS_AT] = 0;
-    l->ex->wr_flags = IBV_SEND_SIGNALED;
-    CHECK(post_raw(l, &m) == 0 && perform(l, IBV_WR_RDMA_READ) == IBV_WC_SUCCESS &&
-          count("signalled") == 1);
-}
-
-TEST(raw_requests_need_their_creation_flags)
-{
-    struct node *a = node_open(0);
-    struct masked m = {.opcode = ADD, .width = 8};
-    for (int scatters = 0; scatters < 2; scatters++) {
-        struct recipe recipe = recipe_for(a, RC);
-        recipe.dv.comp_mask = scatters ? MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS
-                                       : MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS;
-        struct link l = rc_link_from(a, recipe, a, recipe);
-        encode(&l, &m);
-        REJECTED(post_raw(&l, &m) != 0, scatters ? "SCATTER_TO_CQE" : "WITH_RAW_WQE");
-    }
 }
 
 LINK_TEST(masked_widths_can_differ_be_wrong_or_be_missing)

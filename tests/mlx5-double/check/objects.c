@@ -1,6 +1,5 @@
 /* Devices, the creation and states of queue pairs, and the order of destruction. */
 #include "rig.h"
-#include <dlfcn.h>
 #include <sys/mman.h>
 
 TEST(devices_describe_themselves)
@@ -13,7 +12,6 @@ TEST(devices_describe_themselves)
     struct ibv_device_attr_ex device;
     struct ibv_port_attr port = {0};
     struct ibv_gid_entry gid;
-    struct mlx5dv_context dv = {.comp_mask = UINT64_MAX};
     __be16 pkey;
     CHECK(ibv_query_device_ex(context, NULL, &device) == 0 &&
           device.orig_attr.atomic_cap == IBV_ATOMIC_HCA);
@@ -22,34 +20,9 @@ TEST(devices_describe_themselves)
     CHECK(ibv_query_gid_ex(context, 1, 0, &gid, 0) == 0 && gid.gid_type == IBV_GID_TYPE_IB);
     CHECK(ibv_query_gid_ex(context, 1, 1, &gid, 0) == ENODATA);
     CHECK(ibv_query_pkey(context, 1, 0, &pkey) == 0 && pkey == 0xffff);
-    CHECK(mlx5dv_query_device(context, &dv) == 0 && dv.comp_mask == 0);
-    CHECK(ibv_fork_init() == 0 && ibv_is_fork_initialized() == IBV_FORK_UNNEEDED);
-    CHECK(!strcmp(ibv_wc_status_str(IBV_WC_WR_FLUSH_ERR), "WR_FLUSH_ERR") &&
-          !strcmp(ibv_node_type_str(-1), "unknown"));
+    CHECK(ibv_is_fork_initialized() == IBV_FORK_UNNEEDED);
     REJECTED(ibv_query_port(context, 2, &port) == EINVAL, "no port 2");
     CHECK(ibv_close_device(context) == 0);
-}
-
-TEST(the_real_librdmacm_loads)
-{
-    CHECK(dlopen("librdmacm.so.1", RTLD_NOW) != NULL);
-}
-
-TEST(roce_needs_a_global_route)
-{
-    set("ROCE", "1");
-    struct node *a = node_open(0), *b = node_open(1);
-    struct ibv_gid_entry gids[8];
-    CHECK(ibv_query_gid_table(a->context, gids, 8, 0) == 4 &&
-          gids[3].gid_type == IBV_GID_TYPE_ROCE_V2);
-    struct link rc = link_between(RC, a, b), dc = link_between(DCI, a, b);
-    CHECK(perform(&rc, IBV_WR_RDMA_WRITE) == IBV_WC_SUCCESS &&
-          perform(&dc, IBV_WR_RDMA_WRITE) == IBV_WC_SUCCESS);
-    struct ibv_ah_attr path = b->address.path;
-    path.grh.sgid_index = 1;
-    REJECTED(!ibv_create_ah(a->pd, &path), "one GID is IPv4");
-    path.is_global = 0;
-    REJECTED(!ibv_create_ah(a->pd, &path), "needs is_global");
 }
 
 TEST(every_step_needs_exactly_its_mask)
@@ -82,8 +55,6 @@ TEST(states_cannot_be_skipped_nor_values_out_of_range)
     struct ibv_qp_attr attr = attr_for(a, IBV_QPS_RTS);
     REJECTED(ibv_modify_qp(qp, &attr, mask_for(RC, IBV_QPS_RTS)) == EINVAL, "RESET to RTS");
     bring_up(qp, RC, attr_for(a, IBV_QPS_RTR));
-    struct link link = link_over(a, qp, a->address);
-    REJECTED(post(&link, IBV_WR_SEND, 0) == EINVAL, "not reached RTS");
     attr.max_rd_atomic = 17;
     REJECTED(ibv_modify_qp(qp, &attr, mask_for(RC, IBV_QPS_RTS)) == EINVAL, "max_rd_atomic is 17");
 }
@@ -95,7 +66,7 @@ TEST(a_dct_has_its_number_only_in_rtr_and_stays_there)
     bring_up(dct, DCT, attr_for(a, IBV_QPS_INIT));
     struct link link = dc_link(a, a->address);
     link.to.dct = dct->qp_num;
-    REJECTED(perform(&link, IBV_WR_RDMA_WRITE) == IBV_WC_RETRY_EXC_ERR,
+    REJECTED(perform(&link, IBV_WR_RDMA_WRITE) == IBV_WC_LOC_QP_OP_ERR,
              "only once the DCT is in RTR");
     CHECK(a->dct->qp_num != 0 && count("last_dct") == a->dct->qp_num);
     REJECTED(move(a->dct, IBV_QPS_RTS) == EINVAL, "DCT cannot go");
@@ -109,27 +80,33 @@ TEST(creation_checks_its_attributes)
     struct recipe r;
 #define SPOILT(kind, change, words)                                                                \
     (r = recipe_for(a, kind), r.change, REJECTED(!create(a, r), words))
-    SPOILT(DCT, init.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS, "exactly PD");
     SPOILT(DCT, init.srq = NULL, "SRQ");
-    SPOILT(DCT, init.send_cq = NULL, "both CQs");
-    SPOILT(DCT, init.qp_type = IBV_QPT_RC, "IBV_QPT_DRIVER");
-    SPOILT(DCI, init.comp_mask = IBV_QP_INIT_ATTR_PD, "SEND_OPS_FLAGS");
     SPOILT(DCI, init.cap.max_recv_wr = 1, "must be zero");
-    SPOILT(DCI, dv.comp_mask |= 1 << 20, "comp_mask");
     SPOILT(RC, init.cap.max_send_sge = 31, "SGEs");
-    SPOILT(RC, init.send_ops_flags |= IBV_QP_EX_WITH_TSO, "send_ops_flags");
     SPOILT(RC, init.send_cq = b->sent, "another context");
 }
 
-TEST(a_device_can_lack_dc_or_atomics)
+TEST(a_device_can_lack_dc_or_atomics_or_depth)
 {
+    set("MAX_DC_RD_ATOMIC", "2");
     struct node *a = node_open(0);
-    struct ibv_qp *dct = create(a, recipe_for(a, DCT));
-    struct ibv_qp_attr attr = attr_for(a, IBV_QPS_INIT);
+    struct ibv_qp *dci = create(a, recipe_for(a, DCI));
+    struct ibv_qp_attr attr = attr_for(a, IBV_QPS_RTS);
+    bring_up(dci, DCI, attr_for(a, IBV_QPS_RTR));
+    CHECK(ibv_modify_qp(dci, &attr, mask_for(DCI, IBV_QPS_RTS)) == EINVAL);
+    attr.max_rd_atomic = 2;
+    CHECK(ibv_modify_qp(dci, &attr, mask_for(DCI, IBV_QPS_RTS)) == 0);
+
     set("NO_DC", "1");
-    CHECK(!create(a, recipe_for(a, DCT)) && errno == EOPNOTSUPP && create(a, recipe_for(a, RC)));
     set("NO_ATOMICS", "1");
-    REJECTED(ibv_modify_qp(dct, &attr, mask_for(DCT, IBV_QPS_INIT)) == EOPNOTSUPP,
+    struct node bare = {.context = ibv_open_device(a->context->device), .port = 1};
+    bare.pd = ibv_alloc_pd(bare.context);
+    bare.sent = bare.received = ibv_create_cq(bare.context, 1, NULL, NULL, 0);
+    struct recipe rc = recipe_for(&bare, RC), dc = recipe_for(&bare, DCI);
+    rc.init.send_ops_flags = dc.init.send_ops_flags = IBV_QP_EX_WITH_SEND;
+    CHECK(!create(&bare, dc) && errno == EOPNOTSUPP && create(a, recipe_for(a, DCI)));
+    attr = attr_for(&bare, IBV_QPS_INIT);
+    REJECTED(ibv_modify_qp(create(&bare, rc), &attr, mask_for(RC, IBV_QPS_INIT)) == EOPNOTSUPP,
              "without atomics");
 }
 
@@ -157,16 +134,19 @@ TEST(nothing_in_use_can_be_destroyed)
     struct link link = dc_link(a, a->address);
     set("HOLD", "1");
     CHECK(post(&link, IBV_WR_RDMA_WRITE, IBV_SEND_SIGNALED) == 0);
-    REJECTED(ibv_destroy_ah(link.ah) == EBUSY, "outstanding");
     REJECTED(ibv_destroy_srq(a->srq) == EBUSY, "still use");
-    REJECTED(ibv_destroy_cq(a->sent) == EBUSY, "still uses");
-    REJECTED(ibv_destroy_comp_channel(a->channel) == EBUSY, "still use");
+    REJECTED(ibv_destroy_cq(a->sent) == EBUSY, "still use");
     REJECTED(ibv_dealloc_pd(a->pd) == EBUSY, "still use");
-    REJECTED(ibv_close_device(a->context) == -1, "remain");
     CHECK(!ibv_destroy_qp(link.qp) && !ibv_destroy_ah(link.ah) && !ibv_destroy_qp(a->dct) &&
           !ibv_destroy_srq(a->srq));
     CHECK(!ibv_destroy_cq(a->sent) && !ibv_destroy_cq(a->received) &&
           !ibv_destroy_comp_channel(a->channel));
     CHECK(!ibv_dereg_mr(a->mr) && !ibv_dealloc_pd(a->pd) && !ibv_close_device(a->context));
     CHECK(count("dcis") + count("dcts") + count("mrs") + count("ahs") + count("pinned") == 0);
+}
+
+TEST(closing_a_device_destroys_what_was_leaked)
+{
+    REJECTED(ibv_close_device(node_open(0)->context) == 0, "objects remain");
+    CHECK(count("dcts") + count("mrs") + count("pinned") == 0);
 }

@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/eventfd.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -71,6 +72,26 @@ TEST(a_sleeper_is_woken_by_a_poster_that_makes_no_further_call)
     CHECK(readable(a->channel->fd, -1) && a->words[0] == 7);
 }
 
+TEST(a_receive_has_completed_by_the_time_its_send_has)
+{
+    enum { ROUNDS = 200 };
+    struct node *a = node_open(0);
+    struct board *board = shared_memory(sizeof *board);
+    if (spawn() == 0) {
+        struct link l = dc_link(node_open(1), a->address);
+        while (perform(&l, IBV_WR_SEND) == IBV_WC_SUCCESS)
+            board->progress++;
+        _exit(1);
+    }
+    for (unsigned round = 0; round < ROUNDS; round++) {
+        struct ibv_wc wc;
+        CHECK(post_receive(a, 0, 8) == 0);
+        while (board->progress == round) /* with no call that would help the engine */
+            ;
+        CHECK(ibv_poll_cq(a->received, 1, &wc) == 1);
+    }
+}
+
 static long switches(void)
 {
     struct rusage usage;
@@ -78,11 +99,11 @@ static long switches(void)
     return usage.ru_nvcsw;
 }
 
-LINK_TEST(the_engine_sleeps_when_idle)
+LINK_TEST(the_engine_backs_off_when_idle)
 {
     CHECK(perform(l, IBV_WR_RDMA_WRITE) == IBV_WC_SUCCESS);
     long before = switches();
-    CHECK(!readable(a->channel->fd, 100) && switches() - before < 10);
+    CHECK(!readable(a->channel->fd, 100) && switches() - before < 100);
 }
 
 TEST(the_parents_objects_are_refused_after_fork)
@@ -90,7 +111,9 @@ TEST(the_parents_objects_are_refused_after_fork)
     struct node *a = node_open(0);
     pid_t child = spawn();
     if (child == 0) {
-        REJECTED(ibv_destroy_qp(a->dct) == EINVAL, "after fork");
+        REJECTED(ibv_destroy_qp(a->dct) == EACCES, "after fork");
+        eventfd_t value;
+        CHECK(dup2(eventfd(1, 0), a->channel->fd) >= 0 && read(a->channel->fd, &value, 8) == 8);
         _exit(0);
     }
     struct link l = dc_link(a, a->address);

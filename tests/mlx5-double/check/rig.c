@@ -4,11 +4,17 @@
 
 struct node *node_open(int device)
 {
+    return node_open_port(device, 1);
+}
+
+struct node *node_open_port(int device, int number)
+{
     struct node *n = calloc(1, sizeof *n);
+    n->port = number;
     struct ibv_device **list = ibv_get_device_list(NULL);
     struct ibv_port_attr port;
     CHECK((n->context = ibv_open_device(list[device])) &&
-          ibv_query_port(n->context, 1, &port) == 0);
+          ibv_query_port(n->context, number, &port) == 0);
     ibv_free_device_list(list);
     n->pd = ibv_alloc_pd(n->context);
     n->channel = ibv_create_comp_channel(n->context);
@@ -19,11 +25,11 @@ struct node *node_open(int device)
     n->mr = ibv_reg_mr(n->pd, n->words, BUFFER, RIGHTS);
     CHECK(n->sent && n->received && n->srq && n->mr);
 
-    struct ibv_ah_attr path = {.dlid = port.lid, .port_num = 1};
+    struct ibv_ah_attr path = {.dlid = port.lid, .port_num = number};
     if (port.link_layer == IBV_LINK_LAYER_ETHERNET) {
         path.is_global = 1;
         path.grh = (struct ibv_global_route){.sgid_index = 3, .hop_limit = 255};
-        CHECK(ibv_query_gid(n->context, 1, 3, &path.grh.dgid) == 0);
+        CHECK(ibv_query_gid(n->context, number, 3, &path.grh.dgid) == 0);
     }
     n->address = (struct address){path, 0, n->mr->rkey, (uintptr_t)n->words, DC_KEY};
     n->dct = create(n, recipe_for(n, DCT));
@@ -77,7 +83,7 @@ struct ibv_qp_attr attr_for(const struct node *node, enum ibv_qp_state state)
 {
     return (struct ibv_qp_attr){
         .qp_state = state,
-        .port_num = 1,
+        .port_num = node->port,
         .qp_access_flags = RIGHTS,
         .path_mtu = IBV_MTU_1024,
         .ah_attr = node->address.path,
@@ -109,6 +115,7 @@ struct link link_over(struct node *node, struct ibv_qp *qp, struct address to)
     struct link link = {.node = node, .qp = qp, .ex = ibv_qp_to_qp_ex(qp), .to = to};
     link.dv = mlx5dv_qp_ex_from_ibv_qp_ex(link.ex);
     link.local = (struct ibv_sge){(uintptr_t)node->words, 8, node->mr->lkey};
+    to.path.port_num = node->port;
     if (qp->qp_type == IBV_QPT_DRIVER)
         CHECK((link.ah = ibv_create_ah(node->pd, &to.path)) != NULL);
     return link;
@@ -121,9 +128,10 @@ struct link dc_link(struct node *node, struct address to)
     return link_over(node, qp, to);
 }
 
-static void connect_to(struct ibv_qp *qp, struct node *peer, struct ibv_qp *peer_qp)
+void connect_to(struct node *node, struct ibv_qp *qp, struct node *peer, struct ibv_qp *peer_qp)
 {
     struct ibv_qp_attr attr = attr_for(peer, IBV_QPS_RTS);
+    attr.port_num = attr.ah_attr.port_num = node->port;
     attr.dest_qp_num = peer_qp->qp_num;
     bring_up(qp, RC, attr);
 }
@@ -133,8 +141,8 @@ struct link rc_link_from(struct node *node, struct recipe recipe, struct node *p
 {
     struct link link = link_over(node, create(node, recipe), peer->address);
     link.peer = create(peer, peer_recipe);
-    connect_to(link.qp, peer, link.peer);
-    connect_to(link.peer, node, link.qp);
+    connect_to(node, link.qp, peer, link.peer);
+    connect_to(peer, link.peer, node, link.qp);
     return link;
 }
 

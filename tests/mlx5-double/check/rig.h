@@ -7,7 +7,7 @@
 enum { BUFFER = 1 << 16, DEPTH = 16, INLINE = 64, SGES = 2, DC_KEY = 0x5eed };
 enum {
     RIGHTS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE |
-    IBV_ACCESS_REMOTE_ATOMIC
+             IBV_ACCESS_REMOTE_ATOMIC
 };
 enum kind { RC, DCT, DCI };
 
@@ -19,6 +19,7 @@ struct address {
 
 struct node {
     struct ibv_context *context;
+    uint8_t port;
     struct ibv_pd *pd;
     struct ibv_comp_channel *channel;
     struct ibv_cq *sent, *received;
@@ -47,6 +48,7 @@ struct recipe {
 };
 
 struct node *node_open(int device);
+struct node *node_open_port(int device, int port);
 struct recipe recipe_for(struct node *node, enum kind kind);
 struct ibv_qp *create(struct node *node, struct recipe recipe);
 int mask_for(enum kind kind, enum ibv_qp_state state);
@@ -54,6 +56,7 @@ struct ibv_qp_attr attr_for(const struct node *node, enum ibv_qp_state state);
 int move(struct ibv_qp *qp, enum ibv_qp_state state);
 void bring_up(struct ibv_qp *qp, enum kind kind, struct ibv_qp_attr attr);
 struct link link_over(struct node *node, struct ibv_qp *qp, struct address to);
+void connect_to(struct node *node, struct ibv_qp *qp, struct node *peer, struct ibv_qp *peer_qp);
 struct link dc_link(struct node *node, struct address to);
 struct link rc_link_from(struct node *node, struct recipe recipe, struct node *peer,
                          struct recipe peer_recipe);

@@ -129,7 +129,7 @@ int main(int argc, char **argv)
     int passed = 0, failed = 0;
     snprintf(fabric, sizeof fabric, "/proc/self/fd/%d", memfd_create("fabric", 0));
     setenv("MLX5_DOUBLE_FABRIC", fabric, 1);
-    CHECK(count("rejections") == 0); /* and so this is not the real library */
+    set("ABORT", "0"); /* which also shows that the double is loaded */
     for (int n = 0; n < test_count; n++)
         if (argc < 2 || strstr(tests[n].name, argv[1]))
             ++*(run(n) ? &passed : &failed);

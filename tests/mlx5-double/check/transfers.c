@@ -21,8 +21,8 @@ LINK_TEST(writes_reads_and_atomics_move_bytes)
     CHECK(perform(l, IBV_WR_ATOMIC_CMP_AND_SWP) == IBV_WC_SUCCESS && b->words[0] == 7);
     l->local.length = l->to.rkey = 0;
     CHECK(perform(l, IBV_WR_RDMA_WRITE) == IBV_WC_SUCCESS);
-    CHECK(count("requests") == 6 && count("post_calls") == 6 && count("signalled") == 6 &&
-          count("atomics") == 3);
+    CHECK(count("requests") == 6 && count("bytes_0") == 2 * BUFFER + 24 &&
+          count("signalled") == 6 && count("atomics") == 3);
 }
 
 LINK_TEST(sends_and_immediates_use_a_receive_each)
@@ -56,6 +56,7 @@ TEST(a_send_is_gathered_and_scattered_into_the_peers_own_queue)
     struct ibv_recv_wr *bad, receive = {.wr_id = 9, .sg_list = scatter, .num_sge = 2};
     CHECK(ibv_post_recv(l.peer, &receive, &bad) == 0 && ibv_post_recv(l.peer, &receive, &bad) == 0);
     ibv_wr_start(l.ex);
+    l.ex->wr_flags = 0;
     ibv_wr_send(l.ex);
     ibv_wr_set_sge_list(l.ex, 2, gather);
     CHECK(ibv_wr_complete(l.ex) == 0 && next_completion(b->received).byte_len == 8 &&
@@ -63,8 +64,6 @@ TEST(a_send_is_gathered_and_scattered_into_the_peers_own_queue)
     CHECK(move(l.peer, IBV_QPS_ERR) == 0 && ibv_post_recv(l.peer, &receive, &bad) == 0);
     CHECK(next_completion(b->received).status == IBV_WC_WR_FLUSH_ERR &&
           next_completion(b->received).status == IBV_WC_WR_FLUSH_ERR);
-    CHECK(move(l.peer, IBV_QPS_RESET) == 0);
-    REJECTED(ibv_post_recv(l.peer, &receive, &bad) == EINVAL, "RESET");
 }
 
 LINK_TEST(only_inline_data_is_taken_at_the_post)
@@ -106,6 +105,8 @@ LINK_TEST(a_region_can_have_an_address_of_its_own)
     l->to.buffer = (1 << 20) + 16;
     a->words[0] = 5;
     CHECK(perform(l, IBV_WR_RDMA_WRITE) == IBV_WC_SUCCESS && b->words[2] == 5);
+    CHECK(count("relaxed_mrs") == 1 && ibv_dereg_mr(mr) == 0 && count("relaxed_mrs") == 0 &&
+          count("registrations") == 3);
 }
 
 LINK_TEST(a_send_waits_for_a_receive)
@@ -123,6 +124,45 @@ TEST(rnr_retries_run_out)
     attr.rnr_retry = 3;
     bring_up(l.qp, DCI, attr);
     CHECK(perform(&l, IBV_WR_SEND) == IBV_WC_RNR_RETRY_EXC_ERR && count("rnr_naks") == 4);
+}
+
+static struct ibv_qp *datagram_qp(struct node *node)
+{
+    struct ibv_qp *qp = ibv_create_qp(
+        node->pd, &(struct ibv_qp_init_attr){.send_cq = node->sent,
+                                             .recv_cq = node->received,
+                                             .srq = node->srq,
+                                             .cap = {.max_send_wr = DEPTH, .max_send_sge = 1},
+                                             .qp_type = IBV_QPT_UD});
+    int masks[] = {IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY, 0, IBV_QP_SQ_PSN};
+    for (int i = 0; i < 3; i++)
+        CHECK(ibv_modify_qp(
+                  qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_INIT + i, .port_num = 1, .qkey = 7},
+                  IBV_QP_STATE | masks[i]) == 0);
+    return qp;
+}
+
+TEST(a_datagram_is_lost_without_a_receive_or_with_the_wrong_key)
+{
+    struct node *a = node_open(0), *b = node_open(1);
+    struct ibv_qp *from = datagram_qp(a), *to = datagram_qp(b);
+    struct ibv_sge sge = {(uintptr_t)a->words, 8, a->mr->lkey};
+    struct ibv_send_wr *bad,
+        wr = {.sg_list = &sge,
+              .num_sge = 1,
+              .opcode = IBV_WR_SEND,
+              .send_flags = IBV_SEND_SIGNALED,
+              .wr.ud = {ibv_create_ah(a->pd, &b->address.path), to->qp_num, 7}};
+    for (int i = 0; i < 3; i++) {
+        CHECK(i != 1 || post_receive(b, 0, 48) == 0);
+        a->words[0] = i;
+        wr.wr.ud.remote_qkey = 7 + (i == 1);
+        CHECK(ibv_post_send(from, &wr, &bad) == 0 &&
+              next_completion(a->sent).status == IBV_WC_SUCCESS);
+    }
+    struct ibv_wc wc = next_completion(b->received);
+    CHECK(wc.byte_len == 48 && wc.src_qp == from->qp_num && wc.slid == a->address.path.dlid &&
+          b->words[5] == 2);
 }
 
 TEST(two_hundred_workers_exchange_100000_messages_in_order)

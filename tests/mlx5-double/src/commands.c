@@ -1,7 +1,5 @@
-/* Unpacks what libibverbs sends to a device node: commands by write(), and methods by ioctl(). */
+/* Unpacks the commands that libibverbs writes to a device node. */
 #include "objects.h"
-#include <rdma/ib_user_ioctl_cmds.h>
-#include <rdma/rdma_user_ioctl_cmds.h>
 
 /* The driver's part of a plain command, and of its response, follows the core's structure. */
 #define WITH_RESPONSE(name)                                                                        \
@@ -12,7 +10,6 @@ static const struct layout {
     command *perform;
     size_t in_size, out_size;
 } layouts[IB_USER_VERBS_CMD_COMMAND_MASK + 1] = {
-    [IB_USER_VERBS_CMD_GET_CONTEXT] = {WITH_RESPONSE(get_context)},
     [IB_USER_VERBS_CMD_QUERY_DEVICE] = {WITH_RESPONSE(query_device)},
     [IB_USER_VERBS_CMD_QUERY_PORT] = {WITH_RESPONSE(query_port)},
     [IB_USER_VERBS_CMD_ALLOC_PD] = {WITH_RESPONSE(alloc_pd)},
@@ -80,78 +77,6 @@ int command_perform(struct context *context, const void *message)
             ? layout->perform(&call)
             : reject(EOPNOTSUPP, "command %u of ib_uverbs_write_cmds is not modelled", number);
     engine_nudge();
-    unlock();
-    return error;
-}
-
-static struct ib_uverbs_attr *attribute(struct ib_uverbs_ioctl_hdr *method, unsigned id)
-{
-    struct ib_uverbs_attr *attr = method->attrs;
-    while (attr < method->attrs + method->num_attrs - 1 && attr->attr_id != id)
-        attr++;
-    return attr;
-}
-
-static struct ib_uverbs_gid_entry gid_entry(struct port port, unsigned number, unsigned index)
-{
-    enum { LOOPBACK = 1 };
-    struct ib_uverbs_gid_entry entry = {
-        .gid_index = index,
-        .port_num = number,
-        .gid_type = port.roce ? IBV_GID_TYPE_ROCE_V1 + gid_is_v2(index) : IBV_GID_TYPE_IB,
-        .netdev_ifindex = port.roce ? LOOPBACK : 0};
-    union ibv_gid gid = gid_at(port, index);
-    memcpy(entry.gid, &gid, sizeof gid);
-    return entry;
-}
-
-static int query_gid(struct context *context, struct ib_uverbs_ioctl_hdr *method)
-{
-    unsigned number = attribute(method, UVERBS_ATTR_QUERY_GID_ENTRY_PORT)->data,
-             index = attribute(method, UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX)->data;
-    struct ib_uverbs_attr *out = attribute(method, UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY);
-    struct port port;
-    if (port_find(context, number, &port))
-        return EINVAL;
-    if (index >= GID_TABLE)
-        return reject(EINVAL, "the GID table has no index %u", index);
-    if (index >= gid_count(port))
-        return ENODATA;
-    struct ib_uverbs_gid_entry entry = gid_entry(port, number, index);
-    memcpy((void *)out->data, &entry, MIN(out->len, sizeof entry));
-    return 0;
-}
-
-static int query_gid_table(struct context *context, struct ib_uverbs_ioctl_hdr *method)
-{
-    struct ib_uverbs_attr *out = attribute(method, UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES);
-    uint64_t size = attribute(method, UVERBS_ATTR_QUERY_GID_TABLE_ENTRY_SIZE)->data, count = 0;
-    for (unsigned number = 1; number <= context->hardware.ports; number++) {
-        struct port port = port_at(&context->hardware, context->device, number);
-        for (unsigned index = 0; index < gid_count(port); index++) {
-            struct ib_uverbs_gid_entry entry = gid_entry(port, number, index);
-            if ((count + 1) * size > out->len)
-                return reject(EINVAL, "ibv_query_gid_table: room for only %lu entries", count);
-            memcpy((char *)out->data + count++ * size, &entry, MIN(size, sizeof entry));
-        }
-    }
-    *(uint64_t *)attribute(method, UVERBS_ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES)->data = count;
-    return 0;
-}
-
-/* GIDs are answered here because sysfs could not tell two contexts of one device apart. For any
- * other method, this error makes libibverbs use a command or do without. */
-int method_perform(struct context *context, void *message)
-{
-    struct ib_uverbs_ioctl_hdr *method = message;
-    int error = EPROTONOSUPPORT;
-    if (method->object_id != UVERBS_OBJECT_DEVICE)
-        return error;
-    lock();
-    if (method->method_id == UVERBS_METHOD_QUERY_GID_ENTRY)
-        error = query_gid(context, method);
-    if (method->method_id == UVERBS_METHOD_QUERY_GID_TABLE)
-        error = query_gid_table(context, method);
     unlock();
     return error;
 }

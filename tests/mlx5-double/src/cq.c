@@ -157,7 +157,7 @@ void cqs_notify(void)
         uint32_t fitting = arming & MLX5_CQ_DB_REQ_NOT_SOL ? cq->solicited : cq->produced;
         uint32_t beyond = (fitting - arming) & NUMBER_MASK;
         if ((arming >> ARM_SEQUENCE_SHIFT) % ARM_SEQUENCES == cq->notices % ARM_SEQUENCES &&
-            beyond && beyond <= cq->capacity) {
+            beyond && beyond <= NUMBER_MASK / 2) {
             cq->notices++;
             event_raise(cq->channel, &cq->completions, 0);
         }

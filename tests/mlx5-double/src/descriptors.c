@@ -3,16 +3,14 @@
 #include "files.h"
 #include <linux/netlink.h>
 #include <rdma/rdma_user_ioctl_cmds.h>
+#include <signal.h>
 #include <stdarg.h>
 
 enum { MAX_FDS = 1 << 20 };
 static struct file *_Atomic files[MAX_FDS];
 
-static ino_t inode_of(int fd)
-{
-    struct stat status;
-    return fstatat(fd, "", &status, AT_EMPTY_PATH) == 0 ? status.st_ino : 0;
-}
+/* The signal for O_ASYNC, which nobody turns on for these files, serves to recognise them. */
+enum { MARK = SIGSTKFLT };
 
 struct file *file_add(int fd, struct file file)
 {
@@ -23,15 +21,15 @@ struct file *file_add(int fd, struct file file)
     struct file *kept = allocate(sizeof *kept);
     *kept = file;
     kept->opener = getpid();
-    kept->inode = inode_of(fd);
+    fcntl(fd, F_SETSIG, MARK);
     return files[fd] = kept;
 }
 
-/* A child may have closed an inherited descriptor unseen, as with close_range. */
+/* An entry outlives its file if a child closes it, or close_range or dup2 does. */
 struct file *file_at(int fd)
 {
     struct file *file = fd >= 0 && fd < MAX_FDS ? files[fd] : NULL;
-    return file && (file->opener == getpid() || file->inode == inode_of(fd)) ? file : NULL;
+    return file && fcntl(fd, F_GETSIG) == MARK ? file : NULL;
 }
 
 static struct file *file_of_type(int fd, unsigned type)

@@ -67,21 +67,9 @@ void context_close(struct context *context)
     free(context);
 }
 
-int get_context(const struct call *call)
+struct mlx5_ib_alloc_ucontext_resp context_describe(const struct context *context)
 {
-    const struct mlx5_ib_alloc_ucontext_req_v2 *asked = call->driver_in;
-    struct context *context = call->context;
-    int fd;
-    /* libmlx5 asks for DEVX unbidden, and then asks again without. */
-    if (asked->flags & MLX5_IB_ALLOC_UCTX_DEVX)
-        return EOPNOTSUPP;
-    if (!channel_open(true, &fd))
-        return errno;
-    context->events = channel_hold(fd);
-    LIST_INSERT_HEAD(&contexts, context, link);
-    *(struct ib_uverbs_get_context_resp *)call->out =
-        (struct ib_uverbs_get_context_resp){.async_fd = fd, .num_comp_vectors = 1};
-    *(struct mlx5_ib_alloc_ucontext_resp *)call->driver_out = (struct mlx5_ib_alloc_ucontext_resp){
+    return (struct mlx5_ib_alloc_ucontext_resp){
         .qp_tab_size = MAX_QPS,
         .bf_reg_size = REGISTER_BYTES,
         .tot_bfregs = STATIC_REGISTERS,
@@ -98,6 +86,16 @@ int get_context(const struct call *call)
         .log_uar_size = 12,
         .num_uars_per_page = 1,
     };
+}
+
+/* The last step in opening a device. */
+int context_open_events(struct context *context, int *fd)
+{
+    if (!channel_open(true, fd))
+        return errno;
+    context->events = channel_hold(*fd);
+    LIST_INSERT_HEAD(&contexts, context, link);
+    engine_nudge();
     return 0;
 }
 

@@ -72,6 +72,7 @@ static bool slot_claim(struct process *p)
     p->incarnation++;
     p->ticket++;
     p->visiting = p->inbox = 0;
+    p->collections_ended = p->collections_begun;
     p->sleep = AWAKE;
     p->down = settings.down;
     uint32_t used = fabric->slots_used;

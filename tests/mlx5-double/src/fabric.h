@@ -101,7 +101,8 @@ struct process {
     _Atomic uint32_t sleep; /* the engine thread's futex */
     _Atomic uint32_t inbox; /* a stack of filled receives */
     _Atomic bool attention; /* a gate has faulted or a ring has starved */
-    _Atomic uint8_t down;   /* a bit for each port */
+    _Atomic uint32_t collections_begun, collections_ended; /* of the inbox */
+    _Atomic uint8_t down;                                  /* a bit for each port */
 
     _Alignas(64) _Atomic uint32_t visiting; /* slot + 1 */
     _Atomic uint32_t visitor_tid, ticket;
@@ -161,6 +162,7 @@ void arena_give(uint32_t offset);
 void arena_forget(void);
 
 /* visit.c */
+bool thread_runs(uint32_t tid);
 enum copy { COPIED, COPY_REVOKED, COPY_DEAD, COPY_FAILED };
 enum direction { FROM_TARGET, TO_TARGET };
 void visit_begin(struct process *target);
@@ -179,5 +181,10 @@ enum { MAX_RECEIVE_BYTES = 512 };
 enum claim { CLAIMED, CLAIM_EMPTY, CLAIM_INTERRUPTED, CLAIM_CORRUPT };
 enum claim ring_claim(struct ring *ring, struct receive **out, void *entry);
 void ring_return(struct ring *ring, struct receive *receive);
-void ring_deliver(struct process *owner, struct receive *receive);
+struct receipt {
+    struct process *owner;
+    uint32_t collection;
+};
+struct receipt ring_deliver(struct process *owner, struct receive *receive);
+bool ring_collected(struct receipt receipt);
 bool claimant_dead(uint64_t state);

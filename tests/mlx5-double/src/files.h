@@ -18,7 +18,6 @@ enum { NODE_MAJOR = 231, FIRST_NODE_MINOR = 192, MAX_PATH = 256 };
 struct file {
     enum { FILE_NODE, FILE_CHANNEL, FILE_DIRECTORY } type;
     pid_t opener;
-    ino_t inode;
     int device;
     struct context *context;
     struct channel *channel;

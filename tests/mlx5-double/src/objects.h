@@ -96,7 +96,8 @@ struct srq {
 
 /* How far a request has got. It lies at the index of the request's first block. */
 struct progress {
-    uint64_t due, silent_since;
+    uint64_t due, silent_since, issued_at;
+    struct receipt receipt;
     uint32_t rnr_naks;
     uint16_t blocks;
     uint8_t opcode, status;
@@ -166,7 +167,8 @@ struct transfer {
     bool check_only;
     bool scattered; /* the result goes to `result`, for the completion to carry */
     uint8_t result[64];
-    uint8_t rnr_timer; /* set with ANSWER_RNR */
+    struct receipt receipt; /* set if it used a receive */
+    uint8_t rnr_timer;      /* set with ANSWER_RNR */
 };
 
 static inline bool fetches(const struct request *r)

@@ -19,8 +19,10 @@ struct call {
 };
 typedef int command(const struct call *call);
 int command_perform(struct context *context, const void *message);
-int method_perform(struct context *context, void *message);
 const void *extended_form(const struct call *call);
+
+/* methods.c */
+int method_perform(struct context *context, void *message);
 
 /* handles.c */
 void *object_new(struct context *context, enum object_type type, size_t size);
@@ -31,8 +33,10 @@ void objects_forget(void);
 
 /* device.c */
 extern LIST_HEAD(contexts, context) contexts;
-command get_context, query_device, query_port;
+command query_device, query_port;
 int context_open(int device);
+struct mlx5_ib_alloc_ucontext_resp context_describe(const struct context *context);
+int context_open_events(struct context *context, int *fd);
 void context_close(struct context *context);
 bool speed_known(uint64_t speed);
 void ports_change(unsigned before, unsigned after);

@@ -4,13 +4,13 @@
 
 static LIST_HEAD(, rq) queues;
 
-static int rq_open(struct rq *rq, struct ring shape)
+static int rq_open(struct rq *rq, const struct ring *shape)
 {
-    uint32_t offset = arena_take(sizeof shape + shape.capacity * sizeof(struct receive));
+    uint32_t offset = arena_take(sizeof *shape + shape->capacity * sizeof(struct receive));
     if (!offset)
         return decline(ENOMEM, "this process has used up its room for receive queues");
     *rq = (struct rq){.ring = arena_at(self, offset)};
-    *rq->ring = shape;
+    *rq->ring = *shape;
     rq->ring->owner = rq;
     LIST_INSERT_HEAD(&queues, rq, link);
     return 0;
@@ -20,11 +20,11 @@ int rq_open_own(struct qp *qp)
 {
     if (!qp->layout.rq_wqe_count)
         return 0;
-    int error = rq_open(&qp->rq, (struct ring){.capacity = qp->layout.rq_wqe_count,
-                                               .stride = 1 << qp->layout.rq_wqe_shift,
-                                               .pd = qp->pd->handle,
-                                               .entries = qp->layout.buf_addr,
-                                               .record = qp->layout.db_addr + 4 * MLX5_RCV_DBR});
+    int error = rq_open(&qp->rq, &(struct ring){.capacity = qp->layout.rq_wqe_count,
+                                                .stride = 1 << qp->layout.rq_wqe_shift,
+                                                .pd = qp->pd->handle,
+                                                .entries = qp->layout.buf_addr,
+                                                .record = qp->layout.db_addr + 4 * MLX5_RCV_DBR});
     qp->rq.qp = qp;
     return error;
 }
@@ -88,7 +88,7 @@ int create_srq(const struct call *call)
     pd->users++;
     if (ring_pin(call->context, &srq->pins, shape.entries, shape.capacity * shape.stride,
                  shape.record) ||
-        rq_open(&srq->rq, shape)) {
+        rq_open(&srq->rq, &shape)) {
         object_destroy(&srq->object);
         return ENOMEM;
     }
@@ -200,7 +200,10 @@ static void arrive(struct receive *receive)
 void receives_collect(void)
 {
     uint32_t oldest = 0;
-    for (uint32_t at = self->inbox ? atomic_exchange(&self->inbox, 0) : 0; at;) {
+    if (!self->inbox)
+        return;
+    self->collections_begun++;
+    for (uint32_t at = atomic_exchange(&self->inbox, 0); at;) {
         struct receive *receive = arena_at(self, at);
         uint32_t older = receive->next;
         receive->next = oldest;
@@ -212,6 +215,7 @@ void receives_collect(void)
         oldest = receive->next;
         arrive(receive);
     }
+    self->collections_ended++;
 }
 
 /* Puts back the receives that senders claimed and then died with. */

@@ -126,6 +126,7 @@ static bool attempt(struct transfer *t, uint32_t at, bool check_only, uint64_t n
     struct qp *qp = t->qp;
     struct progress *p = progress_at(qp, at);
     t->check_only = check_only;
+    t->receipt.owner = NULL;
     int answer = request_decode(qp, at, &t->request);
     if (!answer && t->request.operation != OP_NOTHING)
         answer = gather(t) ?: respond(t);
@@ -155,7 +156,22 @@ static bool attempt(struct transfer *t, uint32_t at, bool check_only, uint64_t n
     }
     p->silent_since = 0;
     p->status = answer;
+    p->receipt = t->receipt;
+    p->issued_at = now;
     return true;
+}
+
+/* A NIC completes a receive as it acknowledges the send. Ours needs the receiver's process for
+ * that, so the send waits for it, unless it is stopped or dead. */
+static bool acknowledged(struct progress *p, uint64_t now)
+{
+    struct process *owner = p->receipt.owner;
+    uint64_t waited = now - p->issued_at;
+    if (!owner || ring_collected(p->receipt) || !process_alive(owner) ||
+        (waited > 2 * SOON && !thread_runs(owner->tid)))
+        return true;
+    p->due = now + MIN(SOON / 4 + waited / 2, MILLISECOND);
+    return false;
 }
 
 static struct progress *next_to_issue(struct qp *qp)
@@ -204,12 +220,12 @@ static uint64_t advance(struct qp *qp, uint64_t now)
         qp->halted = p->status != IBV_WC_SUCCESS;
         activity++;
     }
-    /* Within a process, a receive completes before its send. */
     receives_collect();
     while ((p = next_to_retire(qp)) && (p->due <= now || qp->state == IBV_QPS_ERR)) {
         if (qp->state == IBV_QPS_ERR)
             p->status = IBV_WC_WR_FLUSH_ERR;
-        else if (p->fetches && !p->status && !attempt(&t, qp->retired, false, now))
+        else if (p->fetches ? !p->status && !attempt(&t, qp->retired, false, now)
+                            : !acknowledged(p, now))
             break;
         else
             qp->fetches -= p->fetches;

@@ -278,7 +278,9 @@ static void deliver(struct visit *v, int answer)
                                                : MLX5_CQE_RESP_SEND;
     receive->imm = r->with_imm ? r->imm : 0;
     receive->solicited = r->solicited;
-    ring_deliver(v->process, receive);
+    struct receipt receipt = ring_deliver(v->process, receive);
+    if (qp->kind != KIND_UD)
+        v->transfer->receipt = receipt;
     if (answer > 0)
         fault(v, FAULT_RECEIVE, answer);
 }

@@ -95,12 +95,24 @@ enum claim ring_claim(struct ring *ring, struct receive **out, void *entry)
     return claim;
 }
 
-void ring_deliver(struct process *owner, struct receive *receive)
+struct receipt ring_deliver(struct process *owner, struct receive *receive)
 {
     uint32_t top = owner->inbox;
     do
         receive->next = top;
     while (!atomic_compare_exchange_weak(&owner->inbox, &top, arena_offset(owner, receive)));
+    struct receipt receipt = {owner, owner->collections_begun};
     if (owner != self)
         process_wake(owner);
+    return receipt;
+}
+
+/* Whether the owner has made a completion of what was delivered. */
+bool ring_collected(struct receipt receipt)
+{
+    const struct process *owner = receipt.owner;
+    bool emptied = !owner->inbox;
+    uint32_t ended = owner->collections_ended;
+    return (int32_t)(ended - receipt.collection) > 0 ||
+           (emptied && ended == owner->collections_begun);
 }

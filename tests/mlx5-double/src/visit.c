@@ -78,7 +78,7 @@ bool own_copy(enum direction direction, const struct iovec *local, int count, vo
     return !reject(EFAULT, "memory was unmapped or protected while still registered");
 }
 
-static bool thread_runs(uint32_t tid)
+bool thread_runs(uint32_t tid)
 {
     char text[128];
     snprintf(text, sizeof text, "/proc/%u/task/%u/stat", tid, tid);

@@ -182,9 +182,8 @@ enum ibv_wc_status request_decode(const struct qp *qp, uint32_t at, struct reque
     for (uint32_t n = 1; n < blocks; n++)
         copy_block(qp, at + n, r->bytes + n * MLX5_SEND_WQE_BB);
 
-    if (control.fm_ce_se & ~(MLX5_WQE_CTRL_CQ_UPDATE | MLX5_WQE_CTRL_SOLICITED | FENCE_MODE) ||
-        control.dci_stream_channel_id)
-        return MALFORMED("unknown flags in %#x, or a stream", control.fm_ce_se);
+    if (control.fm_ce_se & ~(MLX5_WQE_CTRL_CQ_UPDATE | MLX5_WQE_CTRL_SOLICITED | FENCE_MODE))
+        return MALFORMED("unknown flags in %#x", control.fm_ce_se);
     r->signalled = control.fm_ce_se & MLX5_WQE_CTRL_CQ_UPDATE;
     r->solicited = control.fm_ce_se & MLX5_WQE_CTRL_SOLICITED;
     r->fenced = control.fm_ce_se & WAITING_FENCES;
