@@ -218,6 +218,7 @@ TEST(a_stopped_writer_cannot_write_after_deregistration)
 static void repost_arrivals(struct node *node)
 {
     struct ibv_wc wc;
+    count("posted_receives"); /* completes what a sender delivered just before it stopped */
     while (ibv_poll_cq(node->received, 1, &wc) == 1)
         CHECK(wc.status == IBV_WC_SUCCESS && post_receive(node, 0, BUFFER) == 0);
 }

@@ -39,6 +39,9 @@ static enum claim claim_returned(struct ring *ring, struct receive **out, void *
         if ((state & RECEIVE_STATE_BITS) != RECEIVE_RETURNED)
             continue;
         ring->has_returned = true;
+        /* Its first claimant died before moving the cursor, which still needs the entry's link. */
+        if ((uint32_t)(ring->cursor >> INDEX_BITS) + 1 == state >> TURN_SHIFT)
+            continue;
         if (!read_entry(ring, index, entry))
             return CLAIM_INTERRUPTED;
         if (atomic_compare_exchange_strong(&receive->state, &state,
