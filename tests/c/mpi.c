@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #define CHECK(condition) ((condition) ? 0 : (fprintf(stderr, "mpi.c:%d: %s\n", __LINE__, #condition), MPI_Abort(MPI_COMM_WORLD, 1)))
 
@@ -53,6 +54,23 @@ static void messages_go_round(int count)
     CHECK(holds(left, count / 2, 2));
 }
 
+/* Sends from and receives into memory whose pages change, which a registration cache must notice. */
+static void messages_follow_remapped_memory(void)
+{
+    enum { COUNT = 8192, BYTES = 2 * COUNT * sizeof(long), RIGHTS = PROT_READ | PROT_WRITE, PRIVATE = MAP_PRIVATE | MAP_ANONYMOUS };
+    long *at = mmap(NULL, BYTES, RIGHTS, PRIVATE, -1, 0);
+    for (int round = 0; round < 6; round++) {
+        if (round == 2) CHECK(munmap(at, BYTES) == 0 && mmap(at, BYTES, RIGHTS, PRIVATE, -1, 0) == at);
+        if (round == 3) CHECK(madvise(at, BYTES, MADV_DONTNEED) == 0);
+        if (round == 4) CHECK(mmap(at, BYTES, RIGHTS, PRIVATE | MAP_FIXED, -1, 0) == at);
+        if (round == 5) CHECK(mremap(mmap(NULL, BYTES, RIGHTS, PRIVATE, -1, 0), BYTES, BYTES, MREMAP_MAYMOVE | MREMAP_FIXED, at) == at);
+        for (int i = 0; i < COUNT; i++) at[i] = word(rank + 100 * round, i);
+        MPI_Sendrecv(at, COUNT, MPI_LONG, right, 3, at + COUNT, COUNT, MPI_LONG, left, 3, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        memcpy(in, at + COUNT, BYTES / 2);
+        CHECK(holds(left + 100 * round, COUNT, 1) || !fprintf(stderr, "stale bytes in round %d\n", round));
+    }
+}
+
 static void a_window_takes_puts_gets_and_atomics(void)
 {
     long *memory = calloc(MOST + 1, sizeof(long)), one = 1, ticket, tickets;
@@ -81,6 +99,7 @@ int main(int argc, char **argv)
     rucx_is_loaded();
     for (int count = 0; count <= MOST; count = 16 * count + 2) messages_go_round(count);
     messages_go_round(MOST);
+    messages_follow_remapped_memory();
     a_window_takes_puts_gets_and_atomics();
     MPI_Finalize();
     if (!rank) printf("%d MPI ranks passed on rucx\n", ranks);

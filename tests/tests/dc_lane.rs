@@ -1,7 +1,7 @@
 //! What is particular to `dc`, on the mlx5 double.
 #![cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 
-use rucx_tests::rdma::{Station, by_bits, double, drive, driver, fact, refusal};
+use rucx_tests::rdma::{Pair, Station, by_bits, double, drive, driver, fact, refusal};
 use rucx_tests::{PATIENCE, Ranks, Rng, wait_until};
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -13,7 +13,11 @@ use uct::{Armed, Atomic, Link, Sent, Target, Token, Wide};
 const NO_PROBES: (&str, &str) = ("KEEPALIVE_INTERVAL", "1h");
 const ONE_DCI: (&str, &str) = ("DC_MLX5_NUM_DCI", "1");
 
+/// Keeps a slow machine from looking like stalled peers, for which a pool grows.
+const NO_STALLS: (&str, &str) = ("RC_TIMEOUT", "1h");
+
 fn open(count: usize, changes: &[(&str, &str)]) -> Vec<Station> {
+    double::set("DEVICES", 1);
     let driver = driver("dc", changes).unwrap();
     (0..count)
         .map(|_| Station::open(&*driver, 4096).unwrap())
@@ -44,7 +48,12 @@ fn a_thousand_links_to_200_workers_share_4_initiators_in_order_and_in_turn() {
     double::alone(|| {
         let mut all = open(
             1,
-            &[("DC_MLX5_NUM_DCI", "4"), ("DC_MLX5_QUOTA", "3"), NO_PROBES],
+            &[
+                ("DC_MLX5_NUM_DCI", "4"),
+                ("DC_MLX5_QUOTA", "3"),
+                NO_PROBES,
+                NO_STALLS,
+            ],
         );
         all.extend(open(
             200,
@@ -53,6 +62,7 @@ fn a_thousand_links_to_200_workers_share_4_initiators_in_order_and_in_turn() {
                 ("RC_TX_QUEUE_LEN", "4"),
                 ONE_DCI,
                 NO_PROBES,
+                NO_STALLS,
             ],
         ));
         let cards: Vec<_> = all[1..].iter().map(Station::card).collect();
@@ -107,7 +117,12 @@ fn queue_pairs_do_not_grow_with_peers() {
     double::alone(|| {
         let mut all = open(
             41,
-            &[("RC_RX_QUEUE_LEN", "8"), ("RC_TX_QUEUE_LEN", "8"), ONE_DCI],
+            &[
+                ("RC_RX_QUEUE_LEN", "8"),
+                ("RC_TX_QUEUE_LEN", "8"),
+                ONE_DCI,
+                NO_STALLS,
+            ],
         );
         let made = double::count("qps_created");
         for peer in 1..all.len() {
@@ -122,7 +137,7 @@ fn queue_pairs_do_not_grow_with_peers() {
 #[ignore = "needs the mlx5 double"]
 fn a_link_that_never_pauses_yields_after_its_quota() {
     double::alone(|| {
-        let mut all = open(3, &[ONE_DCI, ("DC_MLX5_QUOTA", "5"), NO_PROBES]);
+        let mut all = open(3, &[ONE_DCI, ("DC_MLX5_QUOTA", "5"), NO_PROBES, NO_STALLS]);
         let (greedy, modest) = (link_to(&mut all, 1, 0), link_to(&mut all, 2, 0));
         let put = |station: &mut Station, to| {
             station.lane.put_short(&to, [1][..].into(), None) == Sent::Done
@@ -172,11 +187,11 @@ fn sleep_until<T>(station: &mut Station, mut find: impl FnMut(&mut Station) -> O
 #[test]
 #[ignore = "needs the mlx5 double"]
 fn a_silent_dead_peer_is_found_by_a_sleeper_and_the_others_go_on() {
-    // As long as a device with the default settings takes to give up.
     Ranks::new(3)
         .env_all("MLX5_DOUBLE_RETRY_MS", "470")
         .run(|rank| {
-            let mut station = open(1, &[ONE_DCI]).remove(0);
+            let mut station =
+                open(1, &[ONE_DCI, NO_STALLS, ("KEEPALIVE_INTERVAL", "200ms")]).remove(0);
             let cards = rank.all_gather(&station.card());
             rank.barrier();
             if rank.id() == 0 {
@@ -206,7 +221,7 @@ fn a_silent_dead_peer_is_found_by_a_sleeper_and_the_others_go_on() {
 #[ignore = "needs the mlx5 double"]
 fn a_failure_at_any_request_ends_its_link_on_both_sides_and_no_other() {
     double::alone(|| {
-        let mut all = open(3, &[ONE_DCI, NO_PROBES]);
+        let mut all = open(3, &[ONE_DCI, NO_PROBES, NO_STALLS]);
         let (bystander, made) = (link_to(&mut all, 2, 0), double::count("qps_created"));
         // Retries exceeded, a remote access error and a remote operation error.
         for (nth, status) in (1..=6).flat_map(|nth| [12, 10, 11].map(|status| (nth, status))) {
@@ -252,7 +267,10 @@ fn a_failure_at_any_request_ends_its_link_on_both_sides_and_no_other() {
 fn a_peer_that_missed_the_goodbye_finds_out_by_asking() {
     double::alone(|| {
         let mut all = open(1, &[NO_PROBES]);
-        all.extend(open(1, &[("PEER_TIMEOUT", "1s")]));
+        all.extend(open(
+            1,
+            &[("PEER_TIMEOUT", "1s"), ("KEEPALIVE_INTERVAL", "200ms")],
+        ));
         let (to, injected) = (link_to(&mut all, 1, 0), double::count("injected"));
         // The frame fails, and then the goodbye.
         double::set("FAIL_DCT", double::count("last_dct"));
@@ -335,7 +353,10 @@ fn a_forked_child_that_drops_a_lane_leaves_its_parents_queues_alone() {
 fn assert_masked_widths(widths: &[usize]) {
     let (mut all, mut dice) = (open(2, &[NO_PROBES]), Rng::with_seed(6));
     let (at, before) = (link_to(&mut all, 1, 0), double::count("raw_masked"));
-    assert_eq!(all[0].lane.caps().masked_widths, widths.iter().sum());
+    assert_eq!(
+        all[0].lane.caps().masked_widths,
+        widths.iter().sum::<usize>()
+    );
     let (mut value, bytes) = ([0; 4], |value: Wide| value.map(u64::to_ne_bytes).concat());
     for (width, round) in [8, 16, 32]
         .into_iter()
@@ -431,6 +452,7 @@ fn a_device_that_fails_the_self_check_has_no_lane_and_says_why() {
     ];
     for (name, value, reason) in cases {
         double::alone(|| {
+            double::set("DEVICES", 1);
             double::set(name, value);
             let message = refusal("dc", &[]);
             assert!(
@@ -440,6 +462,79 @@ fn a_device_that_fails_the_self_check_has_no_lane_and_says_why() {
             assert!(driver("rc_verbs", &[]).is_ok());
         });
     }
+}
+
+#[test]
+#[ignore = "needs the mlx5 double"]
+fn the_read_depth_is_the_most_that_the_device_takes() {
+    for most in [16, 4] {
+        double::alone(|| {
+            double::set("MAX_DC_RD_ATOMIC", most);
+            assert_eq!(
+                fact(&*driver("dc", &[]).unwrap(), "read depth"),
+                most.to_string()
+            );
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs the mlx5 double"]
+fn a_remote_port_is_resolved_once_and_only_when_it_is_used() {
+    double::alone(|| {
+        double::set("ROCE", 1);
+        let mut all = open(1, &[]);
+        double::set("HOST", 1);
+        all.extend(open(10, &[("RC_RX_QUEUE_LEN", "8")]));
+        let before = double::count("resolutions");
+        for peer in 1..all.len() {
+            let card = all[peer].card();
+            all[0].connect(&card, 0);
+        }
+        assert_eq!(double::count("resolutions"), before);
+        (1..all.len()).for_each(|peer| _ = link_to(&mut all, peer, 0));
+        // Once in each direction.
+        assert_eq!(double::count("resolutions"), before + 2);
+    });
+}
+
+#[test]
+#[ignore = "needs the mlx5 double"]
+fn probes_keep_to_their_budget_and_leave_links_that_nothing_awaits() {
+    const ROUND: Duration = Duration::from_millis(20);
+    double::alone(|| {
+        double::set("DEVICES", 1);
+        let changes = [("KEEPALIVE_INTERVAL", "20ms"), ("KEEPALIVE_NUM_EPS", "2")];
+        let pair = Pair::of([
+            Pair::worker("dc", &changes),
+            Pair::worker("dc", &[NO_PROBES]),
+        ]);
+        let [ours, theirs] = &pair.workers;
+        let endpoints =
+            Vec::from_iter((1..=30).map(|it| ours.connect_channel(theirs.address(), it).unwrap()));
+        let probes_in = |rounds: u32| {
+            let (start, before) = (Instant::now(), double::count("reads"));
+            pair.until("the rounds", || start.elapsed() > rounds * ROUND);
+            (
+                double::count("reads") - before,
+                start.elapsed().div_duration_f64(ROUND) as u64 + 1,
+            )
+        };
+        let mut sends = Vec::from_iter(endpoints.iter().map(|it| it.start_send(1, vec![0])));
+        pair.until("the sends", || sends.iter_mut().all(|it| it.is_done()));
+        // Each is probed when its silence has doubled: after 16 rounds, 32 and so on.
+        let (probes, rounds) = probes_in(100);
+        assert!(
+            probes <= 30 * u64::from((rounds / 8).ilog2()),
+            "{probes} in {rounds} rounds"
+        );
+        endpoints.iter().for_each(|it| it.on_failure(drop).unwrap());
+        let (before, start) = (double::count("reads"), Instant::now());
+        pair.until("every link's probes", || {
+            double::count("reads") >= before + 90
+        });
+        assert!(start.elapsed() >= 43 * ROUND, "{:?}", start.elapsed());
+    });
 }
 
 /// One worker's end of the link on one channel, with the numbers of the next frame each way.

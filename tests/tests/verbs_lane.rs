@@ -13,8 +13,11 @@ const DEPTH_4: &[(&str, &str)] = &[
     ("RC_TX_CQ_LEN", "4"),
 ];
 
+const ONE_RAIL: (&str, &str) = ("MAX_RNDV_RAILS", "1");
+
 fn open(changes: &[(&str, &str)], size: usize) -> Station {
-    Station::open(&*driver("rc_verbs", changes).unwrap(), size).unwrap()
+    let changes = [&[ONE_RAIL], changes].concat();
+    Station::open(&*driver("rc_verbs", &changes).unwrap(), size).unwrap()
 }
 
 /// Every rank's memory, as this station reaches it.
@@ -240,7 +243,8 @@ mod devices {
     #[ignore = "needs RDMA devices"]
     fn a_bad_key_fails_only_its_link() {
         one_link_fails(ErrorKind::StaleKey, |_, station, mut peer| {
-            peer.key.rails[0] ^= 0x10_0000;
+            double::expect_refusals();
+            peer.key.rails = peer.key.rails.map(|key| key ^ 0x10_0000);
             station.transfer(true, peer, 0, 4096);
         });
     }
@@ -248,6 +252,11 @@ mod devices {
     #[test]
     #[ignore = "needs RDMA devices"]
     fn an_old_key_does_not_open_a_new_registration_of_the_same_memory() {
+        Ranks::new(1).run(|_| old_key_is_refused());
+    }
+
+    fn old_key_is_refused() {
+        double::expect_refusals();
         let driver = driver("rc_verbs", &[]).unwrap();
         let mut all = [(); 2].map(|()| Station::open(&*driver, 4096).unwrap());
         let card = all[1].card();
@@ -314,14 +323,14 @@ mod soft_roce {
     #[test]
     #[ignore = "needs the Soft-RoCE machine"]
     fn the_listing_names_the_port_and_its_ipv4_gid() {
-        let chosen = driver("rc_verbs", &[]).unwrap();
+        let chosen = driver("rc_verbs", &[("NODE_LOCAL_ID", "0")]).unwrap();
         assert_eq!(
             chosen
                 .devices()
                 .iter()
                 .map(|device| &device.name)
                 .collect::<Vec<_>>(),
-            ["rxe0:1"]
+            ["rxe0:1", "rxe1:1"]
         );
         assert_eq!(fact(&*chosen, "link layer"), "Ethernet");
         assert_eq!(fact(&*chosen, "GID"), "192.0.2.1 (index 1, RoCE v2)");
@@ -362,6 +371,7 @@ mod on_the_double {
 
     /// Station 0, and its links to each of the others, which are ready.
     fn star(changes: &[(&str, &str)], others: usize) -> (Vec<Station>, Vec<Target>) {
+        double::set("DEVICES", 1);
         let driver = driver("rc_verbs", changes).unwrap();
         let mut all: Vec<_> = (0..=others)
             .map(|_| Station::open(&*driver, 4096).unwrap())
@@ -379,7 +389,7 @@ mod on_the_double {
     /// Checks the work behind many short puts.
     fn assert_cheap_puts(station: &mut Station, peer: Target) {
         const PUTS: u64 = 4000;
-        let read = || ["post_calls", "writes", "inlined", "signalled"].map(double::count);
+        let read = || ["requests", "writes", "inlined", "signalled"].map(double::count);
         let (before, mut allocations) = (read(), 0);
         for number in 0..PUTS {
             let _ = station.insist(|lane| {
@@ -427,7 +437,7 @@ mod on_the_double {
     #[ignore = "needs the mlx5 double"]
     fn peers_that_stop_receiving_do_not_hold_up_another() {
         double::alone(|| {
-            let mut all = [(); 4].map(|()| open(&[], 8));
+            let mut all = [(); 4].map(|()| open(&[("RC_RX_QUEUE_LEN", "256")], 8));
             // Many links together have more credits than a peer has receive buffers.
             let mut links = Vec::new();
             for (peer, channel) in (1..4).flat_map(|peer| {

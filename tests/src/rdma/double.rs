@@ -3,9 +3,13 @@
 use crate::Ranks;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 
-fn symbol(name: &CStr) -> *mut c_void {
+fn find(name: &CStr) -> *mut c_void {
     // SAFETY: the name is a C string.
-    let symbol = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
+    unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }
+}
+
+fn symbol(name: &CStr) -> *mut c_void {
+    let symbol = find(name);
     assert!(
         !symbol.is_null(),
         "the mlx5 double is not loaded; use `tests/run dc`"
@@ -26,6 +30,14 @@ pub fn set(name: &str, value: impl ToString) {
         )
     };
     assert_eq!(code, 0, "{name}={value:?}");
+}
+
+/// Says that this process is about to use a wrong key on purpose, which the double would otherwise
+/// end it for. Other devices need no warning.
+pub fn expect_refusals() {
+    if !find(c"mlx5_double_set").is_null() {
+        set("REFUSALS", 1);
+    }
 }
 
 /// Reads a counter.

@@ -1,8 +1,10 @@
 //! For tests of the RDMA lanes: a lane with registered memory, and the controls of the mlx5 double.
 
 pub mod double;
+mod pair;
 mod station;
 
+pub use pair::Pair;
 pub use station::{Heard, Station, drive};
 
 use std::sync::Arc;

@@ -397,6 +397,7 @@ pub fn completions_and_notifications_wake_a_sleeper(subject: &Subject) {
 
 pub fn an_access_that_the_key_does_not_allow_fails_the_link_and_changes_nothing(subject: &Subject) {
     subject.run(2, |mut side| {
+        rucx_tests::rdma::double::expect_refusals();
         let side = &mut side;
         let all = Rights::all();
         let cases = [

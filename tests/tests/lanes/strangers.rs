@@ -55,7 +55,10 @@ fn impersonate(subject: &Subject, falsify: fn(&mut Identity)) {
 }
 
 pub fn a_wrong_secret_brings_no_link_up(subject: &Subject) {
-    impersonate(subject, |peer| peer.secret.0[15] ^= 1);
+    impersonate(subject, |peer| {
+        rucx_tests::rdma::double::expect_refusals();
+        peer.secret.0[15] ^= 1;
+    });
 }
 
 pub fn another_workers_id_brings_no_link_up(subject: &Subject) {

@@ -147,4 +147,4 @@ lane!(rc_verbs, "rc_verbs", Devices, [#[ignore = "needs RDMA devices"]]
     everywhere peers real death rdma rails devices);
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 lane!(dc, "dc", Devices, [#[ignore = "needs the mlx5 double"]]
-    everywhere peers real death rdma devices dc);
+    everywhere peers real death rdma rails devices dc);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ucp::{AtomicMode, ErrorKind, Memory, Operation, Protocol, RegionOptions};
 
 pub fn a_buffer_inside_a_region_takes_zcopy_unregistered(subject: &Subject) {
-    subject.pair(|peer| {
+    subject.with("RCACHE_ENABLE", "n").pair(|peer| {
         let len = peer.plan().caps().zcopy_from;
         let (_region, remote) = peer.window(Memory::User, len);
         let (local, data) = (peer.context.allocate(2 * len).unwrap(), pattern(1, len));
@@ -139,6 +139,9 @@ mod devices {
         const MESSAGES: u64 = 5;
         let subject = subject
             .with("DC_MLX5_NUM_DCI", 4)
+            .with("NET_DEVICES", "mlx5_0")
+            // On a slow machine its peers would seem stalled, and get more.
+            .with("RC_TIMEOUT", "1h")
             .with("RC_RX_QUEUE_LEN", 32)
             .with("RC_TX_CQ_LEN", 256);
         subject

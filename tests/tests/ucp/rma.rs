@@ -282,6 +282,7 @@ pub fn lists_are_gathered_and_scattered(subject: &Subject) {
 
 pub fn a_stale_key_fails_and_touches_nothing(subject: &Subject) {
     subject.pair(|peer| {
+        rucx_tests::rdma::double::expect_refusals();
         let cases = MEMORIES
             .into_iter()
             .flat_map(|memory| [0, 1, 2].map(|access| (memory, access)));

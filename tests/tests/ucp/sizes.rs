@@ -34,7 +34,9 @@ fn edges(peer: &Peer<'_>, operation: Operation, memory: Memory) -> BTreeSet<usiz
 }
 
 /// The protocols that each lane must use by default, from small to large.
-fn expected(subject: &Subject, operation: Operation, memory: Memory) -> Vec<Protocol> {
+fn expected(peer: &Peer<'_>, operation: Operation, memory: Memory) -> Vec<Protocol> {
+    let subject = peer.subject;
+    let lent = peer.context.registration_cache().is_ok() && operation != Operation::Stream;
     let by_frames = matches!(subject.lane, "tcp" | "tiny");
     let mapped = matches!(subject.lane, "self" | "shm") && memory == Memory::Library;
     let access = matches!(operation, Operation::Put | Operation::Get);
@@ -47,7 +49,7 @@ fn expected(subject: &Subject, operation: Operation, memory: Memory) -> Vec<Prot
         (Bcopy, true),
         (
             Zcopy,
-            by_frames || (access && (mapped || subject.is_rdma())),
+            by_frames || lent || (access && (mapped || subject.is_rdma())),
         ),
         (Rendezvous, !access && operation != Operation::Stream),
     ];
@@ -81,7 +83,15 @@ pub fn put_each(peer: &Peer<'_>, memory: Memory, sizes: &BTreeSet<usize>) -> Vec
     for &len in sizes {
         let data = pattern(len as u64, len);
         if peer.is_initiator() {
-            let counted = peer.counted(Operation::Put, || remote.put(model.len(), &data).unwrap());
+            // A blocking put would be copied where it fits one of a device's frames.
+            let put = || {
+                remote
+                    .start_put(model.len(), data.clone())
+                    .wait()
+                    .0
+                    .unwrap()
+            };
+            let counted = peer.counted(Operation::Put, put);
             protocols.push(check(
                 len,
                 remote.choice(Operation::Put, len).unwrap(),
@@ -188,7 +198,7 @@ fn sweep_edges(subject: &Subject, cases: &[(Operation, Memory)]) {
             let mut protocols = sweep(peer, operation, memory, &edges(peer, operation, memory));
             protocols.dedup();
             if peer.is_initiator() {
-                let expected = expected(subject, operation, memory);
+                let expected = expected(peer, operation, memory);
                 assert_eq!(protocols, expected, "{operation} on {memory} memory");
             }
         }
@@ -225,7 +235,7 @@ pub fn thresholds_follow_their_settings(subject: &Subject) {
             .into_iter()
             .flat_map(|op| MEMORIES.map(|memory| (op, memory)))
         {
-            let offered = expected(subject, operation, memory);
+            let offered = expected(peer, operation, memory);
             let or = |wanted, other| {
                 if offered.contains(&wanted) {
                     wanted

@@ -138,7 +138,7 @@ settings! {
     /// The depth of each send queue, on `rc_verbs` and `dc`.
     rc_tx_queue_len: u32 [4, 16_384] = "UCX_RC_TX_QUEUE_LEN", "256";
     /// The depth to which a shared receive queue grows with its peers. Each entry locks 8 KiB of memory.
-    rc_rx_queue_len: u32 [4, 65_535] = "UCX_RC_RX_QUEUE_LEN", "4096";
+    rc_rx_queue_len: u32 [4, 65_535] = "UCX_RC_RX_QUEUE_LEN", "4095";
     /// How many requests may be outstanding on all of a worker's queue pairs on one device.
     rc_tx_cq_len: u32 [4, 1 << 20] = "UCX_RC_TX_CQ_LEN", "4096";
     /// How long a queue pair waits for an acknowledgement before it sends again.

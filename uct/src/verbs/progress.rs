@@ -4,7 +4,7 @@ use super::port_queues::Completion;
 use super::queues::Waiter;
 use super::sys::ibv_wc_status as Status;
 use super::wire::{Prefix, Purpose};
-use super::{Engine, Farewell, Port, Route, Transport, VerbsLane, sender_of, sys};
+use super::{Engine, Farewell, Port, Route, Transport, VerbsLane, events, sender_of, sys};
 use crate::{Header, Link, Sink, Wide};
 use std::ffi::CStr;
 use ucs::{Error, View, ViewMut, error};
@@ -230,6 +230,7 @@ pub(crate) fn end<T: Transport>(
 
 #[cold]
 fn explain(status: Status::Type, port: &Port) -> Error {
+    events::read(port);
     let change = port
         .health
         .change()
