@@ -232,7 +232,7 @@ enum ucp_mem_advice {
     UCP_MADV_WILLNEED = 1,
 };
 
-// Changes of the address space that a program can tell the library of. rucx needs none.
+// Changes of the address space that a program can tell the library of. Only unmapping matters to rucx.
 enum ucm_event_type {
     // Pages were mapped.
     UCM_EVENT_VM_MAPPED = (1 << 16),
@@ -1728,17 +1728,21 @@ ucs_status_t ucp_lib_query(ucp_lib_attr_t *attr);
 // What a status means, in a text that lasts for ever.
 const char *ucs_status_string(ucs_status_t status);
 
-// Does nothing: rucx keeps no cache of registrations that these events would invalidate.
-void ucm_set_external_event(int _events);
+// With `UCM_EVENT_VM_UNMAPPED`, promises that `ucm_vm_munmap` will announce all memory before it loses
+// its pages. The promise lasts until the next context to be made has been cleaned up.
+void ucm_set_external_event(int events);
 
-// Succeeds: rucx needs no memory events.
+// Takes that promise back.
+void ucm_unset_external_event(int events);
+
+// Succeeds: where rucx can get no memory events, it caches no registration.
 ucs_status_t ucm_test_events(int _events);
 
-// Succeeds: rucx needs no memory events from the caller either.
+// Succeeds: rucx takes the caller's word.
 ucs_status_t ucm_test_external_events(int _events);
 
-// Does nothing: no registration outlives its operation or region.
-void ucm_vm_munmap(void *_address, size_t _length);
+// Drops the cached registrations of this memory. It takes no lock and allocates nothing.
+void ucm_vm_munmap(void *address, size_t length);
 
 // Listens on a socket address. One that is in use gives `UCS_ERR_BUSY`.
 ucs_status_t ucp_listener_create(ucp_worker_h worker,
