@@ -59,8 +59,8 @@ impl Rails {
             }
         }
         let striped = ends.len();
-        let firsts: [fn(&(u8, u8)) -> bool; 2] = [|ends| ends.0 == 0, |ends| ends.1 == 0];
-        for is_first in firsts {
+        for side in 0..2 {
+            let is_first = |&(i, j): &(u8, u8)| [i, j][side] == 0;
             if !ends.iter().any(is_first) && ends.len() < MAX_RAILS {
                 ends.extend(pairs.iter().map(|pair| pair.2).find(is_first));
             }
