@@ -198,6 +198,7 @@ impl ContextBuilder {
         let (version, names) = (crate::VERSION, names.join(", "));
         ucs::log!(INFO, "rucx {version} is in use, with the lanes {names}");
         let domain = drivers.iter().find_map(|driver| driver.domain());
+        let promise = Promise::take();
         let cache = Cache::new(domain.as_ref(), &settings);
         if let (Some(_), Err(why)) = (&domain, &cache) {
             ucs::log!(INFO, "there is no registration cache: {why}");
@@ -206,7 +207,7 @@ impl ContextBuilder {
             regions: Default::default(),
             domain,
             cache,
-            _promise: Promise::take(),
+            _promise: promise,
             atomics: settings.atomic_mode,
             single_copy: settings.single_copy,
         });

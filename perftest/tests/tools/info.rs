@@ -72,8 +72,8 @@ fn the_helper_and_single_copy_are_shown_with_why_they_are_off() {
     let shown = "helper thread: unavailable: UCX_HELPER_THREAD=n";
     assert!(text.contains(shown), "{text}");
     info("-d")
-        .env("UCX_HELPER_THREAD", "maybe")
-        .fails(&["UCX_HELPER_THREAD", "maybe"]);
+        .env("UCX_HELPER_THREAD", "sometimes")
+        .fails(&["UCX_HELPER_THREAD", "sometimes"]);
 }
 
 #[test]

@@ -21,6 +21,7 @@ TEST(memory_events_need_no_hooks)
 {
     ucm_set_external_event(UCM_EVENT_VM_UNMAPPED);
     ucm_vm_munmap(in, sizeof in);
+    ucm_unset_external_event(UCM_EVENT_VM_UNMAPPED);
     OK(ucm_test_events(UCM_EVENT_VM_UNMAPPED));
     OK(ucm_test_external_events(UCM_EVENT_VM_UNMAPPED));
 }

@@ -3,6 +3,7 @@
 use crate::remaps::{LEN, PAGE, map, unmap};
 use crate::{Source, status};
 use rucx_tests::rdma::{Pair, double, limit_locked_memory};
+use rucx_tests::wait_until;
 use ucp::{AtomicMode, ErrorKind, Operation, Protocol, RegionOptions, UnmapEvents};
 
 /// Zeroed pages that stay until they are unmapped by hand.
@@ -176,5 +177,43 @@ pub fn a_forked_child_has_a_cache_of_its_own(&source: &Source) {
             libc::waitpid(child, &mut code, 0);
         }
         assert_eq!((code, status(&pair).entries), (0, 1));
+    });
+}
+
+pub fn a_send_that_was_given_up_is_not_read_though_its_receiver_has_not_heard(&source: &Source) {
+    source.run(|| {
+        double::expect_refusals();
+        let (pair, buffer) = (source.pair(&[]), pages(LEN));
+        let [sender, receiver] = &pair.workers;
+        send(&pair, buffer);
+        let mut behind = Vec::new();
+        let left = sender.scope(|scope| {
+            scope.send(&pair.endpoint, 1, &*buffer)?;
+            pair.until("the envelope", || receiver.probe(1).is_some());
+            // These leave no credit for the revocation.
+            behind.extend((0..200).map(|_| pair.endpoint.start_send(2, vec![0])));
+            Err::<(), _>(ucp::Error::new(ErrorKind::Io, "left early"))
+        });
+        assert_eq!(left.unwrap_err().kind(), ErrorKind::Io);
+        buffer.fill(1);
+        let mut receive = receiver.start_recv(1, vec![0; LEN]);
+        wait_until("the receive", || (receiver.progress(), receive.is_done()).1);
+        assert!(receive.wait().0.is_err());
+    });
+}
+
+pub fn a_process_with_many_mappings_has_no_more_watched(&source: &Source) {
+    source.run(|| {
+        let pair = source.pair(&[]);
+        for two in pages(34_000 * PAGE).chunks_mut(2 * PAGE) {
+            // SAFETY: nothing uses the page.
+            assert_eq!(
+                unsafe { libc::mprotect(two.as_mut_ptr().cast(), PAGE, libc::PROT_NONE) },
+                0
+            );
+        }
+        pair.check(LEN);
+        let held = status(&pair);
+        assert_eq!((held.entries, held.passed), (0, 1), "{held}");
     });
 }

@@ -15,6 +15,8 @@ use ucp::{CacheStatus, UnmapEvents};
 enum Source {
     Program,
     Userfaultfd,
+    /// The program promises to and does not, and the kernel makes up for it.
+    Both,
     /// The kernel refuses, as it does in Docker.
     Nobody,
     /// The program promises to and does not, which switches invalidation off.
@@ -34,7 +36,7 @@ impl Source {
     }
 
     fn promise(self) {
-        if matches!(self, Self::Program | Self::Withheld) {
+        if matches!(self, Self::Program | Self::Both | Self::Withheld) {
             ucp::raw::promise_unmaps(true);
         }
     }
@@ -42,7 +44,8 @@ impl Source {
     /// Two workers whose caches have this source. Without one, they register for each operation.
     fn pair(self, changes: &[(&str, &str)]) -> Pair {
         let each_time = (self == Self::Nobody).then_some(("REGISTER_THRESH", "1k"));
-        let changes = Vec::from_iter(changes.iter().copied().chain(each_time));
+        let alone = matches!(self, Self::Program | Self::Withheld).then_some(("MEM_EVENTS", "n"));
+        let changes = Vec::from_iter(changes.iter().copied().chain(each_time).chain(alone));
         self.promise();
         let pair = Pair::new("rc_verbs", &changes);
         let status = pair.workers[0].context().registration_cache();
@@ -84,6 +87,8 @@ mod soft_roce {
             staleness: [transfers_follow_every_remapping transfers_follow_another_threads_remapping];
         kernel = Userfaultfd [#[ignore = "needs the Soft-RoCE machine"]]
             staleness: [transfers_follow_every_remapping transfers_follow_another_threads_remapping];
+        both = Both [#[ignore = "needs the Soft-RoCE machine"]]
+            staleness: [transfers_follow_every_remapping];
         nobody = Nobody [#[ignore = "needs the Soft-RoCE machine"]]
             staleness: [transfers_follow_every_remapping transfers_follow_another_threads_remapping];
         withheld = Withheld [#[ignore = "needs the Soft-RoCE machine"]]
@@ -102,11 +107,13 @@ modules! {
             the_programs_promise_ends_with_its_context
             a_flood_of_announcements_loses_none
             a_blocking_call_copies_what_fits_a_frame
+            a_send_that_was_given_up_is_not_read_though_its_receiver_has_not_heard
         ];
     userfaultfd = Userfaultfd [#[ignore = "needs RDMA devices and userfaultfd"]]
         bounds: [
             a_buffer_is_registered_once_and_dropped_with_its_memory
             a_forked_child_has_a_cache_of_its_own
+            a_process_with_many_mappings_has_no_more_watched
         ]
         staleness: [transfers_follow_every_remapping transfers_follow_another_threads_remapping];
 }

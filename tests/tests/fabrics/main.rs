@@ -34,6 +34,7 @@ macro_rules! lanes {
             cases!([#[ignore = "needs the mlx5 double"]] stalls:
                 peers_that_compute_have_receives_for_every_sender
                 a_crowd_of_stalled_peers_does_not_hold_up_a_healthy_one
+                a_put_keeps_its_notification_when_a_port_has_few_requests_left
                 a_forced_close_ends_though_a_stalled_peer_has_its_buffer);
             cases!([#[ignore = "needs the mlx5 double"]] trouble:
                 a_port_flap_loses_nothing_and_a_long_one_is_named

@@ -2,7 +2,8 @@
 
 use rucx_tests::rdma::{Pair, Station, double, drive, driver};
 use rucx_tests::wait_until;
-use uct::{Link, Sent};
+use ucs::View;
+use uct::{Header, Link, Sent};
 
 /// A link from station 0, which has carried a frame.
 fn link(all: &mut [Station], peer: usize, channel: u32) -> Link {
@@ -101,5 +102,27 @@ pub fn a_forced_close_ends_though_a_stalled_peer_has_its_buffer(lane: &str) {
         pair.endpoint.clone().force_close();
         assert!(sends.iter_mut().all(|[_, ours]| ours.is_done()));
         pair.until("the rest", || (other.progress(), sends[3][0].is_done()).1);
+    });
+}
+
+pub fn a_put_keeps_its_notification_when_a_port_has_few_requests_left(lane: &str) {
+    double::alone(|| {
+        double::set("DEVICES", 1);
+        let driver = driver(lane, &[("RC_TX_CQ_LEN", "4")]).unwrap();
+        let mut all = [(); 2].map(|()| Station::open(&*driver, 8).unwrap());
+        let [other, _] = [0, 1].map(|channel| link(&mut all, 1, channel));
+        let to = all[0].connect(&all[1].card(), 1);
+        for outstanding in 0..3 {
+            (0..2).for_each(|at| all[0].settle([other, to.link][at], 0));
+            double::set("HOLD", 1);
+            for _ in 0..outstanding {
+                _ = all[0].insist(|lane| lane.send_short(other, &Header::new(0, []), View::EMPTY));
+            }
+            _ = all[0].insist(|lane| lane.put_short(&to, [7; 8][..].into(), Some(outstanding)));
+            double::set("HOLD", 0);
+            drive(&mut all, "the notification", |all| {
+                all[1].heard.notifications.pop()
+            });
+        }
     });
 }

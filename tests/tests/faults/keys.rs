@@ -1,6 +1,7 @@
 //! Keys that no longer, or never did, describe a region. Rank 0 accesses rank 1's memory.
 
 use crate::side::{Lane, Side, forge};
+use rucx_tests::rdma::double::expect_refusals;
 use rucx_tests::{GUARD, Guarded, assert_same, pattern, wait_until};
 use ucp::{AtomicOp, ErrorKind, Region, RegionOptions, RemoteRegion, Result};
 
@@ -21,6 +22,7 @@ const ACCESSES: [fn(&RemoteRegion, usize) -> Result<()>; 5] = [
 /// Has every access through the key that the owner sends fail. Each has a link of its own, because
 /// a device ends the link of an access that it refuses.
 fn be_refused(lane: Lane, side: &Side<'_>, first_channel: u16, offset: usize, kind: ErrorKind) {
+    expect_refusals();
     let key = side.hear();
     let open = |channel| {
         side.worker
@@ -105,6 +107,7 @@ pub fn a_forged_length_reaches_nothing_beyond_user_memory(lane: Lane) {
 
 pub fn unmapping_from_another_thread_ends_a_transfer(lane: Lane) {
     lane.run(|side| {
+        expect_refusals();
         for channel in 0..if lane.has_device() { 2 } else { 8 } {
             if side.is_first() {
                 let endpoint = side

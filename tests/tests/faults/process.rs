@@ -45,7 +45,8 @@ pub fn status_of(thread: &Path, name: &str) -> String {
     value.unwrap().trim().into()
 }
 
-/// Each thread's name and its folder in `/proc`, but for the one that stands in for a NIC.
+/// Each thread's name and its folder in `/proc`, but for those that last as long as the process: the
+/// registration cache's, and the one that stands in for a NIC.
 pub fn threads() -> Vec<(String, PathBuf)> {
     let tasks = std::fs::read_dir("/proc/self/task")
         .unwrap()
@@ -59,7 +60,9 @@ pub fn threads() -> Vec<(String, PathBuf)> {
             task,
         ))
     });
-    named.filter(|(name, _)| name != "mlx5-double").collect()
+    named
+        .filter(|(name, _)| name != "mlx5-double" && name != "rucx-unmaps")
+        .collect()
 }
 
 /// A size in `/proc/thread-self/status`, in bytes.

@@ -14,6 +14,7 @@ const PORT: usize = 55;
 
 pub fn a_wrong_secret_reads_writes_and_sends_nothing(lane: Lane) {
     lane.run(|side| {
+        rucx_tests::rdma::double::expect_refusals();
         if !side.is_first() {
             let region = side.context.register(vec![7; 64]).unwrap();
             side.rank.send(0, &region.key());

@@ -200,7 +200,7 @@ pub fn a_send_that_was_given_up_is_never_read(subject: &Subject) {
         let (len, both) = (subject.large(), [sender, receiver]);
         let endpoint = sender.connect(receiver.address()).unwrap();
         let region = sender.context().allocate(len).unwrap();
-        // The key of a region outlives the send, and that of a plain buffer does not.
+        // The key of a region outlives the send, and that of a plain buffer dies as it is given up.
         let (part, plain) = (region.part(..).unwrap(), vec![0; len]);
         for source in [ucp::Source::from(&part), ucp::Source::from(&plain)] {
             let claimed = std::cell::OnceCell::new();

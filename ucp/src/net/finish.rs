@@ -167,6 +167,14 @@ impl Net {
                 revoke = request
                     .registered()
                     .map(|_| Request::new(Op::Revoke(offer), Buffer::EMPTY));
+                // One that has yet to hear of this must not read what the buffer holds next.
+                if let (Some(_), Ok(cache), Some(bytes)) = (
+                    &revoke,
+                    &self.tools.registrar.cache,
+                    request.buffer.as_flat(),
+                ) {
+                    cache.forget(bytes);
+                }
             }
             Op::StreamReceive { .. } => request.outcome.length = request.moved,
             _ if self

@@ -302,10 +302,13 @@ impl<R: Route> Engine<R> {
         self.peer(on.link).rails[on.rail].unconfirmed = true;
         match notify {
             Some(_) if !R::SHARED => self.spend_credit(on),
-            // It is inline, so it has room. It must not announce a write that was refused.
+            // Its room was seen above. It must not announce a write that was refused.
             Some(value) if !self.peer(on.link).has_failed() => {
                 let header = Header::new(0, [value.into()]);
-                self.send(on, Purpose::Notice, &header, View::EMPTY);
+                let prefix = self.prefix(on.link, Purpose::Notice, &header);
+                let (mut bytes, work) = (PrefixBytes::default(), Work::new(Verb::Send, 0, 0));
+                self.post_inline(on, work, &[prefix.write(R::SHARED, &mut bytes)]);
+                self.spend_credit(on);
             }
             _ => {}
         }

@@ -6,6 +6,8 @@ use std::io::{BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
+const MAPS: &str = "/proc/thread-self/maps";
+
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Area {
     pub range: Range<usize>,
@@ -15,8 +17,13 @@ pub(super) struct Area {
 }
 
 pub(super) fn holding(address: usize) -> Option<Area> {
-    let maps = File::open("/proc/thread-self/maps").ok()?;
+    let maps = File::open(MAPS).ok()?;
     query(&maps, address).or_else(|| scan(maps, address))
+}
+
+/// Whether the process has more mappings than `count`.
+pub(super) fn exceed(count: usize) -> bool {
+    File::open(MAPS).is_ok_and(|maps| BufReader::new(maps).split(b'\n').nth(count).is_some())
 }
 
 /// From Linux 6.11. Its cost does not grow with the process's other mappings.

@@ -1,7 +1,8 @@
 //! The registration cache: keeps a buffer's pages registered after its operation.
 //!
 //! A registration holds the pages that the buffer had, so it is wrong once those are unmapped. Only
-//! memory is cached whose end is sure to be heard of: from the program, or else from the kernel.
+//! memory is cached whose end is sure to be heard of: from the program, the kernel, or both. The program's
+//! word saves a system call on each use, but Open MPI's leaves out what `mremap` moves pages onto.
 //! An entry has the pages of one buffer and is never merged with its neighbours, since an unmapping
 //! may be announced before it happens, and a wider one could pin pages that are about to go.
 
@@ -16,7 +17,7 @@ use parking_lot::{Mutex, MutexGuard};
 use rangemap::RangeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 use ucs::memory::{Rights, page_size};
 use ucs::{Result, Settings, ViewMut, error};
 use uct::{Domain, Registration};
@@ -32,10 +33,10 @@ const CANDIDATES: usize = 64;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum UnmapEvents {
-    /// The program does, through `ucm_vm_munmap`, as Open MPI does.
+    /// The program does, through `ucm_vm_munmap`, as Open MPI does. The kernel adds what it can.
     #[default]
     Program,
-    /// The kernel does.
+    /// The kernel alone does.
     Userfaultfd,
 }
 
@@ -103,7 +104,7 @@ struct State {
 
 pub(crate) struct Cache {
     domain: Arc<dyn Domain>,
-    watcher: OnceLock<Result<&'static Watcher>>,
+    watcher: Result<&'static Watcher>,
     /// The most entries and bytes.
     most: (usize, usize),
     page: usize,
@@ -134,17 +135,14 @@ impl Cache {
         if !settings.rcache_enable {
             return Err(error!(Unsupported, "UCX_RCACHE_ENABLE=n"));
         }
-        let bytes = settings.rcache_max_size.unwrap_or(4 << 30);
+        let bytes = (settings.rcache_max_size.unwrap_or(4 << 30)).min(domain.cache_allowance()?);
         let cache = Arc::new(Self {
             domain: domain.clone(),
             watcher: match settings.mem_events {
-                true => OnceLock::new(),
-                false => Err(error!(Unsupported, "UCX_MEM_EVENTS=n")).into(),
+                true => Watcher::get(),
+                false => Err(error!(Unsupported, "UCX_MEM_EVENTS=n")),
             },
-            most: (
-                settings.rcache_max_regions.unwrap_or(16_384),
-                bytes.min(domain.cache_allowance()?),
-            ),
+            most: (settings.rcache_max_regions.unwrap_or(16_384), bytes),
             page: page_size(),
             pid: std::process::id(),
             read: unmaps::count().into(),
@@ -155,7 +153,7 @@ impl Cache {
                 counts: CacheStatus::default(),
             }),
         });
-        cache.watcher()?;
+        cache.events()?;
         uct::relieve_locked_memory_with(give_way);
         let mut caches = CACHES.get().lock();
         caches.retain(|cache| cache.strong_count() > 0);
@@ -163,17 +161,15 @@ impl Cache {
         Ok(cache)
     }
 
-    /// The watcher, unless the program announces what it unmaps.
+    /// Who it hears from now.
     #[inline]
-    fn watcher(&self) -> Result<Option<&'static Watcher>> {
-        if unmaps::are_promised() {
-            return Ok(None);
-        }
+    fn events(&self) -> Result<UnmapEvents> {
         let why = "the program does not announce unmapped memory as Open MPI does";
-        let watcher = self.watcher.get_or_init(Watcher::get).as_ref();
-        watcher
-            .map(|&it| Some(it))
-            .map_err(|cause| error!(Unsupported, "{why}, and {cause}"))
+        match &self.watcher {
+            _ if unmaps::are_promised() => Ok(UnmapEvents::Program),
+            Ok(_) => Ok(UnmapEvents::Userfaultfd),
+            Err(cause) => Err(error!(Unsupported, "{why}, and {cause}")),
+        }
     }
 
     pub fn status(&self) -> Result<CacheStatus> {
@@ -183,11 +179,10 @@ impl Cache {
                 "the context belongs to the parent of this process"
             ));
         }
-        let watcher = self.watcher()?;
-        watcher.map(Watcher::is_current);
+        let events = self.events()?;
+        _ = self.watcher.as_ref().map(|it| it.is_current(events));
         let state = self.current();
         let (entries, bytes) = state.entries.size();
-        let events = watcher.map_or(UnmapEvents::Program, |_| UnmapEvents::Userfaultfd);
         Ok(CacheStatus {
             events,
             entries,
@@ -202,6 +197,15 @@ impl Cache {
         if self.read.load(Relaxed) != unmaps::count() {
             drop(self.current());
         }
+    }
+
+    /// Drops the entries that hold any of `bytes`, so that their keys die with their last request.
+    pub fn forget(&self, bytes: ViewMut<'_>) {
+        let (start, state) = (bytes.as_ptr().addr(), &mut *self.state.lock());
+        let count = state
+            .entries
+            .remove_overlapping(&(start..start + bytes.len()));
+        state.counts.evictions += count as u64;
     }
 
     /// The state, without what the log says has been unmapped.
@@ -239,8 +243,8 @@ impl Cache {
         let start = bytes.as_ptr().addr();
         // If the source of events changes after this, the log says so from here on.
         let (pages, mut since) = (self.pages(start..start + bytes.len()), unmaps::count());
-        let watcher = self.watcher().ok()?;
-        let trusted = watcher.is_none_or(Watcher::is_current);
+        let (events, watcher) = (self.events().ok()?, self.watcher.as_ref().ok().copied());
+        let trusted = watcher.is_none_or(|watcher| watcher.is_current(events));
         since = watcher.map_or(since, |_| unmaps::count());
         let mut guard = self.current();
         let state = &mut *guard;
@@ -305,6 +309,17 @@ impl Cache {
 
 /// The mappings that hold `pages`, and whether they may be cached. If so, they are now watched.
 fn examine(pages: &Range<usize>, watcher: Option<&Watcher>) -> (Range<usize>, bool) {
+    match (mappings(pages), watcher) {
+        // Another thread may have unmapped a neighbour meanwhile, and a hole is not watched.
+        ((whole, true), Some(watcher)) if watcher.has_room() && watcher.watch(&whole) => {
+            mappings(pages)
+        }
+        ((whole, ordinary), _) => (whole, ordinary && watcher.is_none()),
+    }
+}
+
+/// The mappings that hold `pages` if all are ordinary, or else one that is not.
+fn mappings(pages: &Range<usize>) -> (Range<usize>, bool) {
     let mut whole = pages.start..pages.start;
     while whole.end < pages.end {
         match areas::holding(whole.end) {
@@ -315,6 +330,5 @@ fn examine(pages: &Range<usize>, watcher: Option<&Watcher>) -> (Range<usize>, bo
             None => return (pages.clone(), false),
         }
     }
-    let watched = watcher.is_none_or(|watcher| watcher.watch(&whole));
-    (whole, watched)
+    (whole, true)
 }

@@ -67,19 +67,19 @@ const HELD: u8 = 2;
 static PROMISE: AtomicU8 = AtomicU8::new(UNPROMISED);
 
 /// Says whether the program will [announce](announce_unmap) all memory before it loses its pages.
-/// The promise also ends with the next context to be made, since Open MPI never takes it back.
+/// It is believed only during the life of the next context to be made, since Open MPI never takes it back.
 pub fn promise_unmaps(promised: bool) {
     match promised {
         true => _ = PROMISE.compare_exchange(UNPROMISED, PROMISED, SeqCst, SeqCst),
         false => PROMISE.store(UNPROMISED, SeqCst),
     }
-    // What was cached under one source is not watched by the other.
+    // Nothing may have watched what was cached on the program's word.
     announce_unmap(EVERYTHING.start, EVERYTHING.end);
 }
 
 #[inline]
 pub(super) fn are_promised() -> bool {
-    PROMISE.load(SeqCst) != UNPROMISED
+    PROMISE.load(SeqCst) == HELD
 }
 
 /// Ends the promise when it is dropped.

@@ -4,7 +4,7 @@
 //! unmaps it sleeps until the event has been read, perhaps inside `malloc`. So the reading thread
 //! allocates nothing and takes no lock, and it lasts as long as the process.
 
-use super::{areas, unmaps::announce_unmap};
+use super::{UnmapEvents, areas, unmaps::announce_unmap};
 use crate::process::{self, PerProcess};
 use linux_raw_sys::general::{self as kernel, uffdio_api, uffdio_range, uffdio_register};
 use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER};
@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags, UserfaultfdFlags, mmap_anonymous, userfaultfd};
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use ucs::event::wait_readable;
@@ -22,11 +22,16 @@ use ucs::{Result, error};
 const MODE_WRITE_PROTECT: u64 = 2;
 /// How often a caller yields to the reader before it gives up on the cache for one operation.
 const YIELDS: usize = 4;
+/// Half of the mappings that Linux allows a process by default.
+const MOST_MAPPINGS: usize = 32_768;
+const WATCHES_PER_COUNT: usize = 4096;
 
 pub(super) struct Watcher {
     events: OwnedFd,
     /// Set while an event that has been read may not be in the log.
     busy: AtomicBool,
+    watches: AtomicUsize,
+    crowded: AtomicBool,
 }
 
 impl Watcher {
@@ -46,10 +51,14 @@ impl Watcher {
         let features = kernel::UFFD_FEATURE_EVENT_UNMAP
             | kernel::UFFD_FEATURE_EVENT_REMOVE
             | kernel::UFFD_FEATURE_EVENT_REMAP;
-        let (busy, api) = (AtomicBool::new(false), kernel::UFFD_API.into());
-        let watcher = Self { events, busy };
+        let watcher = Self {
+            events,
+            busy: false.into(),
+            watches: 0.into(),
+            crowded: false.into(),
+        };
         let mut wanted = uffdio_api {
-            api,
+            api: kernel::UFFD_API.into(),
             features: features.into(),
             ioctls: 0,
         };
@@ -106,6 +115,19 @@ impl Watcher {
         })
     }
 
+    /// Whether one more mapping may be watched. Such a one merges with no new neighbour, so a growing
+    /// heap could use up all that the process may have.
+    pub fn has_room(&self) -> bool {
+        if self
+            .watches
+            .fetch_add(1, SeqCst)
+            .is_multiple_of(WATCHES_PER_COUNT)
+        {
+            self.crowded.store(areas::exceed(MOST_MAPPINGS), SeqCst);
+        }
+        !self.crowded.load(SeqCst)
+    }
+
     /// Watches whole mappings, and says whether it could. Part of one would be split off, after
     /// which `mremap` of the whole fails.
     pub fn watch(&self, area: &Range<usize>) -> bool {
@@ -131,12 +153,13 @@ impl Watcher {
         unsafe { self.ask(request, &mut [0u64; 3]) != Err(Errno::INVAL) }
     }
 
-    /// Whether all that had been unmapped before this call is in the log.
+    /// Whether all that had been unmapped before this call is in the log. A program announces an
+    /// address before it is free, so then only the calls that have returned matter.
     #[inline]
-    pub fn is_current(&self) -> bool {
+    pub fn is_current(&self, events: UnmapEvents) -> bool {
         (0..YIELDS).any(|turn| {
             (turn > 0).then(std::thread::yield_now);
-            !self.is_changing() && !self.busy.load(SeqCst)
+            (events == UnmapEvents::Program || !self.is_changing()) && !self.busy.load(SeqCst)
         })
     }
 
