@@ -207,10 +207,8 @@ pub fn a_process_with_many_mappings_has_no_more_watched(&source: &Source) {
         let pair = source.pair(&[]);
         for two in pages(34_000 * PAGE).chunks_mut(2 * PAGE) {
             // SAFETY: nothing uses the page.
-            assert_eq!(
-                unsafe { libc::mprotect(two.as_mut_ptr().cast(), PAGE, libc::PROT_NONE) },
-                0
-            );
+            let code = unsafe { libc::mprotect(two.as_mut_ptr().cast(), PAGE, libc::PROT_NONE) };
+            assert_eq!(code, 0);
         }
         pair.check(LEN);
         let held = status(&pair);

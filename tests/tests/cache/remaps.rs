@@ -39,10 +39,8 @@ fn map_again(at: *mut u8, len: usize) {
 unsafe fn move_onto(from: *mut u8, to: *mut u8) {
     let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
     // SAFETY: the caller gives both up.
-    assert_eq!(
-        unsafe { libc::mremap(from.cast(), LEN, LEN, flags, to) },
-        to.cast()
-    );
+    let moved = unsafe { libc::mremap(from.cast(), LEN, LEN, flags, to) };
+    assert_eq!(moved, to.cast());
 }
 
 pub struct Remap {
