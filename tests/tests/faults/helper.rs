@@ -12,6 +12,12 @@ fn helpers() -> Vec<PathBuf> {
     ours.map(|it| it.1).collect()
 }
 
+/// The only one, which has its name once it has first run.
+fn helper() -> PathBuf {
+    wait_until("the thread's name", || helpers().len() == 1);
+    helpers().remove(0)
+}
+
 #[test]
 fn one_thread_serves_all_contexts_takes_no_signal_and_ends_with_the_last() {
     Ranks::new(1).run(|_| {
@@ -19,8 +25,7 @@ fn one_thread_serves_all_contexts_takes_no_signal_and_ends_with_the_last() {
         for _ in 0..2 {
             let [first, second] = [(); 2].map(|()| Context::new().unwrap());
             let workers = [&first, &second].map(|context| worker(context).unwrap());
-            wait_until("the thread's name", || helpers().len() == 1);
-            let blocked = u64::from_str_radix(&status_of(&helpers()[0], "SigBlk"), 16).unwrap();
+            let blocked = u64::from_str_radix(&status_of(&helper(), "SigBlk"), 16).unwrap();
             let open = (1..32).filter(|signal| blocked >> (signal - 1) & 1 == 0);
             assert_eq!(Vec::from_iter(open), [libc::SIGKILL, libc::SIGSTOP]);
             drop((workers, first));
@@ -52,7 +57,7 @@ pub fn an_idle_process_has_no_wakeups(lane: Lane) {
     lane.run(|side| {
         let _endpoint = side.link(side.other());
         side.barrier();
-        let wakeups = || status_of(&helpers()[0], "voluntary_ctxt_switches");
+        let wakeups = || status_of(&helper(), "voluntary_ctxt_switches");
         wait_until("the helper to rest", || {
             let before = wakeups();
             std::thread::sleep(Duration::from_millis(500));
