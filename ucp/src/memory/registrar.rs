@@ -34,6 +34,14 @@ impl Registrar {
         self.cache.iter().for_each(|cache| cache.tidy());
     }
 
+    /// Takes a buffer out of the cache, so that its keys die with their last request.
+    pub fn forget(&self, buffer: &Buffer) {
+        if let (Ok(cache), Some(bytes)) = (&self.cache, buffer.as_flat()) {
+            let start = bytes.as_ptr().addr();
+            cache.evict(start..start + bytes.len());
+        }
+    }
+
     /// Opens a region to the devices, if there are any, and says whether they may write it.
     ///
     /// # Safety

@@ -164,16 +164,10 @@ impl Net {
                 let (offer, asks) = (id.token(), false);
                 self.peers.tell(peer, Frame::Revoke { offer, asks });
                 // A receiver that has seen a later message must know not to read with the dead key.
-                revoke = request
-                    .registered()
-                    .map(|_| Request::new(Op::Revoke(offer), Buffer::EMPTY));
-                // One that has yet to hear of this must not read what the buffer holds next.
-                if let (Some(_), Ok(cache), Some(bytes)) = (
-                    &revoke,
-                    &self.tools.registrar.cache,
-                    request.buffer.as_flat(),
-                ) {
-                    cache.forget(bytes);
+                if request.registered().is_some() {
+                    revoke = Some(Request::new(Op::Revoke(offer), Buffer::EMPTY));
+                    // One that has yet to hear of this must not read what the buffer holds next.
+                    self.tools.registrar.forget(&request.buffer);
                 }
             }
             Op::StreamReceive { .. } => request.outcome.length = request.moved,

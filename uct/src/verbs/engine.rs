@@ -252,21 +252,34 @@ impl<R: Route> Engine<R> {
         body: View<'_>,
     ) -> bool {
         let len = Prefix::len(R::SHARED, header.used().len()) + body.len();
-        let bounce = len > self.inline;
-        if !self.queues.has_room(on.queue, 1, bounce) {
-            return false;
+        let bounced = (len > self.inline).then_some(len);
+        let has_room = self.queues.has_room(on.queue, 1, bounced.is_some());
+        if has_room {
+            self.post_message(on, purpose, header, body, bounced);
         }
+        has_room
+    }
+
+    /// Posts a message for which there is room: inline, or in the `bounced` bytes of a buffer.
+    #[inline(always)]
+    fn post_message(
+        &mut self,
+        on: Grant,
+        purpose: Purpose,
+        header: &Header,
+        body: View<'_>,
+        bounced: Option<usize>,
+    ) {
         let prefix = self.prefix(on.link, purpose, header);
         let (mut bytes, work) = (PrefixBytes::default(), Work::new(Verb::Send, 0, 0));
         let pieces = [prefix.write(R::SHARED, &mut bytes), body];
-        match bounce {
-            true => self.post_bounced(on, work, &pieces, len, Waiter::Nobody),
-            false => self.post_inline(on, work, &pieces),
+        match bounced {
+            Some(len) => self.post_bounced(on, work, &pieces, len, Waiter::Nobody),
+            None => self.post_inline(on, work, &pieces),
         }
         if matches!(purpose, Purpose::Frame | Purpose::Notice) {
             self.spend_credit(on);
         }
-        true
     }
 
     #[inline(always)]
@@ -305,10 +318,7 @@ impl<R: Route> Engine<R> {
             // Its room was seen above. It must not announce a write that was refused.
             Some(value) if !self.peer(on.link).has_failed() => {
                 let header = Header::new(0, [value.into()]);
-                let prefix = self.prefix(on.link, Purpose::Notice, &header);
-                let (mut bytes, work) = (PrefixBytes::default(), Work::new(Verb::Send, 0, 0));
-                self.post_inline(on, work, &[prefix.write(R::SHARED, &mut bytes)]);
-                self.spend_credit(on);
+                self.post_message(on, Purpose::Notice, &header, View::EMPTY, None);
             }
             _ => {}
         }

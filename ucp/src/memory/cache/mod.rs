@@ -119,12 +119,7 @@ static CACHES: PerProcess<Mutex<Vec<Weak<Cache>>>> = PerProcess::new();
 /// Empties the process's caches, and says whether they held anything.
 fn give_way() -> bool {
     let caches = Vec::from_iter(CACHES.get().lock().iter().filter_map(Weak::upgrade));
-    let empty = |cache: &Arc<Cache>| {
-        let state = &mut *cache.state.lock();
-        let count = state.entries.remove_overlapping(&(0..usize::MAX));
-        state.counts.evictions += count as u64;
-        count
-    };
+    let empty = |cache: &Arc<Cache>| cache.evict(0..usize::MAX);
     caches.iter().map(empty).sum::<usize>() > 0
 }
 
@@ -199,13 +194,12 @@ impl Cache {
         }
     }
 
-    /// Drops the entries that hold any of `bytes`, so that their keys die with their last request.
-    pub fn forget(&self, bytes: ViewMut<'_>) {
-        let (start, state) = (bytes.as_ptr().addr(), &mut *self.state.lock());
-        let count = state
-            .entries
-            .remove_overlapping(&(start..start + bytes.len()));
+    /// Drops the entries that hold any of `bytes`, and says how many.
+    pub fn evict(&self, bytes: Range<usize>) -> usize {
+        let state = &mut *self.state.lock();
+        let count = state.entries.remove_overlapping(&bytes);
         state.counts.evictions += count as u64;
+        count
     }
 
     /// The state, without what the log says has been unmapped.
