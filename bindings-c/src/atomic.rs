@@ -4,7 +4,9 @@ use crate::abi::{ucp_op_attr::*, *};
 use crate::argument::{not_null, number, object};
 use crate::boundary::{Result, enter, fast_or, invalid, status};
 use crate::datatype::element_size;
-use crate::operation::{Kind, Options, UNUSUAL, block_on, mapped, named, status_of};
+use crate::operation::{
+    Kind, Options, UNUSUAL, attempt_to_post, block_on, mapped, named, status_of,
+};
 use crate::rma::place;
 use std::ffi::{c_uint, c_void};
 use std::mem::MaybeUninit;
@@ -198,6 +200,36 @@ unsafe fn on_mapping(
     }
 }
 
+/// The request of a fetching atomic that a device takes at once, if that applies.
+///
+/// # Safety
+/// The contract of an operation.
+#[inline(always)]
+unsafe fn on_device(
+    ep: ucp_ep_h,
+    code: c_uint,
+    operand: *const c_void,
+    count: usize,
+    address: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> Option<ucs_status_ptr_t> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        (!operand.is_null() && !param.is_null()).then_some(())?;
+        let atomic = Atomic::read(code, operand, count, param).filter(|it| it.width == 8)?;
+        let (endpoint, at) = place(ep, address, rkey)?;
+        let (reply, atomic) = ((atomic.reply.cast_const(), count, param), atomic.at(at)?);
+        attempt_to_post(
+            endpoint.worker(),
+            reply,
+            Kind::Send,
+            #[inline(always)]
+            |guard, _| guard.attempt_atomic(atomic),
+        )
+    }
+}
+
 #[inline(never)]
 unsafe extern "C" fn plainly(
     ep: ucp_ep_h,
@@ -212,7 +244,10 @@ unsafe extern "C" fn plainly(
     unsafe {
         fast_or(
             #[inline(always)]
-            || on_mapping(ep, number(opcode), buffer, count, remote_addr, rkey, param),
+            || match rkey.as_ref()?.0.has_device_atomics() {
+                true => on_device(ep, number(opcode), buffer, count, remote_addr, rkey, param),
+                false => on_mapping(ep, number(opcode), buffer, count, remote_addr, rkey, param),
+            },
             || in_general(ep, number(opcode), buffer, count, remote_addr, rkey, param),
         )
     }
@@ -240,7 +275,8 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
                 const ADD: c_uint = ucp_atomic_op_t::UCP_ATOMIC_OP_ADD as c_uint;
                 const FIELDS: u32 =
                     UCP_OP_ATTR_FIELD_DATATYPE as u32 | UCP_OP_ATTR_FIELD_REPLY_BUFFER as u32;
-                (number(opcode) == ADD
+                (rkey.as_ref()?.0.is_direct()
+                    && number(opcode) == ADD
                     && !param.is_null()
                     && (*param).op_attr_mask & (UNUSUAL | FIELDS) == FIELDS)
                     .then_some(())?;

@@ -108,7 +108,7 @@ impl<'a> Access {
                 || {
                     (is_plain(param) && !buffer.is_null()).then_some(())?;
                     let (endpoint, at) = place(ep, address, rkey)?;
-                    (T::IS_PUT || at.key.is_direct()).then_some(())?;
+                    at.key.is_direct().then_some(())?;
                     mapped(endpoint, T::new(at, Buffer::flat(buffer.cast(), WORD)))
                 },
                 || plainly::<T>(ep, buffer, WORD, address, rkey, param),

@@ -176,6 +176,14 @@ pub(crate) struct Whole {
     pub lend_from: usize,
 }
 
+/// The accesses that are one request of a device, and need no registration. The default takes none.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct WholeOnDevice {
+    pub short_put_below: usize,
+    pub get_below: usize,
+    pub atomics: bool,
+}
+
 /// One open lane of a worker: what it can do, and which protocol each size takes on it.
 #[derive(Clone, Debug)]
 pub struct LanePlan {
@@ -313,6 +321,19 @@ impl LanePlan {
 
     pub(crate) fn whole_put(&self) -> Whole {
         self.whole(self.framed_put, usize::MAX, usize::MAX)
+    }
+
+    pub(crate) fn whole_on_device(&self) -> WholeOnDevice {
+        let whole = WholeOnDevice {
+            short_put_below: self.device.short_below,
+            get_below: (self.caps.get.bcopy.min(MOST_STAGED) + 1).min(self.device.zcopy_from),
+            atomics: self.caps.features.contains(Features::ATOMICS),
+        };
+        if self.native {
+            whole
+        } else {
+            Default::default()
+        }
     }
 
     pub(crate) fn choose_by(&self, operation: Operation, way: Way, len: usize) -> Choice {

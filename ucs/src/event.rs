@@ -74,14 +74,13 @@ impl EventSet {
     }
 
     /// The tokens of descriptors that are ready now. It never waits.
+    #[inline]
     pub fn ready(&self) -> impl Iterator<Item = u64> + use<> {
-        let (mut space, mut tokens) = ([MaybeUninit::uninit(); Self::BATCH], [0; Self::BATCH]);
+        let mut space = [MaybeUninit::uninit(); Self::BATCH];
         let events = epoll::wait(self, &mut space, Some(&Timespec::default()));
-        let events = events.map_or(&[][..], |(filled, _)| filled);
-        for (token, event) in tokens.iter_mut().zip(events) {
-            *token = event.data.u64();
-        }
-        tokens.into_iter().take(events.len())
+        let count = events.map_or(0, |(filled, _)| filled.len());
+        // SAFETY: that many have been filled.
+        (0..count).map(move |at| unsafe { space[at].assume_init() }.data.u64())
     }
 }
 

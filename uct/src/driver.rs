@@ -79,18 +79,18 @@ pub trait Registration: Send + Sync {
 }
 
 /// A driver of this crate, whose lanes `open` makes.
-pub(crate) fn builtin<L: Lane + 'static>(
+pub(crate) fn builtin(
     name: &'static str,
     devices: Vec<Device>,
     domain: Option<Arc<dyn Domain>>,
-    open: impl Fn(&Identity) -> Result<L> + Send + Sync + 'static,
+    open: impl Fn(&Identity) -> Result<Box<dyn Lane>> + Send + Sync + 'static,
 ) -> Arc<dyn Driver> {
     Arc::new(Builtin(name, devices, domain, open))
 }
 
 struct Builtin<F>(&'static str, Vec<Device>, Option<Arc<dyn Domain>>, F);
 
-impl<L: Lane + 'static, F: Fn(&Identity) -> Result<L> + Send + Sync> Driver for Builtin<F> {
+impl<F: Fn(&Identity) -> Result<Box<dyn Lane>> + Send + Sync> Driver for Builtin<F> {
     fn name(&self) -> &'static str {
         self.0
     }
@@ -104,6 +104,6 @@ impl<L: Lane + 'static, F: Fn(&Identity) -> Result<L> + Send + Sync> Driver for 
     }
 
     fn open(&self, owner: &Identity) -> Result<Box<dyn Lane>> {
-        Ok(Box::new(self.3(owner)?))
+        self.3(owner)
     }
 }

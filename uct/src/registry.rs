@@ -15,12 +15,13 @@ pub struct Probe {
     pub driver: Result<Arc<dyn Driver>>,
 }
 
-/// The names in `UCX_TLS` that stand for each lane, its own first.
+/// The names in `UCX_TLS` that stand for each lane, its own first. The first two of `rc_verbs`
+/// mean its portable path.
 const ALIASES: [&[&str]; 5] = [
     &["self"],
     &["shm", "sm", "mm", "posix", "sysv", "xpmem"],
     &["tcp"],
-    &["rc_verbs", "rc", "rc_v", "rc_x", "rc_mlx5", "ib"],
+    &["rc_verbs", "rc_v", "rc", "rc_x", "rc_mlx5", "ib"],
     &["dc", "dc_x", "dc_mlx5", "ib"],
 ];
 
@@ -32,9 +33,12 @@ pub fn probe(settings: &Settings) -> Vec<Probe> {
     let probe = |aliases: &[&'static str]| {
         let name = aliases[0];
         // UCX writes a literal transport name with a backslash, and an auxiliary use with `:aux`.
-        let names_it =
-            |item: &str| aliases.contains(&&*item.trim_start_matches('\\').to_lowercase());
-        let wanted = settings.lanes.allows(names_it);
+        let allows = |names: &[&str]| {
+            let is_named =
+                |item: &str| names.contains(&&*item.trim_start_matches('\\').to_lowercase());
+            settings.lanes.allows(is_named)
+        };
+        let wanted = allows(aliases);
         let driver = match name {
             _ if !wanted => Err(error!(
                 Unsupported,
@@ -46,7 +50,11 @@ pub fn probe(settings: &Settings) -> Vec<Probe> {
             #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
             _ => fabric.clone().and_then(|fabric| match name {
                 "dc" => crate::dc::driver(fabric, settings.clone()),
-                _ => Ok(crate::rc_verbs::driver(fabric, settings.clone())),
+                _ => Ok(crate::rc_verbs::driver(
+                    fabric,
+                    settings.clone(),
+                    !allows(&aliases[2..]),
+                )),
             }),
             #[cfg(not(any(feature = "verbs", feature = "verbs-dlopen")))]
             _ => Err(crate::verbs::unavailable()),

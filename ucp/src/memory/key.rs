@@ -176,6 +176,12 @@ impl Key {
         self.is_direct.load(Ordering::Acquire)
     }
 
+    /// Whether its region's atomics belong to a device.
+    #[inline(always)]
+    pub fn has_device_atomics(&self) -> bool {
+        self.description.atomics == AtomicMode::Device
+    }
+
     /// Starts using the mapping if it has come, and says whether that happened now.
     pub(crate) fn go_direct(&self) -> bool {
         let mapping = self.mapped.as_ref().and_then(|cell| cell.get());
@@ -202,7 +208,7 @@ impl Key {
     pub(crate) fn direct(&self, address: u64, len: usize, right: Rights) -> Option<ViewMut<'_>> {
         let offset = address.wrapping_sub(self.base()) as usize;
         let end = &self.ends_below[Self::RIGHTS.iter().position(|known| *known == right)?];
-        (end.load(Ordering::Acquire).saturating_sub(offset) > len).then_some(())?;
+        (end.load(Ordering::Acquire).checked_sub(offset)? > len).then_some(())?;
         // SAFETY: the end was set after both pointers, into a mapping that `self.mapped` keeps,
         // that starts with the aligned head word and that holds the key's whole range.
         unsafe {

@@ -4,7 +4,7 @@
 use super::order::Order;
 use super::pairing::{Handshake, Holders, opposite};
 use super::peer::Outbound;
-use crate::plan::{LanePlan, Whole};
+use crate::plan::{LanePlan, Whole, WholeOnDevice};
 use crate::request::{EndpointId, PeerId, RequestId};
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -19,6 +19,7 @@ use uct::{Link, WorkerId};
 pub(super) struct Gate {
     /// Accesses to mappings and by devices.
     pub direct: bool,
+    pub device: WholeOnDevice,
     pub put: Whole,
     pub message: Whole,
 }
@@ -67,6 +68,8 @@ impl Default for Way {
 pub(crate) struct Endpoint {
     gate: Gate,
     open_gate: Gate,
+    /// As in the plan of its lane.
+    native: bool,
     /// It names nothing until a listener has answered, and again once the peer is gone.
     peer: PeerId,
     out: Way,
@@ -101,6 +104,12 @@ impl Endpoint {
         self.peer
     }
 
+    /// Whether the devices of its lane reach registered memory.
+    #[inline(always)]
+    pub fn is_native(&self) -> bool {
+        self.native
+    }
+
     /// It counts only while the gate is open.
     #[inline(always)]
     pub(super) fn out(&self) -> &Outbound {
@@ -123,20 +132,20 @@ impl Endpoint {
             true => self.open_gate,
             false => Gate::default(),
         };
-        self.gate.direct &= !self.fence_open;
+        if self.fence_open {
+            (self.gate.direct, self.gate.device) = Default::default();
+        }
     }
 
     pub(super) fn bind(&mut self, peer: PeerId, out: &Rc<Outbound>, plan: &LanePlan) {
         self.out = Way(out.clone());
-        let (put, message) = (plan.whole_put(), plan.whole_message());
-        (self.peer, self.open_gate) = (
-            peer,
-            Gate {
-                direct: true,
-                put,
-                message,
-            },
-        );
+        (self.peer, self.native) = (peer, plan.native);
+        self.open_gate = Gate {
+            direct: true,
+            device: plan.whole_on_device(),
+            put: plan.whole_put(),
+            message: plan.whole_message(),
+        };
         self.refresh();
     }
 

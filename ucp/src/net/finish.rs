@@ -1,7 +1,7 @@
 //! How a request ends: its last hold is released, or it is aborted, given up or cancelled.
 
 use super::deferred::Deferred;
-use super::{Net, Notice};
+use super::{Endpoint, Net, Notice};
 use crate::memory::buffer::Buffer;
 use crate::request::{
     EndpointId, Listener, Offer, Op, OperationId, Outcome, PeerId, Request, RequestId, Stage,
@@ -23,6 +23,32 @@ impl Net {
         }
     }
 
+    /// [`Net::finish`] with this length and value, for a request that owns nothing and holds nothing
+    /// back, if only its cell has to hear of that. `last` may still decline.
+    #[inline(always)]
+    pub(super) fn attempt_finish(
+        &mut self,
+        id: RequestId,
+        (length, value): (usize, u64),
+        last: impl FnOnce(&Request, &mut Endpoint) -> Option<()>,
+    ) -> Option<()> {
+        let request = self.requests.active(id)?;
+        let Listener::Cell(cell) = request.listener else {
+            return None;
+        };
+        let endpoint = self.endpoints.slots.get_mut(request.endpoint.0);
+        let endpoint =
+            endpoint.filter(|endpoint| endpoint.holders.owned && !endpoint.is_closing())?;
+        last(request, endpoint)?;
+        self.endpoints
+            .request_links
+            .unlink(&mut endpoint.requests, id.0);
+        self.requests.forget(id);
+        // SAFETY: the request was given the cell, and is gone.
+        unsafe { (self.notifier).complete(cell, Outcome::success(length, value)) };
+        Some(())
+    }
+
     /// Takes the answer to a get that is all in one frame, if only its cell has to hear of that.
     #[inline(always)]
     pub fn attempt_answer(&mut self, peer: PeerId, token: u64, body: View<'_>) -> Option<()> {
@@ -32,32 +58,25 @@ impl Net {
             awaited: true,
             holds: 1,
             moved: 0,
-            listener: Listener::Cell(cell),
             ..
         } = request
         else {
             return None;
         };
         let (operation, protocol) = request.tally.kind?;
-        let into = request
-            .buffer
-            .as_flat()
-            .filter(|into| into.len() == body.len())?;
-        let endpoint = self.endpoints.slots.get_mut(request.endpoint.0);
-        let endpoint =
-            endpoint.filter(|endpoint| endpoint.holders.owned && !endpoint.is_closing())?;
-        into.copy_from(body);
+        self.attempt_finish(
+            id,
+            (body.len(), 0),
+            #[inline(always)]
+            |request, endpoint| {
+                let into = request.buffer.as_flat();
+                into.filter(|into| into.len() == body.len())?
+                    .copy_from(body);
+                endpoint.order.answered();
+                Some(())
+            },
+        )?;
         self.tools.counters.fragment(operation, protocol);
-        endpoint.order.answered();
-        self.endpoints
-            .request_links
-            .unlink(&mut endpoint.requests, id.0);
-        self.requests.forget(id);
-        // SAFETY: the request was given the cell, and is gone.
-        unsafe {
-            self.notifier
-                .complete(cell, Outcome::success(body.len(), 0))
-        };
         Some(())
     }
 

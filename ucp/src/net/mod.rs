@@ -8,6 +8,7 @@
 mod close;
 mod credit;
 mod deferred;
+pub(crate) mod device;
 mod endpoint;
 mod finish;
 pub(crate) mod flush;

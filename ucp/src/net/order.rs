@@ -114,7 +114,10 @@ impl Order {
         match (&request.op, &request.outcome.error) {
             (&Op::Flush(flush), _) => self.finish_flush(flush, request, endpoint_failed),
             (op, Some(lost)) if request.listener == Listener::Nobody => {
-                let access = matches!(op, Op::Put { .. } | Op::Get { .. } | Op::Atomic { .. });
+                let access = matches!(
+                    op,
+                    Op::Put { .. } | Op::Get { .. } | Op::Atomic { .. } | Op::Fetching { .. }
+                );
                 if (access || request.awaited) && lost.kind() != ErrorKind::Canceled {
                     self.lose(lost);
                 }

@@ -8,7 +8,7 @@ use crate::plan::{Operation, Protocol};
 use crate::request::{EndpointId, Op, PeerId, Request, RequestId, Tally};
 use crate::wire::Frame;
 use ucs::{Result, View};
-use uct::{Header, Lane, Link, MemoryKey, Sent, Target};
+use uct::{Header, Lane, Link, Sent};
 
 /// What came of an attempt. It fits in registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -212,41 +212,6 @@ impl Net {
                 ..Request::new(Op::Receiving, into)
             },
         ))
-    }
-
-    /// Copies `data` for one work request of a device, unless that should read it in place and the
-    /// caller is not `prompt`. Returns whether it did.
-    #[inline(always)]
-    pub fn attempt_on_device(
-        &mut self,
-        id: EndpointId,
-        data: View<'_>,
-        (address, key): (u64, MemoryKey),
-        prompt: bool,
-    ) -> Option<()> {
-        let endpoint = self.endpoints.mut_if(id, |e| e.gate().direct)?;
-        let (lane, link, rail) = (endpoint.out().lane, endpoint.out().link, 0);
-        let to = Target {
-            link,
-            rail,
-            address,
-            key,
-        };
-        let (plan, lane) = (self.plans.get(lane)?, self.lanes.get_mut(lane)?);
-        let (sent, protocol) = match plan.device.pick(data.len()) {
-            Protocol::Short => (lane.put_short(&to, data, None), Protocol::Short),
-            Protocol::Zcopy if !prompt || !plan.cached => return None,
-            _ if data.len() > plan.caps.put.bcopy => return None,
-            _ => (lane.put_bcopy(&to, data, None), Protocol::Bcopy),
-        };
-        (sent == Sent::Done).then(|| endpoint.order.posted_to_device())?;
-        if !endpoint.is_marked_used() {
-            self.endpoints.mark_used(id);
-        }
-        self.tools
-            .counters
-            .immediate(Operation::Put, protocol, data.len());
-        Some(())
     }
 
     /// The request of an attempt that was [gathered](Attempt::Gathered). It ends once the lane has

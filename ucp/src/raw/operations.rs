@@ -6,6 +6,7 @@ use super::{
     Started, WordAtomic,
 };
 use crate::memory::atomic::AnyAtomic;
+use crate::net::Net;
 use crate::plan::{Choice, Memory, Operation};
 use crate::proto::{rma, stream, tag};
 use crate::request::RequestId;
@@ -197,12 +198,9 @@ impl Outgoing for Atomic<'_> {
     }
 
     fn enqueue(self, core: &mut Core) -> Result<RequestId> {
-        core.initiator.atomic(
-            &mut core.net,
-            AnyAtomic::Word(self.word),
-            self.at,
-            self.reply,
-        )
+        let (net, any) = (&mut core.net, AnyAtomic::Word(self.word));
+        let asked = rma::atomic::attempt(net, self.word, self.at, self.reply);
+        asked.map_or_else(|| core.initiator.atomic(net, any, self.at, self.reply), Ok)
     }
 }
 
@@ -353,14 +351,34 @@ impl Guard<'_> {
         attempt.unwrap_or(Attempt::Declined)
     }
 
-    /// Begins a get that can be asked for at once in a frame, or does nothing.
+    /// Begins a get that can be asked for at once, or does nothing.
     #[inline(always)]
     pub fn attempt_get(&self, Get { at, into }: Get<'_>) -> Option<OperationId> {
-        let asked = self.enter(
+        self.attempt_request(
             #[inline(always)]
-            |core| rma::get::attempt(&mut core.net, into, at).inspect(|_| core.wake_sleeper()),
+            |net| rma::get::attempt(net, into, at),
+        )
+    }
+
+    /// Begins an atomic that a device can be given at once, or does nothing.
+    #[inline(always)]
+    pub fn attempt_atomic(&self, Atomic { at, word, reply }: Atomic<'_>) -> Option<OperationId> {
+        self.attempt_request(
+            #[inline(always)]
+            |net| rma::atomic::attempt(net, word, at, reply),
+        )
+    }
+
+    #[inline(always)]
+    fn attempt_request(
+        &self,
+        begin: impl FnOnce(&mut Net) -> Option<RequestId>,
+    ) -> Option<OperationId> {
+        let begun = self.enter(
+            #[inline(always)]
+            |core| begin(&mut core.net).inspect(|_| core.wake_sleeper()),
         );
-        asked?.map(OperationId::Request)
+        begun?.map(OperationId::Request)
     }
 
     /// The operation of an attempt whose lane has yet to write it. Its buffer is free already.

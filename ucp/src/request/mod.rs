@@ -117,12 +117,16 @@ pub(crate) enum Op {
         remote: Remote,
         facts: Option<NonZeroU64>,
     },
-    /// `seen` is the word as a device's loop last saw it.
+    /// `seen` is the word as a device's loop last saw it, if it is one.
     Atomic {
         remote: Remote,
         atomic: AnyAtomic,
         fetch: bool,
-        seen: u64,
+        seen: Option<u64>,
+    },
+    /// One request of a device is fetching all of its flat buffer, or the old `word` of an atomic.
+    Fetching {
+        word: bool,
     },
     Flush(Flush),
     Tag {

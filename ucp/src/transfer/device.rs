@@ -8,7 +8,7 @@ use ucs::slab::Handle;
 use ucs::{Result, View};
 use uct::{MemoryKey, Token};
 
-/// A token's second word is the offset of a bcopy get's fragment, one of these, or `FLUSHED`.
+/// A token's second word is the offset of a bcopy get's fragment, one of these, `FLUSHED` or `WHOLE`.
 pub(super) const PINNED: u64 = u64::MAX;
 pub(crate) const FETCHED: u64 = u64::MAX - 2;
 

@@ -4,13 +4,14 @@
 
 use super::Core;
 use crate::memory::buffer::{Arrived, Piece};
-use crate::net::{Control, Reply};
+use crate::net::{Control, Reply, device::WHOLE};
 use crate::proto::rma::atomic;
-use crate::request::{Op, PeerId};
+use crate::request::{Op, PeerId, RequestId};
 use crate::transfer::rendezvous::{self, Envelope};
 use crate::transfer::{device, landing};
 use crate::wire::{self, Frame};
 use ucs::memory::SharedFile;
+use ucs::slab::Handle;
 use ucs::{Error, ErrorKind, Result, View};
 use uct::{Header, Incoming, Link, Sink, Token, WorkerId};
 
@@ -89,8 +90,11 @@ impl Sink for Core {
     }
 
     fn completed(&mut self, token: Token, fetched: View<'_>) {
-        if let Some(id) = device::completed(&mut self.net, token, fetched) {
-            atomic::fetched(&mut self.net, id, fetched);
+        match token.1 {
+            WHOLE => self
+                .net
+                .fetched_whole(RequestId(Handle::from_bits(token.0)), fetched),
+            _ => self.piece_completed(token, fetched),
         }
     }
 
@@ -115,6 +119,13 @@ impl Core {
     #[inline(always)]
     fn peer(&self, link: Link) -> Option<PeerId> {
         Some(self.net.peers.heard_on((self.lane, link))).filter(|&peer| peer != PeerId::NONE)
+    }
+
+    #[inline(never)]
+    fn piece_completed(&mut self, token: Token, fetched: View<'_>) {
+        if let Some(id) = device::completed(&mut self.net, token, fetched) {
+            atomic::fetched(&mut self.net, id, fetched);
+        }
     }
 
     /// A few tagged bytes are the commonest of all, and are tried first, in code that calls nothing.

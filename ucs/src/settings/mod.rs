@@ -135,11 +135,13 @@ settings! {
     ib_sl: Option<u32> [0, 15] = "UCX_IB_SL", "auto";
     /// The traffic class of routable RDMA packets, whose top six bits are the DSCP; `auto` is the port's or 106 on RoCE v2, and else 0.
     ib_traffic_class: Option<u32> [0, 255] = "UCX_IB_TRAFFIC_CLASS", "auto";
+    /// Whether the RDMA lanes work the queues of mlx5 devices themselves, where the self-check passes.
+    mlx5_direct: bool = "UCX_IB_MLX5_DIRECT", "y";
     /// The depth of each send queue, on `rc_verbs` and `dc`.
     rc_tx_queue_len: u32 [4, 16_384] = "UCX_RC_TX_QUEUE_LEN", "256";
     /// The depth to which a shared receive queue grows with its peers. Each entry locks 8 KiB of memory.
     rc_rx_queue_len: u32 [4, 65_535] = "UCX_RC_RX_QUEUE_LEN", "4095";
-    /// How many requests may be outstanding on all of a worker's queue pairs on one device.
+    /// How many requests may be outstanding on all the queue pairs of a worker's lane.
     rc_tx_cq_len: u32 [4, 1 << 20] = "UCX_RC_TX_CQ_LEN", "4096";
     /// How long a queue pair waits for an acknowledgement before it sends again.
     rc_timeout: Duration [0, 3600] = "UCX_RC_TIMEOUT", "1s";

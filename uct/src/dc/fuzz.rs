@@ -1,15 +1,14 @@
 //! Feeds arbitrary bytes to the parsers of both RDMA lanes.
 
 use super::greeting::Greeting;
-use crate::verbs::Prefix;
+use crate::verbs::{Label, split_word};
 
-/// Reads the bytes as a message's prefix, and as a greeting, which holds a whole RDMA address.
+/// Reads the bytes as a message behind its label, and as a greeting, which holds a whole RDMA address.
 pub fn fuzz_rdma_messages(bytes: &[u8]) {
-    for signed in [false, true] {
-        if let Some((prefix, body)) = Prefix::read(signed, bytes.into()) {
-            let len = Prefix::len(signed, prefix.header.used().len());
-            assert_eq!(len + body.len(), bytes.len());
-        }
+    if let Some((label, rest)) = split_word(bytes.into())
+        && let Some((header, body)) = Label(label as u32).read(rest)
+    {
+        assert_eq!(8 * header.used().len() + body.len(), rest.len());
     }
     if let Ok(greeting) = Greeting::read(bytes) {
         let written = greeting.write();

@@ -9,34 +9,69 @@ pub(crate) mod fuzz;
 mod greeting;
 mod initiator;
 mod keepalive;
-mod masked;
-mod mlx5;
 mod pool;
-mod proof;
 mod session;
 mod sessions;
 mod target;
 
-use crate::verbs::{Fabric, VerbsLane};
+use crate::verbs::{Fabric, Method, PathSettings, Proof, Widths, mlx5::Mlx5};
 use crate::{Driver, Identity, driver::builtin};
+use initiator::Recipe;
 use sessions::Sessions;
 use std::sync::Arc;
-use ucs::{Error, Result, Settings};
+use ucs::{Error, Result, Settings, error};
+
+/// How to use DC on the fabric's one port, if that passes the self-check on this path.
+fn prove(fabric: &Arc<Fabric>, settings: &Settings, direct: bool) -> Result<(Arc<Recipe>, Widths)> {
+    let port = &fabric.ports[0];
+    let mlx5 = Mlx5::for_port(port).map_err(|why| error!(Unsupported, "{why}; use rc_verbs"))?;
+    if !port.has_atomics() {
+        return Err(error!(Unsupported, "the device has no atomics"));
+    }
+    let mut recipe = None;
+    let widths = Proof::run(fabric, settings, |owner, settings| {
+        let mut open = |widths, read_depth| {
+            recipe = Some(Arc::new(Recipe {
+                mlx5,
+                port: port.clone(),
+                paths: PathSettings::new(settings),
+                read_depth,
+                known: Default::default(),
+            }));
+            let recipes = std::slice::from_ref(&recipe);
+            let make = |engine: &mut _| Sessions::new(engine, recipes, owner, settings);
+            Method::of_one(direct, widths).open((fabric, owner.id, settings), make)
+        };
+        // An older libmlx5 has no raw requests, and only a recent one tells DC's own limit on reads.
+        let mut open = |depth| open(Widths::ALL, depth).or_else(|_| open(Widths::default(), depth));
+        let deepest = port.read_depth(port.address.read_depth);
+        let lesser = [8, 4, 2, 1].into_iter().filter(|&depth| depth < deepest);
+        let first = open(deepest);
+        lesser.fold(first, |lane, depth| lane.or_else(|_| open(depth)))
+    })?;
+    Ok((recipe.expect("a lane has been opened"), widths))
+}
 
 /// The driver, on those ports that have DC and pass its self-check, if any do.
 pub(crate) fn driver(fabric: Arc<Fabric>, settings: Settings) -> Result<Arc<dyn Driver>> {
-    let (mut devices, mut recipes, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
-    for (index, port) in fabric.ports.iter().enumerate() {
-        let recipe = proof::run(&fabric.only(index), &settings).map(Arc::new);
-        match &recipe {
-            Ok(recipe) => {
-                let mut device = port.describe();
-                device
-                    .facts
-                    .push(("masked atomics", recipe.widths.describe()));
-                device
-                    .facts
-                    .push(("read depth", recipe.read_depth.to_string()));
+    let prove = |port, direct| prove(&fabric.only(port), &settings, direct);
+    let (proved, why) = match Method::prove_direct(&fabric, &settings, |port| prove(port, true)) {
+        Ok(all) => (Vec::from_iter(all.into_iter().map(Ok)), None),
+        Err(why) => (
+            fabric.all().map(|port| prove(port, false)).collect(),
+            Some(why),
+        ),
+    };
+    let method = Method {
+        direct: why.is_none(),
+        widths: std::array::from_fn(|port| Some(proved.get(port)?.as_ref().ok()?.1)),
+    };
+    let (mut devices, mut refusals) = (Vec::new(), Vec::new());
+    for ((index, port), proved) in fabric.ports.iter().enumerate().zip(&proved) {
+        match proved {
+            Ok((recipe, _)) => {
+                let mut device = method.describe(&fabric, index, why.as_ref());
+                (device.facts).push(("read depth", recipe.read_depth.to_string()));
                 devices.push(device);
             }
             Err(why) => refusals.push((
@@ -44,7 +79,6 @@ pub(crate) fn driver(fabric: Arc<Fabric>, settings: Settings) -> Result<Arc<dyn 
                 format!("DC does not work on {}: {why}", port.name),
             )),
         }
-        recipes.push(recipe.ok());
     }
     let reasons = Vec::from_iter(refusals.iter().map(|it| it.1.as_str())).join("; ");
     match refusals.first() {
@@ -52,10 +86,11 @@ pub(crate) fn driver(fabric: Arc<Fabric>, settings: Settings) -> Result<Arc<dyn 
         Some(_) => ucs::log!(INFO, "{reasons}"),
         None => {}
     }
+    let recipes = Vec::from_iter(proved.into_iter().map(|it| Some(it.ok()?.0)));
     let domain = fabric.clone();
     let open = move |owner: &Identity| {
         let make = |engine: &mut _| Sessions::new(engine, &recipes, owner, &settings);
-        VerbsLane::open(&fabric, owner.id, &settings, make)
+        method.open_somehow((&fabric, owner.id, &settings), make)
     };
     Ok(builtin("dc", devices, Some(domain), open))
 }

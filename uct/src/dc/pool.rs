@@ -76,7 +76,8 @@ impl InitiatorPool {
     }
 
     fn grow(&mut self, engine: &mut Engine) -> Result<()> {
-        let create = |queues: &_, depth| self.recipe.create(queues, depth);
+        let raw = engine.method.needs_raw_requests();
+        let create = |queues: &_, depth| self.recipe.create(queues, depth, raw);
         let handle = engine.queues.add(self.port, None, create)?;
         self.all.push(handle);
         self.free.push(handle);
@@ -102,12 +103,16 @@ impl InitiatorPool {
         let peer = engine.links.get_mut(link)?;
         let queue = engine.queues.sends.get(peer.rails[rail].queue)?;
         let lease = &mut peer.route.leases[rail];
-        if queue.posted >= self.quota && !self.waiting.is_empty() {
+        let left = match self.waiting.is_empty() {
+            true => self.quota,
+            false => u64::from(self.quota).saturating_sub(queue.posted_since_lent()) as u32,
+        };
+        let Some(allowance) = left.checked_sub(1) else {
             lease.yielded = true;
             return None;
-        }
+        };
         lease.wanted_at = self.turn;
-        engine.grant(link, rail)
+        (engine.grant(link, rail)).map(|on| Grant { allowance, ..on })
     }
 
     /// Hands out initiators, making more up to the limit, while rails wait. All but `asker` are woken.
@@ -163,7 +168,7 @@ impl InitiatorPool {
             // Halting it has destroyed it.
             None => self.destroy(engine, handle),
             Some(queue) => {
-                let revived = queue.broken.then(|| self.recipe.revive(&queue.pair));
+                let revived = queue.is_broken().then(|| self.recipe.revive(&queue.pair));
                 queue.clear();
                 match revived {
                     None | Some(Ok(())) => self.free.push(handle),
@@ -175,11 +180,17 @@ impl InitiatorPool {
             }
         }
         let peer = engine.peer(link);
-        peer.rails[rail].queue = Handle::NONE;
+        peer.rails[rail].release();
         if take(&mut peer.route.leases[rail].yielded) {
             engine.wake(link);
         }
         self.serve(engine, None);
+    }
+
+    /// Whether a rail may have got its initiator without using it.
+    #[inline(always)]
+    pub fn has_granted(&self) -> bool {
+        !self.granted.is_empty()
     }
 
     /// Counts a poll, and returns the links that have let their turn pass.

@@ -5,7 +5,7 @@ use super::greeting::{Party, Word};
 use super::keepalive::Silence;
 use super::pool::Lease;
 use crate::links::Key;
-use crate::verbs::{QueuePair, Route, Work};
+use crate::verbs::{Aim, Route};
 use crate::{Link, MAX_RAILS};
 use ucs::{Result, random};
 
@@ -79,20 +79,8 @@ impl Route for Session {
         self.ours
     }
 
-    fn reverses_result(&self, rail: usize, width: usize) -> bool {
-        self.destinations[rail].recipe.widths.reversed & width != 0
-    }
-
-    #[inline]
-    unsafe fn post(
-        &self,
-        pair: &QueuePair,
-        rail: usize,
-        work: &Work<'_>,
-        id: u64,
-        _signalled: bool,
-    ) -> std::io::Result<()> {
-        // SAFETY: the caller vouches for the pair and the pieces, and a port has one recipe.
-        unsafe { self.destinations[rail].post(pair, work, id) }
+    #[inline(always)]
+    fn aim(&self, rail: usize) -> Option<&Aim> {
+        Some(self.destinations[rail].aim())
     }
 }

@@ -7,12 +7,13 @@
 
 use super::destination::Destination;
 use super::greeting::{Greeting, Party, Word};
-use super::initiator::{INLINE, Recipe};
+use super::initiator::Recipe;
 use super::keepalive::Keepalive;
 use super::pool::InitiatorPool;
 use super::session::{Engine, Session};
 use super::target::{self, Address};
 use crate::links::Key;
+use crate::verbs::mlx5::INLINE;
 use crate::verbs::sys::ibv_wc_status as Status;
 use crate::verbs::{Farewell, Grant, Peer, QueuePair, Rails, Transport, end};
 use crate::{Armed, Caps, Identity, Link, MAX_RAILS, Sink, WorkerId};
@@ -222,12 +223,6 @@ impl Transport for Sessions {
     type Route = Session;
 
     fn describe(&self, caps: &mut Caps) {
-        let widths = self
-            .pools
-            .iter()
-            .flatten()
-            .map(|it| it.recipe.widths.working);
-        caps.masked_widths = widths.reduce(|all, one| all & one).unwrap_or(0);
         (caps.latency_ns, caps.preferred_from_peers) = (1100, self.min_peers);
     }
 
@@ -314,7 +309,7 @@ impl Transport for Sessions {
         let link = Session::link_of(greeting.answers);
         let ours = (engine.links.get(link))
             .and_then(|it| (it.route.ours == greeting.answers).then_some(link));
-        let known = engine.links.senders.get(&sender).copied();
+        let known = engine.links.senders.get(sender);
         let leaving = ours.is_some_and(|link| engine.peer(link).gone);
         match (greeting.word, known) {
             // That end's own goodbye is on its way, and another would overtake its last frames.
@@ -366,7 +361,7 @@ impl Transport for Sessions {
         session.probe_due = false;
         let theirs = session.theirs;
         if let Some(key) = engine.links.release_key(link) {
-            engine.links.senders.remove(&theirs);
+            engine.links.senders.remove(theirs);
             *self.leaving.entry(key).or_default() += 1;
         }
         for handle in handles {
@@ -382,6 +377,11 @@ impl Transport for Sessions {
         engine.links.schedule(link);
         self.speak(engine, link);
         self.tidy(engine, link);
+    }
+
+    #[inline(always)]
+    fn is_awake(&self) -> bool {
+        self.pools.iter().flatten().any(InitiatorPool::has_granted)
     }
 
     #[inline]

@@ -1,8 +1,8 @@
 //! The worker's DC targets, and the address that leads to them.
 
 use super::initiator::Recipe;
-use super::mlx5::Role;
-use crate::verbs::sys::{self, Plain, ibv_qp_attr_mask as Mask};
+use crate::verbs::mlx5::Role;
+use crate::verbs::sys::{self, ibv_qp_attr_mask as Mask};
 use crate::verbs::{LaneAddress, PortAddress, PortQueues, QueuePair};
 use crate::{MAX_RAILS, Secret};
 use ucs::codec::Reader;
@@ -65,10 +65,7 @@ pub(super) fn create(recipe: &Recipe, queues: &PortQueues, access_key: u64) -> R
     let Recipe {
         mlx5, port, paths, ..
     } = recipe;
-    let mut common = sys::ibv_qp_init_attr_ex::zeroed();
-    (common.recv_cq, common.srq) = queues.raw_queues();
-    common.send_cq = common.recv_cq;
-    let target = mlx5.create(port, common, Role::Target(access_key))?;
+    let target = mlx5.create(queues, 0, Role::Target(access_key))?;
     target.open_to_peers()?;
     let mask = Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_MIN_RNR_TIMER | Mask::IBV_QP_AV;
     target.change(sys::ibv_qp_state::IBV_QPS_RTR, mask, |attributes| {

@@ -33,7 +33,7 @@ pub(crate) fn driver() -> Arc<dyn Driver> {
         ..Caps::default()
     };
     let open = move |owner: &Identity| {
-        Ok(Loopback {
+        Ok(Box::new(Loopback {
             caps: caps.clone(),
             owner: *owner,
             links: LinkTable::default(),
@@ -41,7 +41,7 @@ pub(crate) fn driver() -> Arc<dyn Driver> {
             bodies: Vec::new(),
             files: Vec::new(),
             room: RoomReports::new(),
-        })
+        }) as _)
     };
     crate::driver::builtin("self", vec![Device::new("memory", Vec::new())], None, open)
 }

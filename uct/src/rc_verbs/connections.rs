@@ -7,7 +7,7 @@
 use super::pair;
 use super::side::Side;
 use crate::verbs::{
-    Farewell, Grant, LaneAddress, PathSettings, Rails, Report, Transport, sender_of,
+    Farewell, Grant, LaneAddress, PathSettings, Rails, Report, Route, Transport, sender_of,
 };
 use crate::{Armed, Caps, Identity, Link, Sink};
 use std::collections::VecDeque;
@@ -19,8 +19,6 @@ use ucs::{Result, Settings, error, random};
 
 const OFFER: u8 = 0;
 const READY: u8 = 1;
-/// Inline data beyond this makes every slot of a send queue larger, for little gain.
-const INLINE: usize = 128;
 /// Queue-pair and packet numbers have 24 bits.
 const NUMBER_MASK: u32 = 0xff_ffff;
 /// How long a halted queue pair is kept if its device never says that it has let go of the shared
@@ -36,6 +34,10 @@ pub(super) struct Connection {
     ready_due: bool,
     peer_ready: bool,
     side_down: bool,
+}
+
+impl Route for Connection {
+    const SHARED: bool = false;
 }
 
 type Engine = crate::verbs::Engine<Connection>;
@@ -73,7 +75,8 @@ fn prepare(engine: &mut Engine, link: Link) -> Result<()> {
 impl Connections {
     pub fn new(engine: &mut Engine, owner: &Identity, settings: &Settings) -> Result<Self> {
         let (mut ports, depth) = (engine.queues.ports.iter(), engine.queues.sizes.depth);
-        engine.inline = ports.try_fold(INLINE, |most, it| pair::inline_limit(it, depth, most))?;
+        engine.inline =
+            ports.try_fold(usize::MAX, |most, it| pair::inline_limit(it, depth, most))?;
         Ok(Self {
             side: Side::open(owner, settings)?,
             paths: PathSettings::new(settings),
@@ -184,7 +187,10 @@ impl Transport for Connections {
         let theirs = LaneAddress::read(&mut address)?;
         let rails = rails_to(engine, &theirs)?;
         let len = address.u32()? as usize;
-        let link = self.side.lane.connect(peer, address.bytes(len)?, channel)?;
+        let link = self
+            .side
+            .woken()
+            .connect(peer, address.bytes(len)?, channel)?;
         if engine.links.get(link).is_none() {
             engine.links.add(link, None, Connection::default());
         }
@@ -240,7 +246,7 @@ impl Transport for Connections {
             };
             queue.owner = None;
             let sender = sender_of(queue.port, queue.pair.number());
-            engine.links.senders.remove(&sender);
+            engine.links.senders.remove(sender);
             engine.queues.halt(handle);
             self.retiring.push_back((handle, Instant::now()));
         }
@@ -248,6 +254,11 @@ impl Transport for Connections {
         if peer.is_some_and(|peer| !peer.route.side_down) {
             self.side.disconnect(link);
         }
+    }
+
+    #[inline(always)]
+    fn is_awake(&self) -> bool {
+        self.side.is_awake()
     }
 
     #[inline]
@@ -263,8 +274,9 @@ impl Transport for Connections {
         reported
     }
 
+    #[inline]
     fn service(&mut self, engine: &mut Engine, _sink: &mut dyn Sink, readable: bool) {
-        self.side.lane.service(&mut self.side.inbox, readable);
+        self.side.service(readable);
         // A pair that is destroyed while it fills a receive buffer takes that buffer with it.
         while let Some(&(handle, since)) = self.retiring.front()
             && engine.queue(handle).is_none_or(|queue| {

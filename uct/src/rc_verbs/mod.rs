@@ -7,18 +7,35 @@ mod connections;
 mod pair;
 mod side;
 
-use crate::verbs::{Fabric, VerbsLane};
+use crate::verbs::{Fabric, Method, Proof, Widths, mlx5::Mlx5};
 use crate::{Driver, Identity};
 use connections::Connections;
 use std::sync::Arc;
-use ucs::Settings;
+use ucs::{Settings, error};
 
-pub(crate) fn driver(fabric: Arc<Fabric>, settings: Settings) -> Arc<dyn Driver> {
-    let devices = fabric.ports.iter().map(|port| port.describe()).collect();
-    let domain = fabric.clone();
+/// The driver. It takes the direct path where it can, unless `UCX_TLS` asks for the `portable` one.
+pub(crate) fn driver(fabric: Arc<Fabric>, settings: Settings, portable: bool) -> Arc<dyn Driver> {
+    let prove = |port| {
+        let fabric = fabric.only(port);
+        Mlx5::for_port(&fabric.ports[0])?;
+        Proof::run(&fabric, &settings, |owner, settings| {
+            let make = |engine: &mut _| Connections::new(engine, owner, settings);
+            Method::of_one(true, Widths::ALL).open((&fabric, owner.id, settings), make)
+        })
+    };
+    let proved = match portable {
+        true => Err(error!(Unsupported, "UCX_TLS={}", settings.lanes)),
+        false => Method::prove_direct(&fabric, &settings, prove),
+    };
+    let method = Method {
+        direct: proved.is_ok(),
+        widths: std::array::from_fn(|port| proved.as_ref().ok()?.get(port).copied()),
+    };
+    let describe = |port| method.describe(&fabric, port, proved.as_ref().err());
+    let (devices, domain) = (fabric.all().map(describe).collect(), fabric.clone());
     let open = move |owner: &Identity| {
         let make = |engine: &mut _| Connections::new(engine, owner, &settings);
-        VerbsLane::open(&fabric, owner.id, &settings, make)
+        method.open_somehow((&fabric, owner.id, &settings), make)
     };
     crate::driver::builtin("rc_verbs", devices, Some(domain), open)
 }

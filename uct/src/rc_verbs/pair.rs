@@ -1,28 +1,29 @@
-//! Makes, connects and posts to a reliable-connection queue pair.
+//! Makes and connects a reliable-connection queue pair.
 
-use super::connections::Connection;
-use crate::Atomic;
-use crate::verbs::sys::{self, Plain, ibv_qp_attr_mask as Mask, ibv_wr_opcode as Opcode};
-use crate::verbs::{PathSettings, Port, PortAddress, PortQueues, QueuePair, Route, Verb, Work};
-use crate::verbs::{resolve, status};
+use crate::verbs::mlx5::{self, Mlx5, Role};
+use crate::verbs::sys::{self, Plain, ibv_qp_attr_mask as Mask};
+use crate::verbs::{PathSettings, Port, PortAddress, PortQueues, QueuePair, resolve};
 use ucs::{ErrorKind, Result};
+
+/// On other devices than mlx5, inline data beyond this makes every slot of a send queue larger, for little gain.
+const INLINE: usize = 128;
 
 /// A queue pair in INIT that receives through the port's shared queue, and how many bytes it takes inline.
 pub(super) fn create(queues: &PortQueues, depth: u32, inline: usize) -> Result<(QueuePair, usize)> {
-    let mut wanted = sys::ibv_qp_init_attr::zeroed();
-    (wanted.send_cq, wanted.srq) = queues.raw_queues();
-    wanted.recv_cq = wanted.send_cq;
-    wanted.qp_type = sys::ibv_qp_type::IBV_QPT_RC;
-    wanted.cap.max_send_wr = depth;
-    wanted.cap.max_send_sge = Work::MAX_PIECES as u32;
-    wanted.cap.max_inline_data = inline as u32;
-    // SAFETY: the domain and the queues are live and of this port.
-    let pair = unsafe {
-        QueuePair::new(&queues.port, "queue pair", |context| {
-            wanted.qp_context = context;
-            sys::ibv_create_qp(queues.port.domain(), &mut wanted)
-        })
-    }?;
+    let (mut wanted, domain) = (sys::ibv_qp_init_attr::zeroed(), queues.raw_queues().0);
+    (_, wanted.send_cq, wanted.srq) = queues.raw_queues();
+    (wanted.recv_cq, wanted.qp_type) = (wanted.send_cq, sys::ibv_qp_type::IBV_QPT_RC);
+    wanted.cap = QueuePair::capacity(depth, inline);
+    let pair = match Mlx5::for_port(&queues.port) {
+        Ok(mlx5) => mlx5.create(queues, depth, Role::Connected)?,
+        // SAFETY: the domain and the queues are live and of this port.
+        Err(_) => unsafe {
+            QueuePair::new(&queues.port, "queue pair", |context| {
+                wanted.qp_context = context;
+                sys::ibv_create_qp(domain, &mut wanted)
+            })
+        }?,
+    };
     pair.open_to_peers()?;
     // Some providers cut it down instead of refusing.
     Ok((pair, inline.min(wanted.cap.max_inline_data as usize)))
@@ -30,6 +31,10 @@ pub(super) fn create(queues: &PortQueues, depth: u32, inline: usize) -> Result<(
 
 /// How many bytes, up to `wanted`, the port's queue pairs take inline. Only making one tells.
 pub(super) fn inline_limit(queues: &PortQueues, depth: u32, wanted: usize) -> Result<usize> {
+    if Mlx5::for_port(&queues.port).is_ok() {
+        return Ok(wanted.min(mlx5::INLINE));
+    }
+    let wanted = wanted.min(INLINE);
     match create(queues, depth, wanted) {
         Err(cause) if wanted > 0 && cause.kind() != ErrorKind::Exhausted => {
             inline_limit(queues, depth, wanted.saturating_sub(32))
@@ -62,54 +67,4 @@ pub(super) fn connect(
     };
     resolve(|| pair.change(sys::ibv_qp_state::IBV_QPS_RTR, mask, fill))?;
     paths.start_sending(pair, first_packet, ours.read_depth(theirs.read_depth))
-}
-
-impl Route for Connection {
-    const SHARED: bool = false;
-
-    #[inline(always)]
-    unsafe fn post(
-        &self,
-        pair: &QueuePair,
-        _rail: usize,
-        work: &Work<'_>,
-        id: u64,
-        signalled: bool,
-    ) -> std::io::Result<()> {
-        use sys::ibv_send_flags as Flags;
-        let (remote_addr, rkey) = (work.remote_address, work.remote_key);
-        let atomic = |compare_add, swap| sys::atomic_t {
-            remote_addr,
-            compare_add,
-            swap,
-            rkey,
-        };
-        let mut request = sys::ibv_send_wr::zeroed();
-        request.wr_id = id;
-        request.sg_list = work.pieces().as_ptr().cast_mut();
-        request.num_sge = work.pieces().len() as _;
-        request.send_flags = (u32::from(signalled) * Flags::IBV_SEND_SIGNALED.0)
-            | (u32::from(work.inline) * Flags::IBV_SEND_INLINE.0);
-        request.wr.rdma = sys::rdma_t { remote_addr, rkey };
-        request.opcode = match work.verb {
-            Verb::Send => Opcode::IBV_WR_SEND,
-            Verb::Write => Opcode::IBV_WR_RDMA_WRITE,
-            Verb::WriteAndNotify(value) => {
-                request.imm_data_invalidated_rkey_union.imm_data = value.to_be();
-                Opcode::IBV_WR_RDMA_WRITE_WITH_IMM
-            }
-            Verb::Read => Opcode::IBV_WR_RDMA_READ,
-            Verb::Atomic(&Atomic::Add(compare_add)) => {
-                request.wr.atomic = atomic(compare_add, 0);
-                Opcode::IBV_WR_ATOMIC_FETCH_AND_ADD
-            }
-            Verb::Atomic(&Atomic::CompareSwap { compare, swap }) => {
-                request.wr.atomic = atomic(compare, swap);
-                Opcode::IBV_WR_ATOMIC_CMP_AND_SWP
-            }
-            Verb::Atomic(_) => return Err(std::io::ErrorKind::Unsupported.into()),
-        };
-        // SAFETY: the caller vouches for the pair and the pieces, which the library only reads.
-        status(unsafe { sys::ibv_post_send(pair.raw(), &mut request, &mut std::ptr::null_mut()) })
-    }
 }

@@ -48,6 +48,6 @@ const RETRY: Duration = Duration::from_millis(10);
 const STALL_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) fn driver(settings: Settings) -> Arc<dyn Driver> {
-    let open = move |owner: &Identity| lane::Shm::open(owner, &settings);
+    let open = move |owner: &Identity| Ok(Box::new(lane::Shm::open(owner, &settings)?) as _);
     crate::driver::builtin("shm", vec![Device::new("memory", Vec::new())], None, open)
 }

@@ -31,7 +31,9 @@ use ucs::{Result, Settings};
 pub(crate) fn driver(settings: Settings) -> Result<Arc<dyn Driver>> {
     let interfaces = Arc::new(address::Interfaces::find(&settings.net_devices)?);
     let devices = interfaces.devices();
-    let open = move |owner: &Identity| lane::TcpLane::open(owner, interfaces.clone(), &settings);
+    let open = move |owner: &Identity| {
+        Ok(Box::new(lane::TcpLane::open(owner, interfaces.clone(), &settings)?) as _)
+    };
     Ok(crate::driver::builtin("tcp", devices, None, open))
 }
 

@@ -1,7 +1,7 @@
 //! Registered buffers of one size, for frames and bcopy transfers.
 
-use super::Fabric;
-use crate::{MemoryKey, Registration, lock_memory};
+use super::{Fabric, sys};
+use crate::{MAX_RAILS, MemoryKey, Registration, lock_memory};
 use std::ops::Range;
 use std::sync::Arc;
 use ucs::memory::{Mapping, Rights};
@@ -50,11 +50,37 @@ impl Buffers {
     }
 }
 
-/// Numbered buffers of size [`BUFFER`], of which more are made as they are needed.
+/// [`BUFFER`] bytes of a pool, which the devices know by their own address.
+pub(super) struct Buffer {
+    start: *mut u8,
+    keys: [u32; MAX_RAILS],
+}
+
+// SAFETY: it moves with the pool that owns its bytes.
+unsafe impl Send for Buffer {}
+
+impl Buffer {
+    #[inline(always)]
+    pub fn bytes(&self) -> ViewMut<'_> {
+        // SAFETY: it is borrowed from the pool, which keeps the pages.
+        unsafe { ViewMut::from_raw(self.start, BUFFER) }
+    }
+
+    /// Its first `len` bytes, for the device of `port`.
+    #[inline(always)]
+    pub fn piece(&self, len: usize, port: usize) -> sys::ibv_sge {
+        sys::ibv_sge {
+            addr: self.start as u64,
+            length: len.min(BUFFER) as u32,
+            lkey: self.keys[port % MAX_RAILS],
+        }
+    }
+}
+
+/// Numbered buffers, of which more are made as they are needed.
 pub(super) struct BufferPool {
     chunks: Vec<Buffers>,
-    /// Each buffer's chunk, and its index there.
-    places: Vec<(u32, u32)>,
+    places: Vec<Buffer>,
     most: u32,
     fabric: Arc<Fabric>,
     ports: Range<usize>,
@@ -73,10 +99,13 @@ impl BufferPool {
     }
 
     fn add(&mut self, count: u32) -> Result<()> {
-        let (ports, chunk) = (self.ports.clone(), self.chunks.len() as u32);
+        let ports = self.ports.clone();
         let buffers = Buffers::new(&self.fabric, ports, (count, BUFFER), Rights::empty())?;
+        self.places.extend((0..count).map(|index| Buffer {
+            start: buffers.get(index).as_ptr(),
+            keys: buffers.key.rails,
+        }));
         self.chunks.push(buffers);
-        self.places.extend((0..count).map(|index| (chunk, index)));
         Ok(())
     }
 
@@ -101,11 +130,9 @@ impl BufferPool {
         before..self.count()
     }
 
-    /// The buffer with this number, which must exist, and its key.
+    /// The buffer with this number, which must exist.
     #[inline(always)]
-    pub fn get(&self, number: u32) -> (ViewMut<'_>, &MemoryKey) {
-        let (chunk, index) = self.places[number as usize];
-        let chunk = &self.chunks[chunk as usize];
-        (chunk.get(index), &chunk.key)
+    pub fn get(&self, number: u32) -> &Buffer {
+        &self.places[number as usize]
     }
 }

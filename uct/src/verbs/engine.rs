@@ -1,15 +1,20 @@
-//! Turns messages, puts, gets and atomics into work requests on a queue that has been granted.
+//! Finds an operation its [`Way`], and posts the lane's own requests.
 //!
-//! Each call either takes nothing and answers `false`, or posts. A request that the device refuses
-//! counts as taken, and fails its link.
+//! Asking the transport for a queue and weighing the room takes time, so the answer is kept: a rail
+//! and its queue stay open for some requests, until anything happens that could change it.
+//!
+//! A request that the device refuses counts as taken, and fails its link.
 
 use super::buffers::Buffers;
 use super::links::{Links, Peer, Rail};
-use super::queues::{Queues, SendQueue, Waiter};
+use super::queues::{Needs, Queues};
+use super::send_queue::{SendQueue, Waiter};
 use super::sizes::Sizes;
-use super::wire::{Prefix, PrefixBytes, Purpose};
-use super::{Fabric, LaneAddress, Rails, Route, Verb, Work};
-use crate::{Header, Link, MemoryKey, Target, Token, WorkerId};
+use super::way::Way;
+use super::wire::{Prefix, Purpose};
+use super::{Fabric, LaneAddress, Method, Rails, Route};
+use crate::{Header, Link, WorkerId};
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 use ucs::memory::Rights;
@@ -25,8 +30,8 @@ pub(crate) struct Grant {
     pub link: Link,
     pub rail: usize,
     pub queue: Handle,
-    /// The index of our port and of the peer's.
-    pub ends: (u8, u8),
+    /// How many further requests it may post before it asks again.
+    pub allowance: u32,
 }
 
 /// The state of a lane that does not depend on its transport. The order of the fields is the order
@@ -40,16 +45,22 @@ pub(crate) struct Engine<R> {
     pub address: LaneAddress,
     /// The most bytes in an inline request. The transport sets it when it opens.
     pub inline: usize,
+    pub method: Method,
     /// A bit for each port that a link has used. The others are polled only by a service.
     pub(super) in_use: u8,
 }
 
 impl<R: Route> Engine<R> {
-    pub(super) fn new(fabric: &Arc<Fabric>, worker: WorkerId, sizes: Sizes) -> Result<Self> {
+    pub(super) fn new(
+        fabric: &Arc<Fabric>,
+        worker: WorkerId,
+        sizes: Sizes,
+        method: Method,
+    ) -> Result<Self> {
         let beacon = Buffers::new(fabric, fabric.all(), (2, 8), Rights::READ)?;
         let key = beacon.registration.remote_key();
         Ok(Self {
-            queues: Queues::new(fabric, sizes, R::SHARED)?,
+            queues: Queues::new(fabric, sizes, method.direct)?,
             links: Links::new(),
             address: LaneAddress {
                 worker,
@@ -61,6 +72,7 @@ impl<R: Route> Engine<R> {
             },
             beacon,
             inline: 0,
+            method,
             in_use: 0,
         })
     }
@@ -83,14 +95,18 @@ impl<R: Route> Engine<R> {
         (peer.credits, peer.beacon) = (theirs.window.into(), (theirs.beacon, theirs.beacon_key));
         self.in_use = ends.fold(self.in_use, |bits, ends| bits | 1 << ends.0);
         let receives = self.receives_per_link();
-        self.queues.ports[usize::from(rails.ends[0].0)].claim(receives);
+        self.queues.ports[usize::from(rails.ends[0].0)]
+            .receives
+            .claim(receives);
     }
 
     /// Removes a link. If it is `torn`, its device may never give back the receive that it was filling.
     pub fn remove(&mut self, link: Link, torn: bool) -> Option<Peer<R>> {
         let (peer, receives) = (self.links.remove(link)?, self.receives_per_link());
         if let Some(rail) = peer.rails.first() {
-            self.queues.ports[usize::from(rail.ends.0)].claim(i32::from(torn) - receives);
+            self.queues.ports[usize::from(rail.ends.0)]
+                .receives
+                .claim(i32::from(torn) - receives);
         }
         Some(peer)
     }
@@ -98,12 +114,11 @@ impl<R: Route> Engine<R> {
     /// The send queue that a rail holds, which may be none.
     #[inline(always)]
     pub fn grant(&self, link: Link, rail: usize) -> Option<Grant> {
-        let &Rail { queue, ends, .. } = self.links.get(link)?.rails.get(rail)?;
         Some(Grant {
             link,
             rail,
-            queue,
-            ends,
+            queue: self.links.get(link)?.rails.get(rail)?.queue,
+            allowance: u32::MAX,
         })
     }
 
@@ -133,210 +148,106 @@ impl<R: Route> Engine<R> {
         self.queues.sends.get(handle)
     }
 
-    /// Posts a request for which there is room.
-    ///
-    /// # Safety
-    /// The pieces of `work` are as [`Route::post`] needs them.
+    /// The way of a rail that is open, if it has room. `direct` is as in the queues.
     #[inline(always)]
-    pub(super) unsafe fn post(
+    pub(super) fn open_way(
+        &mut self,
+        (link, rail): (Link, usize),
+        needs: Needs,
+        direct: bool,
+    ) -> Option<Way<'_, R>> {
+        let (peer, stock) = (self.links.get_mut(link)?, &mut self.queues.stock);
+        let &Rail { open, ends, .. } = peer.rails.get(rail)?;
+        let queue = self.queues.sends.get_mut(open)?;
+        let has_room = needs.slots == 1 && queue.is_open() && stock.is_plentiful(needs);
+        (has_room && (!needs.credit || peer.credits > 0)).then_some(Way {
+            peer,
+            rail,
+            ends,
+            queue,
+            handle: open,
+            stock,
+            direct,
+            quiet: true,
+        })
+    }
+
+    /// Has `post` use a queue that has been granted, and says whether that had room.
+    #[inline(always)]
+    pub(super) fn post(
         &mut self,
         on: Grant,
-        work: &Work<'_>,
-        buffer: Option<u32>,
-        waiter: Waiter,
-    ) {
-        let Some(peer) = self.links.get_mut(on.link) else {
-            return;
-        };
-        let fetches = matches!(waiter, Waiter::Reader(_) | Waiter::Fetcher(..));
-        peer.fetches += u32::from(fetches);
-        peer.rails[on.rail].tokens += u32::from(fetches || matches!(waiter, Waiter::Borrower(_)));
-        // SAFETY: the caller vouches for the pieces, and the transport granted the queue.
-        let post = |pair: &_, id, signalled| unsafe {
-            peer.route.post(pair, on.rail, work, id, signalled)
-        };
-        if let Err(cause) = self.queues.submit(on.queue, buffer, waiter, post) {
-            let cause = Error::os("post a work request", cause);
-            self.links.fail(on.link, cause);
-        }
-    }
-
-    /// Posts a request whose local memory is copied as it is posted.
-    #[inline(always)]
-    pub(super) fn post_inline(&mut self, on: Grant, work: Work<'_>, pieces: &[View<'_>]) {
-        let no_key = MemoryKey::default();
-        let mut work = (pieces.iter()).fold(work, |work, &it| work.with(it, &no_key, 0));
-        work.inline = true;
-        // SAFETY: the pieces are views, which are readable until this returns.
-        unsafe { self.post(on, &work, None, Waiter::Nobody) }
-    }
-
-    /// Takes a bounce buffer for which there is room, and adds to `work` `len` bytes of it that
-    /// start with `pieces`. It stays taken until its request has completed.
-    #[inline(always)]
-    fn bounce<'a>(
-        &mut self,
-        on: Grant,
-        work: Work<'a>,
-        pieces: &[View<'_>],
-        len: usize,
-    ) -> (Work<'a>, u32) {
-        let buffer = self.queues.free.pop().expect("the caller saw room");
-        let (bytes, key) = self.queues.bounces.get(buffer);
-        (pieces.iter()).fold(bytes, |rest, &piece| rest.skip(rest.copy_from(piece)));
-        (work.with(bytes.view().take(len), key, on.ends.0), buffer)
-    }
-
-    /// Posts a request whose local memory is a bounce buffer: `len` bytes that start with `pieces`.
-    #[inline]
-    pub(super) fn post_bounced(
-        &mut self,
-        on: Grant,
-        work: Work<'_>,
-        pieces: &[View<'_>],
-        len: usize,
-        waiter: Waiter,
-    ) {
-        let (work, buffer) = self.bounce(on, work, pieces, len);
-        // SAFETY: the buffer is registered, and stays taken until the request has completed.
-        unsafe { self.post(on, &work, Some(buffer), waiter) }
-    }
-
-    /// The start of a message, with all the credits that the peer is owed.
-    #[inline(always)]
-    fn prefix(&mut self, link: Link, purpose: Purpose, header: &Header) -> Prefix {
-        let peer = self.peer(link);
-        Prefix {
-            purpose,
-            // A control message may be what tells the peer whose credits these would be.
-            credits: match purpose {
-                Purpose::Control => 0,
-                _ => std::mem::take(&mut peer.owed),
-            },
-            signature: peer.route.signature(),
-            header: *header,
-        }
-    }
-
-    /// Sends a frame whose body the device reads in place.
-    ///
-    /// # Safety
-    /// `body` lies in the registration of `key`, until `token` completes or the link is gone.
-    pub(super) unsafe fn send_registered(
-        &mut self,
-        on: Grant,
-        header: &Header,
-        (body, key): (View<'_>, &MemoryKey),
-        token: Token,
+        (needs, direct): (Needs, bool),
+        post: impl FnOnce(&mut Way<'_, R>) -> io::Result<()>,
     ) -> bool {
-        if !self.queues.has_room(on.queue, 1, true) {
+        let has_room = self.queues.has_room(on.queue, needs);
+        let queue = self.queues.sends.get_mut(on.queue).filter(|_| has_room);
+        let (Some(queue), Some(peer)) = (queue, self.links.get_mut(on.link)) else {
             return false;
-        }
-        let (mut bytes, work) = (PrefixBytes::default(), Work::new(Verb::Send, 0, 0));
-        let prefix = (self.prefix(on.link, Purpose::Frame, header)).write(R::SHARED, &mut bytes);
-        let (work, buffer) = self.bounce(on, work, &[prefix], prefix.len());
-        let work = work.with(body, key, on.ends.0);
-        // SAFETY: the bounce buffer stays taken, and our caller vouches for the body.
-        unsafe { self.post(on, &work, Some(buffer), Waiter::Borrower(token)) };
-        self.spend_credit(on);
+        };
+        let posted = post(&mut Way {
+            ends: peer.rails[on.rail].ends,
+            peer,
+            rail: on.rail,
+            queue,
+            handle: on.queue,
+            stock: &mut self.queues.stock,
+            direct,
+            quiet: false,
+        });
+        posted.unwrap_or_else(|cause| self.refused(on.link, cause));
         true
     }
 
-    /// Sends a message whose body is copied.
-    #[inline(always)]
-    pub(super) fn send(
-        &mut self,
-        on: Grant,
-        purpose: Purpose,
-        header: &Header,
-        body: View<'_>,
-    ) -> bool {
-        let len = Prefix::len(R::SHARED, header.used().len()) + body.len();
-        let bounced = (len > self.inline).then_some(len);
-        let has_room = self.queues.has_room(on.queue, 1, bounced.is_some());
-        if has_room {
-            self.post_message(on, purpose, header, body, bounced);
-        }
-        has_room
+    #[cold]
+    pub(super) fn refused(&mut self, link: Link, cause: io::Error) {
+        (self.links).fail(link, Error::os("post a work request", cause));
     }
 
-    /// Posts a message for which there is room: inline, or in the `bounced` bytes of a buffer.
-    #[inline(always)]
-    fn post_message(
-        &mut self,
-        on: Grant,
-        purpose: Purpose,
-        header: &Header,
-        body: View<'_>,
-        bounced: Option<usize>,
-    ) {
-        let prefix = self.prefix(on.link, purpose, header);
-        let (mut bytes, work) = (PrefixBytes::default(), Work::new(Verb::Send, 0, 0));
-        let pieces = [prefix.write(R::SHARED, &mut bytes), body];
-        match bounced {
-            Some(len) => self.post_bounced(on, work, &pieces, len, Waiter::Nobody),
-            None => self.post_inline(on, work, &pieces),
-        }
-        if matches!(purpose, Purpose::Frame | Purpose::Notice) {
-            self.spend_credit(on);
+    /// Opens a rail on which an operation has just been posted, unless its link has failed. Any
+    /// fence that the link still has is that rail's own.
+    pub(super) fn open(&mut self, on: Grant) {
+        if let Some(peer) = self.links.get_mut(on.link).filter(|it| !it.has_failed())
+            && let Some(queue) = self.queues.sends.get_mut(on.queue)
+        {
+            peer.rails[on.rail].open = on.queue;
+            queue.open(on.allowance, R::SHARED);
         }
     }
 
+    /// Whether a message with this header and body needs a bounce buffer.
     #[inline(always)]
-    fn spend_credit(&mut self, on: Grant) {
-        self.peer(on.link).credits -= 1;
-        if let Some(queue) = self.queues.sends.get_mut(on.queue) {
-            queue.undelivered = queue.outstanding;
-        }
+    pub(super) fn bounces(&self, header: &Header, body: View<'_>) -> bool {
+        Prefix::len_of(R::SHARED, header.used().len()) + body.len() > self.inline
+    }
+
+    /// Sends a message that takes no credit.
+    pub(super) fn send(&mut self, on: Grant, purpose: Purpose, body: View<'_>) -> bool {
+        let header = Header::new(0, []);
+        let needs = Needs::new(self.bounces(&header, body), false);
+        // SAFETY: it is bounced unless it fits.
+        let post =
+            |way: &mut Way<'_, R>| unsafe { way.send((purpose, &header), body, needs.bounce) };
+        self.post(on, (needs, self.queues.direct), post)
     }
 
     /// Sends a body to the peer's [`Transport::hear`](super::Transport::hear).
     pub fn send_control(&mut self, on: Grant, body: &[u8]) -> bool {
-        self.send(on, Purpose::Control, &Header::new(0, []), body.into())
-    }
-
-    /// Has `post` complete and post a write, and follows it with its notification if that is a message.
-    #[inline(always)]
-    pub(super) fn put(
-        &mut self,
-        on: Grant,
-        to: &Target,
-        bounce: bool,
-        notify: Option<u32>,
-        post: impl FnOnce(&mut Self, Work<'static>),
-    ) -> bool {
-        let slots = 1 + u32::from(R::SHARED && notify.is_some());
-        if !self.queues.has_room(on.queue, slots, bounce) {
-            return false;
-        }
-        let immediate = notify.filter(|_| !R::SHARED);
-        let verb = immediate.map_or(Verb::Write, Verb::WriteAndNotify);
-        post(self, Work::at(verb, to, on.ends.1));
-        self.peer(on.link).rails[on.rail].unconfirmed = true;
-        match notify {
-            Some(_) if !R::SHARED => self.spend_credit(on),
-            // Its room was seen above. It must not announce a write that was refused.
-            Some(value) if !self.peer(on.link).has_failed() => {
-                let header = Header::new(0, [value.into()]);
-                self.post_message(on, Purpose::Notice, &header, View::EMPTY, None);
-            }
-            _ => {}
-        }
-        true
+        self.send(on, Purpose::Control, body.into())
     }
 
     /// Reads the peer's beacon. Unlike that of a write, a read's completion proves that the
     /// requests before it have reached the peer's memory.
     fn read_beacon(&mut self, on: Grant, waiter: Waiter) -> bool {
-        if !self.queues.has_room(on.queue, 1, false) {
-            return false;
-        }
-        let (address, keys) = self.peer(on.link).beacon;
-        let work = Work::new(Verb::Read, address, keys[usize::from(on.ends.1)]);
-        let work = work.with(self.beacon.get(1).view(), &self.beacon.key, on.ends.0);
-        // SAFETY: our beacon is registered, and outlives the queue pairs.
-        unsafe { self.post(on, &work, None, waiter) };
-        true
+        let (into, key) = (self.beacon.get(1).as_ptr(), self.beacon.key);
+        self.post(on, (Needs::new(false, false), self.queues.direct), |way| {
+            let from = (
+                way.peer.beacon.0,
+                way.peer.beacon.1[usize::from(way.ends.1)],
+            );
+            // SAFETY: our beacon is a registered word, and outlives the queue pairs.
+            unsafe { way.read(from, (View::from_raw(into, 8), &key), waiter) }
+        })
     }
 
     /// Posts a request that fails if the peer is gone, and needs nothing from its CPU.
@@ -369,7 +280,7 @@ impl<R: Route> Engine<R> {
     /// Whether the queue has messages that the peer's device is not known to have taken. If so, it
     /// will become known.
     pub(super) fn is_delivering(&mut self, handle: Handle) -> bool {
-        let Some(queue) = self.queue(handle).filter(|queue| queue.undelivered > 0) else {
+        let Some(queue) = self.queue(handle).filter(|queue| queue.has_undelivered()) else {
             return false;
         };
         if queue.is_idle() {
@@ -381,7 +292,7 @@ impl<R: Route> Engine<R> {
     /// Gives the messages in a queue that is about to be halted a bounded time to leave. That
     /// takes the peer's device, not its CPU.
     pub fn linger(&mut self, handle: Handle) {
-        if (self.queue(handle)).is_some_and(|queue| queue.undelivered > 0 && !queue.broken) {
+        if (self.queue(handle)).is_some_and(|queue| queue.has_undelivered() && !queue.is_broken()) {
             self.signal_tail(handle);
             self.queues.wait_for(handle, LINGER);
         }

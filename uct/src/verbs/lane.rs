@@ -1,26 +1,37 @@
-//! The lane that both RDMA transports are: it checks an operation, asks the transport for a queue
-//! and has the engine post it.
+//! The lane that both RDMA transports are: it checks an operation, finds it a way and posts it.
 
 use super::buffers::SEGMENT;
 use super::engine::LINGER;
 use super::links::Fence;
-use super::queues::Waiter;
-use super::sizes::Sizes;
+use super::queues::Needs;
+use super::send_queue::Waiter;
+use super::way::{Source, Way};
 use super::wire::{Prefix, Purpose};
-use super::{Engine, Fabric, Farewell, Grant, Peer, Reports, Route, Transport, Verb, Work, events};
+use super::work::remote;
+use super::{Engine, Farewell, Grant, Peer, PortQueues, Reports, Route, Transport, Verb, events};
 use crate::{Armed, Atomic, Caps, Features, Header, Identity, Lane, Limits, Link};
-use crate::{MemoryKey, Sent, Sink, Target, Token, WorkerId};
+use crate::{MemoryKey, Sent, Sink, Target, Token};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
 use std::time::Instant;
 use ucs::event::{EventSet, Interest};
-use ucs::{Result, Settings, View, ViewMut};
+use ucs::{Result, View, ViewMut};
 
 /// The token of the transport's descriptor. Port `n` has `2n` for completions and `2n + 1` for events.
 const TRANSPORT: u64 = u64::MAX;
-const ALL_PORTS: u8 = u8::MAX;
+/// Bodies of frames and of puts up to these sizes end in the block of an mlx5 request in which they
+/// start. They are posted by code that calls nothing, and so saves few registers.
+const SMALL_FRAME: usize = 32;
+const SMALL_PUT: usize = 28;
 
-pub(crate) struct VerbsLane<T: Transport> {
+/// Keeps a call, and the registers that it needs, out of its caller's common path.
+#[inline(never)]
+pub(super) fn aside<T>(call: impl FnOnce() -> T) -> T {
+    call()
+}
+
+/// `DIRECT` is whether its engine's queues are.
+pub(crate) struct VerbsLane<T: Transport, const DIRECT: bool> {
     /// First, since it may hold a queue pair that must go before the engine's queues.
     pub(super) transport: T,
     pub(super) engine: Engine<T::Route>,
@@ -30,25 +41,9 @@ pub(crate) struct VerbsLane<T: Transport> {
     given_up: u8,
 }
 
-impl<T: Transport> VerbsLane<T> {
-    /// Opens a lane around the transport that `make` returns. While memory is short it tries
-    /// again with smaller queues.
-    pub fn open(
-        fabric: &Arc<Fabric>,
-        worker: WorkerId,
-        settings: &Settings,
-        make: impl Fn(&mut Engine<T::Route>) -> Result<T>,
-    ) -> Result<Self> {
-        let open =
-            |sizes| Engine::new(fabric, worker, sizes).and_then(|mut it| Ok((make(&mut it)?, it)));
-        let opened =
-            Sizes::new(fabric, settings).shrink_to_fit(|it| crate::lock_memory(|| open(it)));
-        let ((transport, engine), sizes) = opened?;
-        ucs::log!(DEBUG, "a lane on {} has {sizes:?}", fabric.ports[0].name);
-        Self::assemble(engine, transport)
-    }
-
-    fn assemble(engine: Engine<T::Route>, transport: T) -> Result<Self> {
+impl<T: Transport, const DIRECT: bool> VerbsLane<T, DIRECT> {
+    pub(super) fn new(engine: Engine<T::Route>, transport: T) -> Result<Self> {
+        assert_eq!(engine.queues.direct, DIRECT);
         let (events, ports) = (EventSet::new()?, &engine.queues.ports);
         for (queues, token) in ports.iter().zip((0..).step_by(2)) {
             events.add(queues.completions.descriptor(), Interest::Read, token)?;
@@ -58,12 +53,13 @@ impl<T: Transport> VerbsLane<T> {
             events.add(descriptor, Interest::Read, TRANSPORT)?;
         }
         let zcopy = (ports.iter().map(|it| it.port.max_message)).fold(1 << 30, usize::min);
-        let short = (engine.inline).saturating_sub(Prefix::len(T::Route::SHARED, 1));
+        let short = (engine.inline).saturating_sub(Prefix::len_of(T::Route::SHARED, 1));
         let mut caps = Caps {
             features: Features::REGISTERED_SENDS,
             send: Limits::new(short, SEGMENT, 0),
             put: Limits::new(engine.inline, SEGMENT, zcopy),
             get: Limits::new(0, SEGMENT, zcopy),
+            masked_widths: engine.method.working_widths(),
             zcopy_from: 16 << 10,
             rendezvous_from: 64 << 10,
             bytes_per_ns: 12,
@@ -83,28 +79,36 @@ impl<T: Transport> VerbsLane<T> {
         })
     }
 
-    /// Runs an operation that `fits` the caps, and takes a `credit` or not. `post` says whether it
-    /// had room on the queue, and the answer is then `taken`.
+    /// Has `post` post an operation, and then answers `taken`.
     #[inline(always)]
     fn attempt(
         &mut self,
         (link, rail): (Link, usize),
-        fits: bool,
-        credit: bool,
+        needs: Needs,
         taken: Sent,
-        post: impl FnOnce(&mut Engine<T::Route>, Grant) -> bool,
+        post: impl FnOnce(&mut Way<'_, T::Route>) -> io::Result<()>,
     ) -> Sent {
-        let Some(peer) = self.peer(link).filter(|_| fits) else {
-            return Sent::Invalid;
-        };
-        let may_post = !peer.has_failed() && (!credit || peer.credits > 0);
-        let fence = peer.fence.filter(|fence| fence.rail != rail);
-        if !may_post {
-            self.engine.peer(link).awaits_peer = true;
-        } else if fence.is_none_or(|fence| self.pass(link, fence)) && self.post(link, rail, post) {
+        if let Some(mut way) = self.engine.open_way((link, rail), needs, DIRECT) {
+            post(&mut way).unwrap_or_else(|cause| self.engine.refused(link, cause));
             return taken;
         }
-        Sent::NoRoom
+        aside(move || {
+            let Some(peer) = self.peer(link) else {
+                return Sent::Invalid;
+            };
+            let may_post = !peer.has_failed() && (!needs.credit || peer.credits > 0);
+            let fence = peer.fence.filter(|fence| fence.rail != rail);
+            let post = |engine: &mut Engine<_>, on| {
+                let posted = engine.post(on, (needs, DIRECT), post);
+                posted.then(|| engine.open(on)).is_some()
+            };
+            if !may_post {
+                self.engine.peer(link).awaits_peer = true;
+            } else if fence.is_none_or(|it| self.pass(link, it)) && self.post(link, rail, post) {
+                return taken;
+            }
+            Sent::NoRoom
+        })
     }
 
     /// Has `post` use the rail's queue, or else notes what the link waits for.
@@ -138,40 +142,60 @@ impl<T: Transport> VerbsLane<T> {
         false
     }
 
-    /// Whether a target names a rail that its link has.
+    /// Whether a target names a rail that its link has. Any has a first, once it is connected.
     #[inline(always)]
     fn has_rail(&self, target: &Target) -> bool {
-        (self.peer(target.link)).is_some_and(|peer| target.rail < peer.striped)
+        let peer = || self.engine.links.get(target.link);
+        target.rail == 0 || peer().is_some_and(|peer| target.rail < peer.striped)
     }
 
-    /// [`Self::attempt`] for a put, which `post` completes and posts.
+    /// [`Self::attempt`] for a put of at `most` so many bytes.
+    ///
+    /// # Safety
+    /// As [`Way::put`], for data within that limit.
     #[inline(always)]
-    fn put(
+    unsafe fn put(
         &mut self,
         to: &Target,
-        (fits, bounce): (bool, bool),
+        (data, source, most): (View<'_>, Source<'_>, usize),
         notify: Option<u32>,
-        taken: Sent,
-        post: impl FnOnce(&mut Engine<T::Route>, Grant, Work<'static>),
     ) -> Sent {
-        let fits = fits && self.has_rail(to);
+        if data.len() > most || !self.has_rail(to) {
+            return Sent::Invalid;
+        }
+        let (link, message) = (to.link, T::Route::SHARED && notify.is_some());
+        let needs = Needs {
+            slots: 1 + u32::from(message),
+            bounce: matches!(source, Source::Bounced),
+            credit: notify.is_some(),
+        };
+        let taken = match source {
+            Source::InPlace(..) => Sent::Later,
+            _ => Sent::Done,
+        };
         // A notification that is a message must not overtake the link's hello or miss its goodbye.
         // So its put takes rail 0 too, with a fence on either side.
-        let moved = T::Route::SHARED && fits && notify.is_some() && to.rail != 0;
-        let (link, rail, until) = (to.link, if moved { 0 } else { to.rail }, None);
-        if moved && !self.engine.peer(link).rails[to.rail].is_settled() {
-            let (fence, rail) = (&mut self.engine.peer(link).fence, to.rail);
-            fence.get_or_insert(Fence { rail, until });
+        let moved = message && to.rail != 0;
+        if let Some(peer) = self.engine.links.get_mut(link).filter(|_| moved)
+            && peer.fence.is_none()
+            && !peer.rails[to.rail].is_settled()
+        {
+            peer.fence_behind(to.rail);
         }
-        self.attempt((link, rail), fits, notify.is_some(), taken, |engine, on| {
-            let posted = engine.put(on, to, bounce, notify, |engine, work| {
-                post(engine, on, work)
-            });
-            if moved && posted {
-                engine.peer(link).fence = Some(Fence { rail, until });
-            }
-            posted
-        })
+        let rail = if moved { 0 } else { to.rail };
+        self.attempt(
+            (link, rail),
+            needs,
+            taken,
+            #[inline(always)]
+            move |way| {
+                if moved {
+                    way.peer.fence_behind(0);
+                }
+                // SAFETY: the caller's promise.
+                unsafe { way.put(to, (data, source), notify) }
+            },
+        )
     }
 
     /// A link that the layer above still has.
@@ -180,34 +204,47 @@ impl<T: Transport> VerbsLane<T> {
         self.engine.links.get(link).filter(|peer| !peer.gone)
     }
 
+    /// [`Lane::atomic`], for one that the device performs if it is `known`.
     #[inline(always)]
-    fn send(&mut self, link: Link, header: &Header, body: View<'_>, fits: bool) -> Sent {
-        let post = |engine: &mut Engine<_>, on| engine.send(on, Purpose::Frame, header, body);
-        self.attempt((link, 0), fits, true, Sent::Done, post)
+    fn perform(&mut self, at: &Target, (atomic, known): (&Atomic, bool), token: Token) -> Sent {
+        // A link that has yet to learn its rails has no room on any.
+        let rail = self.engine.links.get(at.link).and_then(|peer| {
+            let mut rails = peer.rails.iter().map(|rail| rail.ends).enumerate();
+            let to_first = rails.find(|(_, ends)| ends.1 == 0);
+            to_first.or(peer.rails.is_empty().then_some((0, (0, 0))))
+        });
+        let width = atomic.width();
+        let fits = known && at.rail == 0 && at.address & (width as u64 - 1) == 0;
+        let Some((rail, (port, _))) = rail.filter(|_| fits) else {
+            return Sent::Invalid;
+        };
+        let reversed = !is_plain(atomic) && self.engine.method.reverses(port.into(), width);
+        self.attempt(
+            (at.link, rail),
+            Needs::new(true, false),
+            Sent::Later,
+            #[inline(always)]
+            // SAFETY: the queues were made for each width that is known.
+            move |way| unsafe { way.fetch(at, (Verb::Atomic(atomic), width), (token, reversed)) },
+        )
     }
 
-    /// A get or an atomic whose result comes through a bounce buffer.
-    fn fetch(
-        &mut self,
-        (at, rail): (&Target, usize),
-        (verb, len): (Verb<'_>, usize),
-        fits: bool,
-        token: Token,
-    ) -> Sent {
-        let masked = matches!(verb, Verb::Atomic(it) if !is_plain(it));
-        self.attempt((at.link, rail), fits, false, Sent::Later, |engine, on| {
-            let reversed = masked && engine.peer(on.link).route.reverses_result(rail, len);
-            let waiter = Waiter::Fetcher(token, len as u32, reversed);
-            let (room, work) = (
-                engine.queues.has_room(on.queue, 1, true),
-                Work::at(verb, at, on.ends.1),
-            );
-            room.then(|| engine.post_bounced(on, work, &[], len, waiter));
-            room
-        })
+    /// Reads the descriptors that are readable, and says whether the transport's is.
+    #[inline(never)]
+    fn read_events(&mut self) -> bool {
+        let mut transport = false;
+        for token in self.events.ready() {
+            match self.engine.queues.ports.get_mut(token as usize / 2) {
+                Some(queues) if token % 2 == 0 => queues.completions.clear(),
+                Some(queues) => events::read(&queues.port),
+                None => transport = true,
+            }
+        }
+        transport
     }
 
     /// Fails the links of each port that has come to be beyond use.
+    #[cold]
     fn check_ports(&mut self) {
         let Engine { queues, links, .. } = &mut self.engine;
         for (index, port) in (0..).zip(&queues.ports) {
@@ -226,6 +263,7 @@ impl<T: Transport> VerbsLane<T> {
     }
 }
 
+#[inline(always)]
 fn is_plain(atomic: &Atomic) -> bool {
     matches!(atomic, Atomic::Add(_) | Atomic::CompareSwap { .. })
 }
@@ -233,7 +271,7 @@ fn is_plain(atomic: &Atomic) -> bool {
 // SAFETY: a zcopy request holds its token until it completes. `Transport::close` returns only when
 // the device has let go of the link's requests, and dropping the engine destroys all queue pairs.
 // Every other view is copied before the call returns.
-unsafe impl<T: Transport> Lane for VerbsLane<T> {
+unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
     fn caps(&self) -> &Caps {
         &self.caps
     }
@@ -249,8 +287,7 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
 
     fn disconnect(&mut self, link: Link) {
         if let Some(peer) = self.engine.links.get_mut(link).filter(|peer| !peer.gone) {
-            peer.gone = true;
-            let failure = peer.failure.take();
+            let (_, failure) = peer.leave();
             let farewell = failure.map_or(Farewell::Orderly, |_| Farewell::Abrupt);
             self.engine.links.room.forget(link);
             self.transport.close(&mut self.engine, link, farewell);
@@ -258,12 +295,41 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
     }
 
     fn send_short(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent {
-        let fits = body.len() + 8 * header.used().len().saturating_sub(1) <= self.caps.send.short;
-        self.send(link, header, body, fits)
+        match body.len() + 8 * header.used().len().saturating_sub(1) <= self.caps.send.short {
+            true => self.send_bcopy(link, header, body),
+            false => Sent::Invalid,
+        }
     }
 
+    fn send_word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> Sent {
+        let header = move || Header::new(kind, [word]);
+        if body.len() > SMALL_FRAME || !DIRECT && self.engine.bounces(&header(), body) {
+            return self.send_short(link, &header(), body);
+        }
+        self.attempt(
+            (link, 0),
+            Needs::new(false, true),
+            Sent::Done,
+            #[inline(always)]
+            // SAFETY: it fits, as any small frame does a ring.
+            move |way| unsafe { way.send((Purpose::Frame, &header()), body, false) },
+        )
+    }
+
+    #[inline(never)]
     fn send_bcopy(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent {
-        self.send(link, header, body, body.len() <= SEGMENT)
+        if body.len() > SEGMENT {
+            return Sent::Invalid;
+        }
+        let bounced = self.engine.bounces(header, body);
+        self.attempt(
+            (link, 0),
+            Needs::new(bounced, true),
+            Sent::Done,
+            #[inline(always)]
+            // SAFETY: it is bounced unless it fits.
+            move |way| unsafe { way.send((Purpose::Frame, header), body, bounced) },
+        )
     }
 
     unsafe fn send_registered(
@@ -274,16 +340,12 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
         key: MemoryKey,
         token: Token,
     ) -> Sent {
-        self.attempt(
-            (link, 0),
-            body.len() <= SEGMENT,
-            true,
-            Sent::Later,
-            |engine, on| {
-                // SAFETY: the caller keeps `body` registered and valid until the token completes.
-                unsafe { engine.send_registered(on, header, (body, &key), token) }
-            },
-        )
+        if body.len() > SEGMENT {
+            return Sent::Invalid;
+        }
+        // SAFETY: the caller keeps `body` registered and valid until the token completes.
+        let post = move |way: &mut Way<'_, _>| unsafe { way.lend(header, (body, &key), token) };
+        self.attempt((link, 0), Needs::new(true, true), Sent::Later, post)
     }
 
     fn await_room(&mut self, link: Link) -> bool {
@@ -299,16 +361,13 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
     }
 
     fn service(&mut self, sink: &mut dyn Sink, readable: bool) -> usize {
-        let mut transport_readable = false;
-        for token in readable.then(|| self.events.ready()).into_iter().flatten() {
-            match self.engine.queues.ports.get(token as usize / 2) {
-                Some(queues) if token % 2 == 0 => queues.completions.clear(),
-                Some(queues) => events::read(&queues.port),
-                None => transport_readable = true,
-            }
+        let transport_readable = readable && self.read_events();
+        let ports = &self.engine.queues.ports;
+        let all = (1 << ports.len()) - 1;
+        if ports.iter().any(PortQueues::is_faulty) {
+            self.check_ports();
         }
-        self.check_ports();
-        let reported = self.turn(ALL_PORTS, sink);
+        let reported = self.turn(all, sink);
         (self.transport).service(&mut self.engine, sink, transport_readable);
         if self.engine.queues.are_credits_short() {
             let sends = self.engine.queues.sends.iter();
@@ -317,7 +376,7 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
                 self.engine.signal_tail(queue);
             }
         }
-        reported + self.poll(sink)
+        reported + self.finish_turn(sink)
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -335,8 +394,7 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
                 port.fail("wait for completions", cause);
             }
             // What completed before the request raises no event.
-            port.poll();
-            if !port.polled.is_empty() {
+            if port.poll(DIRECT) || !port.polled.is_empty() {
                 self.engine.in_use |= 1 << index;
                 return Armed::Busy;
             }
@@ -359,16 +417,23 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
     }
 
     fn put_short(&mut self, to: &Target, data: View<'_>, notify: Option<u32>) -> Sent {
-        let post = |engine: &mut Engine<_>, on, work| engine.post_inline(on, work, &[data]);
-        let fits = data.len() <= self.caps.put.short;
-        self.put(to, (fits, false), notify, Sent::Done, post)
+        let most = self.caps.put.short;
+        // SAFETY: that much fits inline, as any small put does a ring.
+        unsafe {
+            if data.len() > SMALL_PUT || notify.is_some() {
+                return aside(move || self.put(to, (data, Source::Inline, most), notify));
+            }
+            self.put(
+                to,
+                (data, Source::Inline, if DIRECT { SMALL_PUT } else { most }),
+                None,
+            )
+        }
     }
 
     fn put_bcopy(&mut self, to: &Target, data: View<'_>, notify: Option<u32>) -> Sent {
-        let fits = data.len() <= SEGMENT;
-        self.put(to, (fits, true), notify, Sent::Done, |engine, on, work| {
-            engine.post_bounced(on, work, &[data], data.len(), Waiter::Nobody);
-        })
+        // SAFETY: it is bounced.
+        unsafe { self.put(to, (data, Source::Bounced, SEGMENT), notify) }
     }
 
     unsafe fn put_zcopy(
@@ -379,23 +444,23 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
         notify: Option<u32>,
         token: Token,
     ) -> Sent {
-        let fits = data.len() <= self.caps.put.zcopy;
-        self.put(
-            to,
-            (fits, false),
-            notify,
-            Sent::Later,
-            |engine, on, work| {
-                let work = work.with(data, &key, on.ends.0);
-                // SAFETY: the caller keeps `data` registered and valid until the token completes.
-                unsafe { engine.post(on, &work, None, Waiter::Borrower(token)) }
-            },
-        )
+        let source = (data, Source::InPlace(&key, token), self.caps.put.zcopy);
+        // SAFETY: the caller keeps `data` registered and valid until the token completes.
+        unsafe { self.put(to, source, notify) }
     }
 
     fn get_bcopy(&mut self, from: &Target, len: usize, token: Token) -> Sent {
-        let fits = len <= SEGMENT && self.has_rail(from);
-        self.fetch((from, from.rail), (Verb::Read, len), fits, token)
+        if len > SEGMENT || !self.has_rail(from) {
+            return Sent::Invalid;
+        }
+        self.attempt(
+            (from.link, from.rail),
+            Needs::new(true, false),
+            Sent::Later,
+            #[inline(always)]
+            // SAFETY: it is no atomic.
+            move |way| unsafe { way.fetch(from, (Verb::Read, len), (token, false)) },
+        )
     }
 
     unsafe fn get_zcopy(
@@ -405,36 +470,24 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
         key: MemoryKey,
         token: Token,
     ) -> Sent {
-        let fits = into.len() <= self.caps.get.zcopy && self.has_rail(from);
-        self.attempt(
-            (from.link, from.rail),
-            fits,
-            false,
-            Sent::Later,
-            |engine, on| {
-                let work = Work::at(Verb::Read, from, on.ends.1).with(into.view(), &key, on.ends.0);
-                let room = engine.queues.has_room(on.queue, 1, false);
-                // SAFETY: the caller keeps `into` registered and valid until the token completes.
-                room.then(|| unsafe { engine.post(on, &work, None, Waiter::Reader(token)) });
-                room
-            },
-        )
+        if into.len() > self.caps.get.zcopy || !self.has_rail(from) {
+            return Sent::Invalid;
+        }
+        let (rail, into) = ((from.link, from.rail), (into.view(), &key));
+        self.attempt(rail, Needs::new(false, false), Sent::Later, move |way| {
+            // SAFETY: the caller keeps `into` registered and valid until the token completes.
+            unsafe { way.read(remote(from, way.ends.1), into, Waiter::Reader(token)) }
+        })
     }
 
     fn atomic(&mut self, at: &Target, atomic: &Atomic, token: Token) -> Sent {
-        let width = atomic.width();
-        let known = match is_plain(atomic) {
-            true => self.caps.features.contains(Features::ATOMICS),
-            false => width.is_power_of_two() && self.caps.masked_widths & width != 0,
-        };
-        // A link that has yet to learn its rails has no room on any.
-        let rail = self.peer(at.link).and_then(|peer| {
-            let to_first = peer.rails.iter().position(|rail| rail.ends.1 == 0);
-            to_first.or(peer.rails.is_empty().then_some(0))
-        });
-        let fits = known && at.rail == 0 && at.address.is_multiple_of(width as u64);
-        let fetch = |rail| self.fetch((at, rail), (Verb::Atomic(atomic), width), fits, token);
-        rail.map_or(Sent::Invalid, fetch)
+        if !is_plain(atomic) {
+            let width = atomic.width();
+            let known = width.is_power_of_two() && self.caps.masked_widths & width != 0;
+            return aside(move || self.perform(at, (atomic, known), token));
+        }
+        let known = self.caps.features.contains(Features::ATOMICS);
+        self.perform(at, (atomic, known), token)
     }
 
     fn fence(&mut self, link: Link) -> bool {
@@ -444,8 +497,10 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
         };
         let mut busy = (0..peer.rails.len()).filter(|&rail| !peer.rails[rail].is_settled());
         let (rail, alone) = (busy.next(), busy.next().is_none());
-        if alone {
-            peer.fence = rail.map(|rail| Fence { rail, until: None });
+        match rail {
+            Some(rail) if alone => peer.fence_behind(rail),
+            Some(_) => {}
+            None => peer.fence = None,
         }
         alone
     }
@@ -471,7 +526,7 @@ unsafe impl<T: Transport> Lane for VerbsLane<T> {
     }
 }
 
-impl<T: Transport> Drop for VerbsLane<T> {
+impl<T: Transport, const DIRECT: bool> Drop for VerbsLane<T, DIRECT> {
     fn drop(&mut self) {
         if self.engine.queues.ports[0].completions.queue.is_inherited() {
             return;

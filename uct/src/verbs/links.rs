@@ -1,10 +1,11 @@
 //! A lane's links: their credits, their flushes, and which of them need attention.
 
+use super::directory::Directory;
 use crate::links::{Key, LinkSet, LinkTable, link_set};
 use crate::room::RoomReports;
 use crate::{Link, MAX_RAILS, Token};
+use arrayvec::ArrayVec;
 use derive_more::{Deref, DerefMut};
-use foldhash::HashMap;
 use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::mem::{replace, take};
@@ -16,6 +17,8 @@ use ucs::slab::Handle;
 pub(crate) struct Rail {
     /// The send queue that it holds, if any.
     pub queue: Handle,
+    /// The same while the link may post there with no question to its transport, and otherwise none.
+    pub(super) open: Handle,
     /// The index of our port and of the peer's.
     pub ends: (u8, u8),
     /// Whether it has had puts since the last confirmation was asked for.
@@ -31,12 +34,18 @@ impl Rail {
     pub(super) fn new(ends: (u8, u8)) -> Self {
         Self {
             queue: Handle::NONE,
+            open: Handle::NONE,
             ends,
             unconfirmed: false,
             tokens: 0,
             asked: 0,
             confirmed: 0,
         }
+    }
+
+    /// Gives up its send queue.
+    pub fn release(&mut self) {
+        (self.queue, self.open) = (Handle::NONE, Handle::NONE);
     }
 
     /// Whether a flush has to ask for a confirmation.
@@ -62,7 +71,7 @@ pub(super) struct Fence {
 pub(crate) struct Peer<R> {
     pub route: R,
     /// None until the peer's address is known.
-    pub rails: SmallVec<[Rail; 2]>,
+    pub rails: ArrayVec<Rail, MAX_RAILS>,
     /// How many of them the layer above may name.
     pub(super) striped: usize,
     /// Whether the layer above has let go of it, so that it lives on only to say goodbye.
@@ -77,7 +86,7 @@ pub(crate) struct Peer<R> {
     /// How many frames and notifications it may send.
     pub(super) credits: u32,
     /// How many it has received and not yet given credit for.
-    pub(super) owed: u32,
+    pub(super) owed: u16,
     /// How many gets and atomics are outstanding.
     pub(super) fetches: u32,
     /// Flushes in order, each with the confirmation that it waits for on every rail.
@@ -93,6 +102,24 @@ impl<R> Peer<R> {
     pub fn queues(&self) -> SmallVec<[Handle; MAX_RAILS]> {
         let all = self.rails.iter().map(|rail| rail.queue);
         all.filter(|&queue| queue != Handle::NONE).collect()
+    }
+
+    /// Has its next operation on each rail but one look at its state, and ask its transport.
+    fn shut(&mut self, but: Option<usize>) {
+        let rails = self.rails.iter_mut().enumerate();
+        (rails.filter(|it| Some(it.0) != but)).for_each(|it| it.1.open = Handle::NONE);
+    }
+
+    /// Holds its other rails back until this one's requests so far have taken effect.
+    pub(super) fn fence_behind(&mut self, rail: usize) {
+        self.fence = Some(Fence { rail, until: None });
+        self.shut(Some(rail));
+    }
+
+    /// Marks it as gone, and returns whether it was so already and why it had failed.
+    pub(super) fn leave(&mut self) -> (bool, Option<Error>) {
+        self.shut(None);
+        (replace(&mut self.gone, true), self.failure.take())
     }
 
     /// Takes the oldest flush, if all its confirmations have come.
@@ -117,7 +144,7 @@ pub(crate) struct Links<R> {
     #[deref_mut]
     table: LinkTable<Peer<R>>,
     /// The link of each sender: a signature, or else [`sender_of`] a queue pair.
-    pub senders: HashMap<u64, Link>,
+    pub senders: Directory<Link>,
     /// Links that may have failed.
     pub(super) failed: Vec<Link>,
     /// Links that may have something of the lane's own to send.
@@ -133,7 +160,7 @@ impl<R> Links<R> {
     pub(super) fn new() -> Self {
         Self {
             table: LinkTable::default(),
-            senders: HashMap::default(),
+            senders: Directory::new(Link(0)),
             failed: Vec::new(),
             scheduled: VecDeque::new(),
             has_news: false,
@@ -146,7 +173,7 @@ impl<R> Links<R> {
     pub fn add(&mut self, link: Link, key: Option<Key>, route: R) -> &mut Peer<R> {
         let peer = Peer {
             route,
-            rails: SmallVec::new(),
+            rails: ArrayVec::new(),
             striped: 1,
             gone: false,
             heard: false,
@@ -169,6 +196,7 @@ impl<R> Links<R> {
     pub fn fail(&mut self, link: Link, cause: Error) {
         if let Some(peer) = self.get_mut(link).filter(|peer| !peer.has_failed()) {
             peer.failure = Some(cause);
+            peer.shut(None);
             self.failed.push(link);
         }
     }
@@ -178,7 +206,14 @@ impl<R> Links<R> {
         !self.failed.is_empty()
     }
 
+    /// Whether a turn has more to do than to take completions.
+    #[inline(always)]
+    pub(super) fn need_attention(&self) -> bool {
+        self.failed.len() | self.scheduled.len() != 0 || self.room.any_due()
+    }
+
     /// Gives the link a turn to send at the end of every poll, until it has nothing left.
+    #[inline(never)]
     pub fn schedule(&mut self, link: Link) {
         if (self.get_mut(link)).is_some_and(|peer| !replace(&mut peer.scheduled, true)) {
             self.scheduled.push_back(link);
@@ -193,7 +228,7 @@ impl<R> Links<R> {
     }
 
     /// Notes that room has been made in what all links share.
-    #[inline]
+    #[inline(never)]
     pub fn relieve(&mut self) {
         while let Some(link) = self.refused.pop() {
             self.room.gain(link);
@@ -201,7 +236,7 @@ impl<R> Links<R> {
     }
 
     /// Notes that the peer has given credits, or that the transport has a queue for the link.
-    #[inline]
+    #[inline(never)]
     pub fn relieve_by_peer(&mut self, link: Link) {
         if (self.get_mut(link)).is_some_and(|peer| take(&mut peer.awaits_peer)) {
             self.room.gain(link);

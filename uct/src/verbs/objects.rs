@@ -1,6 +1,7 @@
 //! Owners of the objects of libibverbs. Each destroys its object when dropped, and keeps the port
 //! open until then. A queue pair must be dropped before the queues that it reports to.
 
+use super::mlx5::Builders;
 use super::sys::{self, Plain};
 use super::{Port, events};
 use rustix::process::{Resource, getrlimit};
@@ -112,64 +113,72 @@ impl<T> Drop for Owned<T> {
     }
 }
 
-/// A completion queue, and the channel on which it wakes a sleeper.
-pub(super) struct CompletionQueue {
-    pub queue: Owned<sys::ibv_cq>,
-    channel: Owned<sys::ibv_comp_channel>,
+/// A protection domain whose queues only one thread at a time uses.
+pub(super) struct ThreadDomain {
+    domain: Owned<sys::ibv_pd>,
+    _thread: Owned<sys::ibv_td>,
 }
 
-impl CompletionQueue {
-    /// The caller keeps `port` open for as long as the queue lives, and also `broken`, which
-    /// whoever reads the port's events may set.
-    pub fn new(port: &Port, entries: u32, broken: &Arc<AtomicBool>) -> Result<Self> {
-        let (action, name) = ("create a completion queue on", &port.name);
-        // SAFETY: the context is open, and each object is new.
-        let made = unsafe {
-            let channel = Owned::new(sys::ibv_destroy_comp_channel, action, name, || {
-                sys::ibv_create_comp_channel(port.context())
-            })?;
-            let queue = Owned::new(sys::ibv_destroy_cq, action, name, || {
-                let flag = events::flag(broken);
-                sys::ibv_create_cq(port.context(), entries as _, flag, channel.raw(), 0)
-            })?;
-            Self { queue, channel }
-        };
-        set_nonblocking(made.descriptor()).map(|()| made)
-    }
-
-    /// Readable after the first completion that follows [`Self::arm`].
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
-        // SAFETY: the channel keeps its descriptor open while it lives.
-        unsafe { BorrowedFd::borrow_raw((*self.channel.raw()).fd) }
-    }
-
-    /// Asks for an event at the next completion.
-    pub fn arm(&self) -> io::Result<()> {
-        // SAFETY: the queue is live.
-        status(unsafe { sys::ibv_req_notify_cq(self.queue.raw(), 0) })
-    }
-
-    /// Takes and acknowledges the events, so that the descriptor is no longer readable.
-    pub fn clear(&self) {
-        let (mut queue, mut user) = (std::ptr::null_mut(), std::ptr::null_mut());
-        // SAFETY: the channel is live and does not block; an event names a live queue.
+impl ThreadDomain {
+    /// One within the port's own, which the caller keeps open. Few providers have them.
+    pub fn new(port: &Port) -> Result<Self> {
+        let (context, action) = (port.context(), "create a thread domain on");
+        // SAFETY: since rdma-core 17 every context ends a `verbs_context` with these calls. The
+        // wrappers of `rdma-sys` do not find it. Both objects are new.
         unsafe {
-            while sys::ibv_get_cq_event(self.channel.raw(), &mut queue, &mut user) == 0 {
-                sys::ibv_ack_cq_events(queue, 1);
-            }
+            let offset = std::mem::offset_of!(sys::verbs_context, context);
+            let calls = context
+                .wrapping_byte_sub(offset)
+                .cast::<sys::verbs_context>();
+            let calls = (
+                (*calls).alloc_td,
+                (*calls).dealloc_td,
+                (*calls).alloc_parent_domain,
+            );
+            let (Some(create), Some(destroy), Some(join)) = calls else {
+                return Err(error!(Unsupported, "{} has no thread domains", port.name));
+            };
+            let create = || create(context, &mut sys::ibv_td_init_attr::zeroed());
+            let thread = Owned::new(destroy, action, &port.name, create)?;
+            let mut wanted = sys::ibv_parent_domain_init_attr::zeroed();
+            (wanted.pd, wanted.td) = (port.domain(), thread.raw());
+            let join = || join(context, &mut wanted);
+            Ok(Self {
+                domain: Owned::new(sys::ibv_dealloc_pd, action, &port.name, join)?,
+                _thread: thread,
+            })
         }
+    }
+
+    pub fn raw(&self) -> *mut sys::ibv_pd {
+        self.domain.raw()
     }
 }
 
 /// A queue pair of any type.
 pub(crate) struct QueuePair {
     pair: Owned<sys::ibv_qp>,
+    /// Present if libmlx5 has made it for posting with builders.
+    pub(super) builders: Option<NonNull<Builders>>,
     /// The pair's user context, which whoever reads the port's events sets.
     receives_ended: Arc<AtomicBool>,
     port: Arc<Port>,
 }
 
+// SAFETY: the builders are part of the pair, which any thread may use.
+unsafe impl Send for QueuePair {}
+
 impl QueuePair {
+    /// What to ask for: `depth` requests, each with two pieces or so many bytes inline.
+    pub fn capacity(depth: u32, inline: usize) -> sys::ibv_qp_cap {
+        sys::ibv_qp_cap {
+            max_send_wr: depth,
+            max_send_sge: 2,
+            max_inline_data: inline as u32,
+            ..Plain::zeroed()
+        }
+    }
+
     /// Makes one with `create`, which is handed the value for `qp_context`.
     ///
     /// # Safety
@@ -185,6 +194,7 @@ impl QueuePair {
         Ok(Self {
             // SAFETY: the caller vouches that `create` makes a new pair, if any.
             pair: unsafe { Owned::new(sys::ibv_destroy_qp, &action, &port.name, create) }?,
+            builders: None,
             receives_ended,
             port: port.clone(),
         })

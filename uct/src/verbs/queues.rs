@@ -2,118 +2,101 @@
 //!
 //! A request is signalled if something waits for it, and otherwise only now and then; its
 //! completion gives back the slots and credits of the silent ones before it. Silent requests never
-//! hold more than half of a port's credits, so whoever finds no room has a completion to wait for.
+//! hold more than half of the credits, so whoever finds no room has a completion to wait for.
 //!
 //! The last quarter of the credits and of the buffers is only for queues with nothing to wait for.
 //! So a peer that has stopped receiving can keep just one request's share of it.
 
 use super::buffers::BufferPool;
-use super::port_queues::{Completion, PortQueues};
+use super::completions::{Arrival, Completion};
+use super::port_queues::PortQueues;
+use super::send_queue::{Record, SendQueue};
 use super::sizes::Sizes;
 use super::{Fabric, QueuePair, sys};
-use crate::{Link, Token};
-use std::collections::VecDeque;
+use crate::Link;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use ucs::Result;
 use ucs::slab::{Handle, Slab};
+use ucs::{Result, View};
 
 /// A request's id is its queue's handle, with this bit if it is not signalled.
-const SILENT: u64 = 1 << 31;
+pub(super) const SILENT: u64 = 1 << 31;
 /// How long a halted queue may take to flush. The device alone does that.
 const FLUSH_TIME: Duration = Duration::from_secs(2);
 
-/// Who waits for a request.
+/// What an operation takes.
 #[derive(Clone, Copy)]
-pub(super) enum Waiter {
-    Nobody,
-    /// Nobody but the lane, which wants to know that the request has completed.
-    Lane,
-    /// A put or a frame that uses the caller's memory.
-    Borrower(Token),
-    /// A get that does.
-    Reader(Token),
-    /// A get or atomic, with the length of its result in the bounce buffer and whether that is reversed.
-    Fetcher(Token, u32, bool),
-    /// Flushes and fences, which want to know that the rail's earlier requests have taken effect.
-    Confirmation,
+pub(super) struct Needs {
+    pub slots: u32,
+    pub bounce: bool,
+    /// One of its link's credits for frames and notifications.
+    pub credit: bool,
 }
 
-/// A signalled request.
-pub(super) struct Record {
-    /// How many requests complete with it.
-    span: u32,
-    pub buffer: Option<u32>,
-    pub waiter: Waiter,
+impl Needs {
+    /// One request.
+    #[inline(always)]
+    pub const fn new(bounce: bool, credit: bool) -> Self {
+        let slots = 1;
+        Self {
+            slots,
+            bounce,
+            credit,
+        }
+    }
 }
 
-pub(crate) struct SendQueue {
-    pub pair: QueuePair,
-    pub port: usize,
-    /// The link whose requests it holds, and which of that link's rails it is.
-    pub owner: Option<(Link, usize)>,
-    /// Set by every completion.
-    pub moved: bool,
-    depth: u32,
-    /// One request in this many is signalled at the least.
-    signal_period: u32,
-    /// Whether the pair is in the error state.
-    pub broken: bool,
-    /// How many requests have been posted since it was last lent.
-    pub posted: u32,
-    records: VecDeque<Record>,
-    /// Requests whose completion has not been seen.
-    pub(super) outstanding: u32,
-    /// How many of them follow the last signalled one.
-    silent: u32,
-    /// How many of them must complete before the last message has.
-    pub(super) undelivered: u32,
+/// What all send queues draw on.
+pub(super) struct Stock {
+    /// How many more requests they may hold, and half of what that is at first.
+    pub credits: u32,
+    pub half: u32,
+    pub bounces: BufferPool,
+    pub free: Vec<u32>,
+    /// A quarter of the buffers.
+    reserve: usize,
 }
 
-impl SendQueue {
-    /// Whether every signalled request has completed.
-    pub fn is_idle(&self) -> bool {
-        self.records.is_empty()
+impl Stock {
+    /// Whether one request may draw on it with no thought for other queues.
+    #[inline(always)]
+    pub fn is_plentiful(&self, needs: Needs) -> bool {
+        self.credits > self.half && (!needs.bounce || self.free.len() > self.reserve)
     }
 
-    /// Whether the last request has been left without a signal.
-    pub(super) fn has_silent_tail(&self) -> bool {
-        self.silent > 0 && !self.broken
-    }
-
-    /// Whether the device may be using memory of the caller.
-    pub fn borrows(&self) -> bool {
-        (self.records.iter()).any(|it| matches!(it.waiter, Waiter::Borrower(_) | Waiter::Reader(_)))
-    }
-
-    /// Makes an idle queue, whose pair works, ready for another link.
-    pub fn clear(&mut self) {
-        (self.owner, self.broken, self.posted, self.undelivered) = (None, false, 0, 0);
+    fn add(&mut self, buffers: std::ops::Range<u32>) {
+        self.reserve = (buffers.end as usize).div_ceil(4);
+        self.free.extend(buffers);
     }
 }
 
 pub(crate) struct Queues {
     pub sends: Slab<SendQueue>,
     pub ports: Vec<PortQueues>,
-    pub(super) bounces: BufferPool,
-    pub(super) free: Vec<u32>,
+    pub(super) stock: Stock,
     pub sizes: Sizes,
-    /// Whether links share the queue pairs, which then signal every request.
-    shared: bool,
+    /// Whether we work the rings ourselves.
+    pub direct: bool,
 }
 
 impl Queues {
-    pub(super) fn new(fabric: &Arc<Fabric>, sizes: Sizes, shared: bool) -> Result<Self> {
-        let ports = fabric.all().map(|it| PortQueues::new(fabric, it, &sizes));
+    pub(super) fn new(fabric: &Arc<Fabric>, sizes: Sizes, direct: bool) -> Result<Self> {
+        let ports = (fabric.all()).map(|it| PortQueues::new(fabric, it, &sizes, direct));
         let first = (sizes.bounces / 32).max(2);
-        let bounces = BufferPool::new(fabric, fabric.all(), first, sizes.bounces)?;
+        let mut stock = Stock {
+            credits: sizes.sends,
+            half: sizes.sends / 2,
+            bounces: BufferPool::new(fabric, fabric.all(), first, sizes.bounces)?,
+            free: Vec::new(),
+            reserve: 0,
+        };
+        stock.add(0..stock.bounces.count());
         Ok(Self {
             sends: Slab::default(),
             ports: ports.collect::<Result<_>>()?,
-            free: (0..bounces.count()).collect(),
-            bounces,
+            stock,
             sizes,
-            shared,
+            direct,
         })
     }
 
@@ -125,114 +108,108 @@ impl Queues {
         owner: Option<(Link, usize)>,
         create: impl Fn(&PortQueues, u32) -> Result<QueuePair>,
     ) -> Result<Handle> {
-        let (pair, Sizes { depth, .. }) = self
-            .sizes
-            .shrink_to_fit(|sizes| crate::lock_memory(|| create(&self.ports[port], sizes.depth)))?;
-        let signal_period = (depth / 4).clamp(1, if self.shared { 1 } else { 64 });
-        Ok(self.sends.insert(SendQueue {
-            pair,
-            port,
-            owner,
-            moved: true,
-            depth,
-            signal_period,
-            broken: false,
-            posted: 0,
-            // Enough for a queue full of short puts, so that they never allocate.
-            records: VecDeque::with_capacity((depth / signal_period + 2) as usize),
-            outstanding: 0,
-            silent: 0,
-            undelivered: 0,
-        }))
+        let queues = &mut self.ports[port];
+        let create = |sizes: Sizes| crate::lock_memory(|| create(queues, sizes.depth));
+        let (pair, Sizes { depth, .. }) = self.sizes.shrink_to_fit(create)?;
+        // SAFETY: the send queue keeps both.
+        let (ring, number) = (unsafe { queues.ring_of(&pair, depth) }?, pair.number());
+        let queue = SendQueue::new((pair, ring), port, owner, depth);
+        let handle = self.sends.insert(queue);
+        queues.pairs.insert(number.into(), handle);
+        Ok(handle)
     }
 
-    /// Whether the queue takes `slots` more requests, one of them with a bounce buffer if `bounce`.
-    #[inline(always)]
-    pub(super) fn has_room(&mut self, queue: Handle, slots: u32, bounce: bool) -> bool {
-        let is_low = |free: &Vec<_>, all: &BufferPool| free.len() * 4 <= all.count() as usize + 3;
-        if bounce && is_low(&self.free, &self.bounces) && self.bounces.can_grow() {
-            self.free.extend(self.bounces.grow());
+    /// Whether the queue takes an operation.
+    pub(super) fn has_room(&mut self, queue: Handle, Needs { slots, bounce, .. }: Needs) -> bool {
+        let stock = &mut self.stock;
+        if bounce && stock.free.len() <= stock.reserve && stock.bounces.can_grow() {
+            let new = stock.bounces.grow();
+            stock.add(new);
         }
         self.sends.get(queue).is_some_and(|queue| {
-            let (credits, idle) = (self.ports[queue.port].credits, queue.is_idle());
-            !queue.broken
-                && queue.outstanding + slots <= queue.depth
+            let (credits, free, idle) = (stock.credits, stock.free.len(), queue.is_idle());
+            queue.takes(slots)
                 && (slots + self.sizes.sends / 4 <= credits || idle && slots <= credits)
-                && (!bounce || !is_low(&self.free, &self.bounces) || idle && !self.free.is_empty())
+                && (!bounce || free > stock.reserve || idle && free > 0)
         })
     }
 
     /// Whether silent requests may be holding enough credits to make others signal more than they need.
+    #[inline]
     pub(super) fn are_credits_short(&self) -> bool {
-        let enough = self.sizes.sends - self.sizes.sends / 4;
-        self.ports.iter().any(|port| port.credits < enough)
+        self.stock.credits < self.sizes.sends - self.sizes.sends / 4
     }
 
-    /// Accounts for a request that [`Self::has_room`], and has `post` hand it to the device with
-    /// its id and whether to signal it.
+    /// The next completion in the queue of a port that has been polled.
     #[inline(always)]
-    pub(super) fn submit(
-        &mut self,
-        handle: Handle,
-        buffer: Option<u32>,
-        waiter: Waiter,
-        post: impl FnOnce(&QueuePair, u64, bool) -> std::io::Result<()>,
-    ) -> std::io::Result<()> {
-        let queue = self.sends.get_mut(handle).expect("the caller saw room");
-        let credits = &mut self.ports[queue.port].credits;
-        let signalled = buffer.is_some()
-            || !matches!(waiter, Waiter::Nobody)
-            || queue.silent + 1 >= queue.signal_period
-            || queue.outstanding + 1 == queue.depth
-            || *credits * 2 <= self.sizes.sends;
-        let id = handle.to_bits() | if signalled { 0 } else { SILENT };
-        post(&queue.pair, id, signalled).inspect_err(|_| self.free.extend(buffer))?;
-        *credits -= 1;
-        queue.posted = queue.posted.saturating_add(1);
-        queue.outstanding += 1;
-        queue.silent += 1;
-        if signalled {
-            queue.records.push_back(Record {
-                span: std::mem::take(&mut queue.silent),
-                buffer,
-                waiter,
-            });
+    pub(super) fn take(&mut self, port: usize, direct: bool) -> Option<Completion> {
+        let PortQueues {
+            completions, pairs, ..
+        } = self.ports.get_mut(port)?;
+        completions.take(
+            direct,
+            #[inline(always)]
+            |pair, failed| {
+                let handle = pairs.get(pair.into()).unwrap_or(Handle::NONE);
+                let silent = failed.and_then(|it| self.sends.get(handle)?.is_silent(it));
+                handle.to_bits() | if silent == Some(true) { SILENT } else { 0 }
+            },
+        )
+    }
+
+    /// Keeps all that the port's device has completed so far for the next poll.
+    pub(super) fn gather(&mut self, index: usize) {
+        for _ in 0..=self.ports[index].capacity {
+            let more = self.ports[index].poll(self.direct);
+            let Some(mut completion) = more.then(|| self.take(index, self.direct)).flatten() else {
+                return;
+            };
+            let port = &mut self.ports[index];
+            if let Completion::Received(buffer, _, Arrival::Message { held, .. }) = &mut completion
+                && let Some(held) = held.take()
+            {
+                // SAFETY: the entry stays as it is until its receive is posted again.
+                let held = unsafe { View::from_raw(held.as_ptr().cast(), held.len()) };
+                port.receives.buffer(*buffer).copy_from(held);
+            }
+            port.polled.push_back(completion);
         }
-        Ok(())
+    }
+
+    pub(super) fn has_gathered(&self) -> bool {
+        self.ports.iter().any(|port| !port.polled.is_empty())
     }
 
     /// The queue that a send completion is for, and the request if it was signalled. Its buffer is
     /// free again, and keeps its bytes until the next operation.
-    #[inline]
-    pub(super) fn complete(&mut self, completion: &Completion) -> (Handle, Option<Record>) {
-        let handle = Handle::from_bits(completion.id & !SILENT);
-        let queue = (self.sends.get_mut(handle)).filter(|_| completion.id & SILENT == 0);
-        let record = queue.and_then(|queue| {
-            let record = queue.records.pop_front()?;
-            queue.outstanding -= record.span;
-            if completion.status == sys::ibv_wc_status::IBV_WC_SUCCESS {
-                queue.undelivered = queue.undelivered.saturating_sub(record.span);
-            }
-            queue.moved = true;
-            self.ports[queue.port].credits += record.span;
-            self.free.extend(record.buffer);
-            Some(record)
-        });
-        (handle, record)
+    #[inline(always)]
+    pub(super) fn complete(
+        &mut self,
+        id: u64,
+        succeeded: bool,
+    ) -> Option<(&mut SendQueue, &Stock, Option<Record>)> {
+        let queue = self.sends.get_mut(Handle::from_bits(id & !SILENT))?;
+        let mut record = None;
+        if id & SILENT == 0 {
+            record = queue.complete(succeeded, &mut self.stock);
+        }
+        Some((queue, &self.stock, record))
     }
 
     /// Waits until the device has completed all signalled requests of the queue, well or not, and
     /// says whether it did so in time. The completions are left for the next poll.
     pub(super) fn wait_for(&mut self, handle: Handle, limit: Duration) -> bool {
-        let Some(queue) = self.sends.get(handle) else {
+        let Some((port, awaited)) = (self.sends.get(handle)).map(|it| (it.port, it.awaited()))
+        else {
             return true;
         };
-        let (port, start) = (&mut self.ports[queue.port], Instant::now());
+        let start = Instant::now();
         loop {
             let late = start.elapsed() > limit;
-            port.gather();
-            let ours = port.polled.iter().filter(|it| it.id == handle.to_bits());
-            let done = ours.count() >= queue.records.len();
+            self.gather(port);
+            let is_ours =
+                |it: &&_| matches!(it, Completion::Sent(id, _) if *id == handle.to_bits());
+            let done = self.ports[port].polled.iter().filter(is_ours).count() >= awaited;
             if done || late {
                 return done;
             }
@@ -246,7 +223,7 @@ impl Queues {
         let Some(queue) = self.sends.get_mut(handle) else {
             return;
         };
-        queue.broken = true;
+        queue.fail();
         let halted = queue.pair.enter(sys::ibv_qp_state::IBV_QPS_ERR).is_ok();
         if !halted || queue.borrows() && !self.wait_for(handle, FLUSH_TIME) {
             self.destroy(handle);
@@ -255,17 +232,17 @@ impl Queues {
 
     /// Destroys the queue pair, and takes back all that its requests held.
     pub fn destroy(&mut self, handle: Handle) {
-        let Some(queue) = self.sends.remove(handle) else {
+        let Some((port, number)) = (self.sends.get(handle)).map(|it| (it.port, it.pair.number()))
+        else {
             return;
         };
-        let port = &mut self.ports[queue.port];
         // Some devices drop the pair's completions with it, and receive buffers would be lost.
-        port.gather();
-        drop(queue.pair);
-        // Others leave them, and they take entries until they are polled.
-        port.gather();
-        port.credits += queue.outstanding;
-        self.free
-            .extend(queue.records.iter().filter_map(|record| record.buffer));
+        self.gather(port);
+        if let Some(queue) = self.sends.remove(handle) {
+            queue.destroy(&mut self.stock);
+        }
+        // Others leave them. They take entries until they are polled, and the next pair may get its number.
+        self.gather(port);
+        self.ports[port].pairs.remove(number.into());
     }
 }

@@ -17,6 +17,8 @@ pub(crate) struct Reports {
     pub queue: VecDeque<(Link, Report)>,
     /// What the last operation to complete has fetched.
     pub fetched: Option<Vec<u8>>,
+    /// The value of the last notification.
+    pub notice: Option<u32>,
 }
 
 impl Sink for Reports {
@@ -45,7 +47,10 @@ impl Sink for Reports {
         self.fetched = Some(fetched.to_vec());
     }
 
+    fn notified(&mut self, _: Link, value: u32) {
+        self.notice = Some(value);
+    }
+
     fn written(&mut self, _: Link) {}
-    fn notified(&mut self, _: Link, _: u32) {}
     fn file(&mut self, _: Link, _: u64, _: SharedFile) {}
 }

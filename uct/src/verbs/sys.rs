@@ -50,13 +50,18 @@ macro_rules! plain {
 }
 plain!(
     ibv_ah_attr,
+    ibv_cq_init_attr_ex,
     ibv_device_attr,
+    ibv_parent_domain_init_attr,
     ibv_port_attr,
     ibv_qp_attr,
+    ibv_qp_cap,
     ibv_qp_init_attr,
     ibv_qp_init_attr_ex,
     ibv_recv_wr,
     ibv_send_wr,
     ibv_sge,
-    ibv_srq_init_attr
+    ibv_srq_init_attr,
+    ibv_td_init_attr,
+    ibv_wc
 );

@@ -1,12 +1,12 @@
 //! What differs between the RDMA lanes.
 
-use super::{Engine, Grant, Peer, QueuePair, Work, sys};
+use super::{Aim, Engine, Grant, Peer, sys};
 use crate::{Armed, Caps, Identity, Link, Sink};
 use std::os::fd::BorrowedFd;
 use ucs::slab::Handle;
 use ucs::{Error, Result};
 
-/// What a transport keeps for one link, which is all it needs to write a work request.
+/// What a transport keeps for one link.
 pub(crate) trait Route: Send {
     /// Whether links share queue pairs. Messages then carry a signature that names their link, a
     /// notification is such a message, and every request is signalled so that a queue is seen to drain.
@@ -17,25 +17,10 @@ pub(crate) trait Route: Send {
         0
     }
 
-    /// Whether the rail's device returns the old value of a masked atomic of this width with each word's
-    /// bytes reversed.
-    fn reverses_result(&self, _rail: usize, _width: usize) -> bool {
-        false
+    /// Where the requests go of a rail that has been granted a shared queue pair.
+    fn aim(&self, _rail: usize) -> Option<&Aim> {
+        None
     }
-
-    /// Hands one request of a rail to the device.
-    ///
-    /// # Safety
-    /// `pair` is of this transport, ready to send and not full. Inline pieces are readable, and the
-    /// others are registered and stay valid until the request has completed or `pair` is destroyed.
-    unsafe fn post(
-        &self,
-        pair: &QueuePair,
-        rail: usize,
-        work: &Work<'_>,
-        id: u64,
-        signalled: bool,
-    ) -> std::io::Result<()>;
 }
 
 /// How a link ends.
@@ -95,6 +80,9 @@ pub(crate) trait Transport: Send + Sized {
 
     /// Ends a link that is marked as gone. On return the device uses none of the caller's memory for it.
     fn close(&mut self, engine: &mut Engine<Self::Route>, link: Link, farewell: Farewell);
+
+    /// Whether [`Transport::poll`] may have anything to do.
+    fn is_awake(&self) -> bool;
 
     /// The transport's share of a poll, repeated after failed links have been reported. Returns how
     /// many things it reported.

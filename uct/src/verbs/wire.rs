@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use std::cmp::Reverse;
 use std::net::IpAddr;
 use ucs::codec::Reader;
-use ucs::{Result, View, ViewMut, error};
+use ucs::{Result, View, error};
 use zerocopy::{Immutable, IntoBytes, TryFromBytes, little_endian::U16};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
@@ -150,8 +150,7 @@ impl LaneAddress {
 }
 
 /// What a message is for. Any message may return credits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
-#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
     /// A frame. It takes a credit.
     Frame,
@@ -163,63 +162,103 @@ pub(crate) enum Purpose {
     Control,
 }
 
-/// The start of a message. On the wire it is little-endian words: one with the purpose, kind, word
-/// count and credits; the sender's signature if the transport has one; then the header's words.
-pub(crate) struct Prefix {
-    pub purpose: Purpose,
-    pub credits: u32,
-    pub signature: u64,
-    pub header: Header,
+/// A message's immediate value, which takes none of the room that a completion has for its bytes.
+/// From the lowest bit up it has the purpose (2 bits), the number of header words (6), the frame's
+/// kind (8) and the credits that it returns (16).
+#[derive(Clone, Copy)]
+pub(crate) struct Label(pub u32);
+
+impl Label {
+    #[inline(always)]
+    pub fn new(purpose: Purpose, header: &Header, credits: u16) -> Self {
+        let form = purpose as u32 | (header.used().len() as u32) << 2;
+        Self(form | u32::from(header.kind) << 8 | u32::from(credits) << 16)
+    }
+
+    #[inline(always)]
+    pub fn purpose(self) -> Purpose {
+        match self.0 & 3 {
+            0 => Purpose::Frame,
+            1 => Purpose::Notice,
+            2 => Purpose::Credits,
+            _ => Purpose::Control,
+        }
+    }
+
+    #[inline(always)]
+    pub fn kind(self) -> u8 {
+        (self.0 >> 8) as u8
+    }
+
+    #[inline(always)]
+    pub fn credits(self) -> u16 {
+        (self.0 >> 16) as u16
+    }
+
+    /// Whether it is of a frame whose header has one word.
+    #[inline(always)]
+    pub fn is_word(self) -> bool {
+        self.0 as u8 == Self::new(Purpose::Frame, &Header::new(0, [0]), 0).0 as u8
+    }
+
+    /// Splits what follows a message's signature into its header and its body.
+    pub fn read(self, mut rest: View<'_>) -> Option<(Header, View<'_>)> {
+        let mut header = Header::new(self.kind(), []);
+        header.count = self.0 as u8 >> 2;
+        for word in header.words.get_mut(..header.count.into())? {
+            (*word, rest) = split_word(rest)?;
+        }
+        Some((header, rest))
+    }
 }
 
-/// Room for the longest prefix.
-pub(super) type PrefixBytes = [[u8; 8]; 2 + Header::MAX_WORDS];
+/// The first word of a message, and the rest.
+#[inline(always)]
+pub(crate) fn split_word(message: View<'_>) -> Option<(u64, View<'_>)> {
+    // SAFETY: the view is readable, and long enough.
+    let first = || unsafe { message.as_ptr().cast::<u64>().read_unaligned() };
+    (message.len() >= 8).then(|| (u64::from_le(first()), message.skip(8)))
+}
+
+/// The start of a message, in little-endian words: the sender's signature if the transport has
+/// one, and then the header's words.
+#[derive(Clone, Copy)]
+pub(crate) struct Prefix<'a> {
+    pub signature: Option<u64>,
+    pub words: &'a [u64],
+}
 static_assertions::const_assert!(
-    size_of::<PrefixBytes>() <= super::buffers::BUFFER - super::buffers::SEGMENT
+    Prefix::len_of(true, Header::MAX_WORDS) <= super::buffers::BUFFER - super::buffers::SEGMENT
 );
 
-impl Prefix {
+impl Prefix<'_> {
+    pub const NONE: Self = Self {
+        signature: None,
+        words: &[],
+    };
+
     /// The length of a prefix with `words` header words.
     #[inline(always)]
-    pub const fn len(signed: bool, words: usize) -> usize {
-        8 * (1 + signed as usize + words)
+    pub const fn len_of(signed: bool, words: usize) -> usize {
+        8 * (signed as usize + words)
     }
 
     #[inline(always)]
-    pub fn write<'a>(&self, signed: bool, out: &'a mut PrefixBytes) -> View<'a> {
-        let count = self.header.used().len();
-        let first = self.purpose as u64
-            | u64::from(self.header.kind) << 8
-            | (count as u64) << 16
-            | u64::from(self.credits) << 32;
-        (out[0], out[1]) = (first.to_le_bytes(), self.signature.to_le_bytes());
-        let words = self.header.words.map(u64::to_le_bytes);
-        out[1 + usize::from(signed)..][..words.len()].copy_from_slice(&words);
-        View::from(out.as_flattened()).take(Self::len(signed, count))
+    pub fn len(self) -> usize {
+        Self::len_of(self.signature.is_some(), self.words.len())
     }
 
-    /// Splits a message into its prefix and its body.
+    /// # Safety
+    /// `to` is writable for its length.
     #[inline(always)]
-    pub fn read(signed: bool, message: View<'_>) -> Option<(Self, View<'_>)> {
-        let mut bytes = PrefixBytes::default();
-        ViewMut::from(bytes.as_flattened_mut()).copy_from(message);
-        let [purpose, kind, count, ..] = bytes[0];
-        let word = |at: usize| u64::from_le_bytes(bytes[at]);
-        let len = Self::len(signed, count.into());
-        if usize::from(count) > Header::MAX_WORDS || message.len() < len {
-            return None;
+    pub unsafe fn write(self, to: *mut u8) {
+        let (to, signed) = (to.cast::<u64>(), usize::from(self.signature.is_some()));
+        // SAFETY: the caller's promise.
+        let put = |at, word: u64| unsafe { to.add(at).write_unaligned(word.to_le()) };
+        self.signature.inspect(|&word| put(0, word));
+        for at in 0..Header::MAX_WORDS {
+            self.words.get(at).inspect(|&&word| put(signed + at, word));
         }
-        let prefix = Self {
-            purpose: Purpose::try_read_from_bytes(&[purpose]).ok()?,
-            credits: (word(0) >> 32) as u32,
-            signature: word(1),
-            header: Header {
-                words: std::array::from_fn(|at| word(1 + usize::from(signed) + at)),
-                kind,
-                count,
-            },
-        };
-        Some((prefix, message.skip(len)))
     }
 }
 
@@ -258,23 +297,17 @@ pub(super) mod tests {
 
     #[test]
     fn a_prefix_reads_back_and_a_cut_one_is_refused() {
-        for signed in [false, true] {
-            let prefix = Prefix {
-                purpose: Purpose::Notice,
-                credits: 7,
-                signature: 9,
-                header: Header::new(200, [1, 2, 3, u64::MAX]),
-            };
-            let mut bytes = PrefixBytes::default();
-            let message = prefix.write(signed, &mut bytes);
-            let (read, body) = Prefix::read(signed, message).unwrap();
-            let first_word = (read.purpose, read.credits, read.header.kind);
-            assert_eq!(first_word, (Purpose::Notice, 7, 200));
-            assert_eq!((read.header.used(), body.len()), (prefix.header.used(), 0));
-            assert!(!signed || read.signature == 9);
-            let is_refused = |len| Prefix::read(signed, message.take(len)).is_none();
-            assert!((0..message.len()).all(is_refused));
-        }
+        let header = Header::new(200, [1, 2, 3, u64::MAX]);
+        let (signature, words, mut bytes) = (Some(9), header.used(), [0; 40]);
+        // SAFETY: there is room for five words.
+        unsafe { Prefix { signature, words }.write(bytes.as_mut_ptr()) };
+        let label = Label::new(Purpose::Notice, &header, 7);
+        let (signature, rest) = split_word(bytes[..].into()).unwrap();
+        let (read, body) = label.read(rest).unwrap();
+        assert_eq!((label.purpose(), label.credits()), (Purpose::Notice, 7));
+        assert_eq!((signature, read.kind, read.used()), (9, 200, words));
+        assert!(body.is_empty() && (0..32).all(|len| label.read(rest.take(len)).is_none()));
+        assert!(Label(5 << 2).read(bytes[..].into()).is_none());
     }
 
     #[test]

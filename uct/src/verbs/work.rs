@@ -1,13 +1,16 @@
-//! A work request, before a transport writes it in its own way.
+//! A work request, before it is written in a library's or a device's own way.
 
+use super::mlx5::AddressVector;
 use super::sys::{self, Plain};
+use super::wire::Prefix;
 use crate::{Atomic, MemoryKey, Target};
 use ucs::View;
 
 /// What a work request does.
 #[derive(Clone, Copy)]
 pub(crate) enum Verb<'a> {
-    Send,
+    /// With its [label](super::wire::Label) as the immediate value.
+    Send(u32),
     Write,
     /// A write that takes a receive at the peer, to tell it this value.
     WriteAndNotify(u32),
@@ -15,57 +18,66 @@ pub(crate) enum Verb<'a> {
     Atomic(&'a Atomic),
 }
 
+/// A request's local memory.
+#[derive(Clone, Copy)]
+pub(crate) enum Data<'a> {
+    /// Copied as it is posted, so that it needs no key.
+    Inline(Prefix<'a>, View<'a>),
+    /// Empty pieces are left out, since some devices read length 0 as 2 GiB.
+    Registered([sys::ibv_sge; 2]),
+}
+
+impl Data<'_> {
+    #[inline(always)]
+    pub fn one(piece: sys::ibv_sge) -> Self {
+        Self::Registered([piece, Plain::zeroed()])
+    }
+}
+
+/// Registered memory, as the device of `port` names it.
+#[inline(always)]
+pub(super) fn piece(bytes: View<'_>, key: &MemoryKey, port: usize) -> sys::ibv_sge {
+    sys::ibv_sge {
+        addr: (bytes.as_ptr() as u64).wrapping_add(key.shift),
+        length: bytes.len() as u32,
+        lkey: key.rails[port % crate::MAX_RAILS],
+    }
+}
+
+#[derive(Clone, Copy)]
 pub(crate) struct Work<'a> {
     pub verb: Verb<'a>,
     pub remote_address: u64,
     pub remote_key: u32,
-    /// Whether the local bytes are copied while posting, so that they need no key.
-    pub inline: bool,
-    pieces: [sys::ibv_sge; Work::MAX_PIECES],
-    count: usize,
+    pub data: Data<'a>,
 }
 
 impl<'a> Work<'a> {
-    /// A prefix and a body.
-    pub const MAX_PIECES: usize = 2;
-
-    /// A request with no local memory yet.
     #[inline(always)]
-    pub fn new(verb: Verb<'a>, remote_address: u64, remote_key: u32) -> Self {
-        let pieces = [sys::ibv_sge::zeroed(); Work::MAX_PIECES];
+    pub fn new(verb: Verb<'a>, (remote_address, remote_key): (u64, u32), data: Data<'a>) -> Self {
         Self {
             verb,
             remote_address,
             remote_key,
-            inline: false,
-            pieces,
-            count: 0,
+            data,
         }
-    }
-
-    /// A request on the peer's memory, through its port `remote`.
-    #[inline(always)]
-    pub fn at(verb: Verb<'a>, target: &Target, remote: u8) -> Self {
-        let address = target.address.wrapping_add(target.key.shift);
-        Self::new(verb, address, target.key.rails[usize::from(remote)])
-    }
-
-    /// Adds registered memory. An empty piece is left out, since some devices read length 0 as 2 GiB.
-    #[inline(always)]
-    pub fn with(mut self, piece: View<'_>, key: &MemoryKey, port: u8) -> Self {
-        if !piece.is_empty() {
-            self.pieces[self.count] = sys::ibv_sge {
-                addr: (piece.as_ptr() as u64).wrapping_add(key.shift),
-                length: piece.len() as u32,
-                lkey: key.rails[usize::from(port)],
-            };
-            self.count += 1;
-        }
-        self
-    }
-
-    #[inline(always)]
-    pub fn pieces(&self) -> &[sys::ibv_sge] {
-        &self.pieces[..self.count]
     }
 }
+
+/// The address and the key of a peer's memory, for its device of `port`.
+#[inline(always)]
+pub(super) fn remote(target: &Target, port: u8) -> (u64, u32) {
+    let key = target.key.rails[usize::from(port) % crate::MAX_RAILS];
+    (target.address.wrapping_add(target.key.shift), key)
+}
+
+/// Where a request goes, if its queue pair serves many peers: for the device, and for libmlx5.
+pub(crate) struct Aim {
+    pub vector: AddressVector,
+    pub handle: *mut sys::ibv_ah,
+    pub target: u32,
+    pub key: u64,
+}
+
+// SAFETY: libibverbs lets any thread use an address handle.
+unsafe impl Send for Aim {}

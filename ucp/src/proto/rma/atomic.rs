@@ -1,6 +1,6 @@
 //! Atomics. On a `cpu` region a CPU performs them: this one on a mapping, else the owner's, on a
-//! frame. On a `device` region only the owner's NIC does, through a compare-and-swap loop for what
-//! it lacks.
+//! frame. On a `device` region only the owner's NIC does: as a 64-bit add or compare-and-swap, or
+//! else as a masked atomic if it has those, and otherwise in a loop of compare-and-swap.
 
 use super::{Initiator, Place};
 use crate::memory::atomic::{AnyAtomic, AtomicOp, WordAtomic};
@@ -50,6 +50,25 @@ pub(crate) fn mapped(net: &mut Net, atomic: WordAtomic, at: Place<'_>) -> Option
         .immediate(Operation::Atomic, Protocol::Direct, width);
     // SAFETY: the word is mapped, and a mapping is aligned as the owner's address is.
     Some(unsafe { atomic.perform(word.as_ptr()) })
+}
+
+/// Begins at once an atomic that the device of the endpoint's own lane has as it is, or does nothing.
+#[inline(always)]
+pub(crate) fn attempt(
+    net: &mut Net,
+    word: WordAtomic,
+    at: Place<'_>,
+    reply: Option<Buffer>,
+) -> Option<RequestId> {
+    let (description, reply) = (&at.key.description, reply.unwrap_or(Buffer::EMPTY));
+    let key = (description.device.as_ref()).filter(|_| at.key.has_device_atomics())?;
+    let fits = at.address.is_multiple_of(8) && matches!(reply.as_flat()?.len(), 0 | 8);
+    (fits && at.key.allows(at.address, 8, Rights::ATOMIC)).then_some(())?;
+    net.attempt_fetch(
+        (at.endpoint, (at.address, key)),
+        reply,
+        Some(&plain(&word)?),
+    )
 }
 
 impl Initiator {
@@ -106,7 +125,7 @@ impl Initiator {
             remote,
             atomic,
             fetch: reply.is_some(),
-            seen: 0,
+            seen: None,
         };
         let mut request = Request::new(op, reply.unwrap_or(Buffer::EMPTY));
         (request.peer, request.outcome.length) = (peer, width);
@@ -158,16 +177,59 @@ fn fetch(request: &mut Request, old: Wide) {
     }
 }
 
-/// What a device is asked for, and whether that is a turn of a loop. `seen` is the word as last seen.
-fn for_device(atomic: &AnyAtomic, address: u64, seen: u64) -> (Atomic, bool) {
-    let swap = |compare, swap| Atomic::CompareSwap { compare, swap };
+/// The same atomic as every device has it, if they do.
+#[inline(always)]
+fn plain(word: &WordAtomic) -> Option<Atomic> {
+    let (compare, swap) = (word.compare, word.operand);
+    match (word.op, word.wide) {
+        (Some(AtomicOp::Add), true) => Some(Atomic::Add(word.operand)),
+        (None, true) => Some(Atomic::CompareSwap { compare, swap }),
+        _ => None,
+    }
+}
+
+/// The same atomic as a masked one on the 64-bit word that holds `address`.
+fn masked(word: &WordAtomic, address: u64) -> Atomic {
+    let upper = (address & 4 != 0) == cfg!(target_endian = "little");
+    let place = |value: u64| match word.wide {
+        true => [value, 0, 0, 0],
+        false => [u64::from(value as u32) << (32 * u32::from(upper)), 0, 0, 0],
+    };
+    let (width, operand, all, none) = (8, place(word.operand), place(u64::MAX), [0; 4]);
+    let add = |boundaries| Atomic::MaskedAdd {
+        width,
+        addend: operand,
+        boundaries,
+    };
+    let replace = |compare_mask, swap_mask| Atomic::MaskedCompareSwap {
+        width,
+        compare: place(word.compare),
+        compare_mask,
+        swap: operand,
+        swap_mask,
+    };
+    match word.op {
+        Some(AtomicOp::Add) => add(place(1 << (8 * word.width() - 1))),
+        Some(AtomicOp::Xor) => add(all),
+        Some(AtomicOp::And) => replace(none, place(!word.operand)),
+        Some(AtomicOp::Or) => replace(none, operand),
+        Some(AtomicOp::Swap) => replace(none, all),
+        None => replace(all, all),
+    }
+}
+
+/// What a device is asked for. If that is a turn of a loop, `seen` has the word as last seen.
+fn for_device(atomic: &AnyAtomic, address: u64, plan: &LanePlan, seen: &mut Option<u64>) -> Atomic {
     match atomic {
-        AnyAtomic::Masked(masked) => (**masked, false),
-        AnyAtomic::Word(word) => match (word.op, word.wide) {
-            (Some(AtomicOp::Add), true) => (Atomic::Add(word.operand), false),
-            (None, true) => (swap(word.compare, word.operand), false),
-            _ => (swap(seen, word.within(seen, address).0), true),
-        },
+        AnyAtomic::Masked(masked) => **masked,
+        AnyAtomic::Word(word) => plain(word).unwrap_or_else(|| {
+            if plan.caps.masked_widths & 8 != 0 {
+                return masked(word, address);
+            }
+            let compare = *seen.get_or_insert(0);
+            let swap = word.within(compare, address).0;
+            Atomic::CompareSwap { compare, swap }
+        }),
     }
 }
 
@@ -183,7 +245,7 @@ pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
         ref remote,
         ref atomic,
         fetch: fetches,
-        seen,
+        ref mut seen,
     } = request.op
     else {
         return Ok(Step::Issued);
@@ -197,14 +259,14 @@ pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
             Protocol::Direct
         }
         Path::Device(key) => {
-            let (asked, looping) = for_device(atomic, remote.address, seen);
+            let asked = for_device(atomic, remote.address, out.plan, seen);
             let target = out.target(0, remote.address & !7, key);
             if !out.atomic(&target, &asked, Token(id.token(), FETCHED))? {
                 return Ok(Step::NoRoom);
             }
             request.holds += 1;
             // A flush of the endpoint's own link would cover neither a loop nor another peer.
-            match looping || request.peer != endpoint.peer() {
+            match seen.is_some() || request.peer != endpoint.peer() {
                 true => step = Step::Barrier,
                 false => endpoint.order.posted_to_device(),
             }
@@ -262,16 +324,14 @@ pub(crate) fn fetched(net: &mut Net, id: RequestId, old: View<'_>) {
     let mut old = wire::decode::<4>(old).map(u64::to_le);
     if let Op::Atomic {
         remote,
-        atomic,
+        atomic: AnyAtomic::Word(word),
         seen,
         ..
     } = &mut request.op
-        && let (AnyAtomic::Word(word), (_, true)) =
-            (&*atomic, for_device(atomic, remote.address, 0))
     {
         let (wanted, value) = word.within(old[0], remote.address);
-        // The loop ends when the swap happened, or when it would have changed nothing.
-        if old[0] != std::mem::replace(seen, old[0]) && old[0] != wanted {
+        // A loop ends when the swap happened, or when it would have changed nothing.
+        if seen.is_some() && seen.replace(old[0]) != Some(old[0]) && old[0] != wanted {
             let owner = request.endpoint;
             return net.repeat(owner, id);
         }
@@ -279,4 +339,25 @@ pub(crate) fn fetched(net: &mut Net, id: RequestId, old: View<'_>) {
     }
     fetch(request, old);
     net.release(id);
+}
+
+#[test]
+fn a_masked_atomic_does_what_its_word_atomic_does() {
+    let mut dice = fastrand::Rng::with_seed(15);
+    for _ in 0..5000 {
+        let (old, address, op) = (
+            dice.u64(..),
+            4 * dice.u64(..2),
+            WordAtomic::OPS[dice.usize(..6)],
+        );
+        let compare = [old, old >> 32, dice.u64(..)][dice.usize(..3)];
+        let word = WordAtomic {
+            op,
+            wide: dice.bool(),
+            operand: dice.u64(..),
+            compare,
+        };
+        let left = masked(&word, address).apply([old, 0, 0, 0])[0];
+        assert_eq!(left, word.within(old, address).0, "{word:x?} on {old:x}");
+    }
 }

@@ -11,7 +11,6 @@ use foldhash::HashMap;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Once, OnceLock, Weak};
 use ucs::memory::{Mapping, Rights, SharedFile};
-use ucs::settings::AtomicMode;
 use ucs::{ErrorKind, Result, Settings, error};
 use uct::MemoryKey;
 
@@ -66,7 +65,7 @@ pub(crate) fn way(
         Operation::Put | Operation::Get if key.is_direct() => Way::Mapped,
         Operation::Put | Operation::Get if native() => Way::Device,
         Operation::Put | Operation::Get => Way::Frames,
-        _ if key.description.atomics == AtomicMode::Device => Way::Device,
+        _ if key.has_device_atomics() => Way::Device,
         _ if key.is_direct() && len <= 8 => Way::Mapped,
         _ => Way::Frames,
     }
@@ -74,9 +73,13 @@ pub(crate) fn way(
 
 /// What the endpoint's device needs to reach the key's region, if it can.
 #[inline(always)]
-pub(super) fn device_key(net: &Net, endpoint: EndpointId, key: &Key) -> Option<MemoryKey> {
+pub(super) fn device_key<'a>(
+    net: &Net,
+    endpoint: EndpointId,
+    key: &'a Key,
+) -> Option<&'a MemoryKey> {
     let found = key.description.device.as_ref()?;
-    net.plan(endpoint)?.native.then_some(*found)
+    net.endpoints.get(endpoint)?.is_native().then_some(found)
 }
 
 /// The cell for the mapping of a key that is not direct, if it could be.

@@ -48,7 +48,7 @@ impl Initiator {
             return Attempt::Declined;
         } else if let Some(key) = device_key(net, endpoint, key) {
             return net
-                .attempt_on_device(endpoint, data, (address, key), prompt)
+                .attempt_put(endpoint, data, (address, key), prompt)
                 .into();
         }
         let Some(sender) = net.endpoints.get(endpoint) else {
