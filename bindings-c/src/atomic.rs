@@ -5,7 +5,7 @@ use crate::argument::{not_null, number, object};
 use crate::boundary::{Result, enter, fast_or, invalid, status};
 use crate::datatype::element_size;
 use crate::operation::{
-    Kind, Options, UNUSUAL, attempt_to_post, block_on, mapped, named, status_of,
+    Kind, OWN_REQUEST, Options, UNUSUAL, attempt_to_post, block_on, mapped, named, status_of,
 };
 use crate::rma::place;
 use std::ffi::{c_uint, c_void};
@@ -200,33 +200,51 @@ unsafe fn on_mapping(
     }
 }
 
-/// The request of a fetching atomic that a device takes at once, if that applies.
-///
-/// # Safety
-/// The contract of an operation.
-#[inline(always)]
-unsafe fn on_device(
+/// The tier for a fetching atomic that a device takes at once.
+#[inline(never)]
+unsafe extern "C" fn on_device(
     ep: ucp_ep_h,
-    code: c_uint,
-    operand: *const c_void,
+    opcode: MaybeUninit<ucp_atomic_op_t>,
+    buffer: *const c_void,
     count: usize,
-    address: u64,
+    remote_addr: u64,
     rkey: ucp_rkey_h,
     param: *const ucp_request_param_t,
-) -> Option<ucs_status_ptr_t> {
+) -> ucs_status_ptr_t {
+    // SAFETY: the contract of an operation.
+    unsafe {
+        fast_or(
+            #[inline(always)]
+            || {
+                (!buffer.is_null() && fetches_wide_word(param, OWN_REQUEST)).then_some(())?;
+                let atomic = Atomic::read(number(opcode), buffer, count, param)?;
+                let (endpoint, at) = place(ep, remote_addr, rkey)?;
+                let (reply, atomic) = ((atomic.reply.cast_const(), count, param), atomic.at(at)?);
+                attempt_to_post(
+                    endpoint.worker(),
+                    reply,
+                    Kind::Send,
+                    #[inline(always)]
+                    |guard, _| guard.attempt_atomic(atomic),
+                )
+            },
+            || in_general(ep, number(opcode), buffer, count, remote_addr, rkey, param),
+        )
+    }
+}
+
+/// Whether `param` names a reply of 8 bytes, and nothing else that is unusual but what is `handled`.
+///
+/// # Safety
+/// It is null or has the fields that it names.
+#[inline(always)]
+unsafe fn fetches_wide_word(param: *const ucp_request_param_t, handled: u32) -> bool {
+    const FIELDS: u32 = UCP_OP_ATTR_FIELD_DATATYPE as u32 | UCP_OP_ATTR_FIELD_REPLY_BUFFER as u32;
     // SAFETY: the caller's promise.
     unsafe {
-        (!operand.is_null() && !param.is_null()).then_some(())?;
-        let atomic = Atomic::read(code, operand, count, param).filter(|it| it.width == 8)?;
-        let (endpoint, at) = place(ep, address, rkey)?;
-        let (reply, atomic) = ((atomic.reply.cast_const(), count, param), atomic.at(at)?);
-        attempt_to_post(
-            endpoint.worker(),
-            reply,
-            Kind::Send,
-            #[inline(always)]
-            |guard, _| guard.attempt_atomic(atomic),
-        )
+        !param.is_null()
+            && (*param).op_attr_mask & (UNUSUAL | FIELDS) & !handled == FIELDS
+            && (*param).datatype == 8 << 3
     }
 }
 
@@ -244,10 +262,7 @@ unsafe extern "C" fn plainly(
     unsafe {
         fast_or(
             #[inline(always)]
-            || match rkey.as_ref()?.0.has_device_atomics() {
-                true => on_device(ep, number(opcode), buffer, count, remote_addr, rkey, param),
-                false => on_mapping(ep, number(opcode), buffer, count, remote_addr, rkey, param),
-            },
+            || on_mapping(ep, number(opcode), buffer, count, remote_addr, rkey, param),
             || in_general(ep, number(opcode), buffer, count, remote_addr, rkey, param),
         )
     }
@@ -268,19 +283,15 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
 ) -> ucs_status_ptr_t {
     // SAFETY: the contract of an operation.
     unsafe {
+        if rkey.as_ref().is_some_and(|key| key.0.has_device_atomics()) {
+            return on_device(ep, opcode, buffer, count, remote_addr, rkey, param);
+        }
         fast_or(
             #[inline(always)]
             || {
                 // The commonest atomic, a 64-bit fetch-and-add, has nothing else to decode.
                 const ADD: c_uint = ucp_atomic_op_t::UCP_ATOMIC_OP_ADD as c_uint;
-                const FIELDS: u32 =
-                    UCP_OP_ATTR_FIELD_DATATYPE as u32 | UCP_OP_ATTR_FIELD_REPLY_BUFFER as u32;
-                (rkey.as_ref()?.0.is_direct()
-                    && number(opcode) == ADD
-                    && !param.is_null()
-                    && (*param).op_attr_mask & (UNUSUAL | FIELDS) == FIELDS)
-                    .then_some(())?;
-                ((*param).datatype == 8 << 3).then_some(())?;
+                (number(opcode) == ADD && fetches_wide_word(param, 0)).then_some(())?;
                 on_mapping(ep, ADD, buffer, count, remote_addr, rkey, param)
             },
             || plainly(ep, opcode, buffer, count, remote_addr, rkey, param),

@@ -78,7 +78,7 @@ unsafe fn callback(param: *const ucp_request_param_t, kind: Kind) -> (Callback, 
 }
 
 /// The caller's own request.
-const OWN_REQUEST: u32 = UCP_OP_ATTR_FIELD_REQUEST as u32;
+pub(crate) const OWN_REQUEST: u32 = UCP_OP_ATTR_FIELD_REQUEST as u32;
 
 /// What makes an operation more than plain bytes that end at once or never begin.
 pub(crate) const UNUSUAL: u32 = OWN_REQUEST
@@ -103,7 +103,7 @@ pub(crate) unsafe fn is_plain(param: *const ucp_request_param_t) -> bool {
 /// # Safety
 /// See [`is_plain`]. The buffer fits the datatype.
 #[inline(always)]
-unsafe fn flat(
+pub(crate) unsafe fn flat(
     start: *const c_void,
     count: usize,
     param: *const ucp_request_param_t,

@@ -8,10 +8,12 @@ use crate::argument::{array, given, not_null, object, required};
 use crate::boundary::{Refusal, Result, enter, fast_or, invalid, report, status};
 use crate::datatype::{self, BYTES, Cursor, Direction};
 use crate::endpoint::Endpoint;
+use crate::key::Key;
 use crate::operation::{
-    Kind, Options, attempt, attempt_to_post, block_on, is_plain, mapped, named,
+    Kind, Options, attempt, attempt_to_post, block_on, flat, is_plain, mapped, named,
 };
 use std::ffi::c_void;
+use std::ptr::NonNull;
 use ucp::raw::{Buffer, Get, Guard, Outgoing, Place, Put, Started};
 
 /// One word, the commonest access of PGAS programs, is copied with no choice by size.
@@ -94,21 +96,35 @@ impl<'a> Access {
         }
     }
 
-    /// The tier for one mapped word, and then the next.
+    /// The tier for one mapped word or that for a device, and then the next.
     #[inline(always)]
     unsafe fn call<T: Transfer<'a>>(self, param: *const ucp_request_param_t) -> ucs_status_ptr_t {
         let Self(ep, buffer, count, address, rkey) = self;
         // SAFETY: the caller's promise.
         unsafe {
-            if count != WORD {
-                return plainly::<T>(ep, buffer, count, address, rkey, param);
+            match rkey.as_ref().map(|key| &key.0) {
+                Some(key) if key.is_direct() => {
+                    if count != WORD {
+                        return plainly::<T>(ep, buffer, count, address, rkey, param);
+                    }
+                }
+                Some(key) if key.has_device_part() => {
+                    return on_device::<T>(
+                        ep,
+                        buffer,
+                        count,
+                        address,
+                        NonNull::new_unchecked(rkey),
+                        param,
+                    );
+                }
+                _ => return plainly::<T>(ep, buffer, count, address, rkey, param),
             }
             fast_or(
                 #[inline(always)]
                 || {
                     (is_plain(param) && !buffer.is_null()).then_some(())?;
                     let (endpoint, at) = place(ep, address, rkey)?;
-                    at.key.is_direct().then_some(())?;
                     mapped(endpoint, T::new(at, Buffer::flat(buffer.cast(), WORD)))
                 },
                 || plainly::<T>(ep, buffer, WORD, address, rkey, param),
@@ -248,6 +264,45 @@ unsafe extern "C" fn in_general<'a, T: Transfer<'a>>(
         }
         Access(ep, buffer, count, address, rkey).start::<T>(&options)
     })
+}
+
+/// The tier for what is one request of a device. The key is not direct.
+#[inline(never)]
+unsafe extern "C" fn on_device<'a, T: Transfer<'a>>(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    address: u64,
+    rkey: NonNull<Key>,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let rkey = rkey.as_ptr();
+    // SAFETY: the contract of an operation.
+    unsafe {
+        fast_or(
+            #[inline(always)]
+            || {
+                let (endpoint, at) = place(ep, address, rkey)?;
+                if T::IS_PUT {
+                    let data = flat(buffer, count, param, 0)?;
+                    endpoint
+                        .worker()
+                        .core
+                        .lock_biased()?
+                        .attempt_short_put(at, data)?;
+                    return Some(std::ptr::null_mut());
+                }
+                attempt_to_post(
+                    endpoint.worker(),
+                    (buffer, count, param),
+                    Kind::Send,
+                    #[inline(always)]
+                    |guard, into| guard.attempt_device_get(Get { at, into }),
+                )
+            },
+            || plainly::<T>(ep, buffer, count, address, rkey, param),
+        )
+    }
 }
 
 #[inline(never)]

@@ -329,7 +329,7 @@ impl LanePlan {
             get_below: (self.caps.get.bcopy.min(MOST_STAGED) + 1).min(self.device.zcopy_from),
             atomics: self.caps.features.contains(Features::ATOMICS),
         };
-        if self.native {
+        if self.native && !self.maps_memory() {
             whole
         } else {
             Default::default()

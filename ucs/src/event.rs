@@ -4,6 +4,7 @@ use crate::{Error, Result};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+use smallvec::SmallVec;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -78,9 +79,9 @@ impl EventSet {
     pub fn ready(&self) -> impl Iterator<Item = u64> + use<> {
         let mut space = [MaybeUninit::uninit(); Self::BATCH];
         let events = epoll::wait(self, &mut space, Some(&Timespec::default()));
-        let count = events.map_or(0, |(filled, _)| filled.len());
-        // SAFETY: that many have been filled.
-        (0..count).map(move |at| unsafe { space[at].assume_init() }.data.u64())
+        let events = events.map_or(&[][..], |(filled, _)| filled);
+        let tokens: SmallVec<[u64; 8]> = events.iter().map(|event| event.data.u64()).collect();
+        tokens.into_iter()
     }
 }
 

@@ -60,7 +60,7 @@ impl Links {
     }
 
     /// Takes out `id`, which is in `list`.
-    #[inline]
+    #[inline(always)]
     pub fn unlink(&mut self, list: &mut List, id: Handle) {
         let (before, after) = self.0[id.index()];
         match self.0.get_mut(before.index()) {

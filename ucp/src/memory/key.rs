@@ -118,6 +118,8 @@ pub struct Key {
     /// For a read, a write and an atomic: one more than the size if `start` and `head` may be used
     /// for it, and otherwise zero.
     ends_below: [AtomicUsize; 3],
+    /// The same for a device.
+    device_ends_below: [usize; 3],
     is_direct: AtomicBool,
     start: AtomicPtr<u8>,
     head: AtomicPtr<AtomicU64>,
@@ -130,8 +132,15 @@ impl Key {
     const RIGHTS: [Rights; 3] = [Rights::READ, Rights::WRITE, Rights::ATOMIC];
 
     pub(crate) fn new(description: Description) -> Self {
+        let device_end = |right| {
+            let is_its = right != Rights::ATOMIC || description.atomics == AtomicMode::Device;
+            let allowed =
+                is_its && description.device.is_some() && description.rights.contains(right);
+            description.len.saturating_add(1) * usize::from(allowed)
+        };
         Self {
             description,
+            device_ends_below: Self::RIGHTS.map(device_end),
             ends_below: Default::default(),
             is_direct: AtomicBool::new(false),
             start: AtomicPtr::default(),
@@ -215,6 +224,22 @@ impl Key {
             let live = (*self.head.load(Ordering::Relaxed)).load(Ordering::Relaxed) != 0;
             live.then(|| ViewMut::from_raw(self.start.load(Ordering::Relaxed).add(offset), len))
         }
+    }
+
+    /// Whether it has a part for a device.
+    #[inline(always)]
+    pub fn has_device_part(&self) -> bool {
+        self.description.device.is_some()
+    }
+
+    /// That part, if the access is a device's, in bounds and allowed.
+    #[inline(always)]
+    pub(crate) fn on_device(&self, address: u64, len: usize, right: Rights) -> Option<&MemoryKey> {
+        let offset = address.wrapping_sub(self.base()) as usize;
+        let end = self.device_ends_below[Self::RIGHTS.iter().position(|known| *known == right)?];
+        // SAFETY: an end is zero unless there is that part.
+        (end.checked_sub(offset)? > len)
+            .then(|| unsafe { self.description.device.as_ref().unwrap_unchecked() })
     }
 
     /// Whether [`Key::check`] would pass.

@@ -4,8 +4,8 @@ use super::deferred::Deferred;
 use super::{Endpoint, Net, Notice};
 use crate::memory::buffer::Buffer;
 use crate::request::{
-    EndpointId, Listener, Offer, Op, OperationId, Outcome, PeerId, Request, RequestId, Stage,
-    Started, canceled,
+    EndpointId, Listener, Offer, Op, OperationId, PeerId, Request, RequestId, Stage, Started,
+    canceled,
 };
 use crate::wire::Frame;
 use std::time::Instant;
@@ -23,14 +23,13 @@ impl Net {
         }
     }
 
-    /// [`Net::finish`] with this length and value, for a request that owns nothing and holds nothing
-    /// back, if only its cell has to hear of that. `last` may still decline.
+    /// [`Net::finish`] for a request that owns nothing and holds nothing back, if only its cell has
+    /// to hear of that. `last` gives the outcome's length and value, or may still decline. It calls nothing else.
     #[inline(always)]
     pub(super) fn attempt_finish(
         &mut self,
         id: RequestId,
-        (length, value): (usize, u64),
-        last: impl FnOnce(&Request, &mut Endpoint) -> Option<()>,
+        last: impl FnOnce(&Request, &mut Endpoint) -> Option<(usize, u64)>,
     ) -> Option<()> {
         let request = self.requests.active(id)?;
         let Listener::Cell(cell) = request.listener else {
@@ -39,13 +38,17 @@ impl Net {
         let endpoint = self.endpoints.slots.get_mut(request.endpoint.0);
         let endpoint =
             endpoint.filter(|endpoint| endpoint.holders.owned && !endpoint.is_closing())?;
-        last(request, endpoint)?;
+        // SAFETY: a cell is valid until its status is published.
+        self.notifier
+            .is_ready_for(unsafe { cell.as_ref() })
+            .then_some(())?;
+        let (length, value) = last(request, endpoint)?;
         self.endpoints
             .request_links
             .unlink(&mut endpoint.requests, id.0);
         self.requests.forget(id);
         // SAFETY: the request was given the cell, and is gone.
-        unsafe { (self.notifier).complete(cell, Outcome::success(length, value)) };
+        unsafe { self.notifier.succeed(cell, length, value) };
         Some(())
     }
 
@@ -66,14 +69,13 @@ impl Net {
         let (operation, protocol) = request.tally.kind?;
         self.attempt_finish(
             id,
-            (body.len(), 0),
             #[inline(always)]
             |request, endpoint| {
                 let into = request.buffer.as_flat();
                 into.filter(|into| into.len() == body.len())?
                     .copy_from(body);
                 endpoint.order.answered();
-                Some(())
+                Some((body.len(), 0))
             },
         )?;
         self.tools.counters.fragment(operation, protocol);

@@ -131,7 +131,10 @@ impl Net {
             request.on_peer = true;
             self.peers.request_links.push(&mut peer.requests, id.0);
         }
+        let mut nudges = !matches!(request.op, Op::StreamReceive { .. });
         if let Some(endpoint) = self.endpoints.slots.get_mut(owner.0) {
+            // A peer behind a device has no board to look at.
+            nudges &= !endpoint.is_native();
             request.endpoint = owner;
             if !request.on_peer {
                 request.peer = endpoint.peer();
@@ -143,7 +146,7 @@ impl Net {
                 self.endpoints.mark_used(owner);
             }
         }
-        if !matches!(request.op, Op::StreamReceive { .. }) {
+        if nudges {
             let peer = request.peer;
             self.await_peer(peer, id);
         }

@@ -159,7 +159,8 @@ impl Outgoing for Get<'_> {
 
     #[inline(always)]
     fn enqueue(self, core: &mut Core) -> Result<RequestId> {
-        let asked = rma::get::attempt(&mut core.net, self.into, self.at);
+        let asked = rma::get::attempt(&mut core.net, self.into, self.at)
+            .or_else(|| rma::get::attempt_on_device(&mut core.net, self.into, self.at));
         asked.map_or_else(|| core.initiator.get(&mut core.net, self.into, self.at), Ok)
     }
 }
@@ -351,7 +352,26 @@ impl Guard<'_> {
         attempt.unwrap_or(Attempt::Declined)
     }
 
-    /// Begins a get that can be asked for at once, or does nothing.
+    /// Does a put that fits inside a device's request, or nothing. The key is not direct.
+    #[inline(always)]
+    pub fn attempt_short_put(&self, at: Place<'_>, data: Buffer) -> Option<()> {
+        let data = data.as_flat()?.view();
+        self.enter(
+            #[inline(always)]
+            |core| (core.net).attempt_short_put((at.endpoint, at.key, at.address), data),
+        )?
+    }
+
+    /// Begins a get that a device can be given at once, or does nothing.
+    #[inline(always)]
+    pub fn attempt_device_get(&self, Get { at, into }: Get<'_>) -> Option<OperationId> {
+        self.attempt_request(
+            #[inline(always)]
+            |net| rma::get::attempt_on_device(net, into, at),
+        )
+    }
+
+    /// Begins a get that can be asked for at once in a frame, or does nothing.
     #[inline(always)]
     pub fn attempt_get(&self, Get { at, into }: Get<'_>) -> Option<OperationId> {
         self.attempt_request(
@@ -376,7 +396,11 @@ impl Guard<'_> {
     ) -> Option<OperationId> {
         let begun = self.enter(
             #[inline(always)]
-            |core| begin(&mut core.net).inspect(|_| core.wake_sleeper()),
+            |core| {
+                let id = begin(&mut core.net)?;
+                core.wake_sleeper();
+                Some(id)
+            },
         );
         begun?.map(OperationId::Request)
     }

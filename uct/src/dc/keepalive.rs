@@ -93,7 +93,7 @@ impl Keepalive {
             let Some(peer) = peer.filter(|peer| peer.route.started && !peer.gone) else {
                 continue;
             };
-            let (heard, acknowledged) = (take(&mut peer.heard), take(&mut peer.acknowledged));
+            let (heard, acknowledged) = (take(&mut peer.heard), take(&mut peer.route.acknowledged));
             // A request that is outstanding fails by itself if the peer is gone.
             let quiet = !heard && !acknowledged && peer.queues().is_empty();
             peer.route.reached |= heard || acknowledged;

@@ -141,7 +141,7 @@ impl InitiatorPool {
             let lease = &mut peer.route.leases[rail];
             (peer.rails[rail].queue, lease.waiting, lease.wanted_at) = (handle, false, self.turn);
             if let Some(queue) = engine.queues.sends.get_mut(handle) {
-                (queue.owner, queue.moved) = (Some((link, rail)), true);
+                queue.owner = Some((link, rail));
             }
             self.granted.push((link, rail));
             if asker != Some((link, rail)) {
@@ -169,7 +169,9 @@ impl InitiatorPool {
             None => self.destroy(engine, handle),
             Some(queue) => {
                 let revived = queue.is_broken().then(|| self.recipe.revive(&queue.pair));
-                queue.clear();
+                let acknowledged = queue.has_succeeded();
+                engine.peer(link).route.acknowledged |= acknowledged;
+                engine.queues.clear(handle);
                 match revived {
                     None | Some(Ok(())) => self.free.push(handle),
                     Some(Err(cause)) => {
@@ -220,7 +222,7 @@ impl InitiatorPool {
         }
         let sends = &mut engine.queues.sends;
         let stalled = self.all.iter().filter(|&&handle| {
-            (sends.get_mut(handle)).is_some_and(|queue| !take(&mut queue.moved) && !queue.is_idle())
+            (sends.get_mut(handle)).is_some_and(|queue| !queue.has_moved() && !queue.is_idle())
         });
         (self.stalled, self.next_count) = (stalled.count().min(MOST_STALLED), now + self.stall);
         self.serve(engine, None);

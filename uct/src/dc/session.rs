@@ -31,6 +31,8 @@ pub(super) struct Session {
     /// Whether the peer knows that the link has ended, or has had its last chance to learn it.
     pub told: bool,
     pub probe_due: bool,
+    /// Set by every initiator that has had a request acknowledged, when it is given back.
+    pub acknowledged: bool,
     /// Whether the peer's device has ever accepted a request.
     pub reached: bool,
     pub silence: Silence,
@@ -55,6 +57,7 @@ impl Session {
             due: None,
             told: false,
             probe_due: false,
+            acknowledged: false,
             reached: false,
             silence: Silence::default(),
             leases: Default::default(),

@@ -341,7 +341,7 @@ impl Transport for Sessions {
 
     fn explain(peer: &Peer<Session>, status: Status::Type) -> Option<Error> {
         // The first request is the hello, which names no memory: it was the target's key.
-        let first = !peer.route.reached && !peer.acknowledged;
+        let first = !peer.route.reached && !peer.route.acknowledged;
         (first && status == Status::IBV_WC_REM_ACCESS_ERR).then(|| refused(peer.route.peer.id))
     }
 

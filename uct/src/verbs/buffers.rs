@@ -3,6 +3,7 @@
 use super::{Fabric, sys};
 use crate::{MAX_RAILS, MemoryKey, Registration, lock_memory};
 use std::ops::Range;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use ucs::memory::{Mapping, Rights};
 use ucs::{Result, ViewMut};
@@ -77,9 +78,27 @@ impl Buffer {
     }
 }
 
+/// A buffer that its pool has lent.
+#[derive(Clone, Copy)]
+pub(super) struct Bounce(NonNull<Buffer>);
+
+// SAFETY: it moves with its pool.
+unsafe impl Send for Bounce {}
+
+impl std::ops::Deref for Bounce {
+    type Target = Buffer;
+
+    #[inline(always)]
+    fn deref(&self) -> &Buffer {
+        // SAFETY: the pool outlives its use, and never moves or changes a buffer.
+        unsafe { self.0.as_ref() }
+    }
+}
+
 /// Numbered buffers, of which more are made as they are needed.
 pub(super) struct BufferPool {
     chunks: Vec<Buffers>,
+    /// It has room for the most from the start.
     places: Vec<Buffer>,
     most: u32,
     fabric: Arc<Fabric>,
@@ -90,7 +109,7 @@ impl BufferPool {
     pub fn new(fabric: &Arc<Fabric>, ports: Range<usize>, first: u32, most: u32) -> Result<Self> {
         let mut pool = Self {
             chunks: Vec::new(),
-            places: Vec::new(),
+            places: Vec::with_capacity(most as usize),
             most,
             fabric: fabric.clone(),
             ports,
@@ -128,6 +147,12 @@ impl BufferPool {
             self.most = before;
         }
         before..self.count()
+    }
+
+    /// # Safety
+    /// The pool outlives the use of what this returns.
+    pub unsafe fn lend(&self, number: u32) -> Bounce {
+        Bounce(self.get(number).into())
     }
 
     /// The buffer with this number, which must exist.

@@ -1,7 +1,10 @@
 //! A completion queue, read through libibverbs or directly, and the channel on which it wakes a sleeper.
 
+use super::directory::Directory;
 use super::mlx5::{CompletionRing, Mlx5};
 use super::objects::{Owned, set_nonblocking, status};
+use super::queues::SILENT;
+use super::send_queue::SendQueue;
 use super::sys::{self, Plain, ibv_wc_opcode as Opcode, ibv_wc_status as Status};
 use super::{Port, events};
 use std::io;
@@ -10,34 +13,33 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use ucs::Result;
+use ucs::slab::{Handle, Slab};
 
 /// The most completions that a poll takes from one queue.
 pub(super) const BATCH: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Completion {
-    /// With the request's id, whose upper half is never zero.
-    Sent(u64, Status::Type),
-    /// With the number of the receive buffer, and that of our queue pair.
-    Received(u32, u32, Arrival),
+    /// The oldest signalled request of this queue has succeeded.
+    Sent(Handle),
+    /// With the request's id.
+    SendFailed(u64, Status::Type),
+    /// With its label and its length, and the room in the queue's entry if it is there instead of in its buffer.
+    Message(Receive, u32, u32, Option<NonNull<[u8]>>),
+    /// The value of a write with immediate.
+    Notice(Receive, u32),
+    /// A receive that has failed, or has succeeded with a kind of request that no rucx makes.
+    Spoilt(Receive, Status::Type),
 }
 
 // SAFETY: what it points to belongs to its queue, with which it moves.
 unsafe impl Send for Completion {}
 
+/// The number of a receive buffer, and that of the queue pair that has taken it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Arrival {
-    Message {
-        label: u32,
-        len: u32,
-        /// The room in the queue's entry, if the message is there instead of in its buffer.
-        held: Option<NonNull<[u8]>>,
-    },
-    /// The value of a write with immediate.
-    Notice(u32),
-    /// A kind of request that no rucx makes.
-    Strange,
-    Failed(Status::Type),
+pub(super) struct Receive {
+    pub buffer: u32,
+    pub pair: u32,
 }
 
 pub(super) struct CompletionQueue {
@@ -82,12 +84,18 @@ impl CompletionQueue {
         set_nonblocking(made.descriptor()).map(|()| made)
     }
 
+    /// On the direct path, whether there are any.
+    #[inline(always)]
+    pub fn has_news(&self) -> bool {
+        self.ring.as_ref().is_some_and(CompletionRing::has_news)
+    }
+
     /// Looks for completions unless some are yet to be taken, and says whether there are any.
-    /// `direct`, here and below, is whether it was made so.
+    /// `direct` is whether it was made so.
     #[inline(always)]
     pub fn poll(&mut self, direct: bool) -> io::Result<bool> {
         if direct {
-            return Ok(self.ring.as_ref().is_some_and(CompletionRing::has_news));
+            return Ok(self.has_news());
         } else if self.unread.is_empty() {
             // SAFETY: the queue is live, and there is room for a batch.
             let count =
@@ -97,34 +105,47 @@ impl CompletionQueue {
         Ok(!self.unread.is_empty())
     }
 
-    /// The next of those that a poll has found. `name` is as for [`CompletionRing::take`].
+    /// The next of those that a poll has found. A direct one names its send queue only by the pair.
+    ///
+    /// # Safety
+    /// `direct` is whether it was made so.
     #[inline(always)]
-    pub fn take(
+    pub unsafe fn take(
         &mut self,
         direct: bool,
-        name: impl FnOnce(u32, Option<u16>) -> u64,
+        (pairs, sends): (&mut Directory<Handle>, &Slab<SendQueue>),
     ) -> Option<Completion> {
         if direct {
-            return self.ring.as_mut()?.take(name);
+            // SAFETY: the caller's promise.
+            return unsafe { self.ring.as_mut().unwrap_unchecked() }.take(
+                #[inline(always)]
+                |pair, failed| {
+                    let handle = pairs.get(pair.into()).unwrap_or(Handle::NONE);
+                    let silent = failed.and_then(|index| sends.get(handle)?.is_silent(index));
+                    handle.to_bits() | if silent == Some(true) { SILENT } else { 0 }
+                },
+            );
         }
         let entry = &self.batch[self.unread.next()? % BATCH];
-        let Ok(buffer) = u32::try_from(entry.wr_id) else {
-            return Some(Completion::Sent(entry.wr_id, entry.status));
+        let (id, status, pair) = (entry.wr_id, entry.status, entry.qp_num);
+        // A handle's upper half is never zero.
+        let at = match (u32::try_from(id), status) {
+            (Ok(buffer), Status::IBV_WC_SUCCESS) => Receive { buffer, pair },
+            (Ok(buffer), _) => return Some(Completion::Spoilt(Receive { buffer, pair }, status)),
+            (Err(_), Status::IBV_WC_SUCCESS) => {
+                return Some(Completion::Sent(Handle::from_bits(id)));
+            }
+            (Err(_), _) => return Some(Completion::SendFailed(id, status)),
         };
         // SAFETY: both members of the union are numbers.
         let value = u32::from_le(unsafe { entry.imm_data_invalidated_rkey_union.imm_data });
-        let has_value = entry.wc_flags & sys::ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
-        let arrival = match (entry.status, entry.opcode) {
-            (Status::IBV_WC_SUCCESS, Opcode::IBV_WC_RECV) if has_value => Arrival::Message {
-                label: value,
-                len: entry.byte_len,
-                held: None,
-            },
-            (Status::IBV_WC_SUCCESS, Opcode::IBV_WC_RECV_RDMA_WITH_IMM) => Arrival::Notice(value),
-            (Status::IBV_WC_SUCCESS, _) => Arrival::Strange,
-            (status, _) => Arrival::Failed(status),
-        };
-        Some(Completion::Received(buffer, entry.qp_num, arrival))
+        Some(match entry.opcode {
+            _ if entry.wc_flags & sys::ibv_wc_flags::IBV_WC_WITH_IMM.0 == 0 => {
+                Completion::Spoilt(at, status)
+            }
+            Opcode::IBV_WC_RECV => Completion::Message(at, value, entry.byte_len, None),
+            _ => Completion::Notice(at, value),
+        })
     }
 
     /// Readable after the first completion that follows [`Self::arm`].

@@ -25,19 +25,15 @@ impl<V: Copy> Directory<V> {
 
     #[inline(always)]
     pub fn get(&mut self, key: u64) -> Option<V> {
-        let (known, value) = self.recent[place(key)];
-        if known == key {
-            Some(value)
-        } else {
-            self.recall(key)
-        }
+        let (known, _) = self.recent[place(key)];
+        (known == key || self.recall(key)).then(|| self.recent[place(key)].1)
     }
 
     #[cold]
     #[inline(never)]
-    fn recall(&mut self, key: u64) -> Option<V> {
-        let found = self.all.get(&key).copied();
-        found.inspect(|&value| self.recent[place(key)] = (key, value))
+    fn recall(&mut self, key: u64) -> bool {
+        let found = self.all.get(&key);
+        (found.map(|&value| self.recent[place(key)] = (key, value))).is_some()
     }
 
     pub fn insert(&mut self, key: u64, value: V) {

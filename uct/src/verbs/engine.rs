@@ -8,12 +8,12 @@
 use super::buffers::Buffers;
 use super::links::{Links, Peer, Rail};
 use super::queues::{Needs, Queues};
-use super::send_queue::{SendQueue, Waiter};
+use super::send_queue::{Record, SendQueue, Waiter};
 use super::sizes::Sizes;
 use super::way::Way;
 use super::wire::{Prefix, Purpose};
 use super::{Fabric, LaneAddress, Method, Rails, Route};
-use crate::{Header, Link, WorkerId};
+use crate::{Header, Link, Token, WorkerId};
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -46,8 +46,8 @@ pub(crate) struct Engine<R> {
     /// The most bytes in an inline request. The transport sets it when it opens.
     pub inline: usize,
     pub method: Method,
-    /// A bit for each port that a link has used. The others are polled only by a service.
-    pub(super) in_use: u8,
+    /// The ports below this are polled on every turn. No link has used the others.
+    pub(super) in_use: usize,
 }
 
 impl<R: Route> Engine<R> {
@@ -61,7 +61,7 @@ impl<R: Route> Engine<R> {
         let key = beacon.registration.remote_key();
         Ok(Self {
             queues: Queues::new(fabric, sizes, method.direct)?,
-            links: Links::new(),
+            links: Links::new(sizes.window()),
             address: LaneAddress {
                 worker,
                 ports: fabric.ports.iter().map(|port| port.address).collect(),
@@ -93,11 +93,22 @@ impl<R: Route> Engine<R> {
         let (peer, ends) = (self.peer(link), rails.ends.iter().copied());
         (peer.rails, peer.striped) = (ends.clone().map(Rail::new).collect(), rails.striped);
         (peer.credits, peer.beacon) = (theirs.window.into(), (theirs.beacon, theirs.beacon_key));
-        self.in_use = ends.fold(self.in_use, |bits, ends| bits | 1 << ends.0);
+        peer.atomic_rail = ends.clone().position(|it| it.1 == 0).map(|rail| rail as u8);
+        self.in_use = ends.fold(self.in_use, |most, it| most.max(usize::from(it.0) + 1));
         let receives = self.receives_per_link();
         self.queues.ports[usize::from(rails.ends[0].0)]
             .receives
             .claim(receives);
+    }
+
+    /// Marks a link as gone, and returns whether it was so already and why it had failed.
+    pub(super) fn leave(&mut self, link: Link) -> Option<(bool, Option<Error>)> {
+        self.links.room.forget(link);
+        let peer = self.links.get_mut(link)?;
+        for rail in &peer.rails {
+            (self.queues.sends.get_mut(rail.queue)).map(|queue| queue.abandoned = true);
+        }
+        Some(peer.leave())
     }
 
     /// Removes a link. If it is `torn`, its device may never give back the receive that it was filling.
@@ -159,7 +170,8 @@ impl<R: Route> Engine<R> {
         let (peer, stock) = (self.links.get_mut(link)?, &mut self.queues.stock);
         let &Rail { open, ends, .. } = peer.rails.get(rail)?;
         let queue = self.queues.sends.get_mut(open)?;
-        let has_room = needs.slots == 1 && queue.is_open() && stock.is_plentiful(needs);
+        let has_room =
+            needs.slots == 1 && queue.is_open() && (!needs.bounce || stock.has_spare_buffer());
         (has_room && (!needs.credit || peer.credits > 0)).then_some(Way {
             peer,
             rail,
@@ -168,11 +180,12 @@ impl<R: Route> Engine<R> {
             handle: open,
             stock,
             direct,
-            quiet: true,
+            open: true,
         })
     }
 
-    /// Has `post` use a queue that has been granted, and says whether that had room.
+    /// Has `post` use a queue that has been granted, and says whether that had room. It is then open
+    /// for as long as the grant and its room allow.
     #[inline(always)]
     pub(super) fn post(
         &mut self,
@@ -180,7 +193,7 @@ impl<R: Route> Engine<R> {
         (needs, direct): (Needs, bool),
         post: impl FnOnce(&mut Way<'_, R>) -> io::Result<()>,
     ) -> bool {
-        let has_room = self.queues.has_room(on.queue, needs);
+        let (has_room, share) = (self.queues.has_room(on.queue, needs), self.queues.share());
         let queue = self.queues.sends.get_mut(on.queue).filter(|_| has_room);
         let (Some(queue), Some(peer)) = (queue, self.links.get_mut(on.link)) else {
             return false;
@@ -189,30 +202,28 @@ impl<R: Route> Engine<R> {
             ends: peer.rails[on.rail].ends,
             peer,
             rail: on.rail,
-            queue,
+            queue: &mut *queue,
             handle: on.queue,
             stock: &mut self.queues.stock,
             direct,
-            quiet: false,
+            open: false,
         });
-        posted.unwrap_or_else(|cause| self.refused(on.link, cause));
+        match posted {
+            Ok(()) => queue.open(on.allowance.min(share), &mut self.queues.stock),
+            Err(cause) => self.refused((on.link, on.rail), cause),
+        }
         true
     }
 
+    /// The device has refused the last request of a rail.
     #[cold]
-    pub(super) fn refused(&mut self, link: Link, cause: io::Error) {
-        (self.links).fail(link, Error::os("post a work request", cause));
-    }
-
-    /// Opens a rail on which an operation has just been posted, unless its link has failed. Any
-    /// fence that the link still has is that rail's own.
-    pub(super) fn open(&mut self, on: Grant) {
-        if let Some(peer) = self.links.get_mut(on.link).filter(|it| !it.has_failed())
-            && let Some(queue) = self.queues.sends.get_mut(on.queue)
-        {
-            peer.rails[on.rail].open = on.queue;
-            queue.open(on.allowance, R::SHARED);
+    #[inline(never)]
+    pub(super) fn refused(&mut self, (link, rail): (Link, usize), cause: io::Error) {
+        let handle = self.peer(link).rails[rail].queue;
+        if let Some(queue) = self.queues.sends.get_mut(handle) {
+            queue.retract(&mut self.queues.stock);
         }
+        (self.links).fail(link, Error::os("post a work request", cause));
     }
 
     /// Whether a message with this header and body needs a bounce buffer.
@@ -246,7 +257,13 @@ impl<R: Route> Engine<R> {
                 way.peer.beacon.1[usize::from(way.ends.1)],
             );
             // SAFETY: our beacon is a registered word, and outlives the queue pairs.
-            unsafe { way.read(from, (View::from_raw(into, 8), &key), waiter) }
+            unsafe {
+                way.read(
+                    from,
+                    (View::from_raw(into, 8), &key),
+                    Record::new(waiter, Token::default()),
+                )
+            }
         })
     }
 
@@ -274,6 +291,16 @@ impl<R: Route> Engine<R> {
         let silent = self.queue(queue).filter(|it| it.has_silent_tail());
         if let Some(on) = silent.and_then(|it| self.grant(it.owner?.0, it.owner?.1)) {
             self.probe(on);
+        }
+    }
+
+    /// Has the credits of idle queues' silent requests come back.
+    #[cold]
+    pub(super) fn recall_credits(&mut self) {
+        let sends = self.queues.sends.iter();
+        let idle = sends.filter(|(_, queue)| queue.is_idle() && queue.has_silent_tail());
+        for queue in idle.map(|(handle, _)| handle).collect::<Vec<_>>() {
+            self.signal_tail(queue);
         }
     }
 

@@ -2,9 +2,9 @@
 
 use super::buffers::SEGMENT;
 use super::engine::LINGER;
-use super::links::Fence;
+use super::links::{Fence, Rail};
 use super::queues::Needs;
-use super::send_queue::Waiter;
+use super::send_queue::{Record, SendQueue, Waiter};
 use super::way::{Source, Way};
 use super::wire::{Prefix, Purpose};
 use super::work::remote;
@@ -12,6 +12,7 @@ use super::{Engine, Farewell, Grant, Peer, PortQueues, Reports, Route, Transport
 use crate::{Armed, Atomic, Caps, Features, Header, Identity, Lane, Limits, Link};
 use crate::{MemoryKey, Sent, Sink, Target, Token};
 use std::io;
+use std::mem::take;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 use ucs::event::{EventSet, Interest};
@@ -39,6 +40,8 @@ pub(crate) struct VerbsLane<T: Transport, const DIRECT: bool> {
     caps: Caps,
     /// A bit for each port whose failure has ended its links.
     given_up: u8,
+    /// Whether it has been polled since its last service.
+    polled: bool,
 }
 
 impl<T: Transport, const DIRECT: bool> VerbsLane<T, DIRECT> {
@@ -76,6 +79,7 @@ impl<T: Transport, const DIRECT: bool> VerbsLane<T, DIRECT> {
             events,
             caps,
             given_up: 0,
+            polled: false,
         })
     }
 
@@ -89,7 +93,7 @@ impl<T: Transport, const DIRECT: bool> VerbsLane<T, DIRECT> {
         post: impl FnOnce(&mut Way<'_, T::Route>) -> io::Result<()>,
     ) -> Sent {
         if let Some(mut way) = self.engine.open_way((link, rail), needs, DIRECT) {
-            post(&mut way).unwrap_or_else(|cause| self.engine.refused(link, cause));
+            post(&mut way).unwrap_or_else(|cause| self.engine.refused((link, rail), cause));
             return taken;
         }
         aside(move || {
@@ -98,9 +102,13 @@ impl<T: Transport, const DIRECT: bool> VerbsLane<T, DIRECT> {
             };
             let may_post = !peer.has_failed() && (!needs.credit || peer.credits > 0);
             let fence = peer.fence.filter(|fence| fence.rail != rail);
-            let post = |engine: &mut Engine<_>, on| {
-                let posted = engine.post(on, (needs, DIRECT), post);
-                posted.then(|| engine.open(on)).is_some()
+            let post = |engine: &mut Engine<_>, on: Grant| {
+                // Any fence that the link still has is this rail's own.
+                let peer = engine.peer(link);
+                if !peer.has_failed() {
+                    peer.rails[rail].open = on.queue;
+                }
+                engine.post(on, (needs, DIRECT), post)
             };
             if !may_post {
                 self.engine.peer(link).awaits_peer = true;
@@ -178,7 +186,7 @@ impl<T: Transport, const DIRECT: bool> VerbsLane<T, DIRECT> {
         let moved = message && to.rail != 0;
         if let Some(peer) = self.engine.links.get_mut(link).filter(|_| moved)
             && peer.fence.is_none()
-            && !peer.rails[to.rail].is_settled()
+            && !peer.rails[to.rail].is_settled(&self.engine.queues.sends)
         {
             peer.fence_behind(to.rail);
         }
@@ -204,29 +212,48 @@ impl<T: Transport, const DIRECT: bool> VerbsLane<T, DIRECT> {
         self.engine.links.get(link).filter(|peer| !peer.gone)
     }
 
-    /// [`Lane::atomic`], for one that the device performs if it is `known`.
+    /// [`Self::attempt`] for a get or an atomic whose result comes through a bounce buffer.
+    ///
+    /// # Safety
+    /// As [`Way::fetch`].
     #[inline(always)]
-    fn perform(&mut self, at: &Target, (atomic, known): (&Atomic, bool), token: Token) -> Sent {
-        // A link that has yet to learn its rails has no room on any.
-        let rail = self.engine.links.get(at.link).and_then(|peer| {
-            let mut rails = peer.rails.iter().map(|rail| rail.ends).enumerate();
-            let to_first = rails.find(|(_, ends)| ends.1 == 0);
-            to_first.or(peer.rails.is_empty().then_some((0, (0, 0))))
-        });
-        let width = atomic.width();
-        let fits = known && at.rail == 0 && at.address & (width as u64 - 1) == 0;
-        let Some((rail, (port, _))) = rail.filter(|_| fits) else {
-            return Sent::Invalid;
-        };
-        let reversed = !is_plain(atomic) && self.engine.method.reverses(port.into(), width);
+    unsafe fn fetch(
+        &mut self,
+        (at, rail): (&Target, usize),
+        what: (Verb<'_>, usize),
+        (waiter, token): (Waiter, Token),
+    ) -> Sent {
         self.attempt(
             (at.link, rail),
             Needs::new(true, false),
             Sent::Later,
             #[inline(always)]
-            // SAFETY: the queues were made for each width that is known.
-            move |way| unsafe { way.fetch(at, (Verb::Atomic(atomic), width), (token, reversed)) },
+            // SAFETY: the caller's promise.
+            move |way| unsafe { way.fetch(at, what, Record::new(waiter, token)) },
         )
+    }
+
+    /// [`Lane::atomic`], whatever its kind and its rail.
+    #[inline(never)]
+    fn any_atomic(&mut self, at: &Target, atomic: &Atomic, token: Token) -> Sent {
+        let width = atomic.width();
+        let known = match is_plain(atomic) {
+            true => self.caps.features.contains(Features::ATOMICS),
+            false => width.is_power_of_two() && self.caps.masked_widths & width != 0,
+        };
+        let fits = known && at.rail == 0 && at.address.is_multiple_of(width as u64);
+        let peer = self.peer(at.link).filter(|_| fits);
+        let Some((peer, rail)) = peer.and_then(|it| Some((it, usize::from(it.atomic_rail?))))
+        else {
+            return Sent::Invalid;
+        };
+        let reverses = |rail: &Rail| self.engine.method.reverses(rail.ends.0.into(), width);
+        let waiter = match !is_plain(atomic) && peer.rails.get(rail).is_some_and(reverses) {
+            true => Waiter::Reverser,
+            false => Waiter::Fetcher,
+        };
+        // SAFETY: the queues were made for each width that is known.
+        unsafe { self.fetch((at, rail), (Verb::Atomic(atomic), width), (waiter, token)) }
     }
 
     /// Reads the descriptors that are readable, and says whether the transport's is.
@@ -286,10 +313,10 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
     }
 
     fn disconnect(&mut self, link: Link) {
-        if let Some(peer) = self.engine.links.get_mut(link).filter(|peer| !peer.gone) {
-            let (_, failure) = peer.leave();
+        if self.peer(link).is_some()
+            && let Some((_, failure)) = self.engine.leave(link)
+        {
             let farewell = failure.map_or(Farewell::Orderly, |_| Farewell::Abrupt);
-            self.engine.links.room.forget(link);
             self.transport.close(&mut self.engine, link, farewell);
         }
     }
@@ -357,24 +384,31 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> usize {
-        self.turn(self.engine.in_use, sink)
+        self.polled = true;
+        self.turn(0..self.engine.in_use, sink)
     }
 
     fn service(&mut self, sink: &mut dyn Sink, readable: bool) -> usize {
         let transport_readable = readable && self.read_events();
         let ports = &self.engine.queues.ports;
-        let all = (1 << ports.len()) - 1;
+        // The ports in use are left to a caller that polls them.
+        let first = if take(&mut self.polled) && !readable {
+            self.engine.in_use
+        } else {
+            0
+        };
+        let unpolled = first..ports.len();
         if ports.iter().any(PortQueues::is_faulty) {
             self.check_ports();
         }
-        let reported = self.turn(all, sink);
+        let reported = if unpolled.is_empty() {
+            0
+        } else {
+            self.turn(unpolled, sink)
+        };
         (self.transport).service(&mut self.engine, sink, transport_readable);
         if self.engine.queues.are_credits_short() {
-            let sends = self.engine.queues.sends.iter();
-            let idle = sends.filter(|(_, queue)| queue.is_idle() && queue.has_silent_tail());
-            for queue in idle.map(|(handle, _)| handle).collect::<Vec<_>>() {
-                self.engine.signal_tail(queue);
-            }
+            self.engine.recall_credits();
         }
         reported + self.finish_turn(sink)
     }
@@ -395,7 +429,7 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
             }
             // What completed before the request raises no event.
             if port.poll(DIRECT) || !port.polled.is_empty() {
-                self.engine.in_use |= 1 << index;
+                self.engine.in_use = self.engine.in_use.max(index + 1);
                 return Armed::Busy;
             }
         }
@@ -420,7 +454,7 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
         let most = self.caps.put.short;
         // SAFETY: that much fits inline, as any small put does a ring.
         unsafe {
-            if data.len() > SMALL_PUT || notify.is_some() {
+            if data.len() > SMALL_PUT || to.rail != 0 || notify.is_some() {
                 return aside(move || self.put(to, (data, Source::Inline, most), notify));
             }
             self.put(
@@ -450,17 +484,15 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
     }
 
     fn get_bcopy(&mut self, from: &Target, len: usize, token: Token) -> Sent {
-        if len > SEGMENT || !self.has_rail(from) {
-            return Sent::Invalid;
+        let (what, waiter) = ((Verb::Read, len), (Waiter::Fetcher, token));
+        // SAFETY: it is no atomic.
+        unsafe {
+            match from.rail {
+                _ if len > SEGMENT || !self.has_rail(from) => Sent::Invalid,
+                0 if len > 0 => self.fetch((from, 0), what, waiter),
+                rail => aside(move || self.fetch((from, rail), what, waiter)),
+            }
         }
-        self.attempt(
-            (from.link, from.rail),
-            Needs::new(true, false),
-            Sent::Later,
-            #[inline(always)]
-            // SAFETY: it is no atomic.
-            move |way| unsafe { way.fetch(from, (Verb::Read, len), (token, false)) },
-        )
     }
 
     unsafe fn get_zcopy(
@@ -476,26 +508,39 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
         let (rail, into) = ((from.link, from.rail), (into.view(), &key));
         self.attempt(rail, Needs::new(false, false), Sent::Later, move |way| {
             // SAFETY: the caller keeps `into` registered and valid until the token completes.
-            unsafe { way.read(remote(from, way.ends.1), into, Waiter::Reader(token)) }
+            unsafe {
+                way.read(
+                    remote(from, way.ends.1),
+                    into,
+                    Record::new(Waiter::Reader, token),
+                )
+            }
         })
     }
 
     fn atomic(&mut self, at: &Target, atomic: &Atomic, token: Token) -> Sent {
-        if !is_plain(atomic) {
-            let width = atomic.width();
-            let known = width.is_power_of_two() && self.caps.masked_widths & width != 0;
-            return aside(move || self.perform(at, (atomic, known), token));
+        let first = self
+            .engine
+            .links
+            .get(at.link)
+            .is_some_and(|it| it.atomic_rail == Some(0));
+        let usual = first && is_plain(atomic) && at.rail == 0 && at.address.is_multiple_of(8);
+        if !usual || !self.caps.features.contains(Features::ATOMICS) {
+            return self.any_atomic(at, atomic, token);
         }
-        let known = self.caps.features.contains(Features::ATOMICS);
-        self.perform(at, (atomic, known), token)
+        // SAFETY: every queue takes a plain atomic.
+        unsafe { self.fetch((at, 0), (Verb::Atomic(atomic), 8), (Waiter::Fetcher, token)) }
     }
 
     fn fence(&mut self, link: Link) -> bool {
+        let sends = &self.engine.queues.sends;
         // What follows a read or an atomic could overtake it.
-        let Some(peer) = self.engine.links.get_mut(link).filter(|it| it.fetches == 0) else {
+        let fetches = |rail: &Rail| sends.get(rail.queue).is_some_and(SendQueue::has_fetches);
+        let peer = self.engine.links.get_mut(link);
+        let Some(peer) = peer.filter(|it| !it.rails.iter().any(fetches)) else {
             return false;
         };
-        let mut busy = (0..peer.rails.len()).filter(|&rail| !peer.rails[rail].is_settled());
+        let mut busy = (0..peer.rails.len()).filter(|&rail| !peer.rails[rail].is_settled(sends));
         let (rail, alone) = (busy.next(), busy.next().is_none());
         match rail {
             Some(rail) if alone => peer.fence_behind(rail),
@@ -509,13 +554,20 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
         let Some(peer) = self.peer(link) else {
             return Sent::Invalid;
         };
-        if peer.rails.iter().all(|rail| rail.is_settled()) {
+        if peer
+            .rails
+            .iter()
+            .all(|rail| rail.is_settled(&self.engine.queues.sends))
+        {
             return Sent::Done;
         }
         let mut wanted = [0; crate::MAX_RAILS];
         for (rail, wanted) in wanted.iter_mut().enumerate().take(peer.rails.len()) {
-            let peer = self.engine.peer(link);
-            let busy = peer.rails[rail].is_busy();
+            let busy = self.engine.peer(link).rails[rail];
+            let (busy, peer) = (
+                busy.is_busy(&self.engine.queues.sends),
+                self.engine.peer(link),
+            );
             if busy && (peer.has_failed() || !self.post(link, rail, Engine::confirm)) {
                 return Sent::NoRoom;
             }

@@ -1,6 +1,7 @@
 //! A lane's links: their credits, their flushes, and which of them need attention.
 
 use super::directory::Directory;
+use super::send_queue::SendQueue;
 use crate::links::{Key, LinkSet, LinkTable, link_set};
 use crate::room::RoomReports;
 use crate::{Link, MAX_RAILS, Token};
@@ -10,7 +11,7 @@ use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::mem::{replace, take};
 use ucs::Error;
-use ucs::slab::Handle;
+use ucs::slab::{Handle, Slab};
 
 /// One of a link's ways to its peer. It keeps the order of its requests.
 #[derive(Clone, Copy)]
@@ -23,8 +24,6 @@ pub(crate) struct Rail {
     pub ends: (u8, u8),
     /// Whether it has had puts since the last confirmation was asked for.
     pub(super) unconfirmed: bool,
-    /// How many requests with a token are outstanding.
-    pub(super) tokens: u32,
     /// How many confirmations it has asked for, and got.
     pub(super) asked: u64,
     pub(super) confirmed: u64,
@@ -37,7 +36,6 @@ impl Rail {
             open: Handle::NONE,
             ends,
             unconfirmed: false,
-            tokens: 0,
             asked: 0,
             confirmed: 0,
         }
@@ -49,13 +47,13 @@ impl Rail {
     }
 
     /// Whether a flush has to ask for a confirmation.
-    pub(super) fn is_busy(&self) -> bool {
-        self.unconfirmed || self.tokens > 0
+    pub(super) fn is_busy(&self, sends: &Slab<SendQueue>) -> bool {
+        self.unconfirmed || sends.get(self.queue).is_some_and(SendQueue::has_tokens)
     }
 
     /// Whether all its requests have taken effect.
-    pub(super) fn is_settled(&self) -> bool {
-        !self.is_busy() && self.confirmed == self.asked
+    pub(super) fn is_settled(&self, sends: &Slab<SendQueue>) -> bool {
+        !self.is_busy(sends) && self.confirmed == self.asked
     }
 }
 
@@ -74,12 +72,13 @@ pub(crate) struct Peer<R> {
     pub rails: ArrayVec<Rail, MAX_RAILS>,
     /// How many of them the layer above may name.
     pub(super) striped: usize,
+    /// The one that leads to the peer's first port, which performs the atomics. A link that has yet
+    /// to learn its rails has no room on any.
+    pub(super) atomic_rail: Option<u8>,
     /// Whether the layer above has let go of it, so that it lives on only to say goodbye.
     pub gone: bool,
     /// Set by every message from the peer.
     pub heard: bool,
-    /// Set by every request that the peer's device acknowledges.
-    pub acknowledged: bool,
     /// Why it is about to be reported down.
     pub(super) failure: Option<Error>,
     pub(super) beacon: (u64, [u32; MAX_RAILS]),
@@ -87,8 +86,6 @@ pub(crate) struct Peer<R> {
     pub(super) credits: u32,
     /// How many it has received and not yet given credit for.
     pub(super) owed: u16,
-    /// How many gets and atomics are outstanding.
-    pub(super) fetches: u32,
     /// Flushes in order, each with the confirmation that it waits for on every rail.
     pub(super) flushes: VecDeque<(Token, [u64; MAX_RAILS])>,
     pub(super) fence: Option<Fence>,
@@ -154,10 +151,12 @@ pub(crate) struct Links<R> {
     /// Links that have found no room in what all links share: queues, completions and buffers.
     pub(super) refused: LinkSet,
     pub(super) room: RoomReports,
+    /// A peer that is owed this many credits gets them without waiting for a frame.
+    pub(super) overdue: u16,
 }
 
 impl<R> Links<R> {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(window: u16) -> Self {
         Self {
             table: LinkTable::default(),
             senders: Directory::new(Link(0)),
@@ -166,6 +165,7 @@ impl<R> Links<R> {
             has_news: false,
             refused: link_set(),
             room: RoomReports::new(),
+            overdue: window.div_ceil(2),
         }
     }
 
@@ -175,14 +175,13 @@ impl<R> Links<R> {
             route,
             rails: ArrayVec::new(),
             striped: 1,
+            atomic_rail: Some(0),
             gone: false,
             heard: false,
-            acknowledged: false,
             failure: None,
             beacon: Default::default(),
             credits: 0,
             owed: 0,
-            fetches: 0,
             flushes: VecDeque::new(),
             fence: None,
             scheduled: false,
@@ -204,6 +203,25 @@ impl<R> Links<R> {
     /// Whether some link is waiting to be reported down.
     pub fn any_failed(&self) -> bool {
         !self.failed.is_empty()
+    }
+
+    /// Notes a message of the link, which returns `credits` and takes one of the peer's if `counted`.
+    #[inline(always)]
+    pub(super) fn hear(&mut self, link: Link, credits: u16, counted: bool) {
+        let Some(peer) = self.table.get_mut(link) else {
+            return;
+        };
+        (peer.heard, peer.owed) = (true, peer.owed.wrapping_add(counted.into()));
+        let overdue = counted && peer.owed >= self.overdue;
+        if credits > 0 {
+            peer.credits = peer.credits.saturating_add(credits.into());
+            if peer.awaits_peer {
+                self.relieve_by_peer(link);
+            }
+        }
+        if overdue {
+            self.schedule(link);
+        }
     }
 
     /// Whether a turn has more to do than to take completions.

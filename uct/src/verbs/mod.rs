@@ -11,6 +11,7 @@ mod engine;
 mod events;
 mod fabric;
 mod gid;
+mod intake;
 mod interface;
 mod lane;
 mod links;

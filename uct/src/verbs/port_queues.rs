@@ -119,6 +119,12 @@ impl PortQueues {
         self.failure = Some(Error::os(action, cause));
     }
 
+    /// On the direct path, whether there are any completions to deliver.
+    #[inline(always)]
+    pub(super) fn has_news(&self) -> bool {
+        !self.polled.is_empty() || self.completions.has_news()
+    }
+
     /// Whether the device's queue has completions to take.
     #[inline(always)]
     pub(super) fn poll(&mut self, direct: bool) -> bool {

@@ -11,13 +11,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use ucs::ViewMut;
 
-/// A request with its local memory as a list.
-struct Listed<'a> {
-    work: &'a Work<'a>,
-    pieces: &'a [sys::ibv_sge],
-    id: u64,
-    flags: u32,
-}
+type Pieces = (sys::ibv_sge, Option<sys::ibv_sge>);
 
 impl QueuePair {
     /// Hands one request to the device. A DC initiator needs to know where `to`.
@@ -35,7 +29,7 @@ impl QueuePair {
     ) -> io::Result<()> {
         let mut joined = MaybeUninit::<[u8; INLINE]>::uninit();
         let (pieces, inline) = match work.data {
-            Data::Registered(pieces) => (pieces, false),
+            Data::Registered(first, second) => ((first, second), false),
             Data::Inline(prefix, body) => {
                 let mut start = body.as_ptr();
                 if prefix.len() > 0 {
@@ -48,26 +42,16 @@ impl QueuePair {
                     start = joined;
                 }
                 let (addr, length, lkey) = (start as u64, (prefix.len() + body.len()) as u32, 0);
-                ([sys::ibv_sge { addr, length, lkey }, Plain::zeroed()], true)
+                ((sys::ibv_sge { addr, length, lkey }, None), true)
             }
         };
         let flags = (u32::from(signalled) * Flags::IBV_SEND_SIGNALED.0)
             | (u32::from(inline) * Flags::IBV_SEND_INLINE.0);
-        let listed = |pieces| Listed {
-            work,
-            pieces,
-            id,
-            flags,
-        };
         // SAFETY: the caller's promise.
         unsafe {
             match self.builders {
-                Some(builders) => self.build(builders.as_ptr(), listed(&pieces), to),
-                None => {
-                    let (first, end) =
-                        (pieces[0].length == 0, 1 + usize::from(pieces[1].length > 0));
-                    self.post_send(listed(&pieces[first.into()..end]))
-                }
+                Some(own) => self.build(own.as_ptr(), (work, pieces, to), (id, flags)),
+                None => self.post_send((work, pieces), (id, flags)),
             }
         }
     }
@@ -75,13 +59,18 @@ impl QueuePair {
     /// # Safety
     /// As [`Self::post`], for a pair with these builders. They pass over an empty piece.
     #[inline(always)]
-    unsafe fn build(&self, own: *mut Builders, it: Listed<'_>, to: Option<&Aim>) -> io::Result<()> {
-        let (pair, work) = (self.raw().cast::<sys::ibv_qp_ex>(), it.work);
-        let (key, address, first) = (work.remote_key, work.remote_address, it.pieces[0]);
+    unsafe fn build(
+        &self,
+        own: *mut Builders,
+        (work, (first, second), to): (&Work<'_>, Pieces, Option<&Aim>),
+        (id, flags): (u64, u32),
+    ) -> io::Result<()> {
+        let pair = self.raw().cast::<sys::ibv_qp_ex>();
+        let (key, address) = (work.remote_key, work.remote_address);
         // SAFETY: the caller's promise. The pair was made with each builder that its requests need.
         unsafe {
+            ((*pair).wr_id, (*pair).wr_flags) = (id, flags);
             sys::ibv_wr_start(pair);
-            ((*pair).wr_id, (*pair).wr_flags) = (it.id, it.flags);
             match work.verb {
                 Verb::Send(label) => sys::ibv_wr_send_imm(pair, label.to_le()),
                 Verb::Write => sys::ibv_wr_rdma_write(pair, key, address),
@@ -104,24 +93,29 @@ impl QueuePair {
             if let Some(to) = to {
                 (*own).set_address.unwrap_unchecked()(own, to.handle, to.target, to.key);
             }
-            match work.data {
-                Data::Inline(..) => {
+            match (work.data, second) {
+                (Data::Inline(..), _) => {
                     sys::ibv_wr_set_inline_data(pair, first.addr as _, first.length as _)
                 }
-                Data::Registered([_, second]) if second.length == 0 => {
-                    sys::ibv_wr_set_sge(pair, first.lkey, first.addr, first.length)
-                }
-                Data::Registered(both) => sys::ibv_wr_set_sge_list(pair, 2, both.as_ptr()),
+                (_, None) => sys::ibv_wr_set_sge(pair, first.lkey, first.addr, first.length),
+                (_, Some(second)) => sys::ibv_wr_set_sge_list(pair, 2, [first, second].as_ptr()),
             }
             status(sys::ibv_wr_complete(pair))
         }
     }
 
     /// # Safety
-    /// As [`Self::post`], and no piece is empty.
+    /// As [`Self::post`].
     #[inline(always)]
-    unsafe fn post_send(&self, it: Listed<'_>) -> io::Result<()> {
-        let (remote_addr, rkey) = (it.work.remote_address, it.work.remote_key);
+    unsafe fn post_send(
+        &self,
+        (work, pieces): (&Work<'_>, Pieces),
+        (id, flags): (u64, u32),
+    ) -> io::Result<()> {
+        let (remote_addr, rkey) = (work.remote_address, work.remote_key);
+        let mut pieces = [pieces.0, pieces.1.unwrap_or(Plain::zeroed())];
+        let used = usize::from(pieces[0].length == 0)..1 + usize::from(pieces[1].length > 0);
+        let pieces = &mut pieces[used];
         let atomic = |compare_add, swap| sys::atomic_t {
             remote_addr,
             compare_add,
@@ -129,10 +123,10 @@ impl QueuePair {
             rkey,
         };
         let mut request = sys::ibv_send_wr::zeroed();
-        (request.wr_id, request.send_flags) = (it.id, it.flags);
-        (request.sg_list, request.num_sge) = (it.pieces.as_ptr().cast_mut(), it.pieces.len() as _);
+        (request.wr_id, request.send_flags) = (id, flags);
+        (request.sg_list, request.num_sge) = (pieces.as_mut_ptr(), pieces.len() as _);
         request.wr.rdma = sys::rdma_t { remote_addr, rkey };
-        let (opcode, immediate) = match it.work.verb {
+        let (opcode, immediate) = match work.verb {
             Verb::Send(label) => (Opcode::IBV_WR_SEND_WITH_IMM, label),
             Verb::Write => (Opcode::IBV_WR_RDMA_WRITE, 0),
             Verb::WriteAndNotify(value) => (Opcode::IBV_WR_RDMA_WRITE_WITH_IMM, value),

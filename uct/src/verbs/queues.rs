@@ -2,22 +2,23 @@
 //!
 //! A request is signalled if something waits for it, and otherwise only now and then; its
 //! completion gives back the slots and credits of the silent ones before it. Silent requests never
-//! hold more than half of the credits, so whoever finds no room has a completion to wait for.
+//! hold more than half of the credits, even with those that open queues have paid ahead. So
+//! whoever finds no room has a completion to wait for.
 //!
 //! The last quarter of the credits and of the buffers is only for queues with nothing to wait for.
 //! So a peer that has stopped receiving can keep just one request's share of it.
 
-use super::buffers::BufferPool;
-use super::completions::{Arrival, Completion};
+use super::buffers::{Bounce, BufferPool};
+use super::completions::Completion;
 use super::port_queues::PortQueues;
-use super::send_queue::{Record, SendQueue};
+use super::send_queue::SendQueue;
 use super::sizes::Sizes;
 use super::{Fabric, QueuePair, sys};
 use crate::Link;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use ucs::Result;
 use ucs::slab::{Handle, Slab};
-use ucs::{Result, View};
 
 /// A request's id is its queue's handle, with this bit if it is not signalled.
 pub(super) const SILENT: u64 = 1 << 31;
@@ -51,22 +52,33 @@ pub(super) struct Stock {
     /// How many more requests they may hold, and half of what that is at first.
     pub credits: u32,
     pub half: u32,
-    pub bounces: BufferPool,
-    pub free: Vec<u32>,
+    bounces: BufferPool,
+    pub free: Vec<Bounce>,
     /// A quarter of the buffers.
     reserve: usize,
 }
 
 impl Stock {
-    /// Whether one request may draw on it with no thought for other queues.
+    /// Whether any queue may take a buffer.
     #[inline(always)]
-    pub fn is_plentiful(&self, needs: Needs) -> bool {
-        self.credits > self.half && (!needs.bounce || self.free.len() > self.reserve)
+    pub fn has_spare_buffer(&self) -> bool {
+        self.free.len() > self.reserve
+    }
+
+    /// Takes back one of its buffers.
+    #[inline(always)]
+    pub fn give(&mut self, buffer: Bounce) {
+        // There is room for all of them, but the compiler would prepare to make more.
+        if self.free.len() != self.free.capacity() {
+            self.free.push(buffer);
+        }
     }
 
     fn add(&mut self, buffers: std::ops::Range<u32>) {
         self.reserve = (buffers.end as usize).div_ceil(4);
-        self.free.extend(buffers);
+        self.free.reserve(buffers.end as usize);
+        // SAFETY: the send queues, which alone borrow them, are dropped before the stock.
+        (self.free).extend(buffers.map(|number| unsafe { self.bounces.lend(number) }));
     }
 }
 
@@ -119,14 +131,15 @@ impl Queues {
         Ok(handle)
     }
 
-    /// Whether the queue takes an operation.
+    /// Shuts the queue, and says whether it takes an operation.
     pub(super) fn has_room(&mut self, queue: Handle, Needs { slots, bounce, .. }: Needs) -> bool {
         let stock = &mut self.stock;
-        if bounce && stock.free.len() <= stock.reserve && stock.bounces.can_grow() {
+        if bounce && !stock.has_spare_buffer() && stock.bounces.can_grow() {
             let new = stock.bounces.grow();
             stock.add(new);
         }
-        self.sends.get(queue).is_some_and(|queue| {
+        self.sends.get_mut(queue).is_some_and(|queue| {
+            queue.shut(stock);
             let (credits, free, idle) = (stock.credits, stock.free.len(), queue.is_idle());
             queue.takes(slots)
                 && (slots + self.sizes.sends / 4 <= credits || idle && slots <= credits)
@@ -137,63 +150,41 @@ impl Queues {
     /// Whether silent requests may be holding enough credits to make others signal more than they need.
     #[inline]
     pub(super) fn are_credits_short(&self) -> bool {
-        self.stock.credits < self.sizes.sends - self.sizes.sends / 4
+        self.stock.credits < self.sizes.sends - self.sizes.sends * 3 / 8
     }
 
-    /// The next completion in the queue of a port that has been polled.
-    #[inline(always)]
-    pub(super) fn take(&mut self, port: usize, direct: bool) -> Option<Completion> {
-        let PortQueues {
-            completions, pairs, ..
-        } = self.ports.get_mut(port)?;
-        completions.take(
-            direct,
-            #[inline(always)]
-            |pair, failed| {
-                let handle = pairs.get(pair.into()).unwrap_or(Handle::NONE);
-                let silent = failed.and_then(|it| self.sends.get(handle)?.is_silent(it));
-                handle.to_bits() | if silent == Some(true) { SILENT } else { 0 }
-            },
-        )
+    /// How many credits one queue may pay ahead, so that all together pay about a quarter.
+    pub(super) fn share(&self) -> u32 {
+        self.sizes.sends / 4 / self.sends.len().max(1) as u32
     }
 
     /// Keeps all that the port's device has completed so far for the next poll.
+    #[inline(never)]
     pub(super) fn gather(&mut self, index: usize) {
-        for _ in 0..=self.ports[index].capacity {
-            let more = self.ports[index].poll(self.direct);
-            let Some(mut completion) = more.then(|| self.take(index, self.direct)).flatten() else {
+        let port = &mut self.ports[index];
+        for _ in 0..=port.capacity {
+            let (more, queues) = (port.poll(self.direct), (&mut port.pairs, &self.sends));
+            // SAFETY: all ports were made so.
+            let take = || unsafe { port.completions.take(self.direct, queues) };
+            let Some(mut completion) = more.then(take).flatten() else {
                 return;
             };
-            let port = &mut self.ports[index];
-            if let Completion::Received(buffer, _, Arrival::Message { held, .. }) = &mut completion
+            if let Completion::Message(at, .., held) = &mut completion
                 && let Some(held) = held.take()
             {
-                // SAFETY: the entry stays as it is until its receive is posted again.
-                let held = unsafe { View::from_raw(held.as_ptr().cast(), held.len()) };
-                port.receives.buffer(*buffer).copy_from(held);
+                let room = port.receives.room(at.buffer).cast::<u8>();
+                // SAFETY: the entry stays as it is until its receive is posted again, and the buffer is larger.
+                unsafe { room.copy_from_nonoverlapping(held.cast(), held.len()) };
             }
             port.polled.push_back(completion);
         }
     }
 
-    pub(super) fn has_gathered(&self) -> bool {
-        self.ports.iter().any(|port| !port.polled.is_empty())
-    }
-
-    /// The queue that a send completion is for, and the request if it was signalled. Its buffer is
-    /// free again, and keeps its bytes until the next operation.
-    #[inline(always)]
-    pub(super) fn complete(
-        &mut self,
-        id: u64,
-        succeeded: bool,
-    ) -> Option<(&mut SendQueue, &Stock, Option<Record>)> {
-        let queue = self.sends.get_mut(Handle::from_bits(id & !SILENT))?;
-        let mut record = None;
-        if id & SILENT == 0 {
-            record = queue.complete(succeeded, &mut self.stock);
+    /// Makes an idle queue ready for another link. If it was broken, its pair has passed through RESET.
+    pub fn clear(&mut self, handle: Handle) {
+        if let Some(queue) = self.sends.get_mut(handle) {
+            queue.clear(&mut self.stock);
         }
-        Some((queue, &self.stock, record))
     }
 
     /// Waits until the device has completed all signalled requests of the queue, well or not, and
@@ -207,9 +198,12 @@ impl Queues {
         loop {
             let late = start.elapsed() > limit;
             self.gather(port);
-            let is_ours =
-                |it: &&_| matches!(it, Completion::Sent(id, _) if *id == handle.to_bits());
-            let done = self.ports[port].polled.iter().filter(is_ours).count() >= awaited;
+            let is_ours = |it: &&_| match **it {
+                Completion::Sent(queue) => queue == handle,
+                Completion::SendFailed(id, _) => id == handle.to_bits(),
+                _ => false,
+            };
+            let done = self.ports[port].polled.iter().filter(is_ours).count() >= awaited as usize;
             if done || late {
                 return done;
             }
@@ -223,7 +217,7 @@ impl Queues {
         let Some(queue) = self.sends.get_mut(handle) else {
             return;
         };
-        queue.fail();
+        queue.fail(&mut self.stock);
         let halted = queue.pair.enter(sys::ibv_qp_state::IBV_QPS_ERR).is_ok();
         if !halted || queue.borrows() && !self.wait_for(handle, FLUSH_TIME) {
             self.destroy(handle);

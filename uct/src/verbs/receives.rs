@@ -10,52 +10,25 @@ use super::sys::{self, Plain};
 use super::{Fabric, events};
 use std::io;
 use std::ops::Range;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use ucs::{Result, ViewMut};
+use ucs::Result;
 
-/// The most receives that one call of libibverbs posts.
-const BATCH: usize = 32;
+/// The most receives that wait to be posted by one call of libibverbs.
+const BATCH: u32 = 32;
 
-/// Requests for libibverbs, each of which leads to the one before it.
-struct Chain {
-    requests: *mut [(sys::ibv_recv_wr, sys::ibv_sge); BATCH],
-    len: usize,
-}
-
-// SAFETY: it owns what it points to.
-unsafe impl Send for Chain {}
-
-impl Chain {
-    fn new() -> Self {
-        let empty = |_| (Plain::zeroed(), Plain::zeroed());
-        let requests = Box::into_raw(Box::new(std::array::from_fn(empty)));
-        let (chain, mut before) = (Self { requests, len: 0 }, std::ptr::null_mut());
-        for at in 0..BATCH {
-            // SAFETY: the requests are ours, and do not move.
-            unsafe {
-                let it = &raw mut (*chain.requests)[at];
-                ((*it).0.next, (*it).0.sg_list, (*it).0.num_sge) = (before, &raw mut (*it).1, 1);
-                before = &raw mut (*it).0;
-            }
-        }
-        chain
-    }
-}
-
-impl Drop for Chain {
-    fn drop(&mut self) {
-        // SAFETY: they came from a box.
-        drop(unsafe { Box::from_raw(self.requests) });
-    }
-}
+/// A buffer's request for libibverbs, and the piece that it points to.
+struct Request(sys::ibv_recv_wr, sys::ibv_sge);
 
 pub(super) struct ReceiveQueue {
     /// Present on the direct path.
     ring: Option<ReceiveRing>,
-    /// On the other, the receives that are posted together once there are `batch`.
-    spent: Chain,
-    batch: usize,
+    /// On the other, a request for each buffer, with room for the most from the start. Those that are
+    /// spent form a list, which is posted once it has grown by `lacking` more.
+    requests: Vec<Request>,
+    spent: *mut sys::ibv_recv_wr,
+    lacking: u32,
     pub queue: Owned<sys::ibv_srq>,
     buffers: BufferPool,
     /// The port's place in its fabric.
@@ -65,6 +38,9 @@ pub(super) struct ReceiveQueue {
     /// Why it cannot receive any more.
     pub failure: Option<io::Error>,
 }
+
+// SAFETY: it owns the requests that it points to.
+unsafe impl Send for ReceiveQueue {}
 
 impl ReceiveQueue {
     /// A queue for at `most` so many receives. The rest is as for a completion queue.
@@ -94,8 +70,9 @@ impl ReceiveQueue {
         };
         let mut made = Self {
             ring,
-            spent: Chain::new(),
-            batch: BATCH,
+            requests: Vec::with_capacity(if direct.is_some() { 0 } else { most as usize }),
+            spent: std::ptr::null_mut(),
+            lacking: BATCH,
             queue,
             buffers,
             port,
@@ -112,47 +89,57 @@ impl ReceiveQueue {
             match &mut self.ring {
                 // SAFETY: the pool makes no more buffers than the ring has entries, and outlives the queue.
                 Some(ring) => unsafe { ring.add(buffer, piece) },
-                // SAFETY: it is new.
-                None => unsafe { self.recycle(buffer, false) },
+                // SAFETY: the buffer is new, and its request is the last, which will not move.
+                None => unsafe {
+                    self.requests.push(Request(Plain::zeroed(), piece));
+                    let it = self.requests.as_mut_ptr().add(buffer as usize);
+                    ((*it).0.wr_id, (*it).0.sg_list, (*it).0.num_sge) =
+                        (buffer.into(), &raw mut (*it).1, 1);
+                    self.recycle(buffer, false);
+                },
             }
         }
         self.post_spent();
         self.publish();
-        self.batch = BATCH.min(self.buffers.count() as usize / 4);
     }
 
     /// Adds to the receives that its links may take at once, or takes from them.
     pub fn claim(&mut self, receives: i32) {
         self.claimed = self.claimed.saturating_add_signed(receives);
-        while self.buffers.can_grow() && self.buffers.count() < self.claimed + BATCH as u32 {
+        while self.buffers.can_grow() && self.buffers.count() < self.claimed + BATCH {
             let new = self.buffers.grow();
             self.add(new);
         }
     }
 
+    /// The bytes of a buffer.
     #[inline(always)]
-    pub fn buffer(&self, number: u32) -> ViewMut<'_> {
-        self.buffers.get(number).bytes()
+    pub fn room(&self, number: u32) -> NonNull<[u8]> {
+        let bytes = self.buffers.get(number).bytes();
+        // SAFETY: they are mapped.
+        NonNull::slice_from_raw_parts(
+            unsafe { NonNull::new_unchecked(bytes.as_ptr()) },
+            bytes.len(),
+        )
     }
 
-    /// Gives a buffer back. [`Self::publish`] must follow. `direct` is whether it was made so.
+    /// Gives a buffer back. [`Self::publish`] must follow.
     ///
     /// # Safety
     /// The device has completed that buffer's receive, and it has not been given back since.
+    /// `direct` is whether the queue was made so.
     #[inline(always)]
     pub unsafe fn recycle(&mut self, buffer: u32, direct: bool) {
-        if direct {
-            // SAFETY: the caller's promise.
-            return (self.ring.iter_mut()).for_each(|ring| unsafe { ring.append(buffer) });
-        }
-        // SAFETY: the requests are ours, and are posted before they are all in use.
+        // SAFETY: the caller's promise.
         unsafe {
-            let it = &raw mut (*self.spent.requests)[self.spent.len % BATCH];
-            (*it).0.wr_id = buffer.into();
-            (*it).1 = self.buffers.get(buffer).piece(BUFFER, self.port);
+            if direct {
+                return self.ring.as_mut().unwrap_unchecked().append(buffer);
+            }
+            let request = &raw mut (*self.requests.as_mut_ptr().add(buffer as usize)).0;
+            (*request).next = std::mem::replace(&mut self.spent, request);
         }
-        self.spent.len += 1;
-        if self.spent.len >= self.batch {
+        self.lacking -= 1;
+        if self.lacking == 0 {
             self.post_spent();
         }
     }
@@ -165,12 +152,11 @@ impl ReceiveQueue {
 
     #[inline(never)]
     fn post_spent(&mut self) {
-        if let Some(last) = std::mem::take(&mut self.spent.len).checked_sub(1) {
-            // SAFETY: the chain from there names buffers that are registered and outlive the queue.
-            let code = unsafe {
-                let last = &raw mut (*self.spent.requests)[last].0;
-                sys::ibv_post_srq_recv(self.queue.raw(), last, &mut std::ptr::null_mut())
-            };
+        self.lacking = (self.buffers.count() / 4).clamp(1, BATCH);
+        let (spent, mut refused) = (std::mem::take(&mut self.spent), std::ptr::null_mut());
+        if !spent.is_null() {
+            // SAFETY: the list names buffers that are registered and outlive the queue.
+            let code = unsafe { sys::ibv_post_srq_recv(self.queue.raw(), spent, &mut refused) };
             status(code).unwrap_or_else(|cause| self.failure = Some(cause));
         }
     }

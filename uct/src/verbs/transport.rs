@@ -70,7 +70,7 @@ pub(crate) trait Transport: Send + Sized {
         0
     }
 
-    /// Why a request of this link failed, if the transport knows better than the status alone says.
+    /// Why the first request that a queue had for this link failed, if the transport knows better than the status alone says.
     fn explain(_peer: &Peer<Self::Route>, _status: sys::ibv_wc_status::Type) -> Option<Error> {
         None
     }

@@ -1,9 +1,9 @@
 //! Turns messages, puts, gets and atomics into work requests, on a queue that has room for them.
 
-use super::buffers::{BUFFER, Buffer};
+use super::buffers::Bounce;
 use super::links::Peer;
 use super::queues::Stock;
-use super::send_queue::{SendQueue, Waiter};
+use super::send_queue::{Record, SendQueue, Waiter};
 use super::wire::{Label, Prefix, Purpose};
 use super::work::{piece, remote};
 use super::{Data, Route, Verb, Work, sys};
@@ -24,8 +24,8 @@ pub(super) struct Way<'a, R> {
     pub stock: &'a mut Stock,
     /// Whether the queue has a ring.
     pub direct: bool,
-    /// Whether it is known that neither the queue nor the stock needs a signal.
-    pub quiet: bool,
+    /// Whether the queue is open, so that the request is paid for and needs no signal for its sake.
+    pub open: bool,
 }
 
 impl<R: Route> Way<'_, R> {
@@ -33,41 +33,30 @@ impl<R: Route> Way<'_, R> {
     /// The pieces of `work` stay valid until it has completed or the queue is destroyed. Inline
     /// data fits the queue, and so does the width of an atomic.
     #[inline(always)]
-    unsafe fn post(&mut self, work: Work<'_>, buffer: Option<u32>, by: Waiter) -> io::Result<()> {
+    unsafe fn post(&mut self, work: Work<'_>, record: Record) -> io::Result<()> {
+        let due = !self.open && self.queue.pay(self.stock);
         // A shared queue must be seen to drain.
-        let awaited = R::SHARED || buffer.is_some() || !matches!(by, Waiter::Nobody);
-        let due = || self.queue.is_signal_due() || self.stock.credits <= self.stock.half;
-        let signal = (awaited || !self.quiet && due()).then_some((buffer, by));
+        let awaited = R::SHARED || record.buffer.is_some() || record.waiter != Waiter::Nobody;
         let (queue, to) = ((self.handle, self.direct), self.peer.route.aim(self.rail));
         // SAFETY: the caller's promise, and the queue has room. The transport has granted it for this rail.
-        let posted = unsafe { self.queue.post(queue, (&work, to), signal) };
-        posted.inspect_err(|_| self.stock.free.extend(buffer))?;
-        self.stock.credits -= 1;
-        if matches!(
-            by,
-            Waiter::Reader(_) | Waiter::Fetcher(..) | Waiter::Borrower(_)
-        ) {
-            self.peer.fetches += u32::from(!matches!(by, Waiter::Borrower(_)));
-            self.peer.rails[self.rail].tokens += 1;
-        }
-        Ok(())
+        unsafe { (self.queue).post(queue, (&work, to), (due || awaited).then_some(record)) }
     }
 
     /// Takes a bounce buffer, which stays taken until its request has completed.
     #[inline(always)]
-    fn bounce(&mut self) -> (u32, &Buffer) {
-        let number = self.stock.free.pop().expect("the way has room");
-        (number, self.stock.bounces.get(number))
+    fn bounce(&mut self) -> Bounce {
+        self.stock.free.pop().expect("the way has room")
     }
 
-    /// A bounce buffer with these bytes.
+    /// A bounce buffer with these bytes, for a request that nobody waits for.
     #[inline(always)]
-    fn bounce_with(&mut self, prefix: Prefix<'_>, body: View<'_>) -> (Option<u32>, sys::ibv_sge) {
-        let (port, (number, buffer)) = (self.ends.0.into(), self.bounce());
+    fn bounce_with(&mut self, prefix: Prefix<'_>, body: View<'_>) -> (sys::ibv_sge, Record) {
+        let (buffer, mut record) = (self.bounce(), Record::default());
         // SAFETY: a buffer has room for any prefix.
         unsafe { prefix.write(buffer.bytes().as_ptr()) };
         let len = prefix.len() + buffer.bytes().skip(prefix.len()).copy_from(body);
-        (Some(number), buffer.piece(len, port))
+        record.buffer = Some(buffer);
+        (buffer.piece(len, self.ends.0.into()), record)
     }
 
     /// The start of a message, with all the credits that the peer is owed.
@@ -83,6 +72,9 @@ impl<R: Route> Way<'_, R> {
             header.used(),
         );
         let label = Label::new(purpose, header, credits);
+        if matches!(purpose, Purpose::Frame | Purpose::Notice) {
+            self.spend_credit();
+        }
         (Verb::Send(label.0), Prefix { signature, words })
     }
 
@@ -106,22 +98,16 @@ impl<R: Route> Way<'_, R> {
         let (verb, prefix) = self.begin(purpose, header);
         // SAFETY: the caller's promise. A bounce buffer is registered, and stays taken.
         unsafe {
-            if bounced {
-                let (buffer, piece) = self.bounce_with(prefix, body);
-                self.post(
-                    Work::new(verb, (0, 0), Data::one(piece)),
-                    buffer,
-                    Waiter::Nobody,
-                )?;
-            } else {
-                let data = Data::Inline(prefix, body);
-                self.post(Work::new(verb, (0, 0), data), None, Waiter::Nobody)?;
+            if !bounced {
+                let work = Work::new(verb, (0, 0), Data::Inline(prefix, body));
+                return self.post(work, Record::default());
             }
+            let (piece, record) = self.bounce_with(prefix, body);
+            self.post(
+                Work::new(verb, (0, 0), Data::Registered(piece, None)),
+                record,
+            )
         }
-        if matches!(purpose, Purpose::Frame | Purpose::Notice) {
-            self.spend_credit();
-        }
-        Ok(())
     }
 
     /// Sends a frame whose body the device reads in place, behind a prefix in a bounce buffer.
@@ -136,18 +122,11 @@ impl<R: Route> Way<'_, R> {
         token: Token,
     ) -> io::Result<()> {
         let (verb, prefix) = self.begin(Purpose::Frame, header);
-        let (buffer, start) = self.bounce_with(prefix, View::EMPTY);
-        let data = Data::Registered([start, piece(body, key, self.ends.0.into())]);
+        let (start, mut record) = self.bounce_with(prefix, View::EMPTY);
+        let data = Data::Registered(start, Some(piece(body, key, self.ends.0.into())));
+        (record.waiter, record.token) = (Waiter::Borrower, token);
         // SAFETY: the bounce buffer stays taken, and our caller vouches for the body.
-        unsafe {
-            self.post(
-                Work::new(verb, (0, 0), data),
-                buffer,
-                Waiter::Borrower(token),
-            )
-        }?;
-        self.spend_credit();
-        Ok(())
+        unsafe { self.post(Work::new(verb, (0, 0), data), record) }
     }
 
     /// Writes `data`, and follows it with its notification if that is a message.
@@ -161,38 +140,34 @@ impl<R: Route> Way<'_, R> {
         (data, source): (View<'_>, Source<'_>),
         notify: Option<u32>,
     ) -> io::Result<()> {
-        let immediate = notify.filter(|_| !R::SHARED);
-        let (verb, mut buffer) = (immediate.map_or(Verb::Write, Verb::WriteAndNotify), None);
-        let (data, waiter) = match source {
-            Source::Inline => (Data::Inline(Prefix::NONE, data), Waiter::Nobody),
+        self.peer.rails[self.rail].unconfirmed = true;
+        let immediate = notify
+            .filter(|_| !R::SHARED)
+            .inspect(|_| self.spend_credit());
+        let verb = immediate.map_or(Verb::Write, Verb::WriteAndNotify);
+        let (data, record) = match source {
+            Source::Inline => (Data::Inline(Prefix::NONE, data), Record::default()),
             Source::Bounced => {
-                let piece;
-                (buffer, piece) = self.bounce_with(Prefix::NONE, data);
-                (Data::one(piece), Waiter::Nobody)
+                let (piece, record) = self.bounce_with(Prefix::NONE, data);
+                (Data::Registered(piece, None), record)
             }
             Source::InPlace(key, token) => {
-                let piece = piece(data, key, self.ends.0.into());
-                (Data::one(piece), Waiter::Borrower(token))
+                let data = Data::Registered(piece(data, key, self.ends.0.into()), None);
+                (data, Record::new(Waiter::Borrower, token))
             }
         };
-        self.peer.rails[self.rail].unconfirmed = true;
         // SAFETY: the caller's promise. A notice is as short as a shared queue's messages get.
         unsafe {
-            self.post(
-                Work::new(verb, remote(to, self.ends.1), data),
-                buffer,
-                waiter,
-            )?;
-            match notify {
-                Some(value) if R::SHARED => {
-                    let header = Header::new(0, [value.into()]);
-                    self.send((Purpose::Notice, &header), View::EMPTY, false)?;
-                }
-                Some(_) => self.spend_credit(),
-                None => {}
-            }
+            self.post(Work::new(verb, remote(to, self.ends.1), data), record)?;
+            let Some(value) = notify.filter(|_| R::SHARED) else {
+                return Ok(());
+            };
+            self.send(
+                (Purpose::Notice, &Header::new(0, [value.into()])),
+                View::EMPTY,
+                false,
+            )
         }
-        Ok(())
     }
 
     /// A get or an atomic whose result comes through a bounce buffer.
@@ -204,19 +179,13 @@ impl<R: Route> Way<'_, R> {
         &mut self,
         at: &Target,
         (verb, len): (Verb<'_>, usize),
-        (token, reversed): (Token, bool),
+        mut record: Record,
     ) -> io::Result<()> {
-        const { assert!(BUFFER <= u16::MAX as usize) };
-        let (at, port, (number, buffer)) = (remote(at, self.ends.1), self.ends.0, self.bounce());
-        let work = Work::new(verb, at, Data::one(buffer.piece(len, port.into())));
+        let (at, buffer) = (remote(at, self.ends.1), self.bounce());
+        let piece = buffer.piece(len, self.ends.0.into());
+        (record.buffer, record.len) = (Some(buffer), piece.length as u16);
         // SAFETY: the caller's promise. The buffer is registered, and stays taken.
-        unsafe {
-            self.post(
-                work,
-                Some(number),
-                Waiter::Fetcher(token, len as u16, reversed),
-            )
-        }
+        unsafe { self.post(Work::new(verb, at, Data::Registered(piece, None)), record) }
     }
 
     /// Reads the peer's memory, which its device knows by this address and key, straight `into` ours.
@@ -228,11 +197,11 @@ impl<R: Route> Way<'_, R> {
         &mut self,
         from: (u64, u32),
         (into, key): (View<'_>, &MemoryKey),
-        waiter: Waiter,
+        record: Record,
     ) -> io::Result<()> {
-        let data = Data::one(piece(into, key, self.ends.0.into()));
+        let data = Data::Registered(piece(into, key, self.ends.0.into()), None);
         // SAFETY: the caller's promise.
-        unsafe { self.post(Work::new(Verb::Read, from, data), None, waiter) }
+        unsafe { self.post(Work::new(Verb::Read, from, data), record) }
     }
 }
 

@@ -1,7 +1,7 @@
 //! A work request, before it is written in a library's or a device's own way.
 
 use super::mlx5::AddressVector;
-use super::sys::{self, Plain};
+use super::sys;
 use super::wire::Prefix;
 use crate::{Atomic, MemoryKey, Target};
 use ucs::View;
@@ -23,15 +23,8 @@ pub(crate) enum Verb<'a> {
 pub(crate) enum Data<'a> {
     /// Copied as it is posted, so that it needs no key.
     Inline(Prefix<'a>, View<'a>),
-    /// Empty pieces are left out, since some devices read length 0 as 2 GiB.
-    Registered([sys::ibv_sge; 2]),
-}
-
-impl Data<'_> {
-    #[inline(always)]
-    pub fn one(piece: sys::ibv_sge) -> Self {
-        Self::Registered([piece, Plain::zeroed()])
-    }
+    /// One or two pieces. An empty one is left out, since some devices read length 0 as 2 GiB.
+    Registered(sys::ibv_sge, Option<sys::ibv_sge>),
 }
 
 /// Registered memory, as the device of `port` names it.

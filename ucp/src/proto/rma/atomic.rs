@@ -60,15 +60,9 @@ pub(crate) fn attempt(
     at: Place<'_>,
     reply: Option<Buffer>,
 ) -> Option<RequestId> {
-    let (description, reply) = (&at.key.description, reply.unwrap_or(Buffer::EMPTY));
-    let key = (description.device.as_ref()).filter(|_| at.key.has_device_atomics())?;
-    let fits = at.address.is_multiple_of(8) && matches!(reply.as_flat()?.len(), 0 | 8);
-    (fits && at.key.allows(at.address, 8, Rights::ATOMIC)).then_some(())?;
-    net.attempt_fetch(
-        (at.endpoint, (at.address, key)),
-        reply,
-        Some(&plain(&word)?),
-    )
+    let (reply, atomic) = (reply.unwrap_or(Buffer::EMPTY), plain(&word)?);
+    (at.address.is_multiple_of(8) && matches!(reply.as_flat()?.len(), 0 | 8)).then_some(())?;
+    net.attempt_fetch((at.endpoint, at.key, at.address), reply, Some(&atomic))
 }
 
 impl Initiator {

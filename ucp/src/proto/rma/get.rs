@@ -41,18 +41,24 @@ impl Initiator {
     }
 }
 
-/// Asks at once for a few bytes that come in one request of a device or in a frame, or does nothing.
+/// Has a device fetch a few bytes at once, or does nothing.
+#[inline(always)]
+pub(crate) fn attempt_on_device(net: &mut Net, into: Buffer, at: Place<'_>) -> Option<RequestId> {
+    into.as_flat().filter(|_| !at.key.is_direct())?;
+    net.attempt_fetch((at.endpoint, at.key, at.address), into, None)
+}
+
+/// Asks at once for a few bytes that come in a frame, or does nothing.
 #[inline(always)]
 pub(crate) fn attempt(net: &mut Net, into: Buffer, at: Place<'_>) -> Option<RequestId> {
     let (endpoint, key, address) = (at.endpoint, at.key, at.address);
     let len = into.as_flat()?.len();
-    let unmapped = !key.is_direct() && awaited_mapping(net, at).is_none();
-    (unmapped && len > 0 && key.allows(address, len, Rights::READ)).then_some(())?;
-    if let Some(key) = device_key(net, endpoint, key) {
-        return net.attempt_fetch((endpoint, (address, key)), into, None);
-    } else if key.description.facts.is_some() && (len >= LARGE_GET || net.is_peer_away(endpoint)) {
-        return None;
-    }
+    let framed = !key.is_direct()
+        && awaited_mapping(net, at).is_none()
+        && device_key(net, endpoint, key).is_none();
+    let may_read =
+        key.description.facts.is_some() && (len >= LARGE_GET || net.is_peer_away(endpoint));
+    (framed && !may_read && len > 0 && key.allows(address, len, Rights::READ)).then_some(())?;
     let (region, zcopy, last) = (key.region(), false, false);
     let ask = Ask { len, zcopy, last };
     net.attempt_question(endpoint, into, |token| Frame::Get {

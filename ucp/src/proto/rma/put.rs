@@ -46,9 +46,10 @@ impl Initiator {
             || awaited_mapping(net, at).is_some()
         {
             return Attempt::Declined;
-        } else if let Some(key) = device_key(net, endpoint, key) {
-            return net
-                .attempt_put(endpoint, data, (address, key), prompt)
+        } else if device_key(net, endpoint, key).is_some() {
+            let to = (endpoint, key, address);
+            return (net.attempt_short_put(to, data))
+                .or_else(|| net.attempt_put(to, data, prompt))
                 .into();
         }
         let Some(sender) = net.endpoints.get(endpoint) else {

@@ -2,13 +2,13 @@
 
 use super::barrier;
 use super::library::Mlx5;
-use crate::verbs::completions::{Arrival, Completion};
+use crate::verbs::completions::{Completion, Receive};
 use crate::verbs::sys::{self, ibv_wc_status as Status};
 use std::ptr::NonNull;
+use ucs::slab::Handle;
 use ucs::{Result, error};
 
-/// The kinds of entry.
-const SENT: u8 = 0;
+/// The kinds of entry. A request that has succeeded has kind 0.
 const WRITE_WITH_IMMEDIATE: u8 = 1;
 const SEND_WITH_IMMEDIATE: u8 = 3;
 const SEND_FAILED: u8 = 13;
@@ -56,6 +56,8 @@ pub(in crate::verbs) struct CompletionRing {
     entries: *mut Entry,
     /// One less than their number, which is a power of two.
     mask: u32,
+    /// The logarithm of that number.
+    order: u32,
     /// How many have been taken.
     next: u32,
     /// The record of how many have been taken, and that of the arming.
@@ -94,6 +96,7 @@ impl CompletionRing {
         Ok(Self {
             entries: facts.entries,
             mask: count - 1,
+            order: count.ilog2(),
             next: 0,
             records: facts.records,
             doorbell: facts.page.wrapping_byte_add(0x20),
@@ -108,7 +111,7 @@ impl CompletionRing {
         let entry = self.entries.wrapping_add((self.next & self.mask) as usize);
         // SAFETY: the entry exists.
         let last = unsafe { (&raw const (*entry).kind).read_volatile() };
-        ((last & OWNER != 0) == (self.next & (self.mask + 1) != 0)).then_some((entry, last))
+        ((last ^ self.next.wrapping_shr(self.order) as u8) & OWNER == 0).then_some((entry, last))
     }
 
     #[inline(always)]
@@ -132,26 +135,26 @@ impl CompletionRing {
             self.records.write_volatile((self.next & LOW_24).to_be());
             &*entry
         };
-        let (pair, index) = (u32::from_be(entry.pair) & LOW_24, u16::from_be(entry.index));
-        let arrival = match last >> 4 {
-            SENT => return Some(Completion::Sent(name(pair, None), Status::IBV_WC_SUCCESS)),
-            SEND_WITH_IMMEDIATE => Arrival::Message {
-                label: u32::from_le(entry.immediate),
-                len: u32::from_be(entry.len),
-                held: match () {
+        let pair = u32::from_be(entry.pair) & LOW_24;
+        if last < 1 << 4 {
+            return Some(Completion::Sent(Handle::from_bits(name(pair, None))));
+        }
+        let (index, value) = (u16::from_be(entry.index), u32::from_le(entry.immediate));
+        let buffer = index.into();
+        let at = Receive { buffer, pair };
+        Some(match last >> 4 {
+            SEND_WITH_IMMEDIATE => {
+                let held = match () {
                     _ if last & HOLDS_32 != 0 => Some(NonNull::from(&entry.short_message[..])),
                     _ if last & HOLDS_64 != 0 => Some(NonNull::from(&entry.long_message[..])),
                     _ => None,
-                },
-            },
-            WRITE_WITH_IMMEDIATE => Arrival::Notice(u32::from_le(entry.immediate)),
-            SEND_FAILED => {
-                return Some(Completion::Sent(name(pair, Some(index)), status(entry)));
+                };
+                Completion::Message(at, value, u32::from_be(entry.len), held)
             }
-            RECEIVE_FAILED => Arrival::Failed(status(entry)),
-            _ => Arrival::Strange,
-        };
-        Some(Completion::Received(index.into(), pair, arrival))
+            WRITE_WITH_IMMEDIATE => Completion::Notice(at, value),
+            SEND_FAILED => Completion::SendFailed(name(pair, Some(index)), status(entry)),
+            _ => Completion::Spoilt(at, status(entry)),
+        })
     }
 
     /// Asks for an event at the next completion.
@@ -173,6 +176,7 @@ impl CompletionRing {
 #[cold]
 fn status(entry: &Entry) -> Status::Type {
     match entry.time[7] {
+        _ if !matches!(entry.kind >> 4, SEND_FAILED | RECEIVE_FAILED) => Status::IBV_WC_SUCCESS,
         0x01 => Status::IBV_WC_LOC_LEN_ERR,
         0x02 => Status::IBV_WC_LOC_QP_OP_ERR,
         0x04 => Status::IBV_WC_LOC_PROT_ERR,

@@ -4,7 +4,7 @@
 //! address, and an atomic its operands. The local bytes or their addresses come last.
 
 use crate::Atomic;
-use crate::verbs::{Aim, Data, Verb, Work};
+use crate::verbs::{Aim, Data, Verb, Work, sys};
 use ucs::ViewMut;
 
 pub(super) const BLOCK: usize = 64;
@@ -55,6 +55,27 @@ impl Cursor {
         unsafe { self.place().cast::<T>().write_unaligned(value) };
         self.len += size_of::<T>();
     }
+
+    /// # Safety
+    /// For this and the next: the current block is the caller's to write.
+    #[inline(always)]
+    unsafe fn push_piece(&mut self, piece: sys::ibv_sge) {
+        if piece.length > 0 {
+            // SAFETY: the caller's promise; a segment does not cross a block's end.
+            unsafe {
+                self.push_segment([
+                    u64::from(piece.length) << 32 | u64::from(piece.lkey),
+                    piece.addr,
+                ])
+            };
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn push_segment(&mut self, [first, second]: [u64; 2]) {
+        // SAFETY: as above.
+        unsafe { self.push([first.to_be(), second.to_be()]) };
+    }
 }
 
 impl Blocks {
@@ -100,21 +121,28 @@ impl Blocks {
                 at.push(to.vector);
             }
             if !matches!(work.verb, Verb::Send(_)) {
-                at.push(work.remote_address.to_be());
-                at.push([work.remote_key.to_be(), 0]);
+                at.push_segment([work.remote_address, u64::from(work.remote_key) << 32]);
             }
             let (opcode, immediate) = match work.verb {
                 Verb::Send(label) => (SEND_WITH_IMMEDIATE, label),
                 Verb::Write => (WRITE, 0),
                 Verb::WriteAndNotify(value) => (WRITE_WITH_IMMEDIATE, value),
                 Verb::Read => (READ, 0),
-                Verb::Atomic(atomic) => (push_operands(&mut at, atomic), 0),
+                Verb::Atomic(&Atomic::Add(addend)) => {
+                    at.push_segment([addend, 0]);
+                    (ADD, 0)
+                }
+                Verb::Atomic(&Atomic::CompareSwap { compare, swap }) => {
+                    at.push_segment([swap, compare]);
+                    (COMPARE_SWAP, 0)
+                }
+                Verb::Atomic(masked) => (push_masked(&mut at, masked), 0),
             };
             match work.data {
-                Data::Registered(pieces) => {
-                    for piece in pieces.iter().filter(|piece| piece.length > 0) {
-                        at.push([piece.length.to_be(), piece.lkey.to_be()]);
-                        at.push(piece.addr.to_be());
+                Data::Registered(first, second) => {
+                    at.push_piece(first);
+                    if let Some(second) = second {
+                        at.push_piece(second);
                     }
                 }
                 Data::Inline(prefix, body) if prefix.len() + body.len() > 0 => {
@@ -145,23 +173,16 @@ impl Blocks {
     }
 }
 
-/// Returns the opcode.
+/// Writes the operands of a masked atomic, and returns its opcode.
 ///
 /// # Safety
 /// As [`Blocks::write`].
-#[inline(always)]
-unsafe fn push_operands(at: &mut Cursor, atomic: &Atomic) -> u32 {
+#[inline]
+unsafe fn push_masked(at: &mut Cursor, atomic: &Atomic) -> u32 {
     // SAFETY: the caller's promise; no word crosses a block's end.
     let mut push = |word: &u64| unsafe { at.push(word.to_be()) };
     let (opcode, operands): (_, &[_]) = match atomic {
-        Atomic::Add(addend) => {
-            [addend, &0].into_iter().for_each(push);
-            return ADD;
-        }
-        Atomic::CompareSwap { compare, swap } => {
-            [swap, compare].into_iter().for_each(push);
-            return COMPARE_SWAP;
-        }
+        Atomic::Add(_) | Atomic::CompareSwap { .. } => unreachable!("it is not masked"),
         Atomic::MaskedCompareSwap {
             compare,
             compare_mask,
