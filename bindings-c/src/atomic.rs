@@ -2,17 +2,21 @@
 
 use crate::abi::{ucp_op_attr::*, *};
 use crate::argument::{not_null, number, object};
-use crate::boundary::{Result, enter, fast_or, invalid, status};
+use crate::boundary::{Result, enter, fast_or, in_memory, invalid, status};
 use crate::datatype::element_size;
+use crate::key::Key;
 use crate::operation::{
-    Kind, OWN_REQUEST, Options, UNUSUAL, attempt_to_post, block_on, mapped, named, status_of,
+    Kind, Options, UNUSUAL, WITH_REQUEST, attempt_on_device, block_on, mapped, named, status_of,
 };
 use crate::rma::place;
 use std::ffi::{c_uint, c_void};
 use std::mem::MaybeUninit;
-use std::ptr;
+use std::ptr::{self, NonNull};
 use ucp::AtomicOp::{self, *};
 use ucp::raw::{self, Buffer, Place, Started, WordAtomic};
+
+const ADD: c_uint = ucp_atomic_op_t::UCP_ATOMIC_OP_ADD as c_uint;
+const COMPARE_SWAP: c_uint = ucp_atomic_op_t::UCP_ATOMIC_OP_CSWAP as c_uint;
 
 /// `None` is compare-and-swap.
 type Op = Option<AtomicOp>;
@@ -200,9 +204,38 @@ unsafe fn on_mapping(
     }
 }
 
-/// The tier for a fetching atomic that a device takes at once.
+/// The tier for a fetching atomic that a device takes at once. The opcode is `CODE`.
 #[inline(never)]
-unsafe extern "C" fn on_device(
+unsafe extern "C" fn on_device<const CODE: c_uint>(
+    ep: ucp_ep_h,
+    _opcode: MaybeUninit<ucp_atomic_op_t>,
+    buffer: *const c_void,
+    count: usize,
+    remote_addr: u64,
+    rkey: NonNull<Key>,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    let rkey = rkey.as_ptr();
+    let mut call = (ep, buffer, count, remote_addr, rkey);
+    in_memory(&mut call);
+    // SAFETY: the contract of an operation.
+    unsafe {
+        fast_or(
+            #[inline(always)]
+            || {
+                (!buffer.is_null() && fetches_wide_word(param, WITH_REQUEST)).then_some(())?;
+                let atomic = Atomic::read(CODE, buffer, count, param)?;
+                let (endpoint, at) = place(ep, remote_addr, rkey)?;
+                attempt_on_device(endpoint.worker(), param, atomic.at(at)?)
+            },
+            || in_general(call.0, CODE, call.1, call.2, call.3, call.4, param),
+        )
+    }
+}
+
+/// The tier for the commonest atomic on a mapping, a 64-bit fetch-and-add, which has nothing else to decode.
+#[inline(never)]
+unsafe extern "C" fn add_on_mapping(
     ep: ucp_ep_h,
     opcode: MaybeUninit<ucp_atomic_op_t>,
     buffer: *const c_void,
@@ -216,19 +249,10 @@ unsafe extern "C" fn on_device(
         fast_or(
             #[inline(always)]
             || {
-                (!buffer.is_null() && fetches_wide_word(param, OWN_REQUEST)).then_some(())?;
-                let atomic = Atomic::read(number(opcode), buffer, count, param)?;
-                let (endpoint, at) = place(ep, remote_addr, rkey)?;
-                let (reply, atomic) = ((atomic.reply.cast_const(), count, param), atomic.at(at)?);
-                attempt_to_post(
-                    endpoint.worker(),
-                    reply,
-                    Kind::Send,
-                    #[inline(always)]
-                    |guard, _| guard.attempt_atomic(atomic),
-                )
+                fetches_wide_word(param, 0).then_some(())?;
+                on_mapping(ep, ADD, buffer, count, remote_addr, rkey, param)
             },
-            || in_general(ep, number(opcode), buffer, count, remote_addr, rkey, param),
+            || plainly(ep, opcode, buffer, count, remote_addr, rkey, param),
         )
     }
 }
@@ -283,19 +307,17 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
 ) -> ucs_status_ptr_t {
     // SAFETY: the contract of an operation.
     unsafe {
-        if rkey.as_ref().is_some_and(|key| key.0.has_device_atomics()) {
-            return on_device(ep, opcode, buffer, count, remote_addr, rkey, param);
+        let device = NonNull::new(rkey).filter(|key| key.as_ref().0.has_device_atomics());
+        match (number(opcode), device) {
+            (ADD, None) => add_on_mapping(ep, opcode, buffer, count, remote_addr, rkey, param),
+            (ADD, Some(key)) => {
+                on_device::<ADD>(ep, opcode, buffer, count, remote_addr, key, param)
+            }
+            (COMPARE_SWAP, Some(key)) => {
+                on_device::<COMPARE_SWAP>(ep, opcode, buffer, count, remote_addr, key, param)
+            }
+            _ => plainly(ep, opcode, buffer, count, remote_addr, rkey, param),
         }
-        fast_or(
-            #[inline(always)]
-            || {
-                // The commonest atomic, a 64-bit fetch-and-add, has nothing else to decode.
-                const ADD: c_uint = ucp_atomic_op_t::UCP_ATOMIC_OP_ADD as c_uint;
-                (number(opcode) == ADD && fetches_wide_word(param, 0)).then_some(())?;
-                on_mapping(ep, ADD, buffer, count, remote_addr, rkey, param)
-            },
-            || plainly(ep, opcode, buffer, count, remote_addr, rkey, param),
-        )
     }
 }
 

@@ -3,7 +3,7 @@
 use crate::abi::*;
 use crate::argument::object;
 use crate::boundary::{Result, enter, fast_or, report, status};
-use crate::operation::{Kind, Options, block_on, is_plain, mapped};
+use crate::operation::{Kind, Options, attempt_on_device, block_on, is_plain, mapped};
 use std::ffi::c_uint;
 use ucp::raw::Flush;
 
@@ -27,6 +27,24 @@ unsafe fn flush_worker(worker: ucp_worker_h, options: &Options) -> Result<ucs_st
     unsafe { options.run(object(worker)?, |start| Ok(start.guard.flush_all())) }
 }
 
+/// The tiers for a flush that may have to wait.
+#[inline(never)]
+unsafe extern "C" fn flush_waiting(
+    ep: ucp_ep_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the contract of an operation.
+    unsafe {
+        fast_or(
+            || {
+                let endpoint = ep.as_ref().filter(|_| is_plain(param))?;
+                attempt_on_device(endpoint.worker(), param, Flush(endpoint.id))
+            },
+            || enter(|| flush_endpoint(ep, &Options::read(param, Kind::Send)?)),
+        )
+    }
+}
+
 /// Ends when the endpoint's earlier puts, gets and atomics have taken effect. It gives the error of
 /// any that the target refused.
 #[unsafe(no_mangle)]
@@ -41,7 +59,7 @@ pub unsafe extern "C" fn ucp_ep_flush_nbx(
                 let endpoint = ep.as_ref().filter(|_| is_plain(param))?;
                 mapped(endpoint, Flush(endpoint.id))
             },
-            || enter(|| flush_endpoint(ep, &Options::read(param, Kind::Send)?)),
+            || flush_waiting(ep, param),
         )
     }
 }

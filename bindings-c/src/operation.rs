@@ -15,7 +15,7 @@ use crate::request::{Callback, Request};
 use crate::worker::Worker;
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
-use ucp::raw::{Attempt, Buffer, EndpointId, Guard, OperationId, Outgoing, Started};
+use ucp::raw::{Attempt, Buffer, EndpointId, Guard, OnDevice, OperationId, Outgoing, Started};
 
 /// A field of a non-null `ucp_request_param_t`, if its mask has `$flag`.
 macro_rules! named {
@@ -78,7 +78,10 @@ unsafe fn callback(param: *const ucp_request_param_t, kind: Kind) -> (Callback, 
 }
 
 /// The caller's own request.
-pub(crate) const OWN_REQUEST: u32 = UCP_OP_ATTR_FIELD_REQUEST as u32;
+const OWN_REQUEST: u32 = UCP_OP_ATTR_FIELD_REQUEST as u32;
+
+/// What asks for no more than any operation has that returns a request.
+pub(crate) const WITH_REQUEST: u32 = OWN_REQUEST | UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32;
 
 /// What makes an operation more than plain bytes that end at once or never begin.
 pub(crate) const UNUSUAL: u32 = OWN_REQUEST
@@ -191,12 +194,7 @@ pub(crate) unsafe fn attempt_to_post(
 ) -> Option<ucs_status_ptr_t> {
     // SAFETY: the caller's promise.
     unsafe {
-        let into = flat(
-            start,
-            count,
-            param,
-            OWN_REQUEST | UCP_OP_ATTR_FLAG_NO_IMM_CMPL as u32,
-        )?;
+        let into = flat(start, count, param, WITH_REQUEST)?;
         let guard = worker
             .core
             .lock_biased()
@@ -211,6 +209,33 @@ pub(crate) unsafe fn attempt_to_post(
             worker.pool.lend(request);
         }
         request.follow(&guard, id, callback(param, kind), false);
+        Some(request.handle())
+    }
+}
+
+/// The request for an operation that a device takes at once, if it does. `param` names nothing
+/// [`UNUSUAL`] that the operation has not seen to, but perhaps a request.
+///
+/// # Safety
+/// The contract of an operation, with a `param`.
+#[inline(always)]
+pub(crate) unsafe fn attempt_on_device(
+    worker: &Worker,
+    param: *const ucp_request_param_t,
+    operation: impl OnDevice,
+) -> Option<ucs_status_ptr_t> {
+    // SAFETY: the caller's promise, and what `listen` says.
+    unsafe {
+        let guard = worker.core.lock_biased()?;
+        let request = match named!(param.request, UCP_OP_ATTR_FIELD_REQUEST) {
+            Some(handle) => Request::in_callers(NonNull::new(handle)?.as_ptr(), worker),
+            None => (worker.pool.next_spare()).inspect(|spare| worker.pool.lend(spare))?,
+        };
+        let listener = request.listen(callback(param, Kind::Send), false);
+        if guard.attempt_on_device(operation, listener).is_none() {
+            request.end_unseen(worker, UCS_OK);
+            return None;
+        }
         Some(request.handle())
     }
 }

@@ -169,8 +169,27 @@ impl Request {
         }
     }
 
-    /// Makes it stand for the operation that `guard` has just begun, which may use its cursor if it is
-    /// `generic`. With nothing to call, a success is only a store of the status, which the core makes itself.
+    /// Readies it for an operation, which may use its cursor if it is `generic`, and returns its cell
+    /// and whom that notifies. With nothing to call, a success is only a store of the status, which
+    /// the core makes itself.
+    ///
+    /// Both are fit for [`Guard::attach`]: a request lasts until it has ended, and the worker notifies
+    /// all before its pool goes.
+    #[inline(always)]
+    pub(crate) fn listen(
+        &self,
+        callback: (Callback, *mut c_void),
+        generic: bool,
+    ) -> (NonNull<Completion>, Notify) {
+        self.set_callback(callback);
+        let notify = match callback.0 {
+            Callback::None if !generic => Notify::OnFailure(Self::notified),
+            _ => Notify::Always(Self::notified),
+        };
+        (NonNull::from(self).cast(), notify)
+    }
+
+    /// Makes it stand for the operation that `guard` has just begun.
     #[inline(always)]
     pub(crate) fn follow(
         &self,
@@ -179,13 +198,9 @@ impl Request {
         callback: (Callback, *mut c_void),
         generic: bool,
     ) {
-        self.set_callback(callback);
-        let notify = match callback.0 {
-            Callback::None if !generic => Notify::OnFailure(Self::notified),
-            _ => Notify::Always(Self::notified),
-        };
-        // SAFETY: a request lasts until it has ended, and the worker notifies all before its pool goes.
-        unsafe { guard.attach(id, NonNull::from(self).cast(), notify) };
+        let (cell, notify) = self.listen(callback, generic);
+        // SAFETY: as `listen` says.
+        unsafe { guard.attach(id, cell, notify) };
     }
 
     /// # Safety

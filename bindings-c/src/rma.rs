@@ -5,12 +5,13 @@ use crate::abi::{
     ucp_dt_local_sgl_field::*, ucp_dt_remote_sgl_field::*, ucp_dt_type::*, ucp_op_attr::*, *,
 };
 use crate::argument::{array, given, not_null, object, required};
-use crate::boundary::{Refusal, Result, enter, fast_or, invalid, report, status};
+use crate::boundary::{Refusal, Result, enter, fast_or, in_memory, invalid, report, status};
 use crate::datatype::{self, BYTES, Cursor, Direction};
 use crate::endpoint::Endpoint;
 use crate::key::Key;
 use crate::operation::{
-    Kind, Options, attempt, attempt_to_post, block_on, flat, is_plain, mapped, named,
+    Kind, Options, WITH_REQUEST, attempt, attempt_on_device, attempt_to_post, block_on, flat,
+    is_plain, mapped, named,
 };
 use std::ffi::c_void;
 use std::ptr::NonNull;
@@ -277,30 +278,23 @@ unsafe extern "C" fn on_device<'a, T: Transfer<'a>>(
     param: *const ucp_request_param_t,
 ) -> ucs_status_ptr_t {
     let rkey = rkey.as_ptr();
+    let mut call = (ep, buffer, count, address, rkey, param);
+    in_memory(&mut call);
     // SAFETY: the contract of an operation.
     unsafe {
         fast_or(
             #[inline(always)]
             || {
                 let (endpoint, at) = place(ep, address, rkey)?;
-                if T::IS_PUT {
-                    let data = flat(buffer, count, param, 0)?;
-                    endpoint
-                        .worker()
-                        .core
-                        .lock_biased()?
-                        .attempt_short_put(at, data)?;
-                    return Some(std::ptr::null_mut());
+                if !T::IS_PUT {
+                    let into = flat(buffer, count, param, WITH_REQUEST)?;
+                    return attempt_on_device(endpoint.worker(), param, Get { at, into });
                 }
-                attempt_to_post(
-                    endpoint.worker(),
-                    (buffer, count, param),
-                    Kind::Send,
-                    #[inline(always)]
-                    |guard, into| guard.attempt_device_get(Get { at, into }),
-                )
+                let data = flat(buffer, count, param, 0)?;
+                let guard = endpoint.worker().core.lock_biased()?;
+                (guard.attempt_short_put(at, data)).map(|()| std::ptr::null_mut())
             },
-            || plainly::<T>(ep, buffer, count, address, rkey, param),
+            || plainly::<T>(call.0, call.1, call.2, call.3, call.4, call.5),
         )
     }
 }

@@ -179,8 +179,9 @@ pub(crate) struct Whole {
 /// The accesses that are one request of a device, and need no registration. The default takes none.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct WholeOnDevice {
-    pub short_put_below: usize,
-    pub get_below: usize,
+    /// The most bytes of each.
+    pub short_put: usize,
+    pub get: usize,
     pub atomics: bool,
 }
 
@@ -325,8 +326,9 @@ impl LanePlan {
 
     pub(crate) fn whole_on_device(&self) -> WholeOnDevice {
         let whole = WholeOnDevice {
-            short_put_below: self.device.short_below,
-            get_below: (self.caps.get.bcopy.min(MOST_STAGED) + 1).min(self.device.zcopy_from),
+            short_put: self.device.short_below.saturating_sub(1),
+            get: (self.caps.get.bcopy.min(MOST_STAGED))
+                .min(self.device.zcopy_from.saturating_sub(1)),
             atomics: self.caps.features.contains(Features::ATOMICS),
         };
         if self.native && !self.maps_memory() {

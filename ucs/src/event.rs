@@ -4,7 +4,6 @@ use crate::{Error, Result};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
-use smallvec::SmallVec;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -75,13 +74,19 @@ impl EventSet {
     }
 
     /// The tokens of descriptors that are ready now. It never waits.
-    #[inline]
     pub fn ready(&self) -> impl Iterator<Item = u64> + use<> {
+        let (mut tokens, mut count) = ([0; Self::BATCH], 0);
+        self.each_ready(|token| (tokens[count], count) = (token, count + 1));
+        tokens.into_iter().take(count)
+    }
+
+    /// Calls `each` with the tokens that [`EventSet::ready`] would yield.
+    #[inline]
+    pub fn each_ready(&self, each: impl FnMut(u64)) {
         let mut space = [MaybeUninit::uninit(); Self::BATCH];
-        let events = epoll::wait(self, &mut space, Some(&Timespec::default()));
-        let events = events.map_or(&[][..], |(filled, _)| filled);
-        let tokens: SmallVec<[u64; 8]> = events.iter().map(|event| event.data.u64()).collect();
-        tokens.into_iter()
+        if let Ok((events, _)) = epoll::wait(self, &mut space, Some(&Timespec::default())) {
+            events.iter().map(|event| event.data.u64()).for_each(each);
+        }
     }
 }
 

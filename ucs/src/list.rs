@@ -43,20 +43,21 @@ impl Links {
     /// Appends `id`, which is in none of the lists.
     #[inline(always)]
     pub fn push(&mut self, list: &mut List, id: Handle) {
-        if self.0.len() <= id.index() {
-            self.grow(id);
-        }
-        self.0[id.index()] = (list.last, Handle::NONE);
-        match self.0.get_mut(list.last.index()) {
+        let (last, links) = (std::mem::replace(&mut list.last, id), &mut self.0[..]);
+        match links.get_mut(last.index()) {
             Some((_, next)) => *next = id,
             None => list.first = id,
         }
-        list.last = id;
+        match links.get_mut(id.index()) {
+            Some(own) => *own = (last, Handle::NONE),
+            None => self.grow(id, last),
+        }
     }
 
     #[cold]
-    fn grow(&mut self, id: Handle) {
-        self.0.resize(id.index() + 1, (Handle::NONE, Handle::NONE));
+    fn grow(&mut self, id: Handle, last: Handle) {
+        self.0.resize(id.index(), (Handle::NONE, Handle::NONE));
+        self.0.push((last, Handle::NONE));
     }
 
     /// Takes out `id`, which is in `list`.

@@ -135,7 +135,9 @@ impl<T> Slab<T> {
     #[inline(always)]
     pub fn remove(&mut self, handle: Handle) -> Option<T> {
         let slot = (self.slots.get_mut(handle.index())).filter(|slot| slot.handle == handle)?;
-        slot.handle = Handle(handle.0.wrapping_add(1 << 32)).at(self.free);
+        // The next generation, at the index of the next free slot.
+        slot.handle =
+            Handle((handle.0 | u64::from(u32::MAX)).wrapping_add(1 + u64::from(self.free)));
         (self.free, self.len) = (handle.index() as u32, self.len - 1);
         slot.value.take()
     }

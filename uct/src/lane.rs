@@ -246,6 +246,12 @@ pub unsafe trait Lane: Send {
         Sent::Invalid
     }
 
+    /// [`Lane::put_short`] on the first rail, with no notification. As with [`Lane::send_word`], all
+    /// arguments are in registers.
+    fn put_plain(&mut self, link: Link, address: u64, key: &MemoryKey, data: View<'_>) -> Sent {
+        self.put_short(&Target::first_rail(link, address, key), data, None)
+    }
+
     /// As [`Lane::put_short`], for data that fits `put.bcopy`.
     fn put_bcopy(&mut self, _to: &Target, _data: View<'_>, _notify: Option<u32>) -> Sent {
         Sent::Invalid

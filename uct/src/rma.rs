@@ -48,6 +48,19 @@ pub struct Target {
     pub key: MemoryKey,
 }
 
+impl Target {
+    /// A place that is reached by a link's first rail.
+    #[inline(always)]
+    pub fn first_rail(link: Link, address: u64, key: &MemoryKey) -> Self {
+        Self {
+            link,
+            rail: 0,
+            address,
+            key: *key,
+        }
+    }
+}
+
 /// The caller's name for an operation, handed back when it completes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Token(pub u64, pub u64);

@@ -238,7 +238,7 @@ impl Key {
         let offset = address.wrapping_sub(self.base()) as usize;
         let end = self.device_ends_below[Self::RIGHTS.iter().position(|known| *known == right)?];
         // SAFETY: an end is zero unless there is that part.
-        (end.checked_sub(offset)? > len)
+        (offset.checked_add(len)? < end)
             .then(|| unsafe { self.description.device.as_ref().unwrap_unchecked() })
     }
 

@@ -22,26 +22,28 @@ pub(super) fn drain_stores() {
 }
 
 impl Net {
+    /// Whether its lane has written all that it was given.
+    #[inline(always)]
+    pub(super) fn is_written(&self, endpoint: &Endpoint) -> bool {
+        (self.peers.get(endpoint.peer())).is_some_and(|peer| !peer.gathered)
+    }
+
     /// Whether a flush of the endpoint has nothing to wait for.
     #[inline(always)]
     fn is_settled(&self, endpoint: &Endpoint) -> bool {
-        let written = self
-            .peers
-            .get(endpoint.peer())
-            .is_some_and(|peer| !peer.gathered);
-        written
-            && endpoint.is_clear()
+        !endpoint.order.has_device_work()
             && !endpoint.order.has_frames()
-            && !endpoint.order.has_device_work()
+            && endpoint.is_clear()
+            && self.is_written(endpoint)
     }
 
     /// Flushes an endpoint if that has nothing to wait for or to report, and says whether it has.
     #[inline(always)]
     pub fn attempt_flush(&self, id: EndpointId) -> bool {
-        drain_stores();
-        self.endpoints.get(id).is_some_and(|endpoint| {
+        let settled = self.endpoints.get(id).is_some_and(|endpoint| {
             endpoint.gate().direct && !endpoint.order.has_fault() && self.is_settled(endpoint)
-        })
+        });
+        settled.then(drain_stores).is_some()
     }
 
     /// Begins a flush. If the endpoint has failed, that error stands for any access that it lost.

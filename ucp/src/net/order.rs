@@ -30,6 +30,11 @@ impl Order {
         self.device_posts += 1;
     }
 
+    /// Undoes [`Order::posted_to_device`].
+    pub(super) fn retract(&mut self) {
+        self.device_posts -= 1;
+    }
+
     /// Has a message wait until the device has read one more of its frames. So does a flush.
     #[inline]
     pub fn lend(&mut self, request: &mut Request) {
@@ -126,14 +131,20 @@ impl Order {
         }
     }
 
-    fn finish_flush(&mut self, flush: Flush, request: &mut Request, endpoint_failed: bool) {
+    /// A flush has succeeded.
+    #[inline(always)]
+    pub(super) fn flushed(&mut self, flush: Flush) {
         super::flush::drain_stores();
+        self.device_flushed = self.device_flushed.max(flush.device_posts);
+    }
+
+    fn finish_flush(&mut self, flush: Flush, request: &mut Request, endpoint_failed: bool) {
         let (heard, error) = (
             request.listener != Listener::Nobody,
             &mut request.outcome.error,
         );
         match &error {
-            None => self.device_flushed = self.device_flushed.max(flush.device_posts),
+            None => self.flushed(flush),
             Some(_) if !endpoint_failed => self.unconfirmed |= flush.unanswered,
             Some(cause) if !heard && flush.unanswered => self.lose(cause),
             Some(_) => {}

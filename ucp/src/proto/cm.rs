@@ -233,12 +233,16 @@ impl ConnectionManager {
         Ok([number, opposite(number)].map(|number| net.listened(number, Some(peer))))
     }
 
+    /// Whether it must be serviced even while no socket is ready.
+    pub fn has_deadlines(&self) -> bool {
+        !self.deadlines.is_empty()
+    }
+
     /// Takes the clients and answers of the tokens that are `ready` or due, and returns how many.
+    #[inline(never)]
     pub fn service(&mut self, net: &mut Net, mut ready: Vec<u64>) -> usize {
-        if !self.deadlines.is_empty() {
-            let due = self.deadlines.range(..=(Instant::now(), u64::MAX));
-            ready.extend(due.map(|(_, token)| token));
-        }
+        let due = self.deadlines.range(..=(Instant::now(), u64::MAX));
+        ready.extend(due.map(|(_, token)| token));
         ready
             .into_iter()
             .filter_map(|token| self.serve(net, token))

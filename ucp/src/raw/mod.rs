@@ -31,7 +31,7 @@ pub use dispatch::{ConnectionHandler, ErrorHandler, MessageHandler};
 #[cfg(feature = "tokio")]
 pub(crate) use future::{Driving, Next};
 pub use help::{check_helper, check_single_copy};
-pub use operations::{Atomic, Flush, Get, Outgoing, Prompt, Put, StreamSend, TagSend};
+pub use operations::{Atomic, Flush, Get, OnDevice, Outgoing, Prompt, Put, StreamSend, TagSend};
 pub use peers::EndpointInfo;
 
 use crate::address::Address;

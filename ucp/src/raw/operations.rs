@@ -2,15 +2,16 @@
 //! or nothing and is small enough to inline, and a request that joins the endpoint's queue.
 
 use super::{
-    AmSend, Attempt, Buffer, EndpointId, Guard, Key, OperationId, Outcome, Place, SendMode,
-    Started, WordAtomic,
+    AmSend, Attempt, Buffer, Completion, EndpointId, Guard, Key, Notify, OperationId, Outcome,
+    Place, SendMode, Started, WordAtomic,
 };
 use crate::memory::atomic::AnyAtomic;
 use crate::net::Net;
 use crate::plan::{Choice, Memory, Operation};
 use crate::proto::{rma, stream, tag};
-use crate::request::RequestId;
+use crate::request::{Listener, RequestId};
 use crate::worker::Core;
+use std::ptr::NonNull;
 use ucs::{Result, error};
 
 /// An operation that [`Guard::start`] takes.
@@ -43,6 +44,38 @@ pub trait Outgoing: Sized {
 
     /// Makes its request.
     fn enqueue(self, core: &mut Core) -> Result<RequestId>;
+}
+
+/// An operation that may be one request of a device, which [`Guard::attempt_on_device`] takes.
+#[expect(private_bounds, reason = "it is sealed")]
+pub trait OnDevice: Post {}
+
+impl<T: Post> OnDevice for T {}
+
+trait Post {
+    /// Gives all of it to a device at once, or does nothing.
+    fn post(&self, net: &mut Net, listen: impl FnOnce(RequestId) -> Listener) -> Option<RequestId>;
+}
+
+impl Post for Get<'_> {
+    #[inline(always)]
+    fn post(&self, net: &mut Net, listen: impl FnOnce(RequestId) -> Listener) -> Option<RequestId> {
+        rma::get::attempt_on_device(net, (self.into, self.at), listen)
+    }
+}
+
+impl Post for Atomic<'_> {
+    #[inline(always)]
+    fn post(&self, net: &mut Net, listen: impl FnOnce(RequestId) -> Listener) -> Option<RequestId> {
+        rma::atomic::attempt(net, (self.word, self.at, self.reply), listen)
+    }
+}
+
+impl Post for Flush {
+    #[inline(always)]
+    fn post(&self, net: &mut Net, listen: impl FnOnce(RequestId) -> Listener) -> Option<RequestId> {
+        net.attempt_device_flush(self.0, listen)
+    }
 }
 
 /// An operation whose caller waits for it. What fits one frame is copied even where a device could
@@ -160,7 +193,7 @@ impl Outgoing for Get<'_> {
     #[inline(always)]
     fn enqueue(self, core: &mut Core) -> Result<RequestId> {
         let asked = rma::get::attempt(&mut core.net, self.into, self.at)
-            .or_else(|| rma::get::attempt_on_device(&mut core.net, self.into, self.at));
+            .or_else(|| self.post(&mut core.net, |_| Listener::Starter));
         asked.map_or_else(|| core.initiator.get(&mut core.net, self.into, self.at), Ok)
     }
 }
@@ -200,7 +233,7 @@ impl Outgoing for Atomic<'_> {
 
     fn enqueue(self, core: &mut Core) -> Result<RequestId> {
         let (net, any) = (&mut core.net, AnyAtomic::Word(self.word));
-        let asked = rma::atomic::attempt(net, self.word, self.at, self.reply);
+        let asked = self.post(net, |_| Listener::Starter);
         asked.map_or_else(|| core.initiator.atomic(net, any, self.at, self.reply), Ok)
     }
 }
@@ -221,7 +254,8 @@ impl Outgoing for Flush {
     }
 
     fn enqueue(self, core: &mut Core) -> Result<RequestId> {
-        core.net.flush(self.0).inspect(|_| core.write_gathered())
+        let asked = self.post(&mut core.net, |_| Listener::Starter);
+        (asked.map_or_else(|| core.net.flush(self.0), Ok)).inspect(|_| core.write_gathered())
     }
 }
 
@@ -362,13 +396,27 @@ impl Guard<'_> {
         )?
     }
 
-    /// Begins a get that a device can be given at once, or does nothing.
+    /// Begins an operation that a device can be given at once, and has it write `cell`; or does nothing
+    /// but to leave that cell pending.
+    ///
+    /// # Safety
+    /// The cell and `notify` are as for [`Guard::attach`].
     #[inline(always)]
-    pub fn attempt_device_get(&self, Get { at, into }: Get<'_>) -> Option<OperationId> {
+    pub unsafe fn attempt_on_device(
+        &self,
+        operation: impl OnDevice,
+        (cell, notify): (NonNull<Completion>, Notify),
+    ) -> Option<()> {
+        let listen = |id| {
+            // SAFETY: the caller's promise.
+            unsafe { cell.as_ref() }.expect(OperationId::Request(id), notify);
+            Listener::Cell(cell)
+        };
         self.attempt_request(
             #[inline(always)]
-            |net| rma::get::attempt_on_device(net, into, at),
+            |net| operation.post(net, listen),
         )
+        .map(drop)
     }
 
     /// Begins a get that can be asked for at once in a frame, or does nothing.
@@ -377,15 +425,6 @@ impl Guard<'_> {
         self.attempt_request(
             #[inline(always)]
             |net| rma::get::attempt(net, into, at),
-        )
-    }
-
-    /// Begins an atomic that a device can be given at once, or does nothing.
-    #[inline(always)]
-    pub fn attempt_atomic(&self, Atomic { at, word, reply }: Atomic<'_>) -> Option<OperationId> {
-        self.attempt_request(
-            #[inline(always)]
-            |net| rma::atomic::attempt(net, word, at, reply),
         )
     }
 

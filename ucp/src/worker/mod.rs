@@ -153,12 +153,10 @@ impl Core {
     /// Services and polls every lane. Returns how much happened, and whether a descriptor was readable.
     fn read_descriptors(&mut self) -> (usize, bool) {
         let (mut readable, mut sockets) = (0u64, Vec::new());
-        for token in self.sleep.set.ready() {
-            match token {
-                FIRST_TOKEN.. => sockets.push(token),
-                lane => readable |= 1 << lane,
-            }
-        }
+        self.sleep.set.each_ready(|token| match token {
+            FIRST_TOKEN.. => sockets.push(token),
+            lane => readable |= 1 << lane,
+        });
         let count = self.each_lane(u32::MAX, |lane, sink| {
             let readable = readable >> sink.lane & 1 != 0;
             lane.service(sink, readable) + lane.poll(sink)
@@ -166,7 +164,10 @@ impl Core {
         self.net.check_draining();
         self.net.tools.registrar.tidy();
         let any = readable & !(1 << MAX_LANES) != 0 || !sockets.is_empty();
-        let count = count + self.tear_down() + self.connections.service(&mut self.net, sockets);
+        let mut count = count + self.tear_down();
+        if !sockets.is_empty() || self.connections.has_deadlines() {
+            count += self.connections.service(&mut self.net, sockets);
+        }
         self.service_at = cycles() + SERVICE_EVERY;
         (count, any)
     }

@@ -93,7 +93,7 @@ impl Sink for Core {
         match token.1 {
             WHOLE => self
                 .net
-                .fetched_whole(RequestId(Handle::from_bits(token.0)), fetched),
+                .completed_whole(RequestId(Handle::from_bits(token.0)), fetched),
             _ => self.piece_completed(token, fetched),
         }
     }

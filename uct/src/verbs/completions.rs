@@ -148,6 +148,12 @@ impl CompletionQueue {
         })
     }
 
+    /// Ends a series of [`Self::take`], before anything that it has freed is posted again.
+    #[inline(always)]
+    pub fn publish(&self) {
+        self.ring.iter().for_each(CompletionRing::publish);
+    }
+
     /// Readable after the first completion that follows [`Self::arm`].
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         // SAFETY: the channel keeps its descriptor open while it lives.

@@ -25,15 +25,19 @@ impl<V: Copy> Directory<V> {
 
     #[inline(always)]
     pub fn get(&mut self, key: u64) -> Option<V> {
-        let (known, _) = self.recent[place(key)];
-        (known == key || self.recall(key)).then(|| self.recent[place(key)].1)
+        loop {
+            match self.recent[place(key)] {
+                (known, value) if known == key => return Some(value),
+                _ => self.recall(key)?,
+            }
+        }
     }
 
     #[cold]
     #[inline(never)]
-    fn recall(&mut self, key: u64) -> bool {
-        let found = self.all.get(&key);
-        (found.map(|&value| self.recent[place(key)] = (key, value))).is_some()
+    fn recall(&mut self, key: u64) -> Option<()> {
+        self.recent[place(key)] = (key, *self.all.get(&key)?);
+        Some(())
     }
 
     pub fn insert(&mut self, key: u64, value: V) {

@@ -62,20 +62,22 @@ pub(super) fn deliver<T: Transport, const DIRECT: bool, const GATHERED: bool>(
         sink,
         reported: 0,
     };
-    for _ in 0..if GATHERED { usize::MAX } else { BATCH } {
-        let next = match GATHERED {
-            true => polled.pop_front(),
-            // SAFETY: the lane is direct if its queues are.
-            false => unsafe { completions.take(DIRECT, (pairs, it.sends)) },
-        };
-        if next.is_none_or(
-            #[inline(always)]
-            |completion| !it.take(completion, pause),
-        ) {
+    // The portable path has polled a batch, and ends with it.
+    let mut left = BATCH;
+    while let Some(completion) = match GATHERED {
+        true => polled.pop_front(),
+        // SAFETY: the lane is direct if its queues are.
+        false => unsafe { completions.take(DIRECT, (pairs, it.sends)) },
+    } {
+        left -= usize::from(DIRECT && !GATHERED);
+        if !it.take(completion, pause) || left == 0 {
             break;
         }
     }
-    it.receives.publish();
+    if DIRECT {
+        completions.publish();
+        it.receives.publish();
+    }
     it.reported
 }
 
@@ -157,20 +159,21 @@ impl<T: Transport, const DIRECT: bool> Intake<'_, T, DIRECT> {
             return true;
         };
         let abandoned = queue.abandoned;
-        match queue.complete(self.stock).filter(|_| !abandoned) {
-            Some(&Record {
-                waiter: Waiter::Fetcher,
-                buffer: Some(buffer),
-                token,
-                len,
-            }) => {
-                self.reported += 1;
-                (self.sink).completed(token, buffer.bytes().view().take(len.into()));
-            }
-            Some(record) if record.waiter != Waiter::Nobody => {
-                let (record, owner) = (*record, queue.owner);
-                self.reported += tell_waiter(record, (self.links, owner), self.sink);
-            }
+        match queue.complete(self.stock) {
+            Some(record) if !abandoned => match (record.waiter, &record.buffer) {
+                (Waiter::Fetcher, Some(buffer)) => {
+                    self.reported += 1;
+                    // SAFETY: that much of the buffer was fetched into.
+                    let fetched =
+                        unsafe { View::from_raw(buffer.bytes().as_ptr(), record.len.into()) };
+                    self.sink.completed(record.token, fetched);
+                }
+                (Waiter::Nobody, _) => {}
+                _ => {
+                    let (record, owner) = (*record, queue.owner);
+                    self.reported += tell_waiter(record, (self.links, owner), self.sink);
+                }
+            },
             _ => {}
         }
         !(T::Route::SHARED && queue.is_idle()) || stop(pause, Pause::Drained(handle))

@@ -1,17 +1,17 @@
 //! The lane that both RDMA transports are: it checks an operation, finds it a way and posts it.
 
+use super::admission::is_plain;
 use super::buffers::SEGMENT;
 use super::engine::LINGER;
-use super::links::{Fence, Rail};
+use super::links::Rail;
 use super::queues::Needs;
 use super::send_queue::{Record, SendQueue, Waiter};
 use super::way::{Source, Way};
 use super::wire::{Prefix, Purpose};
 use super::work::remote;
-use super::{Engine, Farewell, Grant, Peer, PortQueues, Reports, Route, Transport, Verb, events};
+use super::{Engine, Farewell, Peer, PortQueues, Reports, Route, Transport, Verb, events};
 use crate::{Armed, Atomic, Caps, Features, Header, Identity, Lane, Limits, Link};
 use crate::{MemoryKey, Sent, Sink, Target, Token};
-use std::io;
 use std::mem::take;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
@@ -21,7 +21,7 @@ use ucs::{Result, View, ViewMut};
 /// The token of the transport's descriptor. Port `n` has `2n` for completions and `2n + 1` for events.
 const TRANSPORT: u64 = u64::MAX;
 /// Bodies of frames and of puts up to these sizes end in the block of an mlx5 request in which they
-/// start. They are posted by code that calls nothing, and so saves few registers.
+/// start. On an open rail they are posted by code that calls nothing, and so saves few registers.
 const SMALL_FRAME: usize = 32;
 const SMALL_PUT: usize = 28;
 
@@ -37,7 +37,7 @@ pub(crate) struct VerbsLane<T: Transport, const DIRECT: bool> {
     pub(super) transport: T,
     pub(super) engine: Engine<T::Route>,
     events: EventSet,
-    caps: Caps,
+    pub(super) caps: Caps,
     /// A bit for each port whose failure has ended its links.
     given_up: u8,
     /// Whether it has been polled since its last service.
@@ -83,179 +83,6 @@ impl<T: Transport, const DIRECT: bool> VerbsLane<T, DIRECT> {
         })
     }
 
-    /// Has `post` post an operation, and then answers `taken`.
-    #[inline(always)]
-    fn attempt(
-        &mut self,
-        (link, rail): (Link, usize),
-        needs: Needs,
-        taken: Sent,
-        post: impl FnOnce(&mut Way<'_, T::Route>) -> io::Result<()>,
-    ) -> Sent {
-        if let Some(mut way) = self.engine.open_way((link, rail), needs, DIRECT) {
-            post(&mut way).unwrap_or_else(|cause| self.engine.refused((link, rail), cause));
-            return taken;
-        }
-        aside(move || {
-            let Some(peer) = self.peer(link) else {
-                return Sent::Invalid;
-            };
-            let may_post = !peer.has_failed() && (!needs.credit || peer.credits > 0);
-            let fence = peer.fence.filter(|fence| fence.rail != rail);
-            let post = |engine: &mut Engine<_>, on: Grant| {
-                // Any fence that the link still has is this rail's own.
-                let peer = engine.peer(link);
-                if !peer.has_failed() {
-                    peer.rails[rail].open = on.queue;
-                }
-                engine.post(on, (needs, DIRECT), post)
-            };
-            if !may_post {
-                self.engine.peer(link).awaits_peer = true;
-            } else if fence.is_none_or(|it| self.pass(link, it)) && self.post(link, rail, post) {
-                return taken;
-            }
-            Sent::NoRoom
-        })
-    }
-
-    /// Has `post` use the rail's queue, or else notes what the link waits for.
-    #[inline(always)]
-    fn post(
-        &mut self,
-        link: Link,
-        rail: usize,
-        post: impl FnOnce(&mut Engine<T::Route>, Grant) -> bool,
-    ) -> bool {
-        let on = self.transport.admit(&mut self.engine, link, rail);
-        match on.map(|on| post(&mut self.engine, on)) {
-            Some(true) => return true,
-            Some(false) => _ = self.engine.links.refused.insert(link),
-            None => self.engine.peer(link).awaits_peer = true,
-        }
-        false
-    }
-
-    /// Whether another rail may go on. Until then, a confirmation of the fence's rail is under way.
-    #[cold]
-    fn pass(&mut self, link: Link, Fence { rail, until }: Fence) -> bool {
-        let peer = self.engine.peer(link);
-        if until.is_some_and(|until| peer.rails[rail].confirmed >= until) {
-            peer.fence = None;
-            return true;
-        }
-        if until.is_some() || self.post(link, rail, Engine::confirm) {
-            self.engine.links.refused.insert(link);
-        }
-        false
-    }
-
-    /// Whether a target names a rail that its link has. Any has a first, once it is connected.
-    #[inline(always)]
-    fn has_rail(&self, target: &Target) -> bool {
-        let peer = || self.engine.links.get(target.link);
-        target.rail == 0 || peer().is_some_and(|peer| target.rail < peer.striped)
-    }
-
-    /// [`Self::attempt`] for a put of at `most` so many bytes.
-    ///
-    /// # Safety
-    /// As [`Way::put`], for data within that limit.
-    #[inline(always)]
-    unsafe fn put(
-        &mut self,
-        to: &Target,
-        (data, source, most): (View<'_>, Source<'_>, usize),
-        notify: Option<u32>,
-    ) -> Sent {
-        if data.len() > most || !self.has_rail(to) {
-            return Sent::Invalid;
-        }
-        let (link, message) = (to.link, T::Route::SHARED && notify.is_some());
-        let needs = Needs {
-            slots: 1 + u32::from(message),
-            bounce: matches!(source, Source::Bounced),
-            credit: notify.is_some(),
-        };
-        let taken = match source {
-            Source::InPlace(..) => Sent::Later,
-            _ => Sent::Done,
-        };
-        // A notification that is a message must not overtake the link's hello or miss its goodbye.
-        // So its put takes rail 0 too, with a fence on either side.
-        let moved = message && to.rail != 0;
-        if let Some(peer) = self.engine.links.get_mut(link).filter(|_| moved)
-            && peer.fence.is_none()
-            && !peer.rails[to.rail].is_settled(&self.engine.queues.sends)
-        {
-            peer.fence_behind(to.rail);
-        }
-        let rail = if moved { 0 } else { to.rail };
-        self.attempt(
-            (link, rail),
-            needs,
-            taken,
-            #[inline(always)]
-            move |way| {
-                if moved {
-                    way.peer.fence_behind(0);
-                }
-                // SAFETY: the caller's promise.
-                unsafe { way.put(to, (data, source), notify) }
-            },
-        )
-    }
-
-    /// A link that the layer above still has.
-    #[inline(always)]
-    fn peer(&self, link: Link) -> Option<&Peer<T::Route>> {
-        self.engine.links.get(link).filter(|peer| !peer.gone)
-    }
-
-    /// [`Self::attempt`] for a get or an atomic whose result comes through a bounce buffer.
-    ///
-    /// # Safety
-    /// As [`Way::fetch`].
-    #[inline(always)]
-    unsafe fn fetch(
-        &mut self,
-        (at, rail): (&Target, usize),
-        what: (Verb<'_>, usize),
-        (waiter, token): (Waiter, Token),
-    ) -> Sent {
-        self.attempt(
-            (at.link, rail),
-            Needs::new(true, false),
-            Sent::Later,
-            #[inline(always)]
-            // SAFETY: the caller's promise.
-            move |way| unsafe { way.fetch(at, what, Record::new(waiter, token)) },
-        )
-    }
-
-    /// [`Lane::atomic`], whatever its kind and its rail.
-    #[inline(never)]
-    fn any_atomic(&mut self, at: &Target, atomic: &Atomic, token: Token) -> Sent {
-        let width = atomic.width();
-        let known = match is_plain(atomic) {
-            true => self.caps.features.contains(Features::ATOMICS),
-            false => width.is_power_of_two() && self.caps.masked_widths & width != 0,
-        };
-        let fits = known && at.rail == 0 && at.address.is_multiple_of(width as u64);
-        let peer = self.peer(at.link).filter(|_| fits);
-        let Some((peer, rail)) = peer.and_then(|it| Some((it, usize::from(it.atomic_rail?))))
-        else {
-            return Sent::Invalid;
-        };
-        let reverses = |rail: &Rail| self.engine.method.reverses(rail.ends.0.into(), width);
-        let waiter = match !is_plain(atomic) && peer.rails.get(rail).is_some_and(reverses) {
-            true => Waiter::Reverser,
-            false => Waiter::Fetcher,
-        };
-        // SAFETY: the queues were made for each width that is known.
-        unsafe { self.fetch((at, rail), (Verb::Atomic(atomic), width), (waiter, token)) }
-    }
-
     /// Reads the descriptors that are readable, and says whether the transport's is.
     #[inline(never)]
     fn read_events(&mut self) -> bool {
@@ -288,11 +115,6 @@ impl<T: Transport, const DIRECT: bool> VerbsLane<T, DIRECT> {
             }
         }
     }
-}
-
-#[inline(always)]
-fn is_plain(atomic: &Atomic) -> bool {
-    matches!(atomic, Atomic::Add(_) | Atomic::CompareSwap { .. })
 }
 
 // SAFETY: a zcopy request holds its token until it completes. `Transport::close` returns only when
@@ -329,18 +151,30 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
     }
 
     fn send_word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> Sent {
-        let header = move || Header::new(kind, [word]);
-        if body.len() > SMALL_FRAME || !DIRECT && self.engine.bounces(&header(), body) {
-            return self.send_short(link, &header(), body);
+        #[inline(never)]
+        fn in_general(
+            lane: &mut impl Lane,
+            link: Link,
+            kind: u8,
+            word: u64,
+            body: View<'_>,
+        ) -> Sent {
+            lane.send_short(link, &Header::new(kind, [word]), body)
         }
-        self.attempt(
-            (link, 0),
-            Needs::new(false, true),
-            Sent::Done,
-            #[inline(always)]
-            // SAFETY: it fits, as any small frame does a ring.
-            move |way| unsafe { way.send((Purpose::Frame, &header()), body, false) },
-        )
+        let header = Header::new(kind, [word]);
+        let posted = body.len() <= SMALL_FRAME
+            && (DIRECT || !self.engine.bounces(&header, body))
+            && self.post_if_open(
+                (link, 0),
+                Needs::new(false, true),
+                #[inline(always)]
+                // SAFETY: it fits, as any small frame does a ring.
+                |way| unsafe { way.send((Purpose::Frame, &header), body, false) },
+            );
+        if posted {
+            return Sent::Done;
+        }
+        in_general(self, link, kind, word, body)
     }
 
     #[inline(never)]
@@ -450,19 +284,36 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
         self.engine.links.get(link).map_or(1, |peer| peer.striped)
     }
 
+    #[inline(never)]
     fn put_short(&mut self, to: &Target, data: View<'_>, notify: Option<u32>) -> Sent {
-        let most = self.caps.put.short;
-        // SAFETY: that much fits inline, as any small put does a ring.
-        unsafe {
-            if data.len() > SMALL_PUT || to.rail != 0 || notify.is_some() {
-                return aside(move || self.put(to, (data, Source::Inline, most), notify));
-            }
-            self.put(
-                to,
-                (data, Source::Inline, if DIRECT { SMALL_PUT } else { most }),
-                None,
-            )
+        // SAFETY: that much fits inline.
+        unsafe { self.put(to, (data, Source::Inline, self.caps.put.short), notify) }
+    }
+
+    fn put_plain(&mut self, link: Link, address: u64, key: &MemoryKey, data: View<'_>) -> Sent {
+        #[inline(never)]
+        fn in_general(
+            lane: &mut impl Lane,
+            link: Link,
+            address: u64,
+            key: &MemoryKey,
+            data: View<'_>,
+        ) -> Sent {
+            lane.put_short(&Target::first_rail(link, address, key), data, None)
         }
+        let posted = data.len() <= SMALL_PUT
+            && (DIRECT || data.len() <= self.caps.put.short)
+            && self.post_if_open(
+                (link, 0),
+                Needs::new(false, false),
+                #[inline(always)]
+                // SAFETY: it fits, as any small put does a ring.
+                |way| unsafe { way.put((address, key), (data, Source::Inline), None) },
+            );
+        if posted {
+            return Sent::Done;
+        }
+        in_general(self, link, address, key, data)
     }
 
     fn put_bcopy(&mut self, to: &Target, data: View<'_>, notify: Option<u32>) -> Sent {
@@ -484,15 +335,20 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
     }
 
     fn get_bcopy(&mut self, from: &Target, len: usize, token: Token) -> Sent {
-        let (what, waiter) = ((Verb::Read, len), (Waiter::Fetcher, token));
-        // SAFETY: it is no atomic.
-        unsafe {
-            match from.rail {
-                _ if len > SEGMENT || !self.has_rail(from) => Sent::Invalid,
-                0 if len > 0 => self.fetch((from, 0), what, waiter),
-                rail => aside(move || self.fetch((from, rail), what, waiter)),
-            }
+        let record = Record::new(Waiter::Fetcher, token);
+        let posted = (1..=SEGMENT).contains(&len)
+            && from.rail == 0
+            && self.post_if_open(
+                (from.link, 0),
+                Needs::FETCH,
+                #[inline(always)]
+                // SAFETY: it is no atomic.
+                |way| unsafe { way.fetch(from, (Verb::Read, len), record) },
+            );
+        if posted {
+            return Sent::Later;
         }
+        self.any_get(from, len, token)
     }
 
     unsafe fn get_zcopy(
@@ -510,7 +366,7 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
             // SAFETY: the caller keeps `into` registered and valid until the token completes.
             unsafe {
                 way.read(
-                    remote(from, way.ends.1),
+                    remote((from.address, &from.key), way.ends.1),
                     into,
                     Record::new(Waiter::Reader, token),
                 )
@@ -519,17 +375,22 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
     }
 
     fn atomic(&mut self, at: &Target, atomic: &Atomic, token: Token) -> Sent {
-        let first = self
-            .engine
-            .links
-            .get(at.link)
-            .is_some_and(|it| it.atomic_rail == Some(0));
-        let usual = first && is_plain(atomic) && at.rail == 0 && at.address.is_multiple_of(8);
-        if !usual || !self.caps.features.contains(Features::ATOMICS) {
-            return self.any_atomic(at, atomic, token);
+        let record = Record::new(Waiter::Fetcher, token);
+        let posted = is_plain(atomic)
+            && (at.rail as u64 | at.address % 8) == 0
+            && self.caps.features.contains(Features::ATOMICS)
+            && (self.engine.links.get(at.link)).is_some_and(|it| it.atomic_rail == Some(0))
+            && self.post_if_open(
+                (at.link, 0),
+                Needs::FETCH,
+                #[inline(always)]
+                // SAFETY: every queue takes a plain atomic.
+                |way| unsafe { way.fetch(at, (Verb::Atomic(atomic), 8), record) },
+            );
+        if posted {
+            return Sent::Later;
         }
-        // SAFETY: every queue takes a plain atomic.
-        unsafe { self.fetch((at, 0), (Verb::Atomic(atomic), 8), (Waiter::Fetcher, token)) }
+        self.any_atomic(at, atomic, token)
     }
 
     fn fence(&mut self, link: Link) -> bool {
@@ -551,27 +412,24 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
     }
 
     fn flush(&mut self, link: Link, token: Token) -> Sent {
-        let Some(peer) = self.peer(link) else {
+        let Some(rails) = self.peer(link).map(|peer| peer.rails.len()) else {
             return Sent::Invalid;
         };
-        if peer
-            .rails
-            .iter()
-            .all(|rail| rail.is_settled(&self.engine.queues.sends))
-        {
-            return Sent::Done;
-        }
-        let mut wanted = [0; crate::MAX_RAILS];
-        for (rail, wanted) in wanted.iter_mut().enumerate().take(peer.rails.len()) {
-            let busy = self.engine.peer(link).rails[rail];
-            let (busy, peer) = (
-                busy.is_busy(&self.engine.queues.sends),
-                self.engine.peer(link),
-            );
-            if busy && (peer.has_failed() || !self.post(link, rail, Engine::confirm)) {
+        let (mut wanted, mut settled) = ([0; crate::MAX_RAILS], true);
+        for (rail, wanted) in wanted.iter_mut().enumerate().take(rails) {
+            let Engine { links, queues, .. } = &self.engine;
+            if let Some(peer) = (links.get(link)).filter(|it| it.rails[rail].is_busy(&queues.sends))
+                && (peer.has_failed() || !self.post(link, rail, Engine::confirm))
+            {
                 return Sent::NoRoom;
             }
-            *wanted = self.engine.peer(link).rails[rail].asked;
+            let Rail {
+                asked, confirmed, ..
+            } = self.engine.peer(link).rails[rail];
+            (*wanted, settled) = (asked, settled && asked == confirmed);
+        }
+        if settled {
+            return Sent::Done;
         }
         self.engine.peer(link).flushes.push_back((token, wanted));
         Sent::Later

@@ -4,6 +4,7 @@
 //! which send queue an operation may use. Beneath them, queues are worked through libibverbs or,
 //! on the direct path, by [`mlx5`].
 
+mod admission;
 mod buffers;
 mod completions;
 mod directory;

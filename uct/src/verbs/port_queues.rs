@@ -83,7 +83,7 @@ impl PortQueues {
     /// On the direct path, the ring of a new pair that was made with these queues.
     ///
     /// # Safety
-    /// The pair outlives the ring's use.
+    /// The pair outlives the ring's use, and the ring stays with these queues.
     pub(super) unsafe fn ring_of(&self, pair: &QueuePair, depth: u32) -> Result<Option<SendRing>> {
         // SAFETY: the caller's promise; the register is that of our thread domain.
         let ring =

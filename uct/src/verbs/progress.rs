@@ -4,7 +4,7 @@ use super::completions::BATCH;
 use super::intake::{Pause, deliver};
 use super::lane::aside;
 use super::wire::Purpose;
-use super::{Engine, Farewell, Transport, VerbsLane};
+use super::{Engine, Farewell, PortQueues, Transport, VerbsLane};
 use crate::{Link, Sink};
 use std::ops::Range;
 use ucs::{Error, View};
@@ -14,20 +14,17 @@ impl<T: Transport, const DIRECT: bool> VerbsLane<T, DIRECT> {
     #[inline(always)]
     pub(super) fn turn(&mut self, ports: Range<usize>, sink: &mut dyn Sink) -> usize {
         // Unless libibverbs has to be asked, finding that there is nothing to do takes no call.
-        let mut all = self
-            .engine
-            .queues
-            .ports
-            .get(ports.clone())
-            .into_iter()
-            .flatten();
-        if !all.any(|port| !DIRECT || port.has_news()) {
+        let all = self.engine.queues.ports.get(ports.clone());
+        if DIRECT && !all.unwrap_or_default().iter().any(PortQueues::has_news) {
             return self.finish_turn(sink);
         }
-        aside(move || {
-            let reported: usize = ports.map(|port| self.deliver(port, sink)).sum();
-            reported + self.finish_turn(sink)
-        })
+        self.full_turn(ports.start, ports.end, sink)
+    }
+
+    #[inline(never)]
+    fn full_turn(&mut self, first: usize, end: usize, sink: &mut dyn Sink) -> usize {
+        let reported: usize = (first..end).map(|port| self.deliver(port, sink)).sum();
+        reported + self.finish_turn(sink)
     }
 
     /// What follows the completions.
@@ -74,27 +71,45 @@ impl<T: Transport, const DIRECT: bool> VerbsLane<T, DIRECT> {
     /// Delivers a batch from the port's queue, or all that have been gathered from it.
     #[inline(always)]
     fn deliver(&mut self, index: usize, sink: &mut dyn Sink) -> usize {
-        let mut reported = 0;
+        let (port, mut pause, mut reported) = (&mut self.engine.queues.ports[index], None, 0);
+        if !port.polled.is_empty() {
+            // A caller may count on this turn to see what has completed since.
+            self.engine.queues.gather(index);
+        } else if !port.poll(DIRECT) {
+            return 0;
+        } else {
+            reported = deliver::<T, DIRECT, false>(&mut self.engine, index, sink, &mut pause);
+            if matches!(pause, None | Some(Pause::Enough)) {
+                return reported;
+            }
+        }
+        reported + self.resume(index, pause, sink)
+    }
+
+    /// Sees to what has paused a delivery, and goes on with it.
+    #[inline(never)]
+    fn resume(&mut self, index: usize, mut pause: Option<Pause>, sink: &mut dyn Sink) -> usize {
+        let (engine, transport, mut reported) = (&mut self.engine, &mut self.transport, 0);
         for round in 0.. {
-            let (port, mut pause) = (&mut self.engine.queues.ports[index], None);
-            if !port.polled.is_empty() {
-                // A caller may count on this turn to see what has completed since.
-                if round == 0 {
-                    self.engine.queues.gather(index);
+            let goes_on = match pause.take() {
+                Some(Pause::Drained(queue)) => {
+                    transport.drained(engine, queue);
+                    true
                 }
-                reported += deliver::<T, DIRECT, true>(&mut self.engine, index, sink, &mut pause);
-            } else if round < BATCH && port.poll(DIRECT) {
-                reported += deliver::<T, DIRECT, false>(&mut self.engine, index, sink, &mut pause);
-            }
-            let (engine, transport) = (&mut self.engine, &mut self.transport);
-            match pause {
-                Some(Pause::Drained(queue)) => transport.drained(engine, queue),
                 Some(Pause::Control(sender, body)) => {
-                    reported += transport.hear(engine, sender, &body, sink)
+                    reported += transport.hear(engine, sender, &body, sink);
+                    true
                 }
-                Some(Pause::Enough) if !engine.queues.ports[index].polled.is_empty() => {}
-                Some(Pause::Enough) | None => break,
-            }
+                Some(Pause::Enough) | None => false,
+            };
+            let port = &mut engine.queues.ports[index];
+            reported += if !port.polled.is_empty() {
+                deliver::<T, DIRECT, true>(engine, index, sink, &mut pause)
+            } else if goes_on && round < BATCH && port.poll(DIRECT) {
+                deliver::<T, DIRECT, false>(engine, index, sink, &mut pause)
+            } else {
+                break;
+            };
         }
         reported
     }

@@ -35,6 +35,9 @@ pub(super) struct Needs {
 }
 
 impl Needs {
+    /// A get or an atomic whose result comes through a bounce buffer.
+    pub const FETCH: Self = Self::new(true, false);
+
     /// One request.
     #[inline(always)]
     pub const fn new(bounce: bool, credit: bool) -> Self {
@@ -123,7 +126,7 @@ impl Queues {
         let queues = &mut self.ports[port];
         let create = |sizes: Sizes| crate::lock_memory(|| create(queues, sizes.depth));
         let (pair, Sizes { depth, .. }) = self.sizes.shrink_to_fit(create)?;
-        // SAFETY: the send queue keeps both.
+        // SAFETY: the send queue keeps both, beside its port.
         let (ring, number) = (unsafe { queues.ring_of(&pair, depth) }?, pair.number());
         let queue = SendQueue::new((pair, ring), port, owner, depth);
         let handle = self.sends.insert(queue);
@@ -167,17 +170,18 @@ impl Queues {
             // SAFETY: all ports were made so.
             let take = || unsafe { port.completions.take(self.direct, queues) };
             let Some(mut completion) = more.then(take).flatten() else {
-                return;
+                break;
             };
             if let Completion::Message(at, .., held) = &mut completion
                 && let Some(held) = held.take()
             {
                 let room = port.receives.room(at.buffer).cast::<u8>();
-                // SAFETY: the entry stays as it is until its receive is posted again, and the buffer is larger.
+                // SAFETY: the entry stays as it is until it is given back below, and the buffer is larger.
                 unsafe { room.copy_from_nonoverlapping(held.cast(), held.len()) };
             }
             port.polled.push_back(completion);
         }
+        port.completions.publish();
     }
 
     /// Makes an idle queue ready for another link. If it was broken, its pair has passed through RESET.

@@ -67,9 +67,11 @@ pub(crate) struct SendQueue {
     pub(super) abandoned: bool,
     /// Whether the pair is in the error state.
     broken: bool,
-    depth: u64,
+    depth: u32,
     /// A ring, of a power of two. Each has how many requests had been posted with its own.
     records: Box<[(Record, u64)]>,
+    /// One less than their number.
+    mask: u32,
     pending: std::ops::Range<u32>,
     posted: u64,
     completed: u64,
@@ -99,8 +101,9 @@ impl SendQueue {
             owner,
             abandoned: false,
             broken: false,
-            depth: depth.into(),
+            depth,
             records: vec![Default::default(); depth.next_power_of_two() as usize].into(),
+            mask: depth.next_power_of_two() - 1,
             pending: 0..0,
             posted: 0,
             completed: 0,
@@ -116,8 +119,8 @@ impl SendQueue {
 
     #[inline(always)]
     fn record(&self, number: u32) -> &(Record, u64) {
-        // SAFETY: there is at least one.
-        unsafe { (self.records).get_unchecked(number as usize & (self.records.len() - 1)) }
+        // SAFETY: the mask keeps it among them.
+        unsafe { (self.records).get_unchecked((number & self.mask) as usize) }
     }
 
     fn pending(&self) -> impl DoubleEndedIterator<Item = &(Record, u64)> {
@@ -146,7 +149,7 @@ impl SendQueue {
     }
 
     pub(super) fn takes(&self, slots: u32) -> bool {
-        !self.broken && self.posted - self.completed + u64::from(slots) <= self.depth
+        !self.broken && (self.posted - self.completed) as u32 + slots <= self.depth
     }
 
     /// How many had been posted with the last signalled request.
@@ -162,7 +165,8 @@ impl SendQueue {
     /// The count up to which requests may go without a signal: a quarter of the depth or 64 from
     /// the last signal, and short of the last slot.
     fn silent_until(&self) -> u64 {
-        (self.signalled() + (self.depth / 4).clamp(1, 64)).min(self.completed + self.depth) - 1
+        let depth = u64::from(self.depth);
+        (self.signalled() + (depth / 4).clamp(1, 64)).min(self.completed + depth) - 1
     }
 
     /// Pays for the next request of a queue that is shut, and says whether that must be signalled.
@@ -273,8 +277,8 @@ impl SendQueue {
         if let Some(record) = signal {
             let number = self.pending.end;
             self.pending.end = number.wrapping_add(1);
-            let index = number as usize & (self.records.len() - 1);
-            // SAFETY: there is at least one.
+            let index = (number & self.mask) as usize;
+            // SAFETY: the mask keeps it among them.
             let (place, end) = unsafe { self.records.get_unchecked_mut(index) };
             (place.waiter, place.buffer, *end) = (record.waiter, record.buffer, count);
             if record.waiter.fetches() {
@@ -309,11 +313,12 @@ impl SendQueue {
     #[inline(always)]
     pub(super) fn complete(&mut self, stock: &mut Stock) -> Option<&Record> {
         let number = Some(self.pending.start).filter(|_| !self.is_idle())?;
-        let &(Record { buffer, .. }, end) = self.record(number);
+        // SAFETY: the mask keeps it among them.
+        let (record, end) = unsafe { self.records.get_unchecked((number & self.mask) as usize) };
         stock.credits += (end - self.completed) as u32;
-        (self.completed, self.pending.start) = (end, number.wrapping_add(1));
-        buffer.inspect(|&buffer| stock.give(buffer));
-        Some(&self.record(number).0)
+        (self.completed, self.pending.start) = (*end, number.wrapping_add(1));
+        record.buffer.inspect(|&buffer| stock.give(buffer));
+        Some(record)
     }
 
     /// A request has failed. Says whether the queue was not known to be broken.

@@ -136,7 +136,7 @@ impl<R: Route> Way<'_, R> {
     #[inline(always)]
     pub unsafe fn put(
         &mut self,
-        to: &Target,
+        to: (u64, &MemoryKey),
         (data, source): (View<'_>, Source<'_>),
         notify: Option<u32>,
     ) -> io::Result<()> {
@@ -181,7 +181,7 @@ impl<R: Route> Way<'_, R> {
         (verb, len): (Verb<'_>, usize),
         mut record: Record,
     ) -> io::Result<()> {
-        let (at, buffer) = (remote(at, self.ends.1), self.bounce());
+        let (at, buffer) = (remote((at.address, &at.key), self.ends.1), self.bounce());
         let piece = buffer.piece(len, self.ends.0.into());
         (record.buffer, record.len) = (Some(buffer), piece.length as u16);
         // SAFETY: the caller's promise. The buffer is registered, and stays taken.

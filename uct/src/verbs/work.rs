@@ -3,7 +3,7 @@
 use super::mlx5::AddressVector;
 use super::sys;
 use super::wire::Prefix;
-use crate::{Atomic, MemoryKey, Target};
+use crate::{Atomic, MemoryKey};
 use ucs::View;
 
 /// What a work request does.
@@ -59,9 +59,11 @@ impl<'a> Work<'a> {
 
 /// The address and the key of a peer's memory, for its device of `port`.
 #[inline(always)]
-pub(super) fn remote(target: &Target, port: u8) -> (u64, u32) {
-    let key = target.key.rails[usize::from(port) % crate::MAX_RAILS];
-    (target.address.wrapping_add(target.key.shift), key)
+pub(super) fn remote((address, key): (u64, &MemoryKey), port: u8) -> (u64, u32) {
+    (
+        address.wrapping_add(key.shift),
+        key.rails[usize::from(port) % crate::MAX_RAILS],
+    )
 }
 
 /// Where a request goes, if its queue pair serves many peers: for the device, and for libmlx5.

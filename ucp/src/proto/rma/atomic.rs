@@ -7,7 +7,7 @@ use crate::memory::atomic::{AnyAtomic, AtomicOp, WordAtomic};
 use crate::memory::buffer::Buffer;
 use crate::net::{Net, Step, Turn};
 use crate::plan::{LanePlan, Operation, Protocol};
-use crate::request::{EndpointId, Op, Path, PeerId, Remote, Request, RequestId};
+use crate::request::{EndpointId, Listener, Op, Path, PeerId, Remote, Request, RequestId};
 use crate::transfer::device::FETCHED;
 use crate::wire::{self, Frame};
 use ucs::memory::Rights;
@@ -56,13 +56,16 @@ pub(crate) fn mapped(net: &mut Net, atomic: WordAtomic, at: Place<'_>) -> Option
 #[inline(always)]
 pub(crate) fn attempt(
     net: &mut Net,
-    word: WordAtomic,
-    at: Place<'_>,
-    reply: Option<Buffer>,
+    (word, at, reply): (WordAtomic, Place<'_>, Option<Buffer>),
+    listen: impl FnOnce(RequestId) -> Listener,
 ) -> Option<RequestId> {
     let (reply, atomic) = (reply.unwrap_or(Buffer::EMPTY), plain(&word)?);
     (at.address.is_multiple_of(8) && matches!(reply.as_flat()?.len(), 0 | 8)).then_some(())?;
-    net.attempt_fetch((at.endpoint, at.key, at.address), reply, Some(&atomic))
+    net.attempt_fetch(
+        (at.endpoint, at.key, at.address),
+        (reply, Some(&atomic)),
+        listen,
+    )
 }
 
 impl Initiator {

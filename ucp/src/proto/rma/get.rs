@@ -6,7 +6,7 @@ use super::{Initiator, Place};
 use crate::memory::buffer::Buffer;
 use crate::net::{Net, Step, Turn};
 use crate::plan::{Operation, Protocol};
-use crate::request::{Op, Path, Request, RequestId};
+use crate::request::{Listener, Op, Path, Request, RequestId};
 use crate::transfer::device;
 use crate::transfer::single_copy::{self, LARGE_GET};
 use crate::wire::{Ask, Frame};
@@ -43,9 +43,13 @@ impl Initiator {
 
 /// Has a device fetch a few bytes at once, or does nothing.
 #[inline(always)]
-pub(crate) fn attempt_on_device(net: &mut Net, into: Buffer, at: Place<'_>) -> Option<RequestId> {
+pub(crate) fn attempt_on_device(
+    net: &mut Net,
+    (into, at): (Buffer, Place<'_>),
+    listen: impl FnOnce(RequestId) -> Listener,
+) -> Option<RequestId> {
     into.as_flat().filter(|_| !at.key.is_direct())?;
-    net.attempt_fetch((at.endpoint, at.key, at.address), into, None)
+    net.attempt_fetch((at.endpoint, at.key, at.address), (into, None), listen)
 }
 
 /// Asks at once for a few bytes that come in a frame, or does nothing.

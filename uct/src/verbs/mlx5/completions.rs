@@ -122,19 +122,15 @@ impl CompletionRing {
     /// Takes the next completion. `name` gives the id of a request from its queue pair and, if it
     /// has failed and so may not have been signalled, its index.
     ///
-    /// The queue has room for all that can complete, so the entry stays as it is for as long as its
-    /// receive is not posted again.
+    /// The entry stays as it is until it is [given back](Self::publish).
     #[inline(always)]
     pub fn take(&mut self, name: impl FnOnce(u32, Option<u16>) -> u64) -> Option<Completion> {
         let (entry, last) = self.peek()?;
         // The rest of the entry, and the data that it announces, must not be read before its owner bit.
         barrier::from_device();
         self.next = self.next.wrapping_add(1);
-        // SAFETY: the record is the queue's, and the device has finished the entry.
-        let entry = unsafe {
-            self.records.write_volatile((self.next & LOW_24).to_be());
-            &*entry
-        };
+        // SAFETY: the device has finished the entry.
+        let entry = unsafe { &*entry };
         let pair = u32::from_be(entry.pair) & LOW_24;
         if last < 1 << 4 {
             return Some(Completion::Sent(Handle::from_bits(name(pair, None))));
@@ -155,6 +151,15 @@ impl CompletionRing {
             SEND_FAILED => Completion::SendFailed(name(pair, Some(index)), status(entry)),
             _ => Completion::Spoilt(at, status(entry)),
         })
+    }
+
+    /// Gives the entries that have been taken back to the device.
+    #[inline(always)]
+    pub fn publish(&self) {
+        // They must have been read before the device may overwrite them.
+        barrier::hand_back();
+        // SAFETY: the record is the queue's.
+        unsafe { self.records.write_volatile((self.next & LOW_24).to_be()) };
     }
 
     /// Asks for an event at the next completion.

@@ -24,7 +24,6 @@ const SIGNALLED: u32 = 0x08;
 const INLINE_SEGMENT: u32 = 1 << 31;
 
 /// A ring of blocks, of one queue pair.
-#[derive(Clone, Copy)]
 pub(super) struct Blocks {
     pub start: *mut u8,
     /// One less than their number, which is a power of two.
@@ -34,13 +33,13 @@ pub(super) struct Blocks {
 }
 
 /// A request while it is written.
-struct Cursor {
-    blocks: Blocks,
+struct Cursor<'a> {
+    blocks: &'a Blocks,
     first: u32,
     len: usize,
 }
 
-impl Cursor {
+impl Cursor<'_> {
     #[inline(always)]
     fn place(&self) -> *mut u8 {
         let block = self.first.wrapping_add((self.len / BLOCK) as u32);
@@ -111,7 +110,7 @@ impl Blocks {
         to: Option<&Aim>,
         signalled: bool,
     ) -> u32 {
-        let (blocks, len) = (*self, 16);
+        let (blocks, len, control) = (self, 16, self.get(first).cast::<u32>());
         let mut at = Cursor { blocks, first, len };
         // SAFETY: the caller's promise. The destination fills the first block, and no other segment
         // crosses a block's end but an inline one. That starts at most 32 bytes into its block, and
@@ -138,6 +137,11 @@ impl Blocks {
                 }
                 Verb::Atomic(masked) => (push_masked(&mut at, masked), 0),
             };
+            control.write((opcode | u32::from(first as u16) << 8).to_be());
+            control
+                .add(2)
+                .write((u32::from(signalled) * SIGNALLED).to_be());
+            control.add(3).write(immediate.to_le());
             match work.data {
                 Data::Registered(first, second) => {
                     at.push_piece(first);
@@ -162,12 +166,9 @@ impl Blocks {
                 Data::Inline(..) => {}
             }
             let segments = (at.len as u32 + 15) / 16;
-            self.get(first).cast::<[u32; 4]>().write([
-                (opcode | u32::from(first as u16) << 8).to_be(),
-                self.owner | u32::from(segments as u8).to_be(),
-                (u32::from(signalled) * SIGNALLED).to_be(),
-                immediate.to_le(),
-            ]);
+            control
+                .add(1)
+                .write(self.owner | u32::from(segments as u8).to_be());
             ((at.len + BLOCK - 1) / BLOCK) as u32
         }
     }
@@ -178,7 +179,7 @@ impl Blocks {
 /// # Safety
 /// As [`Blocks::write`].
 #[inline]
-unsafe fn push_masked(at: &mut Cursor, atomic: &Atomic) -> u32 {
+unsafe fn push_masked(at: &mut Cursor<'_>, atomic: &Atomic) -> u32 {
     // SAFETY: the caller's promise; no word crosses a block's end.
     let mut push = |word: &u64| unsafe { at.push(word.to_be()) };
     let (opcode, operands): (_, &[_]) = match atomic {

@@ -4,8 +4,8 @@ use super::barrier;
 use super::library::Mlx5;
 use super::request::{BLOCK, Blocks};
 use crate::verbs::{Aim, QueuePair, Work};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::cell::Cell;
+use std::rc::Rc;
 use ucs::{Result, error};
 
 /// The widest store that every CPU of the architecture has.
@@ -16,10 +16,13 @@ type Unit = std::arch::aarch64::uint64x2_t;
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 type Unit = u64;
 
-/// The half of a thread domain's doorbell register that is to be written next. Its queue pairs
-/// share it, and one thread at a time uses them.
-#[derive(Clone, Default)]
-pub(in crate::verbs) struct Register(Arc<AtomicPtr<u8>>);
+/// The half of a thread domain's doorbell register that was written last. Its queue pairs
+/// share it.
+#[derive(Default)]
+pub(in crate::verbs) struct Register(Rc<Cell<*mut u8>>);
+
+// SAFETY: only rings share it, and those stay with it.
+unsafe impl Send for Register {}
 
 /// `struct mlx5dv_qp`.
 #[repr(C)]
@@ -53,7 +56,8 @@ impl SendRing {
     /// Takes over the ring of a new pair, which has room for `depth` of the longest requests.
     ///
     /// # Safety
-    /// The pair is in the thread domain of `register`, and outlives the ring's use.
+    /// The pair is in the thread domain of `register`, and outlives the ring's use. The ring moves
+    /// to another thread only together with `register`.
     pub unsafe fn new(
         mlx5: &Mlx5,
         pair: &QueuePair,
@@ -68,14 +72,14 @@ impl SendRing {
             let what = format!("{count} blocks of {size} bytes, and a register of {half}");
             return Err(error!(Unsupported, "libmlx5 made a send ring of {what}"));
         }
-        if register.0.load(Relaxed).is_null() {
-            register.0.store(facts.register, Relaxed);
+        if register.0.get().is_null() {
+            register.0.set(facts.register.map_addr(|it| it ^ half));
         }
         Ok(Self {
             blocks: Blocks::new(*start, *count, pair.number()),
             next: 0,
             record: facts.records.cast::<u32>().wrapping_add(1),
-            register: register.clone(),
+            register: Register(register.0.clone()),
             half,
         })
     }
@@ -97,7 +101,7 @@ impl SendRing {
     /// As [`QueuePair::post`].
     #[inline(always)]
     pub unsafe fn post(&mut self, work: &Work<'_>, to: Option<&Aim>, signalled: bool) {
-        let (blocks, first) = (self.blocks, self.next);
+        let (blocks, first) = (&self.blocks, self.next);
         // SAFETY: the pair is not full, so its ring has room for the longest request. The record
         // and the register are its own, and a half holds the blocks that are copied to it.
         unsafe {
@@ -107,9 +111,10 @@ impl SendRing {
             barrier::to_device();
             self.record
                 .write_volatile(u32::from(self.next as u16).to_be());
-            let (register, half) = (self.register.0.load(Relaxed), self.half);
             // The halves take turns, so that a request never meets the rest of the one before it.
-            (self.register.0).store(register.map_addr(|it| it ^ half), Relaxed);
+            let half = self.half;
+            let register = self.register.0.get().map_addr(|it| it ^ half);
+            self.register.0.set(register);
             // A device that hears the doorbell before it sees the record finds nothing to do.
             barrier::drain();
             if count as usize * BLOCK <= half {
