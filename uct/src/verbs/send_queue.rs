@@ -83,9 +83,12 @@ pub(crate) struct SendQueue {
     last_borrower: u64,
     /// How many had completed when it was last lent, when it was last asked, and when one first failed.
     lent_at: u64,
-    asked_at: Option<u64>,
-    failed_at: Option<u64>,
+    asked_at: u64,
+    failed_at: u64,
 }
+
+/// A count that no queue reaches.
+const NEVER: u64 = u64::MAX;
 
 impl SendQueue {
     pub(super) fn new(
@@ -112,8 +115,8 @@ impl SendQueue {
             last_fetch: 0,
             last_borrower: 0,
             lent_at: 0,
-            asked_at: None,
-            failed_at: None,
+            asked_at: NEVER,
+            failed_at: NEVER,
         }
     }
 
@@ -204,7 +207,7 @@ impl SendQueue {
 
     /// How many requests are known to have succeeded.
     fn succeeded(&self) -> u64 {
-        self.failed_at.unwrap_or(self.completed)
+        self.failed_at.min(self.completed)
     }
 
     /// Whether any has since it was last lent.
@@ -214,7 +217,7 @@ impl SendQueue {
 
     /// Whether it has been lent or has completed anything since the last call.
     pub fn has_moved(&mut self) -> bool {
-        self.asked_at.replace(self.completed) != Some(self.completed)
+        std::mem::replace(&mut self.asked_at, self.completed) != self.completed
     }
 
     /// Notes that the next request is a message.
@@ -257,7 +260,7 @@ impl SendQueue {
         }
         (self.owner, self.abandoned, self.lent_at) = (None, false, self.posted);
         (self.last_message, self.last_fetch, self.last_borrower) = (0, 0, 0);
-        (self.asked_at, self.failed_at) = (None, None);
+        (self.asked_at, self.failed_at) = (NEVER, NEVER);
     }
 
     /// Hands a request that has been paid for to the device, with its record if it is to be
@@ -323,7 +326,7 @@ impl SendQueue {
 
     /// A request has failed. Says whether the queue was not known to be broken.
     pub(super) fn complete_badly(&mut self, signalled: bool, stock: &mut Stock) -> bool {
-        self.failed_at.get_or_insert(self.completed);
+        self.failed_at = self.succeeded();
         if signalled {
             self.complete(stock);
         }

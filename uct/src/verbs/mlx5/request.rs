@@ -23,23 +23,31 @@ const EXTENDED_OPERANDS: u32 = 0x08;
 const SIGNALLED: u32 = 0x08;
 const INLINE_SEGMENT: u32 = 1 << 31;
 
-/// A ring of blocks, of one queue pair.
+/// A ring of blocks.
+#[derive(Clone, Copy)]
 pub(super) struct Blocks {
     pub start: *mut u8,
     /// One less than their number, which is a power of two.
     pub mask: u32,
-    /// The pair's number, as the control segment's second word holds it.
-    owner: u32,
+}
+
+/// A queue pair's number, as the control segment's second word holds it.
+pub(super) struct Owner(u32);
+
+impl Owner {
+    pub fn new(pair: u32) -> Self {
+        Self((pair << 8).to_be())
+    }
 }
 
 /// A request while it is written.
-struct Cursor<'a> {
-    blocks: &'a Blocks,
+struct Cursor {
+    blocks: Blocks,
     first: u32,
     len: usize,
 }
 
-impl Cursor<'_> {
+impl Cursor {
     #[inline(always)]
     fn place(&self) -> *mut u8 {
         let block = self.first.wrapping_add((self.len / BLOCK) as u32);
@@ -78,13 +86,13 @@ impl Cursor<'_> {
 }
 
 impl Blocks {
-    pub fn new(start: *mut u8, count: u32, pair: u32) -> Self {
-        let (mask, owner) = (count - 1, (pair << 8).to_be());
-        Self { start, mask, owner }
+    pub fn new(start: *mut u8, count: u32) -> Self {
+        let mask = count - 1;
+        Self { start, mask }
     }
 
     #[inline(always)]
-    pub fn get(&self, index: u32) -> *mut u8 {
+    pub fn get(self, index: u32) -> *mut u8 {
         self.start
             .wrapping_add((index & self.mask) as usize * BLOCK)
     }
@@ -93,7 +101,7 @@ impl Blocks {
     ///
     /// # Safety
     /// The blocks are live.
-    pub unsafe fn is_signalled(&self, index: u32) -> bool {
+    pub unsafe fn is_signalled(self, index: u32) -> bool {
         // SAFETY: the caller's promise; a block is aligned.
         u32::from_be(unsafe { self.get(index).cast::<u32>().add(2).read() }) & SIGNALLED != 0
     }
@@ -104,8 +112,8 @@ impl Blocks {
     /// As many blocks as it takes are the caller's to write. A masked atomic has 8, 16 or 32 bytes.
     #[inline(always)]
     pub unsafe fn write(
-        &self,
-        first: u32,
+        self,
+        (owner, first): (&Owner, u32),
         work: &Work<'_>,
         to: Option<&Aim>,
         signalled: bool,
@@ -168,7 +176,7 @@ impl Blocks {
             let segments = (at.len as u32 + 15) / 16;
             control
                 .add(1)
-                .write(self.owner | u32::from(segments as u8).to_be());
+                .write(owner.0 | u32::from(segments as u8).to_be());
             ((at.len + BLOCK - 1) / BLOCK) as u32
         }
     }
@@ -179,7 +187,7 @@ impl Blocks {
 /// # Safety
 /// As [`Blocks::write`].
 #[inline]
-unsafe fn push_masked(at: &mut Cursor<'_>, atomic: &Atomic) -> u32 {
+unsafe fn push_masked(at: &mut Cursor, atomic: &Atomic) -> u32 {
     // SAFETY: the caller's promise; no word crosses a block's end.
     let mut push = |word: &u64| unsafe { at.push(word.to_be()) };
     let (opcode, operands): (_, &[_]) = match atomic {
@@ -212,8 +220,9 @@ impl RawRequest {
     /// `work` is a masked atomic of 8, 16 or 32 bytes, with one piece.
     pub unsafe fn new(pair: u32, work: &Work<'_>, to: Option<&Aim>) -> Self {
         let mut request = Self([0; 4 * BLOCK]);
+        let blocks = Blocks::new(request.0.as_mut_ptr(), 4);
         // SAFETY: the longest, a compare-and-swap of 32 bytes on DC, takes 224 bytes.
-        unsafe { Blocks::new(request.0.as_mut_ptr(), 4, pair).write(0, work, to, true) };
+        unsafe { blocks.write((&Owner::new(pair), 0), work, to, true) };
         request
     }
 }

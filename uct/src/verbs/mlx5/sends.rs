@@ -2,7 +2,7 @@
 
 use super::barrier;
 use super::library::Mlx5;
-use super::request::{BLOCK, Blocks};
+use super::request::{BLOCK, Blocks, Owner};
 use crate::verbs::{Aim, QueuePair, Work};
 use std::cell::Cell;
 use std::rc::Rc;
@@ -41,6 +41,7 @@ struct RingFacts(*mut u8, u32, u32);
 
 pub(in crate::verbs) struct SendRing {
     pub(super) blocks: Blocks,
+    owner: Owner,
     /// How many blocks have been posted.
     next: u32,
     record: *mut u32,
@@ -76,7 +77,8 @@ impl SendRing {
             register.0.set(facts.register.map_addr(|it| it ^ half));
         }
         Ok(Self {
-            blocks: Blocks::new(*start, *count, pair.number()),
+            blocks: Blocks::new(*start, *count),
+            owner: Owner::new(pair.number()),
             next: 0,
             record: facts.records.cast::<u32>().wrapping_add(1),
             register: Register(register.0.clone()),
@@ -101,11 +103,11 @@ impl SendRing {
     /// As [`QueuePair::post`].
     #[inline(always)]
     pub unsafe fn post(&mut self, work: &Work<'_>, to: Option<&Aim>, signalled: bool) {
-        let (blocks, first) = (&self.blocks, self.next);
+        let (blocks, first) = (self.blocks, self.next);
         // SAFETY: the pair is not full, so its ring has room for the longest request. The record
         // and the register are its own, and a half holds the blocks that are copied to it.
         unsafe {
-            let count = blocks.write(first, work, to, signalled);
+            let count = blocks.write((&self.owner, first), work, to, signalled);
             self.next = first.wrapping_add(count);
             // The device may read the record at any time, and then fetches the request and its data.
             barrier::to_device();
