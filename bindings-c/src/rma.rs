@@ -103,7 +103,12 @@ impl<'a> Access {
         let Self(ep, buffer, count, address, rkey) = self;
         // SAFETY: the caller's promise.
         unsafe {
-            match rkey.as_ref().map(|key| &key.0) {
+            // An access to no bytes does not look at its key.
+            match (count != 0)
+                .then(|| rkey.as_ref())
+                .flatten()
+                .map(|key| &key.0)
+            {
                 Some(key) if key.is_direct() => {
                     if count != WORD {
                         return plainly::<T>(ep, buffer, count, address, rkey, param);

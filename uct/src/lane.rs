@@ -292,6 +292,11 @@ pub unsafe trait Lane: Send {
         Sent::Invalid
     }
 
+    /// Those of [`Caps::masked_widths`] that the peer's device has too, so far as is known yet.
+    fn masked_widths(&self, _link: Link) -> usize {
+        self.caps().masked_widths
+    }
+
     /// Has the first device of the peer's domain perform an atomic at an aligned address. The
     /// target's rail is 0. Never [`Sent::Done`], and [`Sent::Invalid`] if the link cannot reach that device.
     fn atomic(&mut self, _at: &Target, _atomic: &Atomic, _token: Token) -> Sent {

@@ -208,6 +208,10 @@ impl Outlet<'_> {
         self.lane.rails(self.peer.out.link)
     }
 
+    pub fn masked_widths(&self) -> usize {
+        self.lane.masked_widths(self.peer.out.link)
+    }
+
     /// A place in the peer's registered memory.
     pub fn target(&self, rail: usize, address: u64, key: MemoryKey) -> Target {
         let link = self.peer.out.link;
@@ -259,9 +263,20 @@ impl Outlet<'_> {
     }
 
     pub fn atomic(&mut self, at: &Target, atomic: &Atomic, token: Token) -> Result<bool> {
-        let why = "the region's atomics belong to its owner's first RDMA port, which no port of ours reaches";
+        let whose = "the region's atomics belong to its owner's first RDMA port";
+        let (width, plain) = (
+            atomic.width(),
+            matches!(atomic, Atomic::Add(_) | Atomic::CompareSwap { .. }),
+        );
         match self.lane.atomic(at, atomic, token) {
-            Sent::Invalid => Err(error!(Unreachable, "{why}; use a cpu region")),
+            Sent::Invalid if !plain && self.masked_widths() & width == 0 => Err(error!(
+                Unsupported,
+                "{whose}, which has no masked ones of {width} bytes; use a cpu region"
+            )),
+            Sent::Invalid => Err(error!(
+                Unreachable,
+                "{whose}, which no port of ours reaches; use a cpu region"
+            )),
             sent => taken(sent),
         }
     }

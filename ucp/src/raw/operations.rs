@@ -365,6 +365,16 @@ impl Outgoing for StreamSend {
     }
 }
 
+/// Dropped by a panic, it withdraws the call that the worker's end has left for a cell.
+struct Unheard<'a, 'w>(&'a Guard<'w>, NonNull<Completion>);
+
+impl Drop for Unheard<'_, '_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        (self.0).visit(|core| core.net.notifier.take_since(0, self.1));
+    }
+}
+
 impl Guard<'_> {
     /// [`Guard::attempt`], if that only touches a mapping. It calls nothing.
     #[inline(always)]
@@ -397,7 +407,7 @@ impl Guard<'_> {
     }
 
     /// Begins an operation that a device can be given at once, and has it write `cell`; or does nothing
-    /// but to leave that cell pending.
+    /// but to leave that cell pending. After a panic the cell is the caller's again.
     ///
     /// # Safety
     /// The cell and `notify` are as for [`Guard::attach`].
@@ -412,11 +422,13 @@ impl Guard<'_> {
             unsafe { cell.as_ref() }.expect(OperationId::Request(id), notify);
             Listener::Cell(cell)
         };
-        self.attempt_request(
+        let unheard = Unheard(self, cell);
+        let begun = self.attempt_request(
             #[inline(always)]
             |net| operation.post(net, listen),
-        )
-        .map(drop)
+        );
+        std::mem::forget(unheard);
+        begun.map(drop)
     }
 
     /// Begins a get that can be asked for at once in a frame, or does nothing.

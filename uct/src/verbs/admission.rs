@@ -7,7 +7,7 @@ use super::queues::Needs;
 use super::send_queue::{Record, Waiter};
 use super::way::{Source, Way};
 use super::{Route, Transport, Verb, VerbsLane};
-use crate::{Atomic, Features, Link, Sent, Target, Token};
+use crate::{Atomic, Features, Lane, Link, Sent, Target, Token};
 use std::io;
 use ucs::View;
 
@@ -174,7 +174,7 @@ impl<T: Transport, const DIRECT: bool> VerbsLane<T, DIRECT> {
         let (width, plain) = (atomic.width(), is_plain(atomic));
         let known = match plain {
             true => self.caps.features.contains(Features::ATOMICS),
-            false => width.is_power_of_two() && self.caps.masked_widths & width != 0,
+            false => width.is_power_of_two() && self.masked_widths(at.link) & width != 0,
         };
         let fits = known && at.rail == 0 && at.address & (width as u64 - 1) == 0;
         let peer = self.peer(at.link).filter(|_| fits);

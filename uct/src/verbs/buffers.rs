@@ -160,4 +160,12 @@ impl BufferPool {
     pub fn get(&self, number: u32) -> &Buffer {
         &self.places[number as usize]
     }
+
+    /// # Safety
+    /// It exists.
+    #[inline(always)]
+    pub unsafe fn get_unchecked(&self, number: u32) -> &Buffer {
+        // SAFETY: the caller's promise.
+        unsafe { self.places.get_unchecked(number as usize) }
+    }
 }

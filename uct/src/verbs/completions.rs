@@ -24,8 +24,9 @@ pub(super) enum Completion {
     Sent(Handle),
     /// With the request's id.
     SendFailed(u64, Status::Type),
-    /// With its label and its length, and the room in the queue's entry if it is there instead of in its buffer.
-    Message(Receive, u32, u32, Option<NonNull<[u8]>>),
+    /// With its label and its length, and its place in the queue's entry if it is there instead of in its
+    /// buffer. One that does not fit is spoilt.
+    Message(Receive, u32, u32, Option<NonNull<u8>>),
     /// The value of a write with immediate.
     Notice(Receive, u32),
     /// A receive that has failed, or has succeeded with a kind of request that no rucx makes.
@@ -34,6 +35,17 @@ pub(super) enum Completion {
 
 // SAFETY: what it points to belongs to its queue, with which it moves.
 unsafe impl Send for Completion {}
+
+impl Completion {
+    /// If it is a receive of this pair, makes it that of none.
+    pub fn disown(&mut self, pair: u32) {
+        if let Self::Message(at, ..) | Self::Notice(at, _) | Self::Spoilt(at, _) = self
+            && at.pair == pair
+        {
+            at.pair = u32::MAX;
+        }
+    }
+}
 
 /// The number of a receive buffer, and that of the queue pair that has taken it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

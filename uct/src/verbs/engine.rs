@@ -66,6 +66,7 @@ impl<R: Route> Engine<R> {
                 worker,
                 ports: fabric.ports.iter().map(|port| port.address).collect(),
                 stripes: fabric.stripes,
+                masked_widths: method.served_widths(fabric) as u8,
                 window: sizes.window(),
                 beacon: (beacon.get(0).as_ptr() as u64).wrapping_add(key.shift),
                 beacon_key: key.rails,
@@ -94,6 +95,7 @@ impl<R: Route> Engine<R> {
         (peer.rails, peer.striped) = (ends.clone().map(Rail::new).collect(), rails.striped);
         (peer.credits, peer.beacon) = (theirs.window.into(), (theirs.beacon, theirs.beacon_key));
         peer.atomic_rail = ends.clone().position(|it| it.1 == 0).map(|rail| rail as u8);
+        peer.masked_widths = theirs.masked_widths;
         self.in_use = ends.fold(self.in_use, |most, it| most.max(usize::from(it.0) + 1));
         let receives = self.receives_per_link();
         self.queues.ports[usize::from(rails.ends[0].0)]
@@ -294,7 +296,7 @@ impl<R: Route> Engine<R> {
         }
     }
 
-    /// Has the credits of idle queues' silent requests come back.
+    /// Has the credits of idle queues' silent requests come back, and takes back those paid ahead.
     #[cold]
     pub(super) fn recall_credits(&mut self) {
         let sends = self.queues.sends.iter();
@@ -302,6 +304,8 @@ impl<R: Route> Engine<R> {
         for queue in idle.map(|(handle, _)| handle).collect::<Vec<_>>() {
             self.signal_tail(queue);
         }
+        let Queues { sends, stock, .. } = &mut self.queues;
+        sends.iter_mut().for_each(|(_, queue)| queue.shut(stock));
     }
 
     /// Whether the queue has messages that the peer's device is not known to have taken. If so, it

@@ -10,6 +10,7 @@ use super::wire::{Label, Purpose, split_word};
 use super::{Engine, Port, PortQueues, Route, Transport, events};
 use crate::{Link, Sink, Wide};
 use std::ffi::CStr;
+use std::ptr::NonNull;
 use ucs::slab::{Handle, Slab};
 use ucs::{Error, View, ViewMut, error};
 
@@ -76,8 +77,8 @@ pub(super) fn deliver<T: Transport, const DIRECT: bool, const GATHERED: bool>(
     }
     if DIRECT {
         completions.publish();
-        it.receives.publish();
     }
+    it.receives.publish(DIRECT);
     it.reported
 }
 
@@ -85,19 +86,25 @@ impl<T: Transport, const DIRECT: bool> Intake<'_, T, DIRECT> {
     /// Here and below, the answer is whether to go on. If not, `pause` says why.
     #[inline(always)]
     fn take(&mut self, completion: Completion, pause: &mut Option<Pause>) -> bool {
-        let (buffer, go_on) = match completion {
+        let buffer = match completion {
             Completion::Sent(queue) => return self.sent(queue, pause),
             Completion::SendFailed(id, status) => {
                 let queues = (&mut *self.sends, &mut *self.stock, self.port);
                 return lose_request::<T>(queues, self.links, (id, status), pause);
             }
             Completion::Message(at, label, len, held) => {
-                let room = held.unwrap_or_else(|| self.receives.room(at.buffer));
-                // SAFETY: the entry or the buffer stays as it is until it is recycled below.
-                let room = unsafe { View::from_raw(room.as_ptr().cast(), room.len()) };
-                let message = (Label(label), room.take(len as usize));
-                let go_on = self.received(sender_of(self.index, at.pair), message, pause);
-                (at.buffer, go_on)
+                // SAFETY: this is its receive's one completion, and the lane is direct if its queues are.
+                // The device has written so many bytes, which stay as they are until they are published.
+                let message = unsafe {
+                    let room = held.map_or_else(|| self.receives.room(at.buffer), NonNull::as_ptr);
+                    self.receives.recycle(at.buffer, DIRECT);
+                    View::from_raw(room, len as usize)
+                };
+                return self.received(
+                    sender_of(self.index, at.pair),
+                    (Label(label), message),
+                    pause,
+                );
             }
             Completion::Notice(at, value) if !T::Route::SHARED => {
                 if let Some(link) = self.links.senders.get(sender_of(self.index, at.pair)) {
@@ -105,9 +112,9 @@ impl<T: Transport, const DIRECT: bool> Intake<'_, T, DIRECT> {
                     self.sink.notified(link, value);
                     self.reported += 1;
                 }
-                (at.buffer, true)
+                at.buffer
             }
-            Completion::Notice(at, _) => (at.buffer, true),
+            Completion::Notice(at, _) => at.buffer,
             Completion::Spoilt(at, status) => {
                 // Only a connected pair says whose it was.
                 if !T::Route::SHARED {
@@ -118,12 +125,12 @@ impl<T: Transport, const DIRECT: bool> Intake<'_, T, DIRECT> {
                         self.port,
                     );
                 }
-                (at.buffer, true)
+                at.buffer
             }
         };
         // SAFETY: this is its receive's one completion, and the lane is direct if its queues are.
         unsafe { self.receives.recycle(buffer, DIRECT) };
-        go_on
+        true
     }
 
     #[inline(always)]

@@ -225,8 +225,8 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
     fn service(&mut self, sink: &mut dyn Sink, readable: bool) -> usize {
         let transport_readable = readable && self.read_events();
         let ports = &self.engine.queues.ports;
-        // The ports in use are left to a caller that polls them.
-        let first = if take(&mut self.polled) && !readable {
+        // The ports in use are left to a caller that polls them, unless a shared queue would seem stalled.
+        let first = if take(&mut self.polled) && !readable && !T::Route::SHARED {
             self.engine.in_use
         } else {
             0
@@ -372,6 +372,11 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
                 )
             }
         })
+    }
+
+    fn masked_widths(&self, link: Link) -> usize {
+        let served = self.engine.links.get(link).map(|peer| peer.masked_widths);
+        self.caps.masked_widths & usize::from(served.unwrap_or(0))
     }
 
     fn atomic(&mut self, at: &Target, atomic: &Atomic, token: Token) -> Sent {

@@ -75,6 +75,8 @@ pub(crate) struct Peer<R> {
     /// The one that leads to the peer's first port, which performs the atomics. A link that has yet
     /// to learn its rails has no room on any.
     pub(super) atomic_rail: Option<u8>,
+    /// The widths of the masked ones that it serves.
+    pub(super) masked_widths: u8,
     /// Whether the layer above has let go of it, so that it lives on only to say goodbye.
     pub gone: bool,
     /// Set by every message from the peer.
@@ -176,6 +178,7 @@ impl<R> Links<R> {
             rails: ArrayVec::new(),
             striped: 1,
             atomic_rail: Some(0),
+            masked_widths: u8::MAX,
             gone: false,
             heard: false,
             failure: None,

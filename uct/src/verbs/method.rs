@@ -1,6 +1,6 @@
 //! Whether a lane works its queues directly, and which masked atomics it offers; and opening it so.
 
-use super::mlx5::HAS_BARRIERS;
+use super::mlx5::{HAS_BARRIERS, Mlx5};
 use super::sizes::Sizes;
 use super::{Engine, Fabric, Transport, VerbsLane};
 use crate::{Device, Lane, MAX_RAILS, WorkerId};
@@ -83,6 +83,12 @@ impl Method {
     pub(super) fn working_widths(&self) -> usize {
         let each = self.widths.iter().flatten().map(|it| it.working);
         each.reduce(|all, one| all & one).unwrap_or(0)
+    }
+
+    /// The widths that peers may ask of the first port. Unless it has been checked, that goes by its make.
+    pub(super) fn served_widths(&self, fabric: &Fabric) -> usize {
+        let by_make = || Mlx5::for_port(&fabric.ports[0]).ok().map(|_| Widths::ALL);
+        self.widths[0].or_else(by_make).unwrap_or_default().working
     }
 
     /// Whether the port's device reverses the old value of a masked atomic of this width.

@@ -156,7 +156,7 @@ impl Queues {
         self.stock.credits < self.sizes.sends - self.sizes.sends * 3 / 8
     }
 
-    /// How many credits one queue may pay ahead, so that all together pay about a quarter.
+    /// How many credits one queue may pay ahead, so that those in use pay about a quarter.
     pub(super) fn share(&self) -> u32 {
         self.sizes.sends / 4 / self.sends.len().max(1) as u32
     }
@@ -172,12 +172,11 @@ impl Queues {
             let Some(mut completion) = more.then(take).flatten() else {
                 break;
             };
-            if let Completion::Message(at, .., held) = &mut completion
+            if let Completion::Message(at, _, len, held) = &mut completion
                 && let Some(held) = held.take()
             {
-                let room = port.receives.room(at.buffer).cast::<u8>();
                 // SAFETY: the entry stays as it is until it is given back below, and the buffer is larger.
-                unsafe { room.copy_from_nonoverlapping(held.cast(), held.len()) };
+                unsafe { (port.receives.room(at.buffer)).copy_from(held.as_ptr(), *len as usize) };
             }
             port.polled.push_back(completion);
         }
@@ -242,5 +241,6 @@ impl Queues {
         // Others leave them. They take entries until they are polled, and the next pair may get its number.
         self.gather(port);
         self.ports[port].pairs.remove(number.into());
+        (self.ports[port].polled.iter_mut()).for_each(|completion| completion.disown(number));
     }
 }

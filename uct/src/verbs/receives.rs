@@ -10,7 +10,6 @@ use super::sys::{self, Plain};
 use super::{Fabric, events};
 use std::io;
 use std::ops::Range;
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use ucs::Result;
@@ -25,10 +24,10 @@ pub(super) struct ReceiveQueue {
     /// Present on the direct path.
     ring: Option<ReceiveRing>,
     /// On the other, a request for each buffer, with room for the most from the start. Those that are
-    /// spent form a list, which is posted once it has grown by `lacking` more.
+    /// spent form a list, which is posted once it lacks no more.
     requests: Vec<Request>,
     spent: *mut sys::ibv_recv_wr,
-    lacking: u32,
+    lacking: i32,
     pub queue: Owned<sys::ibv_srq>,
     buffers: BufferPool,
     /// The port's place in its fabric.
@@ -72,7 +71,7 @@ impl ReceiveQueue {
             ring,
             requests: Vec::with_capacity(if direct.is_some() { 0 } else { most as usize }),
             spent: std::ptr::null_mut(),
-            lacking: BATCH,
+            lacking: 0,
             queue,
             buffers,
             port,
@@ -99,8 +98,8 @@ impl ReceiveQueue {
                 },
             }
         }
-        self.post_spent();
-        self.publish();
+        self.lacking = 0;
+        self.publish(self.ring.is_some());
     }
 
     /// Adds to the receives that its links may take at once, or takes from them.
@@ -112,18 +111,19 @@ impl ReceiveQueue {
         }
     }
 
-    /// The bytes of a buffer.
+    /// The start of a buffer.
+    ///
+    /// # Safety
+    /// A completion has named it.
     #[inline(always)]
-    pub fn room(&self, number: u32) -> NonNull<[u8]> {
-        let bytes = self.buffers.get(number).bytes();
-        // SAFETY: they are mapped.
-        NonNull::slice_from_raw_parts(
-            unsafe { NonNull::new_unchecked(bytes.as_ptr()) },
-            bytes.len(),
-        )
+    pub unsafe fn room(&self, number: u32) -> *mut u8 {
+        // SAFETY: the device knows only those that exist.
+        unsafe { self.buffers.get_unchecked(number) }
+            .bytes()
+            .as_ptr()
     }
 
-    /// Gives a buffer back. [`Self::publish`] must follow.
+    /// Gives a buffer back. It keeps its bytes until [`Self::publish`], which must follow.
     ///
     /// # Safety
     /// The device has completed that buffer's receive, and it has not been given back since.
@@ -139,20 +139,21 @@ impl ReceiveQueue {
             (*request).next = std::mem::replace(&mut self.spent, request);
         }
         self.lacking -= 1;
-        if self.lacking == 0 {
-            self.post_spent();
-        }
     }
 
     /// Ends a series of [`Self::recycle`].
     #[inline(always)]
-    pub fn publish(&mut self) {
-        self.ring.iter_mut().for_each(ReceiveRing::publish);
+    pub fn publish(&mut self, direct: bool) {
+        if direct {
+            self.ring.iter_mut().for_each(ReceiveRing::publish);
+        } else if self.lacking <= 0 {
+            self.post_spent();
+        }
     }
 
     #[inline(never)]
     fn post_spent(&mut self) {
-        self.lacking = (self.buffers.count() / 4).clamp(1, BATCH);
+        self.lacking = (self.buffers.count() / 4).clamp(1, BATCH) as i32;
         let (spent, mut refused) = (std::mem::take(&mut self.spent), std::ptr::null_mut());
         if !spent.is_null() {
             // SAFETY: the list names buffers that are registered and outlive the queue.

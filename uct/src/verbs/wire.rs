@@ -106,6 +106,8 @@ pub(crate) struct LaneAddress {
     pub ports: SmallVec<[PortAddress; MAX_RAILS]>,
     /// How many rails of a link may carry one transfer.
     pub stripes: u8,
+    /// The widths of the masked atomics that its first port serves.
+    pub masked_widths: u8,
     /// How many frames and notifications a link may send before it gets credits back.
     pub window: u16,
     /// The devices' address of a word that peers read, to learn that all they posted before has
@@ -119,7 +121,7 @@ impl LaneAddress {
         out.extend(self.worker.0.to_le_bytes());
         out.extend(self.window.to_le_bytes());
         out.extend(self.beacon.to_le_bytes());
-        out.extend([self.stripes, self.ports.len() as u8]);
+        out.extend([self.stripes, self.masked_widths, self.ports.len() as u8]);
         for (port, key) in self.ports.iter().zip(self.beacon_key) {
             out.extend(port.as_bytes());
             out.extend(key.to_le_bytes());
@@ -132,6 +134,7 @@ impl LaneAddress {
             window: from.u16()?,
             beacon: from.u64()?,
             stripes: from.u8()?,
+            masked_widths: from.u8()?,
             ports: SmallVec::new(),
             beacon_key: [0; MAX_RAILS],
         };
@@ -289,6 +292,7 @@ pub(super) mod tests {
             worker: WorkerId(worker),
             ports: ports.into(),
             stripes: 2,
+            masked_widths: 8,
             window: 64,
             beacon: 1 << 40,
             beacon_key: std::array::from_fn(|at| u32::from(at < ports.len())),

@@ -216,11 +216,16 @@ fn masked(word: &WordAtomic, address: u64) -> Atomic {
 }
 
 /// What a device is asked for. If that is a turn of a loop, `seen` has the word as last seen.
-fn for_device(atomic: &AnyAtomic, address: u64, plan: &LanePlan, seen: &mut Option<u64>) -> Atomic {
+fn for_device(
+    atomic: &AnyAtomic,
+    address: u64,
+    masked_widths: usize,
+    seen: &mut Option<u64>,
+) -> Atomic {
     match atomic {
         AnyAtomic::Masked(masked) => **masked,
         AnyAtomic::Word(word) => plain(word).unwrap_or_else(|| {
-            if plan.caps.masked_widths & 8 != 0 {
+            if masked_widths & 8 != 0 && seen.is_none() {
                 return masked(word, address);
             }
             let compare = *seen.get_or_insert(0);
@@ -256,7 +261,7 @@ pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
             Protocol::Direct
         }
         Path::Device(key) => {
-            let asked = for_device(atomic, remote.address, out.plan, seen);
+            let asked = for_device(atomic, remote.address, out.masked_widths(), seen);
             let target = out.target(0, remote.address & !7, key);
             if !out.atomic(&target, &asked, Token(id.token(), FETCHED))? {
                 return Ok(Step::NoRoom);

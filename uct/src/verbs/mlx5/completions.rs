@@ -141,8 +141,8 @@ impl CompletionRing {
         Some(match last >> 4 {
             SEND_WITH_IMMEDIATE => {
                 let held = match () {
-                    _ if last & HOLDS_32 != 0 => Some(NonNull::from(&entry.short_message[..])),
-                    _ if last & HOLDS_64 != 0 => Some(NonNull::from(&entry.long_message[..])),
+                    _ if last & HOLDS_32 != 0 => Some(NonNull::from(&entry.short_message).cast()),
+                    _ if last & HOLDS_64 != 0 => Some(NonNull::from(&entry.long_message).cast()),
                     _ => None,
                 };
                 Completion::Message(at, value, u32::from_be(entry.len), held)

@@ -157,7 +157,8 @@ impl Mlx5 {
                 Ops::IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | Ops::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
             common.comp_mask |= Mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS.0;
             common.send_ops_flags = (ops.0 | (u32::from(port.has_atomics()) * atomics.0)).into();
-            common.cap = QueuePair::capacity(depth, super::INLINE);
+            // Without atomics libmlx5 reckons with shorter requests, and would round down another depth.
+            common.cap = QueuePair::capacity(depth.next_power_of_two(), super::INLINE);
         }
         // SAFETY: the context is open, and both structures are valid. A pair with send operations
         // is the start of a `struct ibv_qp_ex`.
