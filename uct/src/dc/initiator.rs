@@ -41,3 +41,43 @@ impl Recipe {
         self.paths.start_sending(pair, 0, self.read_depth)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::dc::{destination::Destination, target};
+    use crate::verbs::Aim;
+    use crate::verbs::mlx5::comparison::{Circuit, compare_failures, compare_requests};
+
+    fn circuit(queues: &PortQueues, depth: u32, settings: &ucs::Settings) -> Circuit {
+        let (port, key) = (&queues.port, 0x0123_4567_89ab_cdef);
+        let recipe = Arc::new(Recipe {
+            mlx5: Mlx5::for_port(port).unwrap(),
+            port: port.clone(),
+            paths: PathSettings::new(settings),
+            read_depth: 1,
+            known: Paths::default(),
+        });
+        let target = target::create(&recipe, queues, key).unwrap();
+        let mut to = Destination::new(recipe.clone(), port.address, target.number(), key);
+        to.prepare().unwrap();
+        Circuit {
+            pair: recipe.create(queues, depth, true).unwrap(),
+            aim: Some(Aim { ..*to.aim() }),
+            receiver: target.number(),
+            _rest: Box::new((to, target)),
+        }
+    }
+
+    #[test]
+    #[ignore = "needs an mlx5 device"]
+    fn direct_requests_are_those_of_libmlx5() {
+        compare_requests(circuit, true);
+    }
+
+    #[test]
+    #[ignore = "needs the mlx5 double"]
+    fn failures_of_the_double_read_the_same_on_both_paths() {
+        compare_failures(circuit);
+    }
+}

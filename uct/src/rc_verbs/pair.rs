@@ -68,3 +68,38 @@ pub(super) fn connect(
     resolve(|| pair.change(sys::ibv_qp_state::IBV_QPS_RTR, mask, fill))?;
     paths.start_sending(pair, first_packet, ours.read_depth(theirs.read_depth))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::verbs::mlx5::comparison::{Circuit, compare_failures, compare_requests};
+
+    fn circuit(queues: &PortQueues, depth: u32, settings: &ucs::Settings) -> Circuit {
+        let [pair, other] = [(); 2].map(|()| create(queues, depth, mlx5::INLINE).unwrap().0);
+        let (ports, paths) = (
+            (&*queues.port, &queues.port.address),
+            PathSettings::new(settings),
+        );
+        for (from, to) in [(&pair, &other), (&other, &pair)] {
+            connect(from, ports, to.number(), (0, 0), &paths).unwrap();
+        }
+        Circuit {
+            pair,
+            aim: None,
+            receiver: other.number(),
+            _rest: Box::new(other),
+        }
+    }
+
+    #[test]
+    #[ignore = "needs an mlx5 device"]
+    fn direct_requests_are_those_of_libmlx5() {
+        compare_requests(circuit, false);
+    }
+
+    #[test]
+    #[ignore = "needs the mlx5 double"]
+    fn failures_of_the_double_read_the_same_on_both_paths() {
+        compare_failures(circuit);
+    }
+}

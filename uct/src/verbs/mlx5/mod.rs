@@ -4,13 +4,13 @@
 //! reads or writes there is big-endian.
 
 mod barrier;
+#[cfg(test)]
+pub(crate) mod comparison;
 mod completions;
 mod library;
 mod receives;
 mod request;
 mod sends;
-#[cfg(test)]
-mod tests;
 
 pub(super) use completions::CompletionRing;
 pub(super) use library::Builders;
