@@ -7,17 +7,20 @@
 #include "timing.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <sched.h>
 #include <signal.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 #include <ucp/api/ucp.h>
 #include <unistd.h>
 
 static const ucp_request_param_t plain = {.op_attr_mask = 0};
-/* Whether this is the process that measures, and its line to the other. */
-static int first = 1, line = -1;
+static uint64_t features = UCP_FEATURE_TAG | UCP_FEATURE_RMA;
+/* Whether this is the process that measures, and its lines from and to the other. */
+static int first = 1, line_in = 3, line_out = 4;
 
 static inline void require(int holds, const char *what)
 {
@@ -38,7 +41,7 @@ static inline ucp_context_h new_context(void)
 {
     ucp_params_t params = {
         .field_mask = UCP_PARAM_FIELD_FEATURES,
-        .features = UCP_FEATURE_TAG | UCP_FEATURE_RMA,
+        .features = features,
     };
     ucp_context_h context;
     check(ucp_init(&params, NULL, &context), "make a context");
@@ -126,19 +129,24 @@ static inline void other_side_died(int signal)
     _exit(1);
 }
 
-/* Becomes two processes on different CPUs. Neither outlives the other. */
+/* Becomes two processes on different CPUs. Neither outlives the other. But if SIDE is `first` or
+ * `second`, the other has been started on another host, behind the descriptors 3 and 4. */
 static inline void split(void)
 {
     struct sigaction on_death = {.sa_handler = other_side_died, .sa_flags = SA_NOCLDSTOP};
     cpu_set_t allowed, one;
     int ends[2];
     check_library();
-    require(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends) == 0, "make a socket pair");
+    if (getenv("SIDE")) {
+        first = strcmp(getenv("SIDE"), "first") == 0;
+        return;
+    }
+    require(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0, "make a socket pair");
     sigaction(SIGCHLD, &on_death, NULL);
     pid_t child = fork();
     require(child >= 0, "fork");
     first = child != 0;
-    line = ends[first];
+    line_in = line_out = ends[first];
     close(ends[!first]);
     if (!first)
         prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -152,18 +160,27 @@ static inline void split(void)
     }
 }
 
+static inline void hear(void *into, size_t len)
+{
+    for (ssize_t got; len > 0; into = (char *)into + got, len -= got)
+        require((got = read(line_in, into, len)) > 0, "hear from the other process");
+}
+
 /* Hands the other process `ours`, and returns its like, which lasts until the next call. Meanwhile
  * `worker`, if there is one, progresses. */
 static inline void *swap(ucp_worker_h worker, const void *ours, size_t len)
 {
     static uint64_t theirs[8192];
-    ssize_t got;
-    require(send(line, ours, len, MSG_NOSIGNAL) == (ssize_t)len, "reach the other process");
-    while ((got = recv(line, theirs, sizeof theirs, worker ? MSG_DONTWAIT : 0)) < 0 && worker) {
+    struct iovec message[] = {{&len, sizeof len}, {(void *)ours, len}};
+    struct pollfd news = {.fd = line_in, .events = POLLIN};
+    require(writev(line_out, message, 2) == (ssize_t)(sizeof len + len), "reach the other process");
+    while (worker && poll(&news, 1, 0) <= 0) {
         for (int i = 0; i < 64; i++)
             turn(worker);
     }
-    require(got > 0, "hear from the other process");
+    hear(&len, sizeof len);
+    require(len <= sizeof theirs, "understand the other process");
+    hear(theirs, len);
     return theirs;
 }
 

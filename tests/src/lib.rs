@@ -19,6 +19,6 @@ pub use network::{Namespace, Network};
 pub use pattern::{GUARD, Guarded, assert_pattern, assert_same, fill, pattern};
 pub use ranks::{Rank, Ranks};
 pub use sandbox::forbid;
-pub use suite::Layout;
+pub use suite::{Layout, transports};
 pub use tiny::Tiny;
 pub use wait::{PATIENCE, Patience, wait_for, wait_until};

@@ -31,6 +31,12 @@ impl Layout {
     }
 }
 
+/// `UCX_TLS` for these lanes. `rc_verbs` gets its better path, so that `UCX_IB_MLX5_DIRECT` chooses
+/// the path of both RDMA lanes.
+pub fn transports(lanes: &str) -> String {
+    lanes.replace("rc_verbs", "rc")
+}
+
 /// `cases!([attributes] file: a b)` makes the tests `a` and `b`, which call `file::a(&SUBJECT)` and so on.
 #[macro_export]
 macro_rules! cases {

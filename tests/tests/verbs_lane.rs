@@ -435,6 +435,28 @@ mod on_the_double {
 
     #[test]
     #[ignore = "needs the mlx5 double"]
+    fn links_that_have_come_one_by_one_and_gone_quiet_leave_the_next_its_credits() {
+        double::alone(|| {
+            let (mut all, _) = star(&[("RC_TX_CQ_LEN", "1024")], 1);
+            let card = all[1].card();
+            let peers = (1..=120).map(|channel| {
+                let peer = all[0].connect(&card, channel);
+                drive(&mut all, "a link", |all| {
+                    (all[0].lane.put_short(&peer, [1][..].into(), None) == Sent::Done).then_some(())
+                });
+                peer
+            });
+            let last = peers.last().unwrap();
+            for _ in 0..2000 {
+                let _ = all[0].insist(|lane| lane.put_short(&last, [1][..].into(), None));
+            }
+            all[0].settle(last.link, 0);
+            assert_cheap_puts(&mut all[0], last);
+        });
+    }
+
+    #[test]
+    #[ignore = "needs the mlx5 double"]
     fn peers_that_stop_receiving_do_not_hold_up_another() {
         double::alone(|| {
             let mut all = [(); 4].map(|()| open(&[("RC_RX_QUEUE_LEN", "256")], 8));
@@ -496,7 +518,7 @@ mod on_the_double {
     fn the_deepest_send_queue_is_cut_to_what_the_device_holds() {
         double::alone(|| {
             let (all, _) = star(&[("RC_TX_QUEUE_LEN", "16384")], 1);
-            assert_eq!(all[0].lane.caps().put.short, 128);
+            assert_eq!(all[0].lane.caps().put.short, 400);
         });
     }
 
@@ -505,7 +527,8 @@ mod on_the_double {
     fn a_device_without_atomics_still_puts() {
         double::alone(|| {
             double::set("NO_ATOMICS", 1);
-            let (mut all, peers) = star(&[], 1);
+            // Its requests are shorter, so that this depth would fit a smaller ring.
+            let (mut all, peers) = star(&[("RC_TX_QUEUE_LEN", "130")], 1);
             assert_eq!(
                 all[0]
                     .lane

@@ -25,6 +25,7 @@ TEST(put_and_get_work_on_both_kinds_of_memory)
         }
         DONE(ucp_put_nbx(a.ep, NULL, 0, w.at, w.key, PLAIN));
         DONE(ucp_get_nbx(a.ep, NULL, 0, 0, NULL, PLAIN));
+        DONE(ucp_put_nbx(a.ep, out, 0, 0, (ucp_rkey_h)8, PLAIN));
         ENDS(ucp_put_nbx(a.ep, out, 2, w.at + LARGE - 1, w.key, PLAIN), UCS_ERR_OUT_OF_RANGE);
         close_window(w);
     }

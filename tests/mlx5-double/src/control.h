@@ -17,7 +17,7 @@ static inline uint64_t list_item(const struct list *list, unsigned n, uint64_t m
 
 /* The settings that describe devices. A context keeps those that it was opened under. */
 struct hardware {
-    uint64_t devices, ports, host, roce, roce_ports, no_dc, no_atomics, max_msg_sz;
+    uint64_t devices, ports, host, roce, roce_ports, no_dc, no_atomics, max_msg_sz, doorbells;
     uint64_t max_dc_rd_atomic, global_tclass;
     struct list subnets, speeds, numa_nodes, pkeys;
 };

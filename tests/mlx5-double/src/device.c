@@ -73,7 +73,7 @@ struct mlx5_ib_alloc_ucontext_resp context_describe(const struct context *contex
         .qp_tab_size = MAX_QPS,
         .bf_reg_size = REGISTER_BYTES,
         .tot_bfregs = STATIC_REGISTERS,
-        .num_dyn_bfregs = DOMAIN_REGISTERS,
+        .num_dyn_bfregs = context->hardware.doorbells,
         .cache_line_size = 64,
         .max_sq_desc_sz = MAX_REQUEST_BYTES,
         .max_rq_desc_sz = MAX_RECEIVE_BYTES,

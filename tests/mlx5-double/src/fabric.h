@@ -9,10 +9,14 @@
 #include <stdatomic.h>
 #include <sys/uio.h>
 
+/* Valgrind cannot map the fabric of so many. */
+#ifndef MAX_PROCESSES
+#define MAX_PROCESSES 256
+#endif
+
 enum {
     MAX_HOSTS = 16,
     MAX_DEVICES = 4,
-    MAX_PROCESSES = 256,
     MAX_QPS = 1 << 14,
     MAX_MRS = 1 << 16,
     DIRECTORY_SIZE = 1 << 18,

@@ -14,7 +14,8 @@ use uct::{Atomic, Driver, Wide};
 /// The driver of a lane, under the environment's settings and then these.
 pub fn driver(lane: &str, changes: &[(&str, &str)]) -> Result<Arc<dyn Driver>> {
     let mut settings = Settings::from_env()?;
-    for (name, value) in changes.iter().chain(&[("TLS", lane)]) {
+    settings.set("TLS", &crate::transports(lane))?;
+    for (name, value) in changes {
         settings.set(name, value)?;
     }
     let probe = uct::probe(&settings)

@@ -15,7 +15,7 @@ impl Pair {
     /// A worker whose context has the environment's settings and then these.
     pub fn worker(lanes: &str, changes: &[(&str, &str)]) -> Worker {
         let builder = Context::builder()
-            .set("TLS", lanes)
+            .set("TLS", crate::transports(lanes))
             .set("HELPER_THREAD", "n");
         let builder = (changes.iter()).fold(builder, |it, (name, value)| it.set(name, value));
         builder.build().unwrap().worker().unwrap()

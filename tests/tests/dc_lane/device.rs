@@ -104,13 +104,15 @@ fn a_device_that_fails_the_self_check_has_no_lane_and_says_why() {
     let cases = [
         ("NO_DC", 1, "cannot create a DC target"),
         ("NO_ATOMICS", 1, "no atomics"),
-        ("FAIL_NTH", 2, "self-check of a put and a get"),
+        ("FAIL_NTH", 2, "self-check of a put, a get and a message"),
     ];
     for (name, value, reason) in cases {
         double::alone(|| {
             double::set("DEVICES", 1);
             double::set(name, value);
-            let message = refusal("dc", &[]);
+            // A request fails only once, and the portable path is the last resort.
+            let direct = if name == "FAIL_NTH" { "n" } else { "y" };
+            let message = refusal("dc", &[("IB_MLX5_DIRECT", direct)]);
             assert!(
                 message.contains("mlx5_0:1") && message.contains(reason),
                 "{message}"

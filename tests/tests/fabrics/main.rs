@@ -1,6 +1,7 @@
 //! What both RDMA lanes meet on a cluster, on the mlx5 double.
 #![cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 
+mod paths;
 mod ports;
 mod stalls;
 mod trouble;
@@ -21,6 +22,12 @@ macro_rules! lanes {
             use super::*;
 
             const SUBJECT: &str = stringify!($lane);
+            cases!([#[ignore = "needs the mlx5 double"]] paths:
+                the_path_is_the_one_asked_for_and_the_listing_says_why
+                the_two_paths_talk_to_each_other
+                a_direct_path_that_fails_its_self_check_gives_way_to_verbs
+                workers_beyond_the_devices_doorbells_take_verbs
+                a_word_atomic_is_one_request_if_both_devices_have_masked_ones);
             cases!([#[ignore = "needs the mlx5 double"]] ports:
                 a_peer_whose_first_port_is_unreachable_is_served_by_the_second
                 with_no_port_reachable_tcp_serves_after_one_warning

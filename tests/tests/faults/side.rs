@@ -25,7 +25,7 @@ impl Lane {
     }
 
     pub fn ranks(self, count: usize) -> Ranks {
-        Ranks::new(count).env_all("UCX_TLS", self.0)
+        Ranks::new(count).env_all("UCX_TLS", rucx_tests::transports(self.0))
     }
 
     /// Runs `body` on two workers that know each other's addresses.

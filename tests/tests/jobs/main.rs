@@ -40,16 +40,18 @@ impl Ports {
 /// Runs `body` as each of `size` ranks of a job on `lane`.
 #[track_caller]
 fn in_job(lane: &str, size: usize, body: impl Fn(Job, &Rank) + Sync) {
-    Ranks::new(size).env_all("UCX_TLS", lane).run(|rank| {
-        let ports = (rank.id() == 0).then(Ports::reserve);
-        let port = ports.as_ref().map_or(0, |ports| ports.first);
-        let port = rank.all_gather(&port.to_le_bytes()).remove(0);
-        let port = u16::from_le_bytes(port.try_into().unwrap());
-        let builder = Job::builder().meet_at("localhost", port, rank.id(), size);
-        let job = builder.join().unwrap();
-        job.set_timeout(Some(PATIENCE));
-        body(job, rank);
-    });
+    Ranks::new(size)
+        .env_all("UCX_TLS", rucx_tests::transports(lane))
+        .run(|rank| {
+            let ports = (rank.id() == 0).then(Ports::reserve);
+            let port = ports.as_ref().map_or(0, |ports| ports.first);
+            let port = rank.all_gather(&port.to_le_bytes()).remove(0);
+            let port = u16::from_le_bytes(port.try_into().unwrap());
+            let builder = Job::builder().meet_at("localhost", port, rank.id(), size);
+            let job = builder.join().unwrap();
+            job.set_timeout(Some(PATIENCE));
+            body(job, rank);
+        });
 }
 
 #[track_caller]

@@ -30,7 +30,7 @@ pub fn tuned(name: &str, tuning: &str) -> Arc<dyn Driver> {
 }
 
 fn driver(name: &str, mut settings: Settings) -> Arc<dyn Driver> {
-    settings.set("TLS", name).unwrap();
+    settings.set("TLS", &rucx_tests::transports(name)).unwrap();
     if std::env::var_os("UCX_MAX_RMA_RAILS").is_none() {
         settings.max_rma_rails = 2;
     }

@@ -52,6 +52,7 @@ fn be_absent(subject: &Subject, rank: &Rank) {
 fn access(subject: &Subject, endpoint: &Endpoint, key: &[u8]) {
     let remote = endpoint.unpack(key).unwrap();
     remote.put_notify(0, &[0; 8], 7).unwrap();
+    endpoint.fence().unwrap();
     remote.apply(0, AtomicOp::Add, 5u64).unwrap();
     endpoint.fence().unwrap();
     assert_eq!(remote.fetch(0, AtomicOp::Add, 1u64).unwrap(), 5);

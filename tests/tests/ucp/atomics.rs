@@ -129,7 +129,10 @@ pub fn the_owner_and_a_peer_lose_no_update_of_one_word(subject: &Subject) {
             true => subject.context(rank.id() as u64),
             false => subject
                 .builder()
-                .set("TLS", format!("self,{}", subject.lane))
+                .set(
+                    "TLS",
+                    format!("self,{}", rucx_tests::transports(subject.lane)),
+                )
                 .build()
                 .unwrap(),
         };

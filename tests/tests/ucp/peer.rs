@@ -79,7 +79,7 @@ impl Subject {
         let builder = match self.lane {
             "tiny" => self.builder().driver(Arc::new(Tiny::frames(seed))),
             "tiny_rdma" => self.builder().driver(Arc::new(Tiny::rdma(seed))),
-            lane => self.builder().set("TLS", lane),
+            lane => self.builder().set("TLS", rucx_tests::transports(lane)),
         };
         builder.build().unwrap()
     }

@@ -97,7 +97,7 @@ pub(crate) struct Queues {
 impl Queues {
     pub(super) fn new(fabric: &Arc<Fabric>, sizes: Sizes, direct: bool) -> Result<Self> {
         let ports = (fabric.all()).map(|it| PortQueues::new(fabric, it, &sizes, direct));
-        let first = (sizes.bounces / 32).max(2);
+        let first = (sizes.bounces / 64).max(2);
         let mut stock = Stock {
             credits: sizes.sends,
             half: sizes.sends / 2,
