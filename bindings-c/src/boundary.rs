@@ -155,3 +155,11 @@ pub(crate) fn in_memory<T>(arguments: &mut T) {
     // SAFETY: it is only a comment. The compiler must assume that it has kept the address.
     unsafe { std::arch::asm!("/* {} */", in(reg) arguments, options(nostack, preserves_flags)) };
 }
+
+/// Goes on with a fast path if a test `holds`. It stays a branch of its own: the compiler would
+/// otherwise compute and combine several, in more instructions.
+#[inline(always)]
+pub(crate) fn only_if(holds: bool) -> Option<()> {
+    // SAFETY: it is empty.
+    holds.then(|| unsafe { std::arch::asm!("", options(nomem, nostack, preserves_flags)) })
+}

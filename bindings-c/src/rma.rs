@@ -5,7 +5,9 @@ use crate::abi::{
     ucp_dt_local_sgl_field::*, ucp_dt_remote_sgl_field::*, ucp_dt_type::*, ucp_op_attr::*, *,
 };
 use crate::argument::{array, given, not_null, object, required};
-use crate::boundary::{Refusal, Result, enter, fast_or, in_memory, invalid, report, status};
+use crate::boundary::{
+    Refusal, Result, enter, fast_or, in_memory, invalid, only_if, report, status,
+};
 use crate::datatype::{self, BYTES, Cursor, Direction};
 use crate::endpoint::Endpoint;
 use crate::key::Key;
@@ -103,34 +105,19 @@ impl<'a> Access {
         let Self(ep, buffer, count, address, rkey) = self;
         // SAFETY: the caller's promise.
         unsafe {
-            // An access to no bytes does not look at its key.
-            match (count != 0)
-                .then(|| rkey.as_ref())
-                .flatten()
-                .map(|key| &key.0)
-            {
-                Some(key) if key.is_direct() => {
-                    if count != WORD {
-                        return plainly::<T>(ep, buffer, count, address, rkey, param);
-                    }
-                }
-                Some(key) if key.has_device_part() => {
-                    return on_device::<T>(
-                        ep,
-                        buffer,
-                        count,
-                        address,
-                        NonNull::new_unchecked(rkey),
-                        param,
-                    );
-                }
-                _ => return plainly::<T>(ep, buffer, count, address, rkey, param),
+            let Some(key) = only_if(count == WORD).and_then(|()| NonNull::new(rkey)) else {
+                return not_a_word::<T>(ep, buffer, count, address, rkey, param);
+            };
+            if key.as_ref().0.is_for_device() {
+                return on_device::<T>(ep, buffer, count, address, key, param);
             }
             fast_or(
                 #[inline(always)]
                 || {
-                    (is_plain(param) && !buffer.is_null()).then_some(())?;
+                    only_if(is_plain(param))?;
+                    only_if(!buffer.is_null())?;
                     let (endpoint, at) = place(ep, address, rkey)?;
+                    (T::IS_PUT || at.key.is_direct()).then_some(())?;
                     mapped(endpoint, T::new(at, Buffer::flat(buffer.cast(), WORD)))
                 },
                 || plainly::<T>(ep, buffer, WORD, address, rkey, param),
@@ -270,6 +257,24 @@ unsafe extern "C" fn in_general<'a, T: Transfer<'a>>(
         }
         Access(ep, buffer, count, address, rkey).start::<T>(&options)
     })
+}
+
+#[inline(never)]
+unsafe extern "C" fn not_a_word<'a, T: Transfer<'a>>(
+    ep: ucp_ep_h,
+    buffer: *const c_void,
+    count: usize,
+    address: u64,
+    rkey: ucp_rkey_h,
+    param: *const ucp_request_param_t,
+) -> ucs_status_ptr_t {
+    // SAFETY: the contract of an operation. An access to no bytes does not look at its key.
+    unsafe {
+        match NonNull::new(rkey).filter(|key| count != 0 && key.as_ref().0.is_for_device()) {
+            Some(key) => on_device::<T>(ep, buffer, count, address, key, param),
+            None => plainly::<T>(ep, buffer, count, address, rkey, param),
+        }
+    }
 }
 
 /// The tier for what is one request of a device. The key is not direct.

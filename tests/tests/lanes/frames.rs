@@ -41,12 +41,18 @@ pub fn the_capabilities_are_those_that_are_tested(subject: &Subject) {
             ("rma", caps.get.bcopy > 0),
             ("rma", caps.features.contains(Features::ATOMICS)),
             ("rma", side.driver.domain().is_some()),
-            ("masked", caps.masked_widths != 0),
             ("files", caps.features.contains(Features::SHARED_MEMORY)),
         ];
         for (group, offered) in offered {
             assert_eq!(subject.groups.contains(&group), offered, "{group}");
         }
+        // The direct path brings masked atomics, which the suite of ucp tests on any lane that has them.
+        let is_direct = |it: &(&str, String)| it.0 == "path" && it.1 == "direct";
+        let direct = side.driver.devices()[0].facts.iter().any(is_direct);
+        assert_eq!(
+            caps.masked_widths != 0,
+            direct || subject.groups.contains(&"masked")
+        );
         assert!(caps.send.bcopy >= 64 && caps.send.short >= 8);
         assert!(!side.driver.devices().is_empty());
         assert_eq!(side.lane.address(), side.peers[0].1);

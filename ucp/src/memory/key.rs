@@ -217,7 +217,7 @@ impl Key {
     pub(crate) fn direct(&self, address: u64, len: usize, right: Rights) -> Option<ViewMut<'_>> {
         let offset = address.wrapping_sub(self.base()) as usize;
         let end = &self.ends_below[Self::RIGHTS.iter().position(|known| *known == right)?];
-        (end.load(Ordering::Acquire).checked_sub(offset)? > len).then_some(())?;
+        (end.load(Ordering::Acquire).saturating_sub(offset) > len).then_some(())?;
         // SAFETY: the end was set after both pointers, into a mapping that `self.mapped` keeps,
         // that starts with the aligned head word and that holds the key's whole range.
         unsafe {
@@ -226,13 +226,13 @@ impl Key {
         }
     }
 
-    /// Whether it has a part for a device.
+    /// Whether it has a part for a device, and no mapping.
     #[inline(always)]
-    pub fn has_device_part(&self) -> bool {
-        self.description.device.is_some()
+    pub fn is_for_device(&self) -> bool {
+        self.description.device.is_some() && !self.is_direct()
     }
 
-    /// That part, if the access is a device's, in bounds and allowed.
+    /// Its part for a device, if the access is a device's, in bounds and allowed.
     #[inline(always)]
     pub(crate) fn on_device(&self, address: u64, len: usize, right: Rights) -> Option<&MemoryKey> {
         let offset = address.wrapping_sub(self.base()) as usize;

@@ -36,13 +36,16 @@ fn failure(action: impl Display) -> Error {
 }
 
 /// Reads the status of a call that returns an error number, or -1 and sets `errno`.
-#[inline]
+#[inline(always)]
 pub(crate) fn status(code: libc::c_int) -> io::Result<()> {
-    match code {
-        0 => Ok(()),
-        -1 => Err(io::Error::last_os_error()),
-        _ => Err(io::Error::from_raw_os_error(code.saturating_abs())),
+    #[cold]
+    fn cause(code: libc::c_int) -> io::Error {
+        match code {
+            -1 => io::Error::last_os_error(),
+            _ => io::Error::from_raw_os_error(code.saturating_abs()),
+        }
     }
+    if code == 0 { Ok(()) } else { Err(cause(code)) }
 }
 
 /// Makes reads of an event descriptor return at once.
