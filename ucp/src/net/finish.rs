@@ -39,9 +39,8 @@ impl Net {
         let endpoint =
             endpoint.filter(|endpoint| endpoint.holders.owned && !endpoint.is_closing())?;
         // SAFETY: a cell is valid until its status is published.
-        self.notifier
-            .is_ready_for(unsafe { cell.as_ref() })
-            .then_some(())?;
+        let is_ready = self.notifier.is_ready_for(unsafe { cell.as_ref() });
+        is_ready.then_some(())?;
         let (length, value) = last(request, endpoint)?;
         self.endpoints
             .request_links

@@ -72,7 +72,9 @@ pub(super) fn connect(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::verbs::mlx5::comparison::{Circuit, compare_failures, compare_requests};
+    use crate::verbs::mlx5::comparison::{
+        Circuit, check_last_receives, compare_failures, compare_requests,
+    };
 
     fn circuit(queues: &PortQueues, depth: u32, settings: &ucs::Settings) -> Circuit {
         let [pair, other] = [(); 2].map(|()| create(queues, depth, mlx5::INLINE).unwrap().0);
@@ -95,6 +97,17 @@ mod tests {
     #[ignore = "needs an mlx5 device"]
     fn direct_requests_are_those_of_libmlx5() {
         compare_requests(circuit, false);
+    }
+
+    #[test]
+    #[ignore = "needs an mlx5 device"]
+    fn a_destroyed_pairs_receives_belong_to_no_later_one() {
+        check_last_receives(|queues, depth, settings| {
+            let (pair, port) = (create(queues, depth, 0).unwrap().0, &*queues.port);
+            let paths = PathSettings::new(settings);
+            connect(&pair, (port, &port.address), pair.number(), (0, 0), &paths).unwrap();
+            pair
+        });
     }
 
     #[test]

@@ -5,7 +5,7 @@ use super::request::{BLOCK, Blocks};
 use super::{INLINE, Mlx5, Register, SendRing};
 use crate::verbs::buffers::{BUFFER, Buffers};
 use crate::verbs::completions::Completion;
-use crate::verbs::queues::SILENT;
+use crate::verbs::queues::{Queues, SILENT};
 use crate::verbs::send_queue::{Record, SendQueue};
 use crate::verbs::sizes::Sizes;
 use crate::verbs::sys::{ibv_qp_state as State, ibv_wc_status as Status};
@@ -402,4 +402,31 @@ pub(crate) fn compare_failures(connect: Connect) {
         assert_eq!(side.events(2), wanted);
     }
     set_double(c"ABORT", 1);
+}
+
+/// On either path, what a pair has received names no pair once that is destroyed, since the next
+/// may get its number. `connect` makes a pair that sends to itself.
+pub(crate) fn check_last_receives(connect: fn(&PortQueues, u32, &Settings) -> QueuePair) {
+    let bench = Bench::new();
+    for direct in [false, true] {
+        let sizes = Sizes::new(&bench.fabric, &bench.settings);
+        let mut queues = Queues::new(&bench.fabric, sizes, direct).unwrap();
+        let handle = queues
+            .add(0, None, |port, depth| {
+                Ok(connect(port, depth, &bench.settings))
+            })
+            .unwrap();
+        let queue = queues.sends.get_mut(handle).unwrap();
+        let work = bench.work(Verb::Send(1), 0, Data::Inline(Prefix::NONE, View::EMPTY));
+        queue.pay(&mut queues.stock);
+        // SAFETY: the queue is empty, and the request has no memory.
+        unsafe { queue.post((handle, direct), (&work, None), Some(Record::default())) }.unwrap();
+        assert!(queues.wait_for(handle, Duration::from_secs(30)));
+        queues.destroy(handle);
+        let pairs = queues.ports[0].polled.iter().filter_map(|it| match it {
+            Completion::Message(at, ..) => Some(at.pair),
+            _ => None,
+        });
+        assert_eq!(Vec::from_iter(pairs), [u32::MAX]);
+    }
 }
