@@ -108,7 +108,9 @@ impl<R: Route> Engine<R> {
         self.links.room.forget(link);
         let peer = self.links.get_mut(link)?;
         for rail in &peer.rails {
-            (self.queues.sends.get_mut(rail.queue)).map(|queue| queue.abandoned = true);
+            if let Some(queue) = self.queues.sends.get_mut(rail.queue) {
+                queue.abandoned = true;
+            }
         }
         Some(peer.leave())
     }

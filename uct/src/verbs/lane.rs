@@ -382,7 +382,7 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
     fn atomic(&mut self, at: &Target, atomic: &Atomic, token: Token) -> Sent {
         let record = Record::new(Waiter::Fetcher, token);
         let posted = is_plain(atomic)
-            && (at.rail as u64 | at.address % 8) == 0
+            && (at.rail as u64 | (at.address % 8)) == 0
             && self.caps.features.contains(Features::ATOMICS)
             && (self.engine.links.get(at.link)).is_some_and(|it| it.atomic_rail == Some(0))
             && self.post_if_open(

@@ -87,7 +87,7 @@ impl PortQueues {
     pub(super) unsafe fn ring_of(&self, pair: &QueuePair, depth: u32) -> Result<Option<SendRing>> {
         // SAFETY: the caller's promise; the register is that of our thread domain.
         let ring =
-            |(mlx5, register): &(_, _)| unsafe { SendRing::new(*mlx5, pair, depth, register) };
+            |(mlx5, register): &(&Mlx5, _)| unsafe { SendRing::new(mlx5, pair, depth, register) };
         self.direct.as_ref().map(ring).transpose()
     }
 

@@ -111,6 +111,10 @@ impl Blocks {
     /// # Safety
     /// As many blocks as it takes are the caller's to write. A masked atomic has 8, 16 or 32 bytes.
     #[inline(always)]
+    #[allow(
+        clippy::manual_div_ceil,
+        reason = "`div_ceil` hides that a small request has one block"
+    )]
     pub unsafe fn write(
         self,
         (owner, first): (&Owner, u32),
