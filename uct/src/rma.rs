@@ -114,6 +114,12 @@ impl Atomic {
         }
     }
 
+    /// Whether it needs [`Caps::masked_widths`](crate::Caps::masked_widths). Any device with atomics has the others.
+    #[inline(always)]
+    pub fn is_masked(&self) -> bool {
+        !matches!(self, Self::Add(_) | Self::CompareSwap { .. })
+    }
+
     /// The value that it leaves where `old` was. Words beyond its width stay as they are.
     pub fn apply(&self, old: Wide) -> Wide {
         let (mut new, words) = (old, 0..(self.width() / 8).min(old.len()));

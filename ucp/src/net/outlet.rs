@@ -264,15 +264,14 @@ impl Outlet<'_> {
 
     pub fn atomic(&mut self, at: &Target, atomic: &Atomic, token: Token) -> Result<bool> {
         let whose = "the region's atomics belong to its owner's first RDMA port";
-        let (width, plain) = (
-            atomic.width(),
-            matches!(atomic, Atomic::Add(_) | Atomic::CompareSwap { .. }),
-        );
+        let width = atomic.width();
         match self.lane.atomic(at, atomic, token) {
-            Sent::Invalid if !plain && self.masked_widths() & width == 0 => Err(error!(
-                Unsupported,
-                "{whose}, which has no masked ones of {width} bytes; use a cpu region"
-            )),
+            Sent::Invalid if atomic.is_masked() && self.masked_widths() & width == 0 => {
+                Err(error!(
+                    Unsupported,
+                    "{whose}, which has no masked ones of {width} bytes; use a cpu region"
+                ))
+            }
             Sent::Invalid => Err(error!(
                 Unreachable,
                 "{whose}, which no port of ours reaches; use a cpu region"

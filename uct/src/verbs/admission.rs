@@ -171,7 +171,7 @@ impl<T: Transport, const DIRECT: bool> VerbsLane<T, DIRECT> {
 
     #[inline(never)]
     pub(super) fn any_atomic(&mut self, at: &Target, atomic: &Atomic, token: Token) -> Sent {
-        let (width, plain) = (atomic.width(), is_plain(atomic));
+        let (width, plain) = (atomic.width(), !atomic.is_masked());
         let known = match plain {
             true => self.caps.features.contains(Features::ATOMICS),
             false => width.is_power_of_two() && self.masked_widths(at.link) & width != 0,
@@ -192,10 +192,4 @@ impl<T: Transport, const DIRECT: bool> VerbsLane<T, DIRECT> {
         let post = move |way: &mut Way<'_, _>| unsafe { way.fetch(at, what, record) };
         self.attempt((at.link, rail), Needs::FETCH, Sent::Later, post)
     }
-}
-
-/// Whether it is an atomic that any device with atomics has.
-#[inline(always)]
-pub(super) fn is_plain(atomic: &Atomic) -> bool {
-    matches!(atomic, Atomic::Add(_) | Atomic::CompareSwap { .. })
 }

@@ -1,6 +1,5 @@
 //! The lane that both RDMA transports are: it checks an operation, finds it a way and posts it.
 
-use super::admission::is_plain;
 use super::buffers::SEGMENT;
 use super::engine::LINGER;
 use super::links::Rail;
@@ -381,7 +380,7 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
 
     fn atomic(&mut self, at: &Target, atomic: &Atomic, token: Token) -> Sent {
         let record = Record::new(Waiter::Fetcher, token);
-        let posted = is_plain(atomic)
+        let posted = !atomic.is_masked()
             && (at.rail as u64 | (at.address % 8)) == 0
             && self.caps.features.contains(Features::ATOMICS)
             && (self.engine.links.get(at.link)).is_some_and(|it| it.atomic_rail == Some(0))
