@@ -20,6 +20,31 @@
 #define UCS_BIT(n) (1UL << (n))
 #define UCS_MASK(n) ((n) < 64 ? UCS_BIT((n) & 63) - 1 : ~0UL)
 #define UCS_PTR_BYTE_OFFSET(pointer, bytes) ((void *)((uintptr_t)(pointer) + (uintptr_t)(bytes)))
+#define UCS_BIT_GET(value, n) ((int)((value) >> (n) & 1))
+
+// Hints for the compiler, and a statement that compiles only if a constant is true.
+#define ucs_likely(condition) __builtin_expect(!!(condition), 1)
+#define ucs_unlikely(condition) __builtin_expect(!!(condition), 0)
+#define UCS_STATIC_ASSERT(condition) (void)sizeof(char[(condition) ? 1 : -1]);
+
+// A device's number within its host. rucx gives none.
+typedef uint8_t ucs_sys_device_t;
+#define UCS_SYS_DEVICE_ID_UNKNOWN UINT8_MAX
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// What a status means, in UCX's words. The text lasts for ever.
+const char *ucs_status_string(ucs_status_t status);
+
+// In libucs: the name of each thread mode and each memory type.
+extern const char *ucs_thread_mode_names[];
+extern const char *ucs_memory_type_names[];
+
+#ifdef __cplusplus
+}
+#endif
 
 // Kinds of status.
 #define UCS_STATUS_IS_ERR(status) ((status) < UCS_OK)

@@ -26,10 +26,6 @@ impl<F: Fn(&[u8], *mut c_void, usize, &ucp_am_recv_param) -> MaybeUninit<ucs_sta
 {
 }
 
-fn keeps(status: MaybeUninit<ucs_status_t>) -> bool {
-    status_number(status) == UCS_INPROGRESS as i8
-}
-
 /// Unless it has asked that it may keep the data of every message, as `persistent`, a handler sees
 /// a few bytes where they lie.
 fn handler(worker: &'static Worker, persistent: bool, call: impl Call) -> MessageHandler {
@@ -91,8 +87,8 @@ fn handle(worker: &Worker, message: &mut ActiveMessage, call: &impl Call) {
     let result = worker.loans.show(data, length, envelope.as_ref(), || {
         call(message.header(), data, length, &param)
     });
-    match (result.map(keeps), &envelope) {
-        (Some(true), _) => {
+    match (result.map(status_number), &envelope) {
+        (Some(status), _) if status == UCS_INPROGRESS as i8 => {
             let bytes = aligned.take().unwrap_or_else(|| message.take_bytes());
             worker.loans.keep(
                 data,
@@ -103,7 +99,8 @@ fn handle(worker: &Worker, message: &mut ActiveMessage, call: &impl Call) {
                 },
             );
         }
-        (Some(false), Some(envelope)) => guard.am_decline(envelope),
+        (Some(status @ ..0), Some(envelope)) => guard.am_refuse(envelope, status),
+        (Some(_), Some(envelope)) => guard.am_decline(envelope),
         _ => {}
     }
     aligned.into_iter().for_each(|bytes| guard.recycle(bytes));
@@ -113,7 +110,8 @@ fn message_id(id: c_uint) -> Result<u16> {
     u16::try_from(id).map_err(|_| invalid("the id of an active message must be below 65,536"))
 }
 
-/// Sets or removes the handler of an id. Messages that come before their handler wait for it.
+/// Sets or removes the handler of an id. Messages that come before their handler wait for it, but once
+/// one has been removed a rendezvous fails at its sender with `UCS_ERR_INVALID_PARAM`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
     worker: ucp_worker_h,
@@ -141,11 +139,11 @@ pub unsafe extern "C" fn ucp_worker_set_am_recv_handler(
                 },
             )
         });
-        worker
-            .core
-            .lock()
-            .set_message_handler(id, handler, true)
-            .map_err(report)
+        let guard = worker.core.lock();
+        if handler.is_none() {
+            guard.refuse_unhandled(id, UCS_ERR_INVALID_PARAM as i8);
+        }
+        guard.set_message_handler(id, handler, true).map_err(report)
     })
 }
 
@@ -316,7 +314,7 @@ pub unsafe extern "C" fn ucp_am_send_nb(
 }
 
 /// Receives the data that a handler was given, or the descriptor for it, inside the handler or after
-/// it kept it. That uses `data_desc` up, even if the call fails.
+/// it kept it. That uses `data_desc` up, even if the call fails. A `count` of 0 drops a rendezvous.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_am_recv_data_nbx(
     worker: ucp_worker_h,
@@ -338,6 +336,10 @@ pub unsafe extern "C" fn ucp_am_recv_data_nbx(
             options.run(worker, |start| {
                 let into = start.buffer(buffer, count)?;
                 Ok(match envelope.take() {
+                    Some(envelope) if count == 0 => {
+                        guard.am_decline(&envelope);
+                        guard.store(&[], into)
+                    }
                     Some(envelope) => guard.am_receive(&envelope, into),
                     None => guard.store(array(data_desc.cast(), length)?, into),
                 })

@@ -3,7 +3,7 @@
 use crate::abi::ucs_status_t::{self as Status, *};
 use std::ffi::{c_int, c_uint, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use ucs::{Error, ErrorKind};
+use ucs::{Detail, Error, ErrorKind};
 
 /// The result of a call's body.
 pub(crate) type Result<T = (), E = Status> = std::result::Result<T, E>;
@@ -108,7 +108,12 @@ pub(crate) fn unsupported(what: &str) -> Status {
 #[cold]
 #[inline(never)]
 pub(crate) fn report(error: Error) -> Status {
+    if let Some(Detail::Refusal(number @ ..0)) = error.detail() {
+        tracing::debug!("{error}");
+        return crate::library::known_status(number).unwrap_or(UCS_ERR_REJECTED);
+    }
     let status = match error.kind() {
+        _ if error.detail() == Some(Detail::NobodyListens) => UCS_ERR_NOT_CONNECTED,
         ErrorKind::InvalidInput | ErrorKind::Misaligned => UCS_ERR_INVALID_PARAM,
         ErrorKind::Malformed | ErrorKind::StaleKey => UCS_ERR_INVALID_ADDR,
         ErrorKind::OutOfBounds => UCS_ERR_OUT_OF_RANGE,

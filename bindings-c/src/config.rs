@@ -7,16 +7,16 @@ use crate::text::print;
 use std::ffi::{CStr, OsStr, c_char};
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
-use std::{io, path::Path};
-use ucs::settings::LevelFilter;
+use std::path::Path;
 use ucs::{Error, Settings};
 
 /// Settings for a context.
 pub struct Config(pub(crate) Settings);
 
-/// Starts logging to standard error, unless that has been done.
+/// Starts the log, whose lines the program's handlers see first.
 pub(crate) fn start_log(settings: &Settings) {
-    ucs::log::to_stderr(settings.log_level.unwrap_or(LevelFilter::WARN));
+    ucs::log::divert(crate::private::offer_line);
+    ucs::log::start(settings);
 }
 
 /// Reports a bad setting, which may come before the log has started.
@@ -25,44 +25,13 @@ fn refuse(error: Error) -> ucs_status_t {
     report(error)
 }
 
-/// Changes a setting. Programs set many of UCX's that rucx lacks, and expect success.
-fn set_if_known(settings: &mut Settings, name: &str, value: &str) -> ucs::Result<()> {
-    match Settings::knows(name) {
-        true => settings.set(name, value),
-        false => Ok(()),
-    }
-}
-
-fn read_file(path: &Path) -> ucs::Result<Settings> {
-    let (mut settings, name) = (Settings::default(), path.display());
-    let bytes = match std::fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(settings),
-        result => result.map_err(|error| Error::os(format_args!("read {name}"), error))?,
-    };
-    let text = String::from_utf8_lossy(&bytes);
-    for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1usize..) {
-        let result = match line.trim() {
-            line if line.is_empty() || line.starts_with(['#', ';']) => Ok(()),
-            line => match line.split_once('=') {
-                Some((name, value)) => set_if_known(&mut settings, name, value),
-                None => Err(ucs::error!(InvalidInput, "expected NAME=VALUE")),
-            },
-        };
-        result.map_err(|why| ucs::error!(InvalidInput, "{name}, line {number}: {why}"))?;
-    }
-    Ok(settings)
-}
-
-/// The settings of the file, if any, changed by the environment.
+/// The settings of the `ucx.conf` files and of `file`, changed by the environment.
 pub(crate) fn read(prefix: &str, file: Option<&Path>) -> Result<Settings, ucs_status_t> {
-    let from_file = file.map(read_file).transpose().map_err(refuse)?;
-    let mut settings = from_file.unwrap_or_default();
-    settings.apply_env(prefix).map_err(refuse)?;
-    Ok(settings)
+    Settings::read(prefix, file).map_err(refuse)
 }
 
-/// Reads the `NAME=VALUE` lines of `filename`, if it is given and exists, then the `UCX_`
-/// variables, then those with `env_prefix`, such as `UCX_MPI_TLS` and `MPI_UCX_TLS`.
+/// Reads the `NAME=VALUE` lines of each `ucx.conf`, and of `filename` if it is given and exists, then
+/// the `UCX_` variables, then those with `env_prefix`, such as `UCX_MPI_TLS` and `MPI_UCX_TLS`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_config_read(
     env_prefix: *const c_char,
@@ -89,7 +58,7 @@ pub unsafe extern "C" fn ucp_config_release(config: *mut ucp_config_t) {
     }
 }
 
-/// Changes the setting `name`, such as `TLS`. A name that rucx lacks is accepted and ignored.
+/// Changes the setting `name`, such as `TLS`. One that rucx lacks is accepted, and has no effect.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_config_modify(
     config: *mut ucp_config_t,
@@ -102,7 +71,7 @@ pub unsafe extern "C" fn ucp_config_modify(
         let (name, value) = string(name)
             .zip(string(value))
             .ok_or_else(|| invalid("a setting's name or value is null"))?;
-        set_if_known(&mut (*config).0, &name, &value).map_err(refuse)
+        (*config).0.set_or_complain(&name, &value).map_err(refuse)
     })
 }
 
@@ -120,6 +89,12 @@ fn listing(settings: &Settings, title: &str, flags: u32) -> String {
                 text += "# ";
             }
             text += &format!("{}={}\n", entry.name, entry.value);
+        }
+        for (name, value) in settings.idle() {
+            if has!(flags, UCS_CONFIG_PRINT_DOC) {
+                text += "\n# It means nothing to rucx.\n";
+            }
+            text += &format!("{name}={value}\n");
         }
     }
     text

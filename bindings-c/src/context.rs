@@ -1,9 +1,9 @@
 //! `ucp_context_h`: the lanes of this machine, and the shape of the caller's requests.
 
-use crate::abi::{ucp_context_attr_field::*, ucp_feature::*, ucp_params_field::*};
+use crate::abi::{ucp_context_attr_field::*, ucp_params_field::*};
 use crate::abi::{ucs_memory_type::*, ucs_thread_mode::*, *};
-use crate::argument::{answer, given, has, not_null, object, required};
-use crate::boundary::{enter, report, status, unsupported};
+use crate::argument::{answer, given, not_null, object, required};
+use crate::boundary::{enter, report, status};
 use crate::pool::{Orphans, Shape};
 use crate::text::{Name, print};
 use crate::{config, library, request};
@@ -15,6 +15,8 @@ pub struct Context {
     pub(crate) core: ucp::Context,
     pub(crate) shape: Shape,
     pub(crate) orphans: Arc<Orphans>,
+    /// That of the header which the program was built with.
+    pub(crate) minor_version: c_uint,
     name: Name,
 }
 
@@ -30,7 +32,7 @@ pub unsafe extern "C" fn ucp_init_version(
     // SAFETY: the settings are null or live, `params` has the fields that it names, and the caller
     // offers the place.
     status(|| unsafe {
-        let settings = match config.as_ref() {
+        let mut settings = match config.as_ref() {
             Some(config) => config.0.clone(),
             None => config::read("", None)?,
         };
@@ -41,9 +43,9 @@ pub unsafe extern "C" fn ucp_init_version(
                 "the program was built for UCX {api_major_version}.{api_minor_version}, but rucx has the API of {UCP_API_MAJOR}.{UCP_API_MINOR}"
             );
         }
-        let features = required!(params.features, UCP_PARAM_FIELD_FEATURES);
-        if has!(features, UCP_FEATURE_DEVICE) {
-            return Err(unsupported("calls from GPU kernels"));
+        required!(params.features, UCP_PARAM_FIELD_FEATURES);
+        if let Some(id) = given!(params.node_local_id, UCP_PARAM_FIELD_NODE_LOCAL_ID) {
+            settings.node_local_id = settings.node_local_id.or(id.try_into().ok());
         }
         let shape = Shape::new(
             given!(params.request_size, UCP_PARAM_FIELD_REQUEST_SIZE).unwrap_or(0),
@@ -56,6 +58,7 @@ pub unsafe extern "C" fn ucp_init_version(
             core: builder.build().map_err(report)?,
             shape,
             orphans: Arc::default(),
+            minor_version: api_minor_version,
             name,
         }));
         Ok(())

@@ -13,7 +13,7 @@ use crate::text::{Name, print};
 use crate::worker::{Worker, read_address};
 use crate::{listener, socket};
 use std::cell::{Cell, RefCell};
-use std::ffi::{c_uint, c_void};
+use std::ffi::{CString, c_uint, c_void};
 use std::ptr;
 use ucp::raw::{EndpointId, EndpointInfo, Guard, Started};
 use ucp::{LanePlan, Memory, Operation};
@@ -253,22 +253,28 @@ pub unsafe extern "C" fn ucp_ep_destroy(ep: ucp_ep_h) {
 
 /// # Safety
 /// `list` is the caller's, with the entries that it describes.
-unsafe fn list_lanes(worker: &Worker, lane: Option<&str>, list: *mut ucp_transports_t) -> Result {
-    // SAFETY: the caller's promise; no more than one of its entries is written.
+unsafe fn list_lanes(endpoint: &Endpoint, list: *mut ucp_transports_t) -> Result {
+    let (lane, used) = (endpoint.info()?.lane, endpoint.lock().devices(endpoint.id));
+    let mut found = Vec::new();
+    for label in (endpoint.worker().labels.iter()).filter(|label| Some(label.lane) == lane) {
+        let is_used = |name: &&CString| used.iter().any(|it| it.as_bytes() == name.as_bytes());
+        let mut devices = Vec::from_iter(label.devices.iter().filter(is_used));
+        devices.extend(label.devices.first().filter(|_| devices.is_empty()));
+        found.extend(devices.into_iter().map(|device| ucp_transport_entry {
+            transport_name: label.transport.as_ptr(),
+            device_name: device.as_ptr(),
+        }));
+    }
+    // SAFETY: the caller's promise; no more than its entries are written.
     unsafe {
-        let mut labels = worker.labels.iter();
-        let label = labels.find(|label| Some(label.lane) == lane && (*list).num_entries > 0);
-        if let Some(label) = label {
-            let entries = (*list).entries;
+        let (entries, size) = ((*list).entries, (*list).entry_size);
+        found.truncate((*list).num_entries as usize);
+        for (index, entry) in found.iter().enumerate() {
             not_null!(entries);
-            let entry = ucp_transport_entry {
-                transport_name: label.transport.as_ptr(),
-                device_name: label.devices.as_ptr(),
-            };
-            let len = (*list).entry_size.min(size_of_val(&entry));
-            ptr::copy((&raw const entry).cast::<u8>(), entries.cast(), len);
+            let (from, to) = (ptr::from_ref(entry), entries.byte_add(index * size));
+            ptr::copy(from.cast::<u8>(), to.cast(), size.min(size_of_val(entry)));
         }
-        (*list).num_entries = label.is_some().into();
+        (*list).num_entries = found.len() as c_uint;
     }
     Ok(())
 }
@@ -304,8 +310,7 @@ pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) ->
             socket::to_c(sockets()?.1)
         );
         if has!((*attr).field_mask, UCP_EP_ATTR_FIELD_TRANSPORTS) {
-            let lane = endpoint.info()?.lane;
-            list_lanes(endpoint.worker(), lane, &raw mut (*attr).transports)?;
+            list_lanes(endpoint, &raw mut (*attr).transports)?;
         }
         Ok(())
     })

@@ -6,10 +6,15 @@ use crate::argument::{not_null, object};
 use crate::blob;
 use crate::boundary::{enter, invalid, report, status};
 use std::ffi::{c_int, c_void};
+use std::time::{Duration, Instant};
 use ucp::raw;
 
-/// An unpacked key.
-pub struct Key(pub(crate) raw::Key);
+/// An unpacked key, and until when its mapping is worth waiting for.
+#[cfg_attr(unix, repr(C))]
+pub struct Key(pub(crate) raw::Key, Option<Instant>);
+
+/// How long after its unpacking `ucp_rkey_ptr` waits for the helper thread to map a key's region.
+const FILE_WAIT: Duration = Duration::from_secs(1);
 
 /// Reads a key that a peer packed, for accesses through `ep`. It never waits for the peer.
 #[unsafe(no_mangle)]
@@ -24,7 +29,12 @@ pub unsafe extern "C" fn ucp_ep_rkey_unpack(
         let endpoint = object(ep)?;
         let packed = blob::read(rkey_buffer, raw::key_len)?;
         let key = endpoint.lock().unpack(endpoint.id, packed);
-        *rkey_p = Box::into_raw(Box::new(Key(key.map_err(report)?)));
+        let (key, context) = (key.map_err(report)?, endpoint.worker().core.context());
+        let may_come = key.awaits_mapping() && raw::check_helper(context).is_ok();
+        *rkey_p = Box::into_raw(Box::new(Key(
+            key,
+            may_come.then(|| Instant::now() + FILE_WAIT),
+        )));
         Ok(())
     })
 }
@@ -40,7 +50,7 @@ pub unsafe extern "C" fn ucp_rkey_destroy(rkey: ucp_rkey_h) {
 }
 
 /// Gives a pointer in this process to the peer's `raddr`, valid as long as the key. A region that is
-/// not mapped here gives `UCS_ERR_UNREACHABLE`.
+/// not mapped here gives `UCS_ERR_UNREACHABLE`. If its owner has to send it, that is awaited for up to a second.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_rkey_ptr(
     rkey: ucp_rkey_h,
@@ -50,7 +60,10 @@ pub unsafe extern "C" fn ucp_rkey_ptr(
     // SAFETY: the key is live, and the caller offers the place.
     status(|| unsafe {
         not_null!(addr_p);
-        let key = &object(rkey)?.0;
+        let Key(key, deadline) = object(rkey)?;
+        while key.awaits_mapping() && deadline.is_some_and(|it| Instant::now() < it) {
+            std::thread::sleep(Duration::from_micros(100));
+        }
         key.local_pointer(key.base()).ok_or(UCS_ERR_UNREACHABLE)?;
         *addr_p = key.local_pointer(raddr).ok_or(UCS_ERR_INVALID_ADDR)?.cast();
         Ok(())
@@ -66,7 +79,7 @@ pub unsafe extern "C" fn ucp_rkey_compare(
     params: *const ucp_rkey_compare_params_t,
     result: *mut c_int,
 ) -> ucs_status_t {
-    let rank = |Key(key): &Key| (key.region(), key.base(), key.size(), key.rights().bits());
+    let rank = |Key(key, _): &Key| (key.region(), key.base(), key.size(), key.rights().bits());
     // SAFETY: the keys are live, `params` has its mask, and the caller offers the place.
     status(|| unsafe {
         not_null!(worker, params, result);

@@ -18,6 +18,7 @@ mod boundary;
 mod config;
 mod context;
 mod datatype;
+mod device;
 mod endpoint;
 mod flush;
 mod handles;
@@ -27,6 +28,8 @@ mod listener;
 mod loans;
 mod operation;
 mod pool;
+/// cbindgen:ignore
+mod private;
 mod region;
 mod request;
 mod rma;

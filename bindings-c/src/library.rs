@@ -47,44 +47,42 @@ pub unsafe extern "C" fn ucp_lib_query(attr: *mut ucp_lib_attr_t) -> ucs_status_
     })
 }
 
+/// Clients match these texts, so they are UCX's.
 const MEANINGS: [(ucs_status_t, &CStr); 28] = [
     (UCS_OK, c"Success"),
-    (UCS_INPROGRESS, c"In progress"),
-    (UCS_ERR_NO_MESSAGE, c"Nothing has arrived"),
-    (UCS_ERR_NO_RESOURCE, c"No room at the moment"),
-    (UCS_ERR_IO_ERROR, c"The system or a device failed"),
-    (UCS_ERR_NO_MEMORY, c"Out of memory or descriptors"),
+    (UCS_INPROGRESS, c"Operation in progress"),
+    (UCS_ERR_NO_MESSAGE, c"No pending message"),
+    (
+        UCS_ERR_NO_RESOURCE,
+        c"No resources are available to initiate the operation",
+    ),
+    (UCS_ERR_IO_ERROR, c"Input/output error"),
+    (UCS_ERR_NO_MEMORY, c"Out of memory"),
     (UCS_ERR_INVALID_PARAM, c"Invalid parameter"),
-    (UCS_ERR_UNREACHABLE, c"The peer cannot be reached"),
-    (UCS_ERR_INVALID_ADDR, c"Damaged or stale address or key"),
-    (UCS_ERR_NOT_IMPLEMENTED, c"Not implemented"),
+    (UCS_ERR_UNREACHABLE, c"Destination is unreachable"),
+    (UCS_ERR_INVALID_ADDR, c"Address not valid"),
+    (UCS_ERR_NOT_IMPLEMENTED, c"Function not implemented"),
+    (UCS_ERR_MESSAGE_TRUNCATED, c"Message truncated"),
+    (UCS_ERR_NO_PROGRESS, c"No progress"),
+    (UCS_ERR_BUFFER_TOO_SMALL, c"Provided buffer is too small"),
+    (UCS_ERR_NO_ELEM, c"No such element"),
     (
-        UCS_ERR_MESSAGE_TRUNCATED,
-        c"The message is longer than the buffer",
+        UCS_ERR_SOME_CONNECTS_FAILED,
+        c"Failed to connect some of the requested endpoints",
     ),
-    (UCS_ERR_NO_PROGRESS, c"Nothing advanced"),
-    (UCS_ERR_BUFFER_TOO_SMALL, c"The buffer is too small"),
-    (UCS_ERR_NO_ELEM, c"Not found"),
-    (UCS_ERR_SOME_CONNECTS_FAILED, c"Some connections failed"),
-    (UCS_ERR_NO_DEVICE, c"No usable device"),
-    (UCS_ERR_BUSY, c"Busy or in use"),
-    (UCS_ERR_CANCELED, c"Cancelled"),
-    (UCS_ERR_SHMEM_SEGMENT, c"Shared memory failed"),
-    (UCS_ERR_ALREADY_EXISTS, c"It exists already"),
-    (UCS_ERR_OUT_OF_RANGE, c"Outside the region"),
-    (UCS_ERR_TIMED_OUT, c"Timed out"),
-    (UCS_ERR_EXCEEDS_LIMIT, c"Over a limit"),
-    (UCS_ERR_UNSUPPORTED, c"Not supported"),
-    (UCS_ERR_REJECTED, c"Refused by the peer"),
-    (UCS_ERR_NOT_CONNECTED, c"Not connected"),
-    (
-        UCS_ERR_CONNECTION_RESET,
-        c"The peer died, left or closed the connection",
-    ),
-    (
-        UCS_ERR_ENDPOINT_TIMEOUT,
-        c"The network to the peer went silent",
-    ),
+    (UCS_ERR_NO_DEVICE, c"No such device"),
+    (UCS_ERR_BUSY, c"Device is busy"),
+    (UCS_ERR_CANCELED, c"Request canceled"),
+    (UCS_ERR_SHMEM_SEGMENT, c"Shared memory error"),
+    (UCS_ERR_ALREADY_EXISTS, c"Element already exists"),
+    (UCS_ERR_OUT_OF_RANGE, c"Index out of range"),
+    (UCS_ERR_TIMED_OUT, c"Operation timed out"),
+    (UCS_ERR_EXCEEDS_LIMIT, c"User-defined limit was reached"),
+    (UCS_ERR_UNSUPPORTED, c"Unsupported operation"),
+    (UCS_ERR_REJECTED, c"Operation rejected by remote peer"),
+    (UCS_ERR_NOT_CONNECTED, c"Endpoint is not connected"),
+    (UCS_ERR_CONNECTION_RESET, c"Connection reset by remote peer"),
+    (UCS_ERR_ENDPOINT_TIMEOUT, c"Endpoint timeout"),
 ];
 
 fn look_up(number: i8) -> Option<&'static (ucs_status_t, &'static CStr)> {
@@ -97,7 +95,7 @@ pub(crate) fn known_status(number: i8) -> Option<ucs_status_t> {
 }
 
 pub(crate) fn meaning(number: i8) -> &'static CStr {
-    look_up(number).map_or(c"Unknown status", |known| known.1)
+    look_up(number).map_or(c"Unknown error", |known| known.1)
 }
 
 /// The number that C passed for a status.
@@ -105,12 +103,6 @@ pub(crate) fn meaning(number: i8) -> &'static CStr {
 pub(crate) fn status_number(status: MaybeUninit<ucs_status_t>) -> i8 {
     // SAFETY: a status is one byte, and every such value comes from C, which set it.
     unsafe { status.as_ptr().cast::<i8>().read() }
-}
-
-/// What a status means, in a text that lasts for ever.
-#[unsafe(no_mangle)]
-pub extern "C" fn ucs_status_string(status: MaybeUninit<ucs_status_t>) -> *const c_char {
-    meaning(status_number(status)).as_ptr()
 }
 
 /// With `UCM_EVENT_VM_UNMAPPED`, promises that `ucm_vm_munmap` will announce all memory before it loses

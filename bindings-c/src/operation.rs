@@ -373,7 +373,7 @@ impl Options {
     pub(crate) fn is_eager(&self, worker: &Worker, data: &Buffer) -> bool {
         let settings = worker.core.context().settings();
         self.fast_completion
-            && settings.rndv_thresh.is_none()
+            && (settings.rndv_thresh.or(settings.rndv_thresh_for(true))).is_none()
             && data.len() < settings.rndv_send_nbr_thresh
     }
 

@@ -7,22 +7,38 @@ use crate::argument::{answer, given, has, not_null, number, object, required, st
 use crate::blob;
 use crate::boundary::{Result, enter, invalid, report, status, unsupported};
 use crate::text::print;
-use std::ffi::{c_char, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::mem::MaybeUninit;
-use ucp::RegionOptions;
+use ucp::{RegionOptions, raw};
 use ucs::memory::{Rights, page_size};
 use ucs::{error, settings::parse_size};
 
 /// Memory that peers may access.
 pub struct Region(ucp::Region);
 
-/// Refuses every memory type but host and unknown.
-pub(crate) fn check_host(memory_type: MaybeUninit<ucs_memory_type_t>) -> Result {
-    let hosts = [UCS_MEMORY_TYPE_HOST as u32, UCS_MEMORY_TYPE_LAST as u32];
-    match hosts.contains(&number(memory_type)) {
-        true => Ok(()),
-        false => Err(unsupported("memory other than the host's")),
+/// `UCS_MEMORY_TYPE_UNKNOWN` in the header of UCX 1.`minor`. It ends an enum that grows.
+const fn unknown_type(minor: c_uint) -> c_uint {
+    match minor {
+        ..=15 => 5,
+        16 => 6,
+        17..=20 => 9,
+        21.. => UCS_MEMORY_TYPE_LAST as c_uint,
     }
+}
+
+/// Refuses the caller's memory unless its type is host, or unknown in one of these versions of UCX.
+fn check_type(memory_type: MaybeUninit<ucs_memory_type_t>, minors: &[c_uint]) -> Result {
+    match number(memory_type) {
+        0 => Ok(()),
+        known if minors.iter().any(|&it| unknown_type(it) == known) => Ok(()),
+        newer if newer > UCS_MEMORY_TYPE_LAST as c_uint => Ok(()),
+        _ => Err(unsupported("memory other than the host's")),
+    }
+}
+
+/// The libraries of one program may have been built for different versions.
+pub(crate) fn check_host(memory_type: MaybeUninit<ucs_memory_type_t>) -> Result {
+    check_type(memory_type, &[15, 16, 20, UCP_API_MINOR])
 }
 
 fn rights(prot: c_uint) -> Rights {
@@ -50,12 +66,12 @@ unsafe fn map(
         }
         // SAFETY: there is no byte to lend.
         _ if length == 0 => unsafe { context.register_raw(address.cast(), 0, options) },
-        (true, true) => {
-            // SAFETY: the caller gives these pages up; OpenSHMEM reserves its heap's place first.
-            unsafe { libc::munmap(address, length) };
-            context.allocate_with(length, options.at(address.addr()))
-        }
-        (true, false) => context.allocate_with(length, options),
+        // SAFETY: the caller gives these pages up; OpenSHMEM reserves its heap's place first.
+        (true, true) => unsafe { raw::allocate_over(context, address.addr(), length, options) },
+        (true, false) if address.addr() < page_size() => context.allocate_with(length, options),
+        (true, false) => context
+            .allocate_with(length, options.at(address.addr() & !(page_size() - 1)))
+            .or_else(|_| context.allocate_with(length, options)),
         (false, false) if address.is_null() || address.addr().checked_add(length).is_none() => {
             return Err(invalid(
                 "a region needs a valid address or UCP_MEM_MAP_ALLOCATE",
@@ -65,6 +81,16 @@ unsafe fn map(
         (false, false) => unsafe { context.register_raw(address.cast(), length, options) },
     };
     made.map_err(report)
+}
+
+/// Says whether the kernel has taken advice about the pages of a range. It is only a hint.
+///
+/// # Safety
+/// The advice changes no byte.
+unsafe fn advise(address: *mut c_void, length: usize, advice: c_int) -> bool {
+    let lead = address.addr() % page_size();
+    // SAFETY: the caller's promise, and the kernel checks the range.
+    unsafe { libc::madvise(address.wrapping_byte_sub(lead), lead + length, advice) == 0 }
 }
 
 /// Makes a region of the caller's memory, or allocates one. It serves every worker of the context.
@@ -86,14 +112,24 @@ pub unsafe extern "C" fn ucp_mem_map(
         if exported.is_some_and(|buffer| !buffer.is_null()) {
             return Err(unsupported("importing another process's region"));
         }
-        given!(params.memory_type, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE)
-            .map_or(Ok(()), check_host)?;
         let length = required!(params.length, UCP_MEM_MAP_PARAM_FIELD_LENGTH);
         let address = given!(params.address, UCP_MEM_MAP_PARAM_FIELD_ADDRESS).unwrap_or_default();
         let flags = given!(params.flags, UCP_MEM_MAP_PARAM_FIELD_FLAGS).unwrap_or(0);
+        match given!(params.memory_type, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE) {
+            // OpenSHMEM asks for an adapter's memory by a number that once meant unknown.
+            Some(wanted) if has!(flags, UCP_MEM_MAP_ALLOCATE) => {
+                check_type(wanted, &[context.minor_version, UCP_API_MINOR])?
+            }
+            stated => stated.map_or(Ok(()), check_host)?,
+        }
         let prot = given!(params.prot, UCP_MEM_MAP_PARAM_FIELD_PROT);
         let options = RegionOptions::default().rights(prot.map_or(Rights::all(), rights));
         let region = map(&context.core, address, length, flags, options)?;
+        if has!(flags, UCP_MEM_MAP_LOCK) {
+            let (start, len) = (region.as_ptr().cast(), region.len());
+            _ = advise(start, len, libc::MADV_POPULATE_WRITE)
+                || advise(start, len, libc::MADV_POPULATE_READ);
+        }
         *memh_p = Box::into_raw(Box::new(Region(region)));
         Ok(())
     })
@@ -155,9 +191,7 @@ pub unsafe extern "C" fn ucp_mem_advise(
         if end.is_none_or(|end| end > region.len()) {
             return Err(invalid("the advice reaches outside its region"));
         }
-        let lead = address.addr() % page_size();
-        // It is only a hint, so the kernel may decline it.
-        libc::madvise(address.wrapping_byte_sub(lead), lead + length, *advice);
+        advise(address, length, *advice);
         Ok(())
     })
 }

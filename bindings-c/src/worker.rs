@@ -25,7 +25,7 @@ use ucp::raw::{self, EndpointId};
 pub(crate) struct LaneLabel {
     pub(crate) lane: &'static str,
     pub(crate) transport: CString,
-    pub(crate) devices: CString,
+    pub(crate) devices: Vec<CString>,
 }
 
 /// The core's worker, and all that C holds of it. The cells are used under the core's guard.
@@ -61,11 +61,11 @@ impl Worker {
 
 fn labels(context: &ucp::Context) -> Vec<LaneLabel> {
     let label = |lane: ucp::LaneStatus| {
-        let devices: Vec<_> = lane.devices.into_iter().map(|device| device.name).collect();
+        let devices = lane.devices.into_iter().map(|device| device.name);
         LaneLabel {
             lane: lane.name,
             transport: CString::new(transport_name(lane.name)).unwrap_or_default(),
-            devices: CString::new(devices.join(",")).unwrap_or_default(),
+            devices: devices.flat_map(CString::new).collect(),
         }
     };
     context.lanes().into_iter().map(label).collect()

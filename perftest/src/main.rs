@@ -17,7 +17,6 @@ mod supervise;
 
 use input::{Command, Mode};
 use std::process::ExitCode;
-use ucs::settings::LevelFilter;
 use ucs::{Result, Settings};
 
 fn main() -> ExitCode {
@@ -43,8 +42,7 @@ fn run(command: &Command) -> Result<()> {
     if let Mode::Print(text) = &command.mode {
         return report::print(text);
     }
-    let level = Settings::from_env()?.log_level;
-    ucs::log::to_stderr(level.unwrap_or(LevelFilter::WARN));
+    ucs::log::start(&Settings::from_env()?);
     match command.mode {
         Mode::Server | Mode::LocalServer => server::run(command),
         _ => client::run(command),

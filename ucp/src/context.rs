@@ -4,7 +4,9 @@ use crate::helper::Helper;
 use crate::memory::cache::{Cache, CacheStatus, unmaps::Promise};
 use crate::memory::region::{Backing, Region, RegionOptions};
 use crate::memory::registrar::Registrar;
+use crate::usage::Usage;
 use std::sync::Arc;
+use ucs::settings::AtomicMode;
 use ucs::{Error, Result, Settings, error};
 use uct::{Device, Driver};
 
@@ -25,6 +27,7 @@ pub(crate) struct Shared {
     pub registrar: Arc<Registrar>,
     /// It is held so that the thread lasts as long as any context.
     pub helper: Result<Arc<Helper>>,
+    pub usage: Usage,
 }
 
 /// A lane as a context found it.
@@ -79,7 +82,8 @@ impl Context {
     }
 
     /// A zeroed region with every right. Peers on this host access it directly, at memory speed.
-    /// It takes one descriptor.
+    /// It takes one descriptor. If the process has less than a quarter of those left, it is
+    /// [user memory](crate::Memory::User) instead, which is slower to reach.
     pub fn allocate(&self, len: usize) -> Result<Region> {
         self.allocate_with(len, RegionOptions::default())
     }
@@ -162,12 +166,13 @@ impl ContextBuilder {
 
     /// Looks for the lanes. It fails if a setting is bad, or if no lane is left.
     pub fn build(self) -> Result<Context> {
-        let (settings, mut drivers, mut missing) = (self.settings?, self.drivers, Vec::new());
+        let (mut settings, mut drivers, mut missing) = (self.settings?, self.drivers, Vec::new());
         settings.validate()?;
-        if let Some(level) = settings.log_level {
-            ucs::log::to_stderr(level);
+        if settings.log_level.is_some() {
+            ucs::log::start(&settings);
         }
-        Settings::warn_of_unknown_variables();
+        settings.warn_of_mistakes();
+        settings.single_copy &= settings.allows_transport("cma");
         let mut causes = String::new();
         let probes = drivers.is_empty().then(|| uct::probe(&settings));
         for probe in probes.unwrap_or_default() {
@@ -196,7 +201,7 @@ impl ContextBuilder {
         }
         let names: Vec<_> = drivers.iter().map(|driver| driver.name()).collect();
         let (version, names) = (crate::VERSION, names.join(", "));
-        ucs::log!(INFO, "rucx {version} is in use, with the lanes {names}");
+        ucs::log!(INFO, "rucx {version} is loaded, and has the lanes {names}");
         let domain = drivers.iter().find_map(|driver| driver.domain());
         let promise = Promise::take();
         let cache = Cache::new(domain.as_ref(), &settings);
@@ -205,10 +210,10 @@ impl ContextBuilder {
         }
         let registrar = Arc::new(Registrar {
             regions: Default::default(),
+            atomics: (domain.as_ref()).map_or(AtomicMode::Cpu, |_| settings.atomic_mode),
             domain,
             cache,
             _promise: promise,
-            atomics: settings.atomic_mode,
             single_copy: settings.single_copy,
         });
         let helper = match settings.helper_thread {
@@ -221,6 +226,7 @@ impl ContextBuilder {
             missing,
             registrar,
             helper,
+            usage: Usage::default(),
         })))
     }
 }

@@ -46,6 +46,7 @@ mod proto;
 pub mod raw;
 mod request;
 mod transfer;
+mod usage;
 mod wire;
 mod worker;
 

@@ -82,7 +82,7 @@ named! {
     Memory {
         /// Allocated by rucx. Peers on the same host map it.
         Library = "library",
-        /// The user's own. Only its owner, or the owner's device, writes it.
+        /// The user's own, or allocated while descriptors were short. Only its owner, or the owner's device, writes it.
         User = "user",
     }
 }
@@ -228,6 +228,8 @@ impl LanePlan {
         let zcopy_thresh = settings.zcopy_thresh.unwrap_or(usize::MAX);
         let rendezvous_from = lowered(caps.rendezvous_from, CACHED_RENDEZVOUS);
         let rails = settings.max_rma_rails as usize;
+        let within_host = Features::SHARED_MEMORY | Features::OWN_WORKER_ONLY;
+        let rndv_thresh = settings.rndv_thresh_for(caps.features.intersects(within_host));
         Self {
             name,
             native,
@@ -245,7 +247,7 @@ impl LanePlan {
             // A put's header has two further words.
             framed_put: ranges(caps.send.short.saturating_sub(2 * 8), caps.send.zcopy),
             message: ranges(caps.send.short, caps.send.zcopy),
-            rendezvous_from: settings.rndv_thresh.unwrap_or(rendezvous_from).max(1),
+            rendezvous_from: rndv_thresh.unwrap_or(rendezvous_from).max(1),
             register_from: settings.register_thresh.min(zcopy_thresh),
             caps,
         }

@@ -50,13 +50,33 @@ pub enum ErrorKind {
 /// A failure whose message names the cause and, where there is one, the remedy.
 #[derive(Clone, derive_more::Debug)]
 #[debug("{:?}: {self}", self.kind())]
-pub struct Error(Arc<(ErrorKind, String)>);
+pub struct Error(Arc<(ErrorKind, String, Option<Detail>)>);
+
+/// What the C ABI tells apart within one kind.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detail {
+    /// A host has refused a connection.
+    NobodyListens,
+    /// A C handler has refused a message with this status.
+    Refusal(i8),
+}
 
 impl Error {
     /// An error of this kind with this message.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self(Arc::new((kind, message.to_string())))
+        Self(Arc::new((kind, message.to_string(), None)))
+    }
+
+    #[doc(hidden)]
+    pub fn with(self, detail: Option<Detail>) -> Self {
+        Self(Arc::new((self.kind(), self.to_string(), detail)))
+    }
+
+    #[doc(hidden)]
+    pub fn detail(&self) -> Option<Detail> {
+        self.0.2
     }
 
     /// The failure of the system call behind `action`. A resource limit is named with its remedy.

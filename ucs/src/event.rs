@@ -91,9 +91,10 @@ impl EventSet {
 }
 
 /// A descriptor that knows its place in an event set, and leaves the set when it is dropped.
-#[derive(derive_more::Deref)]
+#[derive(derive_more::Deref, derive_more::DerefMut)]
 pub struct Watched<T: AsFd> {
     #[deref]
+    #[deref_mut]
     fd: T,
     events: Arc<EventSet>,
     place: Option<(Interest, u64)>,

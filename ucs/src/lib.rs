@@ -27,6 +27,8 @@ mod view;
 
 #[doc(hidden)]
 pub use copy::{prefetch_for_write, tune_copies};
+#[doc(hidden)]
+pub use error::Detail;
 pub use error::{Error, ErrorKind, Result};
 pub use settings::Settings;
 pub use view::{View, ViewMut};

@@ -67,6 +67,24 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// Moves the pages to `address`, in place of what is there. After an error nothing has changed.
+    ///
+    /// # Safety
+    /// Nothing uses what is there any more.
+    #[doc(hidden)]
+    pub unsafe fn move_over(&mut self, address: usize) -> Result<()> {
+        let (len, flags) = (self.len, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED);
+        // SAFETY: no view of the pages exists, and the caller gives the others up.
+        let start = unsafe { libc::mremap(self.start.cast(), len, len, flags, address) };
+        if start == libc::MAP_FAILED {
+            return Err(Error::last_os(format_args!(
+                "map {len} bytes at {address:#x}"
+            )));
+        }
+        self.start = start.cast();
+        Ok(())
+    }
+
     /// The bytes.
     #[inline]
     pub fn view(&self) -> ViewMut<'_> {
@@ -172,6 +190,13 @@ impl SharedFile {
             fd: self.file.as_raw_fd() as u32,
             inode: (facts.st_dev, facts.st_ino),
         })
+    }
+
+    /// Whether a quarter of the process's descriptors may still be free. The kernel hands out the lowest.
+    #[doc(hidden)]
+    pub fn leaves_descriptors(&self) -> bool {
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        (self.file.as_raw_fd() as u64) < limit - limit / 4
     }
 
     /// Its size in bytes.

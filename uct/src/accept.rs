@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 use ucs::event::{Interest, Watched};
 use ucs::{Error, Result, Settings};
@@ -29,6 +29,11 @@ pub trait Listener: AsFd {
     const MAX_SILENT: usize;
     /// A dialler needs a moment between connecting and speaking, whatever the settings say.
     const MIN_TIMEOUT: Duration;
+
+    /// A second listening socket, from which it accepts too.
+    fn second(&mut self) -> Option<&mut Watched<OwnedFd>> {
+        None
+    }
 
     /// Accepts a connection, and returns it unless it was turned away at once.
     fn accept(&self) -> io::Result<Option<Self::Silent>>;
@@ -57,17 +62,26 @@ pub struct AcceptQueue<L: Listener> {
 }
 
 impl<L: Listener> AcceptQueue<L> {
-    pub fn new(mut listener: Watched<L>, settings: &Settings) -> Result<Self> {
-        listener.watch(Interest::Read, TOKEN)?;
+    pub fn new(listener: Watched<L>, settings: &Settings) -> Result<Self> {
         let longest = Duration::from_secs(86_400);
-        Ok(Self {
+        let mut queue = Self {
             listener,
             arrivals: VecDeque::new(),
             starved: None,
             retry_at: Instant::now(),
             timeout: settings.handshake_timeout.clamp(L::MIN_TIMEOUT, longest),
             silent: VecDeque::new(),
-        })
+        };
+        queue.watch().map(|()| queue)
+    }
+
+    fn watch(&mut self) -> Result<()> {
+        self.listener.watch(Interest::Read, TOKEN)?;
+        (self.listener.second()).map_or(Ok(()), |it| it.watch(Interest::Read, TOKEN))
+    }
+
+    fn has_dialler(&mut self) -> bool {
+        self.listener.is_readable() || self.listener.second().is_some_and(|it| it.is_readable())
     }
 
     /// When [`AcceptQueue::admit`] is due even if no event says so.
@@ -89,11 +103,12 @@ impl<L: Listener> AcceptQueue<L> {
         while self.silent.len() > L::MAX_SILENT || self.oldest_has_waited(self.timeout) {
             self.hear_oldest(true);
         }
-        match accepted.and_then(|more| self.listener.watch(Interest::Read, TOKEN).map(|()| more)) {
+        match accepted.and_then(|more| self.watch().map(|()| more)) {
             Ok(true) => return true,
             Ok(false) => self.starved = None,
             Err(cause) => {
                 self.listener.unwatch();
+                self.listener.second().map(Watched::unwatch);
                 self.retry_at = Instant::now() + RETRY;
                 self.starved.get_or_insert_with(|| {
                     ucs::log!(WARN, "peers have to wait: {cause}");
@@ -111,7 +126,7 @@ impl<L: Listener> AcceptQueue<L> {
                 Err((ErrorKind::WouldBlock, _)) => return Ok(false),
                 Err((ErrorKind::ConnectionAborted | ErrorKind::Interrupted, _)) => {}
                 // The kernel looks for a free descriptor before it looks for a connection.
-                Err(_) if !self.listener.is_readable() => return Ok(false),
+                Err(_) if !self.has_dialler() => return Ok(false),
                 Err(_) if self.oldest_has_waited(DISPENSABLE_AFTER) => self.hear_oldest(true),
                 Err((_, cause)) => return Err(Error::os("accept a connection", cause)),
             }

@@ -107,3 +107,13 @@ impl<F: Fn(&Identity) -> Result<Box<dyn Lane>> + Send + Sync> Driver for Builtin
         self.3(owner)
     }
 }
+
+/// The RDMA ports that the kernel lists.
+pub(crate) fn listed_ports() -> Vec<String> {
+    let names = |folder: String| {
+        let entries = std::fs::read_dir(format!("/sys/class/infiniband/{folder}")).into_iter();
+        (entries.flatten().flatten()).map(|entry| entry.file_name().display().to_string())
+    };
+    let ports = |device| names(format!("{device}/ports")).map(move |it| format!("{device}:{it}"));
+    names(String::new()).flat_map(ports).collect()
+}

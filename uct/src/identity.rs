@@ -52,9 +52,17 @@ impl Host {
 
     /// Whether the two may share a loopback interface: nothing known says otherwise.
     pub fn may_be_local(&self, other: &Self) -> bool {
-        let may_match = |ours: u128, theirs: u128| ours == theirs || ours == 0 || theirs == 0;
-        may_match(self.boot, other.boot) && may_match(self.network.into(), other.network.into())
+        self.may_be_the_same(other) && may_match(self.network.into(), other.network.into())
     }
+
+    /// Whether the two may share a kernel.
+    pub(crate) fn may_be_the_same(&self, other: &Self) -> bool {
+        may_match(self.boot, other.boot)
+    }
+}
+
+fn may_match(ours: u128, theirs: u128) -> bool {
+    ours == theirs || ours == 0 || theirs == 0
 }
 
 /// The part of a worker's address that all its lanes share.

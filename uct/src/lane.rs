@@ -236,6 +236,11 @@ pub unsafe trait Lane: Send {
         true
     }
 
+    /// The names of the [devices](crate::Device) that the link uses, or is about to. None stands for the first.
+    fn devices(&self, _link: Link) -> Vec<String> {
+        Vec::new()
+    }
+
     /// How many rails the link has, so far as is known yet. Each keeps its own order. Frames use rail 0.
     fn rails(&self, _link: Link) -> usize {
         1

@@ -20,6 +20,11 @@ mod locked;
 mod loopback;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod rc_verbs;
+#[cfg_attr(
+    not(any(feature = "verbs", feature = "verbs-dlopen")),
+    path = "no_rdma.rs"
+)]
+mod rdma;
 mod registry;
 mod rma;
 mod room;
@@ -27,10 +32,7 @@ mod shm;
 mod tcp;
 #[cfg(test)]
 mod tests;
-#[cfg_attr(
-    not(any(feature = "verbs", feature = "verbs-dlopen")),
-    path = "verbs/absent.rs"
-)]
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod verbs;
 
 #[doc(hidden)]
@@ -44,6 +46,8 @@ pub use identity::{Host, Identity, Secret, WorkerId};
 pub use lane::{Armed, Lane, Link, Sent, Sink};
 #[doc(hidden)]
 pub use locked::{lock_memory, relieve_locked_memory_with};
+#[doc(hidden)]
+pub use registry::list_devices;
 pub use registry::{Probe, probe};
 pub use rma::{Atomic, MAX_RAILS, MemoryKey, Target, Token, Wide};
 #[cfg(fuzzing)]

@@ -1,7 +1,9 @@
 //! The lanes of this build, and which of them the settings and the machine allow.
 
-use crate::Driver;
+use crate::driver::{Driver, listed_ports};
+use crate::rdma::Rdma;
 use std::sync::Arc;
+use ucs::settings::{Filter, glob, names_device};
 use ucs::{Result, Settings, error};
 
 /// One lane of rucx, and its driver or the reason that there is none.
@@ -15,49 +17,42 @@ pub struct Probe {
     pub driver: Result<Arc<dyn Driver>>,
 }
 
-/// The names in `UCX_TLS` that stand for each lane, its own first. The first two of `rc_verbs`
-/// mean its portable path.
-const ALIASES: [&[&str]; 5] = [
-    &["self"],
-    &["shm", "sm", "mm", "posix", "sysv", "xpmem"],
-    &["tcp"],
-    &["rc_verbs", "rc_v", "rc", "rc_x", "rc_mlx5", "ib"],
-    &["dc", "dc_x", "dc_mlx5", "ib"],
+/// Each lane, the transports of UCX's that it is, and those that it stands in for if they are asked for.
+const LANES: [(&str, &[&str], &[&str]); 5] = [
+    ("self", &["self"], &[]),
+    ("shm", &["posix", "sysv"], &["xpmem"]),
+    ("tcp", &["tcp"], &[]),
+    (
+        "rc_verbs",
+        &["rc_verbs", "rc_mlx5"],
+        &["ud_verbs", "ud_mlx5"],
+    ),
+    ("dc", &["dc_mlx5"], &["ud_mlx5"]),
 ];
 
 /// Looks for every lane, and has the process copy bytes as the settings' tuning says.
 pub fn probe(settings: &Settings) -> Vec<Probe> {
     ucs::tune_copies(settings.tuning());
-    #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
-    let fabric = std::cell::LazyCell::new(|| crate::verbs::Fabric::open(settings));
-    let probe = |aliases: &[&'static str]| {
-        let name = aliases[0];
-        // UCX writes a literal transport name with a backslash, and an auxiliary use with `:aux`.
-        let allows = |names: &[&str]| {
-            let is_named =
-                |item: &str| names.contains(&&*item.trim_start_matches('\\').to_lowercase());
-            settings.lanes.allows(is_named)
+    let rdma = Rdma::new(settings);
+    let probe = |(name, transports, stands_in): (_, &[&str], &[&str])| {
+        let allows = |names: &[&str]| names.iter().any(|it| settings.allows_transport(it));
+        let wanted = allows(transports) || (settings.lanes.is_explicit() && allows(stands_in));
+        let on_memory = |setting, devices: &Filter| {
+            let left_out = || error!(Unsupported, "left out by {setting}={devices}");
+            let allowed = devices.allows(|item| glob(item, "memory"));
+            allowed.then_some(()).ok_or_else(left_out)
         };
-        let wanted = allows(aliases);
         let driver = match name {
             _ if !wanted => Err(error!(
                 Unsupported,
                 "left out by UCX_TLS={}", settings.lanes
             )),
-            "self" => Ok(crate::loopback::driver()),
-            "shm" => Ok(crate::shm::driver(settings.clone())),
+            "self" => on_memory("UCX_SELF_DEVICES", &settings.self_devices)
+                .map(|()| crate::loopback::driver()),
+            "shm" => on_memory("UCX_SHM_DEVICES", &settings.shm_devices)
+                .map(|()| crate::shm::driver(settings.clone())),
             "tcp" => crate::tcp::driver(settings.clone()),
-            #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
-            _ => fabric.clone().and_then(|fabric| match name {
-                "dc" => crate::dc::driver(fabric, settings.clone()),
-                _ => Ok(crate::rc_verbs::driver(
-                    fabric,
-                    settings.clone(),
-                    !allows(&aliases[2..]),
-                )),
-            }),
-            #[cfg(not(any(feature = "verbs", feature = "verbs-dlopen")))]
-            _ => Err(crate::verbs::unavailable()),
+            _ => rdma.driver(name),
         };
         Probe {
             name,
@@ -65,5 +60,70 @@ pub fn probe(settings: &Settings) -> Vec<Probe> {
             driver,
         }
     };
-    ALIASES.into_iter().map(probe).collect()
+    let probes = LANES.into_iter().map(probe).collect();
+    if settings.warn_invalid_config && settings.net_devices.is_explicit() {
+        warn_of_absent_devices(&settings.net_devices, rdma.usable_ports());
+    }
+    probes
+}
+
+/// `ports` is unknown if no RDMA lane was wanted.
+fn warn_of_absent_devices(chosen: &Filter, ports: Option<Result<Vec<String>>>) {
+    let ports = ports.unwrap_or_else(|| Ok(listed_ports()));
+    let why = (ports.as_ref().err()).map_or(String::new(), |why| format!(" ({why})"));
+    let interfaces = if_addrs::get_if_addrs().into_iter().flatten();
+    let mut present = Vec::from_iter(
+        interfaces
+            .map(|it| it.name)
+            .chain(ports.unwrap_or_default()),
+    );
+    present.sort();
+    present.dedup();
+    for item in chosen.items() {
+        if !present.iter().any(|name| names_device(item, name)) {
+            let present = present.join(", ");
+            ucs::log::warn_once(&format!(
+                "UCX_NET_DEVICES names {item}, which is absent or unusable; there are {present}{why}"
+            ));
+        }
+    }
+}
+
+/// Each lane that works here on each of its devices, whichever of them the settings choose.
+pub fn list_devices(settings: &Settings) -> Vec<(&'static str, String)> {
+    let mut all = settings.clone();
+    [
+        all.lanes,
+        all.net_devices,
+        all.shm_devices,
+        all.self_devices,
+    ] = Default::default();
+    let drivers = probe(&all).into_iter().flat_map(|probe| probe.driver);
+    let each = |driver: Arc<dyn Driver>| {
+        (driver.devices().into_iter()).map(move |device| (driver.name(), device.name))
+    };
+    drivers.flat_map(each).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lane_is_left_out_only_with_all_its_transports() {
+        for (list, lanes) in [
+            ("^xpmem,posix,rc_x,ud", "self shm tcp rc_verbs dc"),
+            ("^posix,^sysv,^rc_x,^rc_v", "self tcp dc"),
+            ("^ib,ud:aux,mm", "self tcp"),
+            ("rc,sm,cuda_copy", "shm rc_verbs"),
+            ("xpmem,\\tcp,ud:aux", "shm tcp"),
+            ("ud", "rc_verbs dc"),
+            ("UD_V,cma", "rc_verbs"),
+        ] {
+            let mut settings = Settings::default();
+            settings.set("TLS", list).unwrap();
+            let wanted = probe(&settings).into_iter().filter(|probe| probe.wanted);
+            assert_eq!(Vec::from_iter(wanted.map(|it| it.name)).join(" "), lanes);
+        }
+    }
 }

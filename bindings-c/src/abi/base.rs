@@ -56,7 +56,7 @@ pub enum ucs_status_t {
     UCS_ERR_UNSUPPORTED = -22,
     /// The listener refused the connection, or the key does not allow the access.
     UCS_ERR_REJECTED = -23,
-    /// The endpoint has no socket address.
+    /// Nobody listens at the socket address, or the endpoint has none.
     UCS_ERR_NOT_CONNECTED = -24,
     /// The peer died, left or closed its endpoint.
     UCS_ERR_CONNECTION_RESET = -25,

@@ -52,7 +52,7 @@ pub enum ucp_feature {
     UCP_FEATURE_AM = 1 << 6,
     /// Regions lent to an offload engine. Accepted; exporting a region is unsupported.
     UCP_FEATURE_EXPORTED_MEMH = 1 << 7,
-    /// Calls from GPU kernels. Unsupported.
+    /// Calls from GPU kernels. Accepted; the `ucp_device_` calls are unsupported.
     UCP_FEATURE_DEVICE = 1 << 8,
 }
 
@@ -104,7 +104,7 @@ pub struct ucp_params {
     pub estimated_num_ppn: usize,
     /// A name for queries and listings.
     pub name: *const c_char,
-    /// This process's number on its host. Ignored.
+    /// This process's number on its host, unless `UCX_NODE_LOCAL_ID` gives one.
     pub node_local_id: usize,
 }
 /// The parameters of a context.

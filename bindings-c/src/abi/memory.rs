@@ -37,7 +37,7 @@ pub enum ucp_mem_map_flags {
     UCP_MEM_MAP_FIXED = 1 << 2,
     /// Keys should compare equal across processes. Ignored: each key names one region.
     UCP_MEM_MAP_SYMMETRIC_RKEY = 1 << 3,
-    /// Pages should be pinned now. RDMA lanes always do so.
+    /// Its pages are brought in now. RDMA lanes pin them in any case.
     UCP_MEM_MAP_LOCK = 1 << 4,
 }
 
@@ -59,7 +59,7 @@ pub enum ucp_mem_map_prot {
 pub struct ucp_mem_map_params {
     /// The fields given.
     pub field_mask: u64,
-    /// The caller's memory, or where to allocate.
+    /// The caller's memory, or where to allocate if that is free.
     pub address: *mut c_void,
     /// The size in bytes. Required.
     pub length: usize,

@@ -78,7 +78,8 @@ pub struct ucp_am_recv_param {
 /// An active message's details.
 pub type ucp_am_recv_param_t = ucp_am_recv_param;
 
-/// Given an active message. The header is valid only during the call.
+/// Given an active message. The header is valid only during the call. An error that it returns for a
+/// rendezvous is what the send ends with.
 pub type ucp_am_recv_callback_t = Option<
     unsafe extern "C" fn(
         arg: *mut c_void,

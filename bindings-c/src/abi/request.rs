@@ -78,7 +78,7 @@ pub enum ucp_op_attr {
     UCP_OP_ATTR_FIELD_REMOTE_COUNT = 1 << 11,
     /// Return a request even if the operation is done; its callback has then run already.
     UCP_OP_ATTR_FLAG_NO_IMM_CMPL = 1 << 16,
-    /// Prefer an early completion. Ignored.
+    /// A send below `UCX_RNDV_SEND_NBR_THRESH` does not wait for its receive.
     UCP_OP_ATTR_FLAG_FAST_CMPL = 1 << 17,
     /// Do it now, or start nothing and return `UCS_ERR_NO_RESOURCE`.
     UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL = 1 << 18,

@@ -4,8 +4,8 @@
 use lexopt::Arg::{Long, Short};
 use lexopt::ValueExt;
 use std::{fmt::Display, io::Write, iter::zip, process::ExitCode};
-use ucp::{Context, LanePlan, Memory, Operation, Settings, Worker, raw};
-use ucs::settings::{LevelFilter, format_size};
+use ucp::{Context, LanePlan, Operation, Settings, Worker, raw};
+use ucs::settings::format_size;
 use uct::{Caps, Features, Limits, Probe};
 
 const HELP: &str = "\
@@ -81,8 +81,8 @@ fn describe(options: &Options) -> Result<String, Failure> {
         return Ok(blocks.concat());
     }
     let settings = Settings::from_env()?;
-    ucs::log::to_stderr(settings.log_level.unwrap_or(LevelFilter::WARN));
-    Settings::warn_of_unknown_variables();
+    ucs::log::start(&settings);
+    settings.warn_of_mistakes();
     if wants('d') || wants('p') {
         // With no lane left there is no worker, and each lane's own reason matters most.
         let context = Context::new();
@@ -198,20 +198,8 @@ fn devices(probe: &Probe, caps: &Caps) -> String {
 fn protocols(plan: &LanePlan) -> String {
     let mut rows = String::new();
     for &operation in Operation::ALL {
-        let [library, user] = [Memory::Library, Memory::User].map(|memory| {
-            let ranges = plan.ranges(operation, memory).into_iter();
-            let used = ranges.filter(|it| operation != Operation::Atomic || *it.0.start() <= 8);
-            let starts = used.map(|(sizes, protocol)| match sizes.start() {
-                0 => protocol.to_string(),
-                start => format!("{protocol} from {start}"),
-            });
-            starts.collect::<Vec<_>>().join(", ")
-        });
-        if library == user {
-            rows += &row(operation, library);
-        } else {
-            rows += &row(format!("{operation}, library memory"), library);
-            rows += &row(format!("{operation}, user memory"), user);
+        for (whose, protocols) in plan.describe(operation) {
+            rows += &row(format!("{operation}{whose}"), protocols);
         }
     }
     rows

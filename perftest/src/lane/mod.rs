@@ -51,7 +51,7 @@ fn driver(spec: &Spec) -> Result<Arc<dyn Driver>> {
     if !settings.lanes.is_explicit() || settings.lanes.items().len() != 1 {
         return Err(unknown());
     }
-    if let Some(device) = &spec.device {
+    if let Some(device) = spec.device.as_ref().filter(|&it| it != "memory") {
         settings.set("NET_DEVICES", device)?;
     }
     let probe = uct::probe(&settings).into_iter().find(|probe| probe.wanted);

@@ -10,7 +10,7 @@ use rucx_tests::cases;
 
 /// The warnings that `work` logs on this thread, as one text.
 fn warnings(work: impl FnOnce()) -> String {
-    ucs::log::to_stderr(ucs::settings::LevelFilter::WARN);
+    ucs::log::start(&Default::default());
     let mut held = ucs::log::Held::default();
     held.during(work);
     format!("{held:?}")

@@ -175,8 +175,13 @@ impl Key {
     /// Where `address` is mapped in this process for as long as the key lives, if it is.
     pub fn local_pointer(&self, address: u64) -> Option<*mut u8> {
         let offset = within(self.base(), self.size(), address, 0)?;
-        self.is_direct()
-            .then(|| self.start.load(Ordering::Relaxed).wrapping_add(offset))
+        let (mapping, part) = (self.mapped.as_ref()?.get()?, self.description.shared?);
+        Some(mapping.as_ptr().wrapping_add(part.offset + offset))
+    }
+
+    /// Whether the owner has been asked for the region's file, and that has not come.
+    pub fn awaits_mapping(&self) -> bool {
+        self.asked.load(Ordering::Relaxed) && self.local_pointer(self.base()).is_none()
     }
 
     /// Whether its region is mapped in this process.

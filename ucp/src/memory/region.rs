@@ -60,6 +60,10 @@ pub(crate) enum Backing {
         shared: SharedPart,
         file: Arc<SharedFile>,
     },
+    /// What is allocated when descriptors are short.
+    Private {
+        _data: Mapping,
+    },
     Owned(Vec<u8>),
     Borrowed,
 }
@@ -87,34 +91,84 @@ struct Inner {
 #[debug("Region({} bytes of {} memory at {:p})", self.len(), self.memory(), self.as_ptr())]
 pub struct Region(Arc<Inner>);
 
+/// `len` zeroed bytes, at `address` if one is given, and the file that they lie in behind its first page.
+fn pages(len: usize, address: Option<usize>) -> Result<(Mapping, Option<SharedFile>)> {
+    let page = page_size();
+    let size = len.max(1).checked_next_multiple_of(page);
+    let Some(size) = size.filter(|&size| size < isize::MAX as usize - page) else {
+        return Err(error!(
+            Exhausted,
+            "cannot allocate {len} bytes: more than the address space"
+        ));
+    };
+    // A shared file is never refused for its size, only faulted on later. Private memory is.
+    drop(Mapping::private(size, None)?);
+    let file = match SharedFile::create(c"rucx-region", page + size) {
+        // If not even an empty one can be made, the size was not the cause.
+        Err(_) if SharedFile::create(c"rucx-region", 0).is_err() => None,
+        made => Some(made?).filter(SharedFile::leaves_descriptors),
+    };
+    let Some(file) = file else {
+        static ONCE: std::sync::Once = std::sync::Once::new();
+        let why = "descriptors are short, so peers do not map further regions; raise `ulimit -n`";
+        ONCE.call_once(|| ucs::log!(WARN, "{why}"));
+        return Ok((Mapping::private(size, address)?, None));
+    };
+    Ok((file.map(page, size, address)?, Some(file)))
+}
+
+impl Backing {
+    fn allocated((data, file): (Mapping, Option<SharedFile>)) -> Result<Self> {
+        let Some(file) = file else {
+            return Ok(Self::Private { _data: data });
+        };
+        Ok(Self::Library {
+            head: file.map(0, page_size(), None)?,
+            _data: data,
+            shared: SharedPart {
+                file: file.location()?,
+                offset: page_size(),
+            },
+            file: file.into(),
+        })
+    }
+
+    fn pages(&mut self) -> Option<&mut Mapping> {
+        match self {
+            Self::Library { _data, .. } | Self::Private { _data } => Some(_data),
+            _ => None,
+        }
+    }
+}
+
 impl Registrar {
     pub fn allocate(self: &Arc<Self>, len: usize, options: RegionOptions) -> Result<Region> {
-        let page = page_size();
-        let size = len.max(1).checked_next_multiple_of(page);
-        let Some(size) = size.filter(|&size| size < isize::MAX as usize - page) else {
-            return Err(error!(
-                Exhausted,
-                "cannot allocate {len} bytes: more than the address space"
-            ));
-        };
-        // A shared file is never refused for its size, only faulted on later. Private memory is.
-        drop(Mapping::private(size, None)?);
-        let file = SharedFile::create(c"rucx-region", page + size)?;
-        let data = file.map(page, size, options.address)?;
-        let head = file.map(0, page, None)?;
-        let shared = SharedPart {
-            file: file.location()?,
-            offset: page,
-        };
-        let start = data.as_ptr();
-        let backing = Backing::Library {
-            head,
-            _data: data,
-            shared,
-            file: file.into(),
-        };
+        let pages = pages(len, options.address)?;
         // SAFETY: the mapping holds the bytes.
-        unsafe { self.adopt(start, len, options, backing) }
+        unsafe { self.adopt(pages.0.as_ptr(), len, options, Backing::allocated(pages)?) }
+    }
+
+    /// Allocates at `address`, in place of what is there. That stays if the call fails.
+    ///
+    /// # Safety
+    /// Nothing uses what is there any more.
+    pub unsafe fn allocate_over(
+        self: &Arc<Self>,
+        address: usize,
+        len: usize,
+        options: RegionOptions,
+    ) -> Result<Region> {
+        let mut backing = Backing::allocated(pages(len, None)?)?;
+        let data = backing.pages().expect("they were allocated");
+        // SAFETY: the mapping holds the bytes, outlives the trial, and may take the caller's place.
+        unsafe {
+            // Only for such a region is it an error that the devices cannot have it.
+            if options.atomics.unwrap_or(self.atomics) == AtomicMode::Device {
+                drop(self.adopt(data.as_ptr(), len, options, Backing::Borrowed)?);
+            }
+            data.move_over(address)?;
+            self.adopt(data.as_ptr(), len, options, backing)
+        }
     }
 
     /// # Safety

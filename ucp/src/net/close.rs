@@ -3,9 +3,9 @@
 //! Every path here ends each affected request once, and frees what the endpoint or peer held.
 
 use super::peer::{Peer, Peers};
-use super::{Endpoint, LISTENED, Net, Notice, closed};
+use super::{Endpoint, LISTENED, Net, Notice, Step, closed};
 use crate::memory::buffer::Buffer;
-use crate::request::{EndpointId, FlushKind, Op, PeerId, Request, RequestId};
+use crate::request::{EndpointId, FlushKind, Listener, Offer, Op, PeerId, Request, RequestId};
 use crate::wire::{self, Frame};
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -39,6 +39,19 @@ impl Net {
         if !forced {
             self.endpoints.unclosed(endpoint)?;
             self.flush_unheard(endpoint, FlushKind::Plain)?;
+            let has_work = |e: &Endpoint| !e.requests.is_empty() && e.failure().is_none();
+            if self.endpoints.get_if(endpoint, has_work).is_some() {
+                let listener = Listener::Nobody;
+                let parting = Request::new(Op::Parting, Buffer::EMPTY);
+                self.submit(
+                    endpoint,
+                    || Request {
+                        listener,
+                        ..parting
+                    },
+                    |_| Ok(Step::Issued),
+                )?;
+            }
         }
         let closing = self.endpoints.get_mut(endpoint).ok_or_else(closed)?;
         self.requests.reserve()?;
@@ -51,6 +64,32 @@ impl Net {
             None => self.review(endpoint),
         }
         Ok(id)
+    }
+
+    /// Keeps the sends that await a receive from holding a close up. The receiver is asked to take the
+    /// data of each. A synchronous one that it has whole goes on without the endpoint.
+    #[cold]
+    pub(super) fn part(&mut self, id: EndpointId) {
+        for send in self.requests_of(id) {
+            let endpoint = self.endpoints.slots.get_mut(id.0);
+            let endpoint = endpoint.filter(|endpoint| endpoint.failure().is_none());
+            let Some((endpoint, request)) = endpoint.zip(self.requests.active(send)) else {
+                continue;
+            };
+            match (&request.op, self.peers.slots.get_mut(request.peer.0)) {
+                (Op::Offered(Offer::Message), _) => {
+                    let offer = send.token();
+                    self.peers.tell(request.peer, Frame::Parting { offer });
+                }
+                (Op::Offered(Offer::Sync), Some(peer)) => {
+                    (self.endpoints.request_links).unlink(&mut endpoint.requests, send.0);
+                    self.peers.request_links.push(&mut peer.requests, send.0);
+                    (request.endpoint, request.on_peer) = (EndpointId::NONE, true);
+                }
+                _ => {}
+            }
+        }
+        self.review(id);
     }
 
     /// Refuses new operations, and books the error handler if this is the first failure.

@@ -71,6 +71,12 @@ impl Budget {
         self.held -= bytes;
     }
 
+    /// How many more bytes of messages may be asked for. A pooled vector may be twice as large as its
+    /// message, so they count double.
+    pub fn spare(&self) -> usize {
+        (self.cap.saturating_sub(self.held) / 2).saturating_sub(self.promised)
+    }
+
     pub(super) fn forget(&mut self, credit: &Credit) {
         self.promised -= credit.promised;
     }
@@ -135,8 +141,7 @@ impl Net {
         // Small windows keep idle peers from holding the whole budget.
         let window = (budget.cap / 16 / peers).clamp(*WINDOW.start(), *WINDOW.end());
         budget.forget(credit);
-        // A pooled vector may be twice as large as its message, so a promise counts double.
-        let free = (budget.cap.saturating_sub(budget.held) / 2).saturating_sub(budget.promised);
+        let free = budget.spare();
         let wanted = need.filter(|&need| need <= free).unwrap_or(0).max(window);
         let goal = wanted.min(free).max(credit.allowed);
         let amount = goal - credit.allowed;

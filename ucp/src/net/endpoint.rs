@@ -140,6 +140,8 @@ impl Endpoint {
     pub(super) fn bind(&mut self, peer: PeerId, out: &Rc<Outbound>, plan: &LanePlan) {
         self.out = Way(out.clone());
         (self.peer, self.native) = (peer, plan.native);
+        // The other lanes have reached the peer by now, or have not handed out a link.
+        self.order.untried = !plan.maps_memory();
         self.open_gate = Gate {
             direct: true,
             device: plan.whole_on_device(),

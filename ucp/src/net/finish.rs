@@ -114,10 +114,11 @@ impl Net {
             let may_go = endpoint.is_closing() || !endpoint.holders.owned;
             concerns_endpoint = endpoint.lift(id) || (may_go && endpoint.requests.is_empty());
         }
-        let mut read = None;
+        let (mut read, mut parting) = (None, false);
         if !matches!(request.op, Op::Receiving | Op::Waiting) {
             match std::mem::replace(&mut request.op, Op::Waiting) {
                 Op::Reading { offer, .. } => read = Some(offer),
+                Op::Parting => parting = true,
                 Op::Active { tail, .. } => self.tools.pool.give(tail),
                 _ => {}
             }
@@ -143,6 +144,9 @@ impl Net {
         }
         if let Some(offer) = read {
             self.let_go(peer, offer);
+        }
+        if parting {
+            self.part(owner);
         }
         if concerns_endpoint {
             self.schedule(owner);
@@ -180,7 +184,7 @@ impl Net {
         (request.outcome.error, request.stage) = (Some(cause), Stage::Draining);
         let (owner, peer, mut revoke) = (request.endpoint, request.peer, None);
         match request.op {
-            Op::Offered(Offer::Sync | Offer::Message) => {
+            Op::Offered(Offer::Sync | Offer::Message | Offer::SyncMessage) => {
                 let (offer, asks) = (id.token(), false);
                 self.peers.tell(peer, Frame::Revoke { offer, asks });
                 // A receiver that has seen a later message must know not to read with the dead key.

@@ -41,7 +41,11 @@ impl Net {
     #[inline(always)]
     pub fn attempt_flush(&self, id: EndpointId) -> bool {
         let settled = self.endpoints.get(id).is_some_and(|endpoint| {
-            endpoint.gate().direct && !endpoint.order.has_fault() && self.is_settled(endpoint)
+            let order = &endpoint.order;
+            endpoint.gate().direct
+                && !order.has_fault()
+                && self.is_settled(endpoint)
+                && !order.untried
         });
         settled.then(drain_stores).is_some()
     }
@@ -51,8 +55,15 @@ impl Net {
         if let Some(failed) = self.endpoints.mut_if(id, |e| e.failure().is_some()) {
             failed.order.take_fault();
         }
-        self.endpoints.usable(id)?;
-        self.submit_flush(id, FlushKind::Plain)
+        let untried = self.endpoints.usable(id)?.order.take_untried();
+        self.submit_flush(
+            id,
+            if untried {
+                FlushKind::First
+            } else {
+                FlushKind::Plain
+            },
+        )
     }
 
     fn submit_flush(&mut self, id: EndpointId, kind: FlushKind) -> Result<RequestId> {
@@ -119,7 +130,7 @@ impl Net {
             Some(Request {
                 op: Op::Flush(flush),
                 ..
-            }) if flush.kind != FlushKind::Plain => Ok(()),
+            }) if flush.kind.holds_back() => Ok(()),
             _ => self.flush_unheard(id, FlushKind::Fence),
         }
     }
@@ -192,6 +203,14 @@ pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
         flush.unanswered = true;
         (request.op, request.started) = (Op::Flush(flush), true);
         endpoint.order.asked(request);
+    } else if flush.kind == FlushKind::First {
+        // A link takes a frame only once it is open. Nobody awaits the answer.
+        let token = RequestId::NONE.token();
+        if !out.control(Frame::Flush { token }, View::EMPTY)? {
+            return Ok(Step::NoRoom);
+        }
+        flush.kind = FlushKind::Plain;
+        request.op = Op::Flush(flush);
     }
     if endpoint.order.has_device_work() {
         let device_posts = endpoint.order.on_device().unwrap_or(0);
@@ -204,7 +223,7 @@ pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
         });
         request.holds += u32::from(later);
     }
-    if flush.kind != FlushKind::Plain {
+    if flush.kind.holds_back() {
         return Ok(Step::Barrier);
     }
     out.hold_until_written(*id, request);

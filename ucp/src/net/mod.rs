@@ -161,6 +161,12 @@ impl Net {
         self.plans.get(self.endpoints.get(id)?.about.lane?)
     }
 
+    /// The devices that the endpoint's link uses, while it has one.
+    pub fn devices(&self, id: EndpointId) -> Option<Vec<String>> {
+        let out = &self.peers.get(self.endpoints.get(id)?.peer())?.out;
+        Some(self.lanes.get(out.lane)?.devices(out.link))
+    }
+
     /// Zero unless a turn has anything to do besides polling.
     #[inline(always)]
     pub fn work(&self) -> usize {

@@ -5,6 +5,8 @@ use ucs::{Error, ErrorKind};
 
 #[derive(Default)]
 pub(crate) struct Order {
+    /// Whether the next flush of this endpoint alone has to see that its link has been opened.
+    pub(super) untried: bool,
     /// Whether puts or atomics have gone in frames since the last flush.
     unconfirmed: bool,
     /// How many gets, atomics and flushes await their answer in frames.
@@ -89,6 +91,11 @@ impl Order {
     pub(super) fn asked(&mut self, flush: &mut Request) {
         self.unconfirmed = false;
         self.await_answer(flush);
+    }
+
+    /// Whether it was `untried`, and no device has taken anything of it either.
+    pub(super) fn take_untried(&mut self) -> bool {
+        std::mem::take(&mut self.untried) && self.device_posts == 0
     }
 
     pub(super) fn lose(&mut self, cause: &Error) {

@@ -203,6 +203,7 @@ impl Net {
         endpoint.about.lane = Some(peer.out.lane);
         endpoint.about.peer = Some((worker, peer.channel as u16));
         endpoint.bind(peer_id, &peer.out, plan);
+        (self.context.0.usage).note(peer.out.lane, plan, self.context.settings());
         ucs::log!(
             INFO,
             "an endpoint to worker {worker} uses the lane {}",

@@ -33,6 +33,8 @@ struct MessageSlot {
 #[derive(Default)]
 pub(super) struct Handlers {
     messages: RefCell<Vec<Option<Rc<MessageSlot>>>>,
+    /// The status with which a rendezvous is refused while one of these ids has no handler.
+    refusals: RefCell<HashMap<u16, i8>>,
     pub errors: RefCell<HashMap<EndpointId, ErrorHandler>>,
     pub connections: RefCell<HashMap<ListenerId, Rc<RefCell<ConnectionHandler>>>>,
     /// Those that cells notify.
@@ -149,6 +151,17 @@ impl Guard<'_> {
     /// Has a message wait for its data if it `has_handler`, and otherwise for that.
     #[cold]
     fn put_off(&self, message: &mut ActiveMessage, has_handler: bool) {
+        let refusal = self
+            .worker
+            .handlers
+            .refusals
+            .borrow()
+            .get(&message.id())
+            .copied();
+        if let (false, Some(status), Some(envelope)) = (has_handler, refusal, message.envelope()) {
+            self.am_refuse(&envelope, status);
+            return drop(Lent(self, message));
+        }
         let message = std::mem::take(message);
         self.tell(|core| match has_handler {
             true => core.fetch_whole(message),
@@ -214,6 +227,15 @@ impl Guard<'_> {
             std::mem::replace(&mut slots[index], slot)
         };
         Ok(())
+    }
+
+    /// From now on a rendezvous does not wait for a handler of this id: its send fails with a status of the C ABI's.
+    pub fn refuse_unhandled(&self, id: u16, status: i8) {
+        self.worker
+            .handlers
+            .refusals
+            .borrow_mut()
+            .insert(id, status);
     }
 
     /// Sets the endpoint's error handler. If the endpoint has failed already, it runs in the next dispatch.

@@ -37,6 +37,7 @@ pub use peers::EndpointInfo;
 use crate::address::Address;
 use crate::context::Context;
 use crate::counters::Counters;
+use crate::memory::region::{Region, RegionOptions};
 use crate::plan::LanePlan;
 use crate::worker::{Core, Missing};
 use dispatch::Handlers;
@@ -54,6 +55,20 @@ use ucs::{Error, Result, error};
 /// The length of the worker address that starts with `head`, for callers who were given none.
 pub fn address_len(head: &[u8; HEAD_LEN]) -> Result<usize> {
     codec::sealed_len(crate::address::SEAL, head)
+}
+
+/// Allocates a region at `address`, in place of what is there. That stays if the call fails.
+///
+/// # Safety
+/// Nothing uses what is there any more.
+pub unsafe fn allocate_over(
+    context: &Context,
+    address: usize,
+    len: usize,
+    options: RegionOptions,
+) -> Result<Region> {
+    // SAFETY: the caller gives those pages up.
+    unsafe { context.0.registrar.allocate_over(address, len, options) }
 }
 
 /// The length of the packed key that starts with `head`.

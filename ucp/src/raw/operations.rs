@@ -548,7 +548,7 @@ impl Guard<'_> {
 
     /// Reads a packed key for use on this endpoint. It never waits for the peer.
     pub fn unpack(&self, endpoint: EndpointId, packed: &[u8]) -> Result<Key> {
-        self.ask(|core| rma::unpack(&core.net, endpoint, packed))
+        self.change(|core| core.initiator.unpack(&mut core.net, endpoint, packed))
     }
 
     /// The lane and protocol that `operation` on `len` bytes would use. Accesses need their key.

@@ -126,6 +126,13 @@ impl Guard<'_> {
         })
     }
 
+    /// The devices that its link uses. None stands for the first of its lane.
+    pub fn devices(&self, id: EndpointId) -> Vec<String> {
+        self.enter(|core| core.net.devices(id))
+            .flatten()
+            .unwrap_or_default()
+    }
+
     /// A word that the caller keeps with the endpoint; zero at first.
     #[inline]
     pub fn user_data(&self, id: EndpointId) -> usize {

@@ -2,7 +2,7 @@
 
 use super::{Buffer, EndpointId, Envelope, Guard, MessageId, OperationId, Started};
 use crate::proto::rma::Notification;
-use crate::transfer::landing;
+use crate::transfer::{landing, rendezvous};
 use ucs::Result;
 
 impl Guard<'_> {
@@ -61,6 +61,11 @@ impl Guard<'_> {
     /// Lets the sender of an envelope complete without its data being fetched.
     pub fn am_decline(&self, envelope: &Envelope) {
         self.tell(|core| core.net.let_go(envelope.peer, envelope.offer));
+    }
+
+    /// Fails the sender of an envelope instead, with a status of the C ABI's.
+    pub fn am_refuse(&self, envelope: &Envelope, status: i8) {
+        self.tell(|core| rendezvous::refuse(&mut core.net, envelope, status));
     }
 
     /// Reads from the endpoint's stream, until the buffer is full or nothing more is there and a

@@ -90,6 +90,8 @@ pub(crate) enum Offer {
     Sync,
     /// An envelope for a message.
     Message,
+    /// The same for a synchronous one, which only its receive may fetch.
+    SyncMessage,
     /// An envelope for the rest of a write to a stream.
     Stream,
 }
@@ -145,6 +147,10 @@ pub(crate) enum Op {
     Offered(Offer),
     /// It keeps its endpoint's later messages behind the word that this offer is withdrawn.
     Revoke(u64),
+    /// It follows the sends of an endpoint that is closing, and then sees to those that await a receive.
+    Parting,
+    /// Frames are filling this unexpected message, or the receive that is its listener.
+    Deposit(Handle),
     /// Frames are filling the buffer up to `until`.
     Receiving,
     /// The device, or this side's CPU, is reading a rendezvous, whose sender calls it `offer`.
@@ -169,10 +175,18 @@ pub(crate) enum Op {
 pub(crate) enum FlushKind {
     #[default]
     Plain,
+    /// It also opens its endpoint's link, which is how programs connect ahead of time.
+    First,
     /// It holds its endpoint's queue back.
     Barrier,
     /// The same, unless the endpoint's link can keep the order by itself.
     Fence,
+}
+
+impl FlushKind {
+    pub fn holds_back(self) -> bool {
+        matches!(self, Self::Barrier | Self::Fence)
+    }
 }
 
 #[derive(Clone, Copy, Default)]

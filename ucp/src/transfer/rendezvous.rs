@@ -12,7 +12,7 @@ use crate::plan::Protocol;
 use crate::request::{Listener, Offer, Op, Path, PeerId, Remote, Request, RequestId, Requests};
 use crate::wire::{self, Ask, Frame, MAX_LENGTH};
 use ucs::memory::Rights;
-use ucs::{ErrorKind, Result, View, error};
+use ucs::{Detail, ErrorKind, Result, View, error};
 use uct::{MAX_RAILS, MemoryKey};
 
 /// Stands for data that is still at its sender.
@@ -46,7 +46,7 @@ impl Envelope {
 
     /// The envelope for what is left of a request. Only a message may be read.
     pub(crate) fn write(turn: &mut Turn<'_>, offer: Offer) -> [[u8; 8]; 5] {
-        if offer == Offer::Message
+        if offer != Offer::Stream
             && let Some(address) = single_copy::offer(turn)
         {
             let len = turn.request.buffer.len() as u64;
@@ -59,7 +59,7 @@ impl Envelope {
             id,
             ..
         } = turn;
-        if offer == Offer::Message && request.registration.is_none() {
+        if offer != Offer::Stream && request.registration.is_none() {
             request.registration = Some(tools.registrar.buffer(
                 out.plan,
                 &request.buffer,
@@ -151,6 +151,27 @@ fn refusal(token: u64) -> Frame {
     }
 }
 
+/// Fails the send of an envelope with a status of the C ABI's.
+pub(crate) fn refuse(net: &mut Net, envelope: &Envelope, status: i8) {
+    let (offer, status) = (envelope.offer, status as u32);
+    if let Some(peer) = net.peers.get_mut(envelope.peer) {
+        peer.served.remove(&offer);
+    }
+    net.peers
+        .tell(envelope.peer, Frame::Refuse { offer, status });
+}
+
+/// The receiver has done that to the send `offer`.
+pub(crate) fn refused(net: &mut Net, peer: PeerId, offer: u64, status: i8) {
+    if let Some((id, _)) = (net.requests.named(peer, offer)).filter(|(_, it)| has_envelope(it)) {
+        let cause = error!(
+            Rejected,
+            "the peer's handler has refused the message with status {status}"
+        );
+        net.give_up(id, cause.with(Some(Detail::Refusal(status))), false);
+    }
+}
+
 /// Has a request pull the envelope's next `len` bytes, and with `last` let its sender go.
 pub(crate) fn pull(net: &mut Net, id: RequestId, envelope: &Envelope, len: usize, last: bool) {
     let Some(protocol) = net
@@ -237,7 +258,7 @@ pub(crate) fn receive(
 }
 
 fn has_envelope(request: &Request) -> bool {
-    matches!(request.op, Op::Offered(Offer::Message | Offer::Stream))
+    matches!(request.op, Op::Offered(offer) if offer != Offer::Sync)
 }
 
 /// The receiver's request `token` asks for the next bytes of the send `offer`.

@@ -133,6 +133,10 @@ frames! {
     27 AmMore {}
     /// A `Put` whose header is one word.
     28 PutAgain { address: u64 }
+    /// The handler of an envelope has returned this error of the C ABI's.
+    29 Refuse { offer: u64, status: u32 }
+    /// The sender of an envelope is closing, and asks that its data be taken even with no receive.
+    30 Parting { offer: u64 }
 }
 
 /// The most bytes in one operation.

@@ -244,6 +244,7 @@ impl Core {
                     self.streams.pulled(net, reader, id);
                 }
             }
+            (Op::Deposit(_), _) => self.tags.fill_deposit(net, id, body)?,
             (Op::Atomic { .. }, _) if request.awaited => atomic::answered(net, id, body),
             _ => return Err(landing::unasked()),
         }
@@ -291,6 +292,8 @@ impl Core {
                     self.tags.revoke(net, peer, offer);
                 }
             }
+            Frame::Refuse { offer, status } => rendezvous::refused(net, peer, offer, status as i8),
+            Frame::Parting { offer } => _ = self.tags.deposit(net, peer, offer),
             Frame::WantCredit { cost } => net.grant(peer, Some(cost)),
             Frame::Grant { amount, verdict } => net.granted(peer, amount, verdict),
             Frame::Hello { endpoint } => net.greeted(peer, endpoint),

@@ -38,12 +38,13 @@ impl std::fmt::Display for Filter {
 
 impl Value for Filter {
     fn parse(text: &str) -> Result<Self, String> {
-        let (only, list) = (!text.starts_with('^'), text.strip_prefix('^'));
-        let words = list.unwrap_or(text).split_whitespace();
-        let items = words.flat_map(|word| word.split(','));
+        let only = !text.starts_with('^');
+        let items = text.split_whitespace().flat_map(|word| word.split(','));
+        // People put the mark before each name that they leave out.
+        let items = items.map(|it| if only { it } else { it.trim_start_matches('^') });
         let items: Vec<String> = items.filter(|it| !it.is_empty()).map(Into::into).collect();
         let all = items.iter().any(|item| item.eq_ignore_ascii_case("all"));
-        if items.is_empty() || (all && !only) || items.iter().any(|item| item.contains('^')) {
+        if !only && (items.is_empty() || all) {
             return Err(
                 "expected all, a list such as a,b, or a list to leave out such as ^a,b".into(),
             );
@@ -68,6 +69,21 @@ pub fn glob(pattern: &str, name: &str) -> bool {
     unsafe { libc::fnmatch(pattern.as_ptr(), name.as_ptr(), 0) == 0 }
 }
 
+/// Whether an item of `UCX_NET_DEVICES` names an interface or a port, or the device of a port. In place
+/// of a pattern it may have one range of numbers, as in `mlx5_[8-11]`.
+pub fn names_device(item: &str, name: &str) -> bool {
+    let in_range = |name: &str| {
+        let (before, rest) = item.split_once('[')?;
+        let (range, after) = rest.split_once(']')?;
+        let (first, last) = range.split_once('-')?;
+        let number = name.strip_prefix(before)?.strip_suffix(after)?;
+        let [first, last, number] = [first, last, number].map(|it| it.parse::<u64>().ok());
+        (first?..=last?).contains(&number?).then_some(())
+    };
+    let device = name.rsplit_once(':').map_or(name, |(device, _)| device);
+    ([name, device].iter()).any(|name| glob(item, name) || in_range(name).is_some())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -78,10 +94,26 @@ mod tests {
             ("all", [true, true]),
             ("eth*, ib0", [true, false]),
             ("^eth[01]", [false, true]),
+            ("^ib0,^lo", [true, false]),
+            ("", [false, false]),
         ] {
             let filter = Filter::parse(text).unwrap();
             let allowed = ["eth0", "lo"].map(|name| filter.allows(|item| glob(item, name)));
             assert_eq!(allowed, chosen, "{text}");
         }
+    }
+
+    #[test]
+    fn a_port_is_named_by_its_device_or_a_range_too() {
+        let naming = [
+            "mlx5_10:1",
+            "mlx5_10",
+            "mlx5_[8-11]:1",
+            "mlx5_[8-11]",
+            "mlx*",
+        ];
+        assert!(naming.iter().all(|item| names_device(item, "mlx5_10:1")));
+        let others = ["mlx5_1", "mlx5_10:2", "mlx5_[0-9]", "mlx5_[8-11]:2"];
+        assert!(!others.iter().any(|item| names_device(item, "mlx5_10:1")));
     }
 }

@@ -1,6 +1,7 @@
 //! Reads and shows the values of settings the way that people type them.
 
 use crate::{Result, error};
+use std::ops::RangeInclusive;
 use std::time::Duration;
 use tracing::level_filters::LevelFilter;
 
@@ -11,6 +12,7 @@ pub(super) trait Value: Sized {
 
 pub(super) trait Bounded {
     fn within(&self, low: u32, high: u32) -> Result<(), String>;
+    fn cut(&self, low: u32, high: u32) -> Self;
 }
 
 /// Who performs the atomics on a region. A NIC's atomics are not atomic against a CPU's, so all
@@ -58,7 +60,7 @@ fn number_and_unit(text: &str) -> (&str, String) {
 
 /// Reads a size such as `8k`, `8 KB`, `1.5MiB` or `inf`. Units are powers of 1024, as in UCX.
 pub fn parse_size(text: &str) -> Result<usize> {
-    usize::parse(text).map_err(|why| error!(InvalidInput, "{text:?}: {why}"))
+    size(text).map_err(|why| error!(InvalidInput, "{text:?}: {why}"))
 }
 
 /// Shows a size exactly, in the largest unit that divides it: `8K`, `1000`, `inf`.
@@ -72,28 +74,32 @@ pub fn format_size(size: usize) -> String {
     }
 }
 
+fn size(text: &str) -> Result<usize, String> {
+    const EXPECTED: &str = "expected a size such as 512, 8k, 1MiB or inf";
+    let (number, unit) = number_and_unit(text);
+    let shift = match unit.as_str() {
+        "inf" | "infinity" | "unlimited" if number.is_empty() => return Ok(usize::MAX),
+        "" | "b" | "byte" | "bytes" => 0,
+        "k" | "kb" | "ki" | "kib" => 10,
+        "m" | "mb" | "mi" | "mib" => 20,
+        "g" | "gb" | "gi" | "gib" => 30,
+        "t" | "tb" | "ti" | "tib" => 40,
+        _ => return Err(EXPECTED.into()),
+    };
+    let size = match (number.parse::<usize>(), number.parse::<f64>()) {
+        (Ok(whole), _) => whole.checked_mul(1 << shift),
+        // Without a unit, `1.024` may well mean 1024.
+        (_, Ok(fraction)) if shift > 0 => {
+            Some((fraction * (1u64 << shift) as f64) as usize).filter(|&n| n < usize::MAX)
+        }
+        _ => return Err(EXPECTED.into()),
+    };
+    size.ok_or_else(|| "the size is too large; inf means no limit".into())
+}
+
 impl Value for usize {
     fn parse(text: &str) -> Result<Self, String> {
-        const EXPECTED: &str = "expected a size such as 512, 8k, 1MiB or inf";
-        let (number, unit) = number_and_unit(text);
-        let shift = match unit.as_str() {
-            "inf" | "infinity" | "unlimited" if number.is_empty() => return Ok(usize::MAX),
-            "" | "b" | "byte" | "bytes" => 0,
-            "k" | "kb" | "ki" | "kib" => 10,
-            "m" | "mb" | "mi" | "mib" => 20,
-            "g" | "gb" | "gi" | "gib" => 30,
-            "t" | "tb" | "ti" | "tib" => 40,
-            _ => return Err(EXPECTED.into()),
-        };
-        let size = match (number.parse::<usize>(), number.parse::<f64>()) {
-            (Ok(whole), _) => whole.checked_mul(1 << shift),
-            // Without a unit, `1.024` may well mean 1024.
-            (_, Ok(fraction)) if shift > 0 => {
-                Some((fraction * (1u64 << shift) as f64) as usize).filter(|&n| n < usize::MAX)
-            }
-            _ => return Err(EXPECTED.into()),
-        };
-        size.ok_or_else(|| "the size is too large; inf means no limit".into())
+        size(if text == "-1" { "inf" } else { text })
     }
 
     fn show(&self) -> String {
@@ -120,21 +126,56 @@ impl Value for u32 {
         let text = text.to_ascii_lowercase();
         let number = match text.strip_prefix("0x") {
             Some(digits) => Self::from_str_radix(digits, 16),
-            None if text == "inf" => Ok(Self::MAX),
-            None => text.parse(),
+            None if matches!(&*text, "inf" | "-1") => Ok(Self::MAX),
+            None => (text.parse::<u64>()).map(|it| it.try_into().unwrap_or(Self::MAX)),
         };
         number.map_err(|_| "expected a whole number".into())
     }
 
     fn show(&self) -> String {
-        self.to_string()
+        match *self {
+            Self::MAX => "inf".into(),
+            number => number.to_string(),
+        }
+    }
+}
+
+impl Value for String {
+    fn parse(text: &str) -> Result<Self, String> {
+        Ok(text.into())
+    }
+
+    fn show(&self) -> String {
+        self.clone()
+    }
+}
+
+impl Value for RangeInclusive<u16> {
+    fn parse(text: &str) -> Result<Self, String> {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        let [first, last] = [first, last].map(|it| it.trim().parse::<u32>().ok());
+        let last = last.map(|last| last.try_into().unwrap_or(u16::MAX));
+        match (first.and_then(|first| first.try_into().ok()), last) {
+            (Some(first), Some(last)) if first <= last => Ok(first..=last),
+            _ => Err("expected a port, or a range such as 20000-20099".into()),
+        }
+    }
+
+    fn show(&self) -> String {
+        match (self.start(), self.end()) {
+            (first, last) if first == last => first.to_string(),
+            (first, last) => format!("{first}-{last}"),
+        }
     }
 }
 
 impl Value for Duration {
     fn parse(text: &str) -> Result<Self, String> {
-        let (number, unit) = number_and_unit(text);
-        let nanoseconds = match unit.as_str() {
+        // A number may have an exponent, so here the unit is what is looked for.
+        let text = text.to_lowercase();
+        let number = text.trim_end_matches(char::is_alphabetic);
+        let nanoseconds = match &text[number.len()..] {
+            "inf" if number.is_empty() => return Ok(Self::MAX),
             "ns" => 1.0,
             "us" | "µs" => 1e3,
             "ms" => 1e6,
@@ -142,15 +183,18 @@ impl Value for Duration {
             "m" | "min" => 60e9,
             "h" => 3600e9,
             _ => f64::NAN,
-        } * number.parse().unwrap_or(f64::NAN);
-        if nanoseconds.is_nan() {
+        } * number.trim().parse().unwrap_or(f64::NAN);
+        if nanoseconds.is_nan() || nanoseconds < 0.0 {
             return Err("expected a time such as 500ms, 20s or 2m".into());
         }
         Ok(Duration::from_nanos(nanoseconds.round() as u64))
     }
 
     fn show(&self) -> String {
-        format!("{self:?}").replace('µ', "u")
+        match *self {
+            Self::MAX => "inf".into(),
+            _ => format!("{self:?}").replace('µ', "u"),
+        }
     }
 }
 
@@ -214,6 +258,10 @@ impl Bounded for u32 {
         let fits = (low..=high).contains(self).then_some(());
         fits.ok_or_else(|| format!("expected {low} to {high}"))
     }
+
+    fn cut(&self, low: u32, high: u32) -> Self {
+        (*self).clamp(low, high)
+    }
 }
 
 impl Bounded for Duration {
@@ -222,11 +270,19 @@ impl Bounded for Duration {
         let fits = range.contains(self).then_some(());
         fits.ok_or_else(|| format!("expected {low} to {high} seconds"))
     }
+
+    fn cut(&self, low: u32, high: u32) -> Self {
+        (*self).clamp(Self::from_secs(low.into()), Self::from_secs(high.into()))
+    }
 }
 
 impl<T: Bounded> Bounded for Option<T> {
     fn within(&self, low: u32, high: u32) -> Result<(), String> {
         self.iter().try_for_each(|value| value.within(low, high))
+    }
+
+    fn cut(&self, low: u32, high: u32) -> Self {
+        self.as_ref().map(|value| value.cut(low, high))
     }
 }
 
@@ -261,6 +317,8 @@ mod tests {
             ("2", 2000),
             ("2m", 120_000),
             ("1000us", 1),
+            ("5e-3", 5),
+            ("20000000.00us", 20_000),
         ] {
             assert_eq!(Duration::parse(text), Ok(Duration::from_millis(millis)));
         }

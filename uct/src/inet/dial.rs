@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use ucs::event::{EventSet, Interest};
-use ucs::{Error, ErrorKind, Result, View, error};
+use ucs::{Detail, Error, ErrorKind, Result, View, error};
 
 /// How long an address has to itself while it does not connect, and while it does not answer.
 const CONNECT_ALONE: Duration = Duration::from_millis(250);
@@ -93,7 +93,8 @@ fn failure(cause: io::Error) -> Error {
             Error::os("open a socket", cause)
         }
         Some(libc::ETIMEDOUT) => error!(Unreachable, "silent for UCX_PEER_TIMEOUT"),
-        _ => Error::new(ErrorKind::Unreachable, cause),
+        code => Error::new(ErrorKind::Unreachable, cause)
+            .with((code == Some(libc::ECONNREFUSED)).then_some(Detail::NobodyListens)),
     }
 }
 
@@ -278,7 +279,7 @@ impl Dial {
 
     /// What was tried, once everything has failed. Its kind is the most telling one.
     fn final_error(&self) -> Option<Error> {
-        let (mut kind, mut tried) = (ErrorKind::Unreachable, Vec::new());
+        let (mut kind, mut detail, mut tried) = (ErrorKind::Unreachable, None, Vec::new());
         for attempt in self.attempts.iter().rev() {
             let Stage::Failed(cause) = &attempt.stage else {
                 return None;
@@ -286,9 +287,11 @@ impl Dial {
             if cause.kind() != ErrorKind::Unreachable {
                 kind = cause.kind();
             }
+            detail = detail.or(cause.detail());
             tried.insert(0, format!("{} ({cause})", attempt.target));
         }
         let tried = tried.join(", ");
-        Some(Error::new(kind, format!("cannot connect; tried {tried}")))
+        let error = Error::new(kind, format!("cannot connect; tried {tried}"));
+        Some(error.with(detail.filter(|_| kind == ErrorKind::Unreachable)))
     }
 }

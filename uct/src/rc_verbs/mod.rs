@@ -11,10 +11,14 @@ use crate::verbs::{Fabric, Method, Proof, Widths, mlx5::Mlx5};
 use crate::{Driver, Identity};
 use connections::Connections;
 use std::sync::Arc;
-use ucs::{Settings, error};
+use ucs::{Result, Settings};
 
-/// The driver. It takes the direct path where it can, unless `UCX_TLS` asks for the `portable` one.
-pub(crate) fn driver(fabric: Arc<Fabric>, settings: Settings, portable: bool) -> Arc<dyn Driver> {
+/// The driver. It takes the direct path where it can, and else the portable one, as far as each is allowed.
+pub(crate) fn driver(
+    fabric: Arc<Fabric>,
+    settings: Settings,
+    [direct, portable]: [Result<()>; 2],
+) -> Result<Arc<dyn Driver>> {
     let prove = |port| {
         let fabric = fabric.only(port);
         Mlx5::for_port(&fabric.ports[0])?;
@@ -23,10 +27,10 @@ pub(crate) fn driver(fabric: Arc<Fabric>, settings: Settings, portable: bool) ->
             Method::of_one(true, Widths::ALL).open((&fabric, owner.id, settings), make)
         })
     };
-    let proved = match portable {
-        true => Err(error!(Unsupported, "UCX_TLS={}", settings.lanes)),
-        false => Method::prove_direct(&fabric, &settings, prove),
-    };
+    let proved = direct.and_then(|()| Method::prove_direct(&fabric, &settings, prove));
+    if proved.is_err() {
+        portable?;
+    }
     let method = Method {
         direct: proved.is_ok(),
         widths: std::array::from_fn(|port| proved.as_ref().ok()?.get(port).copied()),
@@ -37,5 +41,10 @@ pub(crate) fn driver(fabric: Arc<Fabric>, settings: Settings, portable: bool) ->
         let make = |engine: &mut _| Connections::new(engine, owner, &settings);
         method.open_somehow((&fabric, owner.id, &settings), make)
     };
-    crate::driver::builtin("rc_verbs", devices, Some(domain), open)
+    Ok(crate::driver::builtin(
+        "rc_verbs",
+        devices,
+        Some(domain),
+        open,
+    ))
 }

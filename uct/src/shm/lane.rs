@@ -1,5 +1,6 @@
 //! The lane's contract, over [`Setup`] for the sockets of links and [`Traffic`] for their rings.
 
+use super::address::Address;
 use super::pool::CHUNK;
 use super::ring::{self, LINE, SHORT, SPILL_UP_TO};
 use super::setup::Setup;
@@ -12,6 +13,7 @@ use std::time::Instant;
 use ucs::memory::SharedFile;
 use ucs::settings::Tricks;
 use ucs::{Result, Settings, View, error};
+use zerocopy::{FromBytes, IntoBytes};
 
 pub struct Shm {
     pub traffic: Traffic,
@@ -33,7 +35,7 @@ impl Shm {
             },
             rendezvous_from: (64 << 10) + 1,
             latency_ns: 80,
-            bytes_per_ns: 20,
+            bytes_per_ns: 10,
             ..Caps::default()
         };
         let traffic = Traffic::new(&setup.bell_file, tricks)?;
@@ -99,17 +101,16 @@ unsafe impl Lane for Shm {
     }
 
     fn address(&self) -> Vec<u8> {
-        self.setup.queue.listener.name.to_le_bytes().into()
+        self.setup.queue.listener.address.as_bytes().into()
     }
 
     fn connect(&mut self, peer: &Identity, address: &[u8], channel: u32) -> Result<Link> {
-        if !self.setup.owner.host.may_be_local(&peer.host) {
-            let why = "the peer is on another host or in another network namespace";
-            return Err(error!(Unreachable, "{why}"));
+        if !self.setup.owner.host.may_be_the_same(&peer.host) {
+            return Err(error!(Unreachable, "the peer is on another host"));
         }
         let damaged = |_| error!(Malformed, "the peer's shm address is damaged");
-        let name = u64::from_le_bytes(address.try_into().map_err(damaged)?);
-        self.setup.link_to(&mut self.traffic, peer, name, channel)
+        let at = Address::read_from_bytes(address).map_err(damaged)?;
+        self.setup.link_to(&mut self.traffic, peer, at, channel)
     }
 
     fn disconnect(&mut self, link: Link) {

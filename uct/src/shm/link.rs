@@ -1,5 +1,6 @@
 //! What a worker knows about each of its links, and the table of them.
 
+use super::address::Address;
 use super::bell::{BellArea, Button};
 use super::distance::Distance;
 use super::message::{End, Hello, Message};
@@ -15,8 +16,8 @@ use ucs::{Error, Result};
 
 #[derive(Default)]
 pub enum State {
-    /// The peer's backlog was full: the name of its listener, and what to say to it.
-    Dialling(u64, Hello),
+    /// The peer's backlog was full: where it listens, and what to say to it.
+    Dialling(Address, Hello),
     #[default]
     Open,
     /// A message cannot be taken for lack of descriptors or memory: since when, and why.

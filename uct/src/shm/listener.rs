@@ -1,24 +1,26 @@
 //! The listening socket. A connection gets past it by a hello from our user with our id, secret and
 //! wire version. Anything else ends that connection alone.
 
+use super::address::{Address, BACKLOG, FLAGS};
 use super::message::{Hello, Message};
 use super::process::check_user;
-use super::socket::{self, FLAGS, Next, Socket};
+use super::socket::{Next, Socket};
 use crate::accept::{AcceptQueue, Hearing, Listener, TOKEN};
 use crate::{Identity, Secret};
+use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
-use ucs::event::{EventSet, Interest, Watched, failed};
+use ucs::event::{EventSet, Interest, Watched};
 use ucs::{Error, Result, Settings, error, random};
 
-pub const BACKLOG: usize = 4096;
-
 pub struct UnixListener {
-    pub name: u64,
+    pub address: Address,
     fd: OwnedFd,
+    /// For other network namespaces, with its file.
+    second: Option<(Watched<OwnedFd>, OwnedFd)>,
     events: Arc<EventSet>,
     owner: Identity,
 }
@@ -29,13 +31,18 @@ impl UnixListener {
         events: &Arc<EventSet>,
         settings: &Settings,
     ) -> Result<AcceptQueue<Self>> {
-        let name = random::id()?;
-        let (fd, address) = socket::unconnected(name)?;
-        net::bind(&fd, &address).map_err(failed("bind a socket"))?;
-        net::listen(&fd, BACKLOG as i32).map_err(failed("listen on a socket"))?;
+        let mut address = Address {
+            name: random::id()?,
+            ..Address::default()
+        };
+        let (fd, second) = (address.listen()?, address.listen_again());
+        let lacking =
+            |cause: &Error| ucs::log!(DEBUG, "shm stays in this network namespace: {cause}");
+        let second = second.inspect_err(lacking).ok();
         let listener = Self {
-            name,
+            address,
             fd,
+            second: second.map(|(fd, file)| (Watched::new(fd, events), file)),
             events: events.clone(),
             owner,
         };
@@ -61,8 +68,18 @@ impl Listener for UnixListener {
     const MAX_SILENT: usize = 64;
     const MIN_TIMEOUT: Duration = Duration::from_millis(100);
 
+    fn second(&mut self) -> Option<&mut Watched<OwnedFd>> {
+        self.second.as_mut().map(|(socket, _)| socket)
+    }
+
     fn accept(&self) -> io::Result<Option<Socket>> {
-        let mut socket = Socket::new(net::accept_with(self, FLAGS)?, &self.events);
+        let fd = match (net::accept_with(self, FLAGS), &self.second) {
+            (Err(Errno::AGAIN | Errno::INVAL), Some((second, _))) => {
+                net::accept_with(&**second, FLAGS)
+            }
+            (first, _) => first,
+        };
+        let mut socket = Socket::new(fd?, &self.events);
         let admitted = check_user(&socket).and_then(|()| socket.watch(Interest::Read, TOKEN));
         let admitted = admitted.map_err(|cause| turn_away(&socket, &cause));
         Ok(admitted.ok().map(|()| socket))
@@ -109,7 +126,12 @@ impl AsFd for UnixListener {
 impl Drop for UnixListener {
     /// A forked child may hold the listener, and would keep diallers waiting.
     fn drop(&mut self) {
-        let _ = net::shutdown(&self.fd, Shutdown::Both);
+        for fd in [&self.fd]
+            .into_iter()
+            .chain(self.second.as_ref().map(|it| &*it.0))
+        {
+            let _ = net::shutdown(fd, Shutdown::Both);
+        }
         while self.accept().is_ok() {}
     }
 }

@@ -11,6 +11,7 @@
 //! [`lane`] implements the contract. [`setup`] opens links and reads their sockets, and [`traffic`]
 //! moves their frames through [`outbound`] and [`inbound`].
 
+mod address;
 #[cfg_attr(all(test, loom), path = "tests/area.rs")]
 mod area;
 mod bell;

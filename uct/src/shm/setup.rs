@@ -4,10 +4,11 @@
 //! the other's socket into the link that they have. The worker with the higher id then moves to the
 //! socket that it accepted and shuts its own, which the other reads to its end and closes.
 
+use super::address::{Address, BACKLOG};
 use super::bell::{BellArea, Button};
 use super::inbound::Inbound;
 use super::link::{Connection, Crossing, Links, State};
-use super::listener::{BACKLOG, UnixListener};
+use super::listener::UnixListener;
 use super::message::{End, Hello, Message};
 use super::pool::PoolArea;
 use super::process::{Processes, check_user};
@@ -91,7 +92,7 @@ impl Setup {
         &mut self,
         traffic: &mut Traffic,
         peer: &Identity,
-        name: u64,
+        at: Address,
         channel: u32,
     ) -> Result<Link> {
         let key = (peer.id, channel);
@@ -106,7 +107,7 @@ impl Setup {
             } else if self.adopt(connection, key, u64::MAX) {
                 Ok(())
             } else {
-                self.dial(connection, name, peer, channel)
+                self.dial(connection, at, peer, channel)
             }
         });
         outcome.transpose().inspect_err(|_| traffic.close(link))?;
@@ -125,7 +126,7 @@ impl Setup {
     pub fn dial(
         &mut self,
         connection: &mut Connection,
-        name: u64,
+        at: Address,
         peer: &Identity,
         channel: u32,
     ) -> Result<()> {
@@ -136,13 +137,13 @@ impl Setup {
             channel,
             end: connection.end,
         };
-        connection.state = State::Dialling(name, hello);
+        connection.state = State::Dialling(at, hello);
         connection.crossing = Crossing::Possible((peer.id, channel));
-        self.try_dial(connection, name, hello)
+        self.try_dial(connection, at, hello)
     }
 
-    fn try_dial(&mut self, connection: &mut Connection, name: u64, hello: Hello) -> Result<()> {
-        if let Some(mut socket) = Socket::dial(name, &self.events)? {
+    fn try_dial(&mut self, connection: &mut Connection, at: Address, hello: Hello) -> Result<()> {
+        if let Some(mut socket) = at.dial()?.map(|fd| Socket::new(fd, &self.events)) {
             // Anyone may take the name of a worker that has ended, and must not learn its secret.
             check_user(&socket)?;
             if socket.greet(&Message::Hello(hello), &self.bell_file)? == Passed::Yes {
@@ -161,7 +162,7 @@ impl Setup {
 
     /// Accepts every waiting connection.
     fn admit(&mut self) {
-        (0..=BACKLOG / accept::BATCH).all(|_| self.queue.admit());
+        (0..=2 * BACKLOG / accept::BATCH).all(|_| self.queue.admit());
     }
 
     /// Makes the peer's oldest dial part of a link, which is new or has dialled too. Says whether
@@ -283,12 +284,12 @@ impl Setup {
 
     /// Tries again what had to wait.
     fn retry(&mut self, traffic: &mut Traffic, link: Link, sink: &mut dyn Sink) -> usize {
-        let Some(&State::Dialling(name, hello)) = traffic.links.state(link) else {
+        let Some(&State::Dialling(at, hello)) = traffic.links.state(link) else {
             return self.attend(traffic, link, sink);
         };
         traffic.links.update(link, |connection| {
             // The peer may have dialled us and sent frames before it left.
-            if let Err(cause) = self.try_dial(connection, name, hello)
+            if let Err(cause) = self.try_dial(connection, at, hello)
                 && !self.adopt_crossing(connection, u64::MAX)
             {
                 connection.end(cause);

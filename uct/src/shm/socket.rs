@@ -3,12 +3,13 @@
 //! No call waits or raises `SIGPIPE`. A packet is looked at before it is consumed, so one whose
 //! descriptor cannot be taken yet is not lost.
 
+use super::address::FLAGS;
 use super::message::{MAX_LEN, Message};
 use super::process::Process;
 use crate::inet::socket::read_option;
 use derive_more::{Deref, DerefMut};
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, Shutdown, SocketType};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use std::io::{IoSlice, IoSliceMut};
@@ -18,17 +19,6 @@ use std::sync::Arc;
 use ucs::event::{EventSet, Signal, Watched, failed};
 use ucs::memory::SharedFile;
 use ucs::{Error, ErrorKind, Result, error};
-
-pub const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-
-/// A new socket, and the address of the listener called `name`. The address is abstract, so
-/// nothing is left behind, and it has a fixed prefix, so no other service can be dialled.
-pub fn unconnected(name: u64) -> Result<(OwnedFd, SocketAddrUnix)> {
-    let address = SocketAddrUnix::new_abstract_name(format!("rucx-shm-{name:016x}").as_bytes());
-    let fd = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None);
-    let fd = fd.map_err(failed("open a socket"))?;
-    Ok((fd, address.map_err(failed("name a socket"))?))
-}
 
 /// A descriptor to give up for a moment when the process has no other.
 pub struct Reserve(Option<Signal>);
@@ -102,20 +92,6 @@ impl Socket {
     pub fn new(fd: OwnedFd, events: &Arc<EventSet>) -> Self {
         let (fd, process) = (Watched::new(fd, events), None);
         Self { fd, process }
-    }
-
-    /// Connects to the listener called `name`, unless its backlog is full.
-    pub fn dial(name: u64, events: &Arc<EventSet>) -> Result<Option<Self>> {
-        let (fd, address) = unconnected(name)?;
-        match net::connect(&fd, &address) {
-            Ok(()) => Ok(Some(Self::new(fd, events))),
-            Err(Errno::AGAIN | Errno::INTR) => Ok(None),
-            Err(Errno::CONNREFUSED | Errno::NOENT) => Err(error!(
-                Unreachable,
-                "the peer's socket is not there: its worker has ended, or is in another network namespace"
-            )),
-            Err(cause) => Err(failed("connect to the peer's socket")(cause)),
-        }
     }
 
     /// Two sockets that are connected to each other.

@@ -2,11 +2,12 @@
 //!
 //! An address is the port (2 bytes), a count, and each IP address as its length and its bytes.
 
+use super::reach::{Reach, with_gateways};
 use crate::{Device, Host, inet::share_prefix};
 use if_addrs::IfAddr;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use ucs::codec::Reader;
-use ucs::settings::{Filter, glob};
+use ucs::settings::{Filter, names_device};
 use ucs::{Error, ErrorKind, Result, error};
 
 /// The most IP addresses that a lane lists.
@@ -38,11 +39,13 @@ impl Interfaces {
         // A link-local IPv6 address is useless without the name of the dialler's own interface.
         found.retain(|it| !matches!(it.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
         // An interface with many addresses must not crowd the others out of the list.
-        let mut ranked = Vec::new();
+        let (mut ranked, routed) = (Vec::new(), with_gateways());
         for (index, it) in found.iter().enumerate() {
             let earlier = found[..index].iter().filter(|old| old.name == it.name);
             let earlier = earlier.filter(|old| old.ip().is_ipv4() == it.ip().is_ipv4());
-            ranked.push(((!it.is_oper_up(), earlier.count()), it));
+            let reach = Reach::of(&it.name, &routed);
+            let local = reach == Reach::LocalBridge;
+            ranked.push(((!it.is_oper_up(), local, earlier.count(), reach), it));
         }
         ranked.sort_by_key(|(rank, _)| *rank);
         let interface = |(_, it): (_, &if_addrs::Interface)| Interface {
@@ -52,7 +55,7 @@ impl Interfaces {
                 IfAddr::V4(address) => address.prefixlen,
                 IfAddr::V6(address) => address.prefixlen,
             },
-            chosen: filter.allows(|item| glob(item, &it.name)),
+            chosen: filter.allows(|item| names_device(item, &it.name)),
         };
         Ok(Self(ranked.into_iter().map(interface).collect()))
     }
@@ -68,6 +71,15 @@ impl Interfaces {
             }
         }
         devices
+    }
+
+    /// The interface that has `ip`, or else one in its subnet, or else the best that leads away.
+    pub fn towards(&self, ip: IpAddr) -> Option<&str> {
+        let closeness = |it: &&Interface| {
+            let near = share_prefix(it.ip, ip, it.prefix.into());
+            (it.ip != ip, !near, it.ip.is_loopback(), !it.chosen)
+        };
+        self.0.iter().min_by_key(closeness).map(|it| &*it.name)
     }
 
     /// The address of a lane that listens on the wildcard address `bound`.

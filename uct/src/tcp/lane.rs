@@ -10,12 +10,14 @@ use crate::inet::port::Port;
 use crate::inet::socket::Socket;
 use crate::inet::timeout::PeerTimeout;
 use crate::{Armed, Caps, Header, Identity, Lane, Limits, Link, Sent, Sink};
+use std::io::ErrorKind::{AddrInUse, PermissionDenied};
 use std::net::{Ipv4Addr, Ipv6Addr};
+use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
 use ucs::event::{EventSet, failed};
-use ucs::{ErrorKind, Result, Settings, View};
+use ucs::{ErrorKind, Result, Settings, View, error};
 
 pub struct TcpLane {
     // The port closes before the links linger, so that nobody waits at it meanwhile.
@@ -26,6 +28,25 @@ pub struct TcpLane {
     polls: u64,
 }
 
+/// Listens on every interface, at a free one of `ports`.
+fn listen(ports: &RangeInclusive<u16>, events: &Arc<EventSet>) -> Result<Socket> {
+    // The workers of a host would otherwise all try the same ports first.
+    let start = ucs::random::id()? as usize % ports.len().max(1);
+    for port in ports.clone().cycle().skip(start).take(ports.len()) {
+        let made = Socket::listen((Ipv6Addr::UNSPECIFIED, port).into(), events);
+        match made.or_else(|cause| match cause.kind() {
+            AddrInUse => Err(cause),
+            _ => Socket::listen((Ipv4Addr::UNSPECIFIED, port).into(), events),
+        }) {
+            Err(cause) if port != 0 && matches!(cause.kind(), AddrInUse | PermissionDenied) => {}
+            made => return made.map_err(failed("listen for tcp peers")),
+        }
+    }
+    let (first, last) = (ports.start(), ports.end());
+    let why = format!("no port of UCX_TCP_PORT_RANGE={first}-{last} is free");
+    Err(error!(Exhausted, "cannot listen for tcp peers: {why}"))
+}
+
 impl TcpLane {
     pub fn open(
         owner: &Identity,
@@ -33,9 +54,7 @@ impl TcpLane {
         settings: &Settings,
     ) -> Result<Self> {
         let events = Arc::new(EventSet::new()?);
-        let listener = Socket::listen((Ipv6Addr::UNSPECIFIED, 0).into(), &events)
-            .or_else(|_| Socket::listen((Ipv4Addr::UNSPECIFIED, 0).into(), &events))
-            .map_err(failed("listen for tcp peers"))?;
+        let listener = listen(&settings.tcp_port_range, &events)?;
         let queue = Port::queue(listener, Kind::Hello, settings)?;
         Ok(Self {
             setup: Setup::new(*owner, events, queue),
@@ -181,6 +200,17 @@ unsafe impl Lane for TcpLane {
         }
         let opening = Armed::until(self.setup.wake_at(&mut self.traffic));
         opening.and(Armed::until(self.traffic.wake_at()))
+    }
+
+    fn devices(&self, link: Link) -> Vec<String> {
+        let address = match self.traffic.links.get(link).map(|entry| &entry.state) {
+            Some(State::Open(connection)) => connection.socket.local_addr().ok(),
+            Some(State::Recorded(destination)) => destination.targets.first().copied(),
+            Some(State::Dialling(dialling)) => dialling.destination.targets.first().copied(),
+            _ => None,
+        };
+        let name = address.and_then(|it| self.interfaces.towards(it.ip()));
+        Vec::from_iter(name.map(String::from))
     }
 
     fn is_delivered(&mut self, link: Link) -> bool {

@@ -20,6 +20,7 @@ pub struct Dialling {
     pub destination: Destination,
     pub hello: Hello,
     pub dial: Dial,
+    pub began: Instant,
     /// When a dial of the peer's was last turned away for this one.
     pub crossed: Option<Instant>,
 }

@@ -17,6 +17,7 @@ mod inbox;
 mod lane;
 mod links;
 mod outbox;
+mod reach;
 mod setup;
 mod spares;
 #[cfg(test)]

@@ -19,10 +19,12 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use ucs::event::EventSet;
-use ucs::{Error, Result, error};
+use ucs::{Error, ErrorKind, Result, error};
 
 /// How long a failed dial waits for the peer's, after it has turned one away.
 const CROSSING_GRACE: Duration = Duration::from_millis(500);
+/// How long it waits for that of a peer on another host, which a firewall may let through alone.
+const FIREWALL_GRACE: Duration = Duration::from_secs(2);
 /// How long an old connection may stay quiet, with its last bytes perhaps still on their way,
 /// before a new dial replaces it.
 const REPLACE_AFTER: Duration = Duration::from_millis(250);
@@ -117,6 +119,7 @@ impl Setup {
             dial: Dial::new(&destination.targets, request),
             destination,
             hello,
+            began: Instant::now(),
             crossed: None,
         }));
         self.advance(traffic, link);
@@ -153,10 +156,19 @@ impl Setup {
         };
         entry.state = match opened {
             Ok(connection) => State::Open(connection),
-            Err(cause) => State::Failing(
-                Error::new(cause.kind(), format_args!("worker {}: {cause}", entry.peer)),
-                (dialling.crossed).map_or_else(Instant::now, |at| at + CROSSING_GRACE),
-            ),
+            Err(cause) => {
+                let mut due =
+                    (dialling.crossed).map_or_else(Instant::now, |at| at + CROSSING_GRACE);
+                let mut targets = dialling.destination.targets.iter();
+                if cause.kind() == ErrorKind::Unreachable
+                    && targets.any(|it| !it.ip().is_loopback())
+                {
+                    due = due.max(dialling.began + FIREWALL_GRACE);
+                }
+                let cause =
+                    Error::new(cause.kind(), format_args!("worker {}: {cause}", entry.peer));
+                State::Failing(cause, due)
+            }
         };
         self.set_timer(traffic, link);
     }

@@ -18,6 +18,8 @@ const RELAXED_ORDERING: u32 = 1 << 20;
 /// The domain of both RDMA lanes. A [`MemoryKey`] has a value for each port, in this order.
 pub(crate) struct Fabric {
     pub ports: Vec<Arc<Port>>,
+    /// The names of those, and of the ports that would have done as well.
+    pub usable: Vec<String>,
     /// How many rails of a link may carry one transfer.
     pub stripes: u8,
     relaxed: bool,
@@ -28,10 +30,11 @@ pub(crate) struct Fabric {
 
 impl Fabric {
     pub fn open(settings: &Settings) -> Result<Arc<Self>> {
-        let ports = selection::best_ports(settings)?;
+        let (ports, usable) = selection::best_ports(settings)?;
         let stripes = (settings.max_rndv_rails.unwrap_or(2)).max(settings.max_rma_rails);
         Ok(Arc::new(Self {
             ports: ports.into_iter().map(Arc::new).collect(),
+            usable,
             stripes: stripes.clamp(1, MAX_RAILS as u32) as u8,
             relaxed: settings.ib_relaxed_ordering.unwrap_or(true),
             copies_on_fork: protect_forks(),
@@ -43,6 +46,7 @@ impl Fabric {
     pub fn only(&self, port: usize) -> Arc<Self> {
         Arc::new(Self {
             ports: vec![self.ports[port].clone()],
+            usable: Vec::new(),
             unused: self.unused.clone(),
             ..*self
         })

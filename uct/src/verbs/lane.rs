@@ -279,6 +279,18 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
         queues.into_iter().flatten().filter(delivering).count() == 0
     }
 
+    fn devices(&self, link: Link) -> Vec<String> {
+        let peer = self.engine.links.get(link);
+        let rails = peer.iter().flat_map(|it| it.rails.iter().take(it.striped));
+        let port = |index| {
+            self.engine.queues.ports[usize::from(index)]
+                .port
+                .name
+                .clone()
+        };
+        rails.map(|rail| port(rail.ends.0)).collect()
+    }
+
     fn rails(&self, link: Link) -> usize {
         self.engine.links.get(link).map_or(1, |peer| peer.striped)
     }

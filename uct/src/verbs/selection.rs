@@ -5,7 +5,7 @@ use super::sizes::lockable;
 use super::sys;
 use crate::MAX_RAILS;
 use std::ffi::CStr;
-use ucs::settings::glob;
+use ucs::settings::names_device;
 use ucs::{Error, Result, Settings, error};
 
 /// Every port locks each registration anew, so a process has only one for so much of its limit.
@@ -19,12 +19,6 @@ const LOCAL_RANKS: [&str; 5] = [
     "SLURM_LOCALID",
     "LOCAL_RANK",
 ];
-
-/// Whether an item of `UCX_NET_DEVICES` names the port, or its whole device.
-fn names(item: &str, port: &str) -> bool {
-    let device = port.rsplit_once(':').map_or(port, |(device, _)| device);
-    glob(item, port) || glob(item, device)
-}
 
 fn current_numa_node() -> Option<u32> {
     let (mut cpu, mut node) = (0u32, 0u32);
@@ -56,7 +50,7 @@ fn open_ports(settings: &Settings) -> Result<Vec<Result<Port>>> {
             for number in 1..=count.clone().unwrap_or(0) {
                 let name = format!("{device_name}:{number}");
                 let why = || error!(NoDevice, "{name} is left out by UCX_NET_DEVICES={chosen}");
-                ports.push(match chosen.allows(|item| names(item, &name)) {
+                ports.push(match chosen.allows(|item| names_device(item, &name)) {
                     true => Port::open(device, name, number, settings),
                     false => Err(why()),
                 });
@@ -77,8 +71,9 @@ fn local_id(settings: &Settings) -> usize {
 }
 
 /// The ports to use, best first: by their class, then on the caller's NUMA node, then as
-/// `UCX_NET_DEVICES` lists them. Each process of a host starts elsewhere among equals.
-pub(super) fn best_ports(settings: &Settings) -> Result<Vec<Port>> {
+/// `UCX_NET_DEVICES` lists them. Each process of a host starts elsewhere among equals. With them
+/// come the names of all that work.
+pub(super) fn best_ports(settings: &Settings) -> Result<(Vec<Port>, Vec<String>)> {
     let mut refusals = Vec::new();
     let usable = |port: Result<Port>| port.map_err(|cause| refusals.push(cause)).ok();
     let found = open_ports(settings)?.into_iter();
@@ -87,7 +82,7 @@ pub(super) fn best_ports(settings: &Settings) -> Result<Vec<Port>> {
     for port in &mut ports {
         port.address.far = (port.numa_node.zip(node)).is_some_and(|(its, ours)| its != ours);
     }
-    let listed = |port: &Port| items.iter().position(|item| names(item, &port.name));
+    let listed = |port: &Port| items.iter().position(|item| names_device(item, &port.name));
     ports.sort_by_key(|port| (port.address.class(), listed(port), port.name.clone()));
     let Some(common) = ports.first().map(|port| port.name.clone()) else {
         let Some(first) = refusals.first() else {
@@ -109,6 +104,7 @@ pub(super) fn best_ports(settings: &Settings) -> Result<Vec<Port>> {
     if let Some(at) = (most..ports.len()).find(|&at| ports[at].name == common) {
         ports.swap(at, most - 1);
     }
+    let usable = ports.iter().map(|port| port.name.clone()).collect();
     ports.truncate(most);
-    Ok(ports)
+    Ok((ports, usable))
 }

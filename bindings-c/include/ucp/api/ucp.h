@@ -87,7 +87,7 @@ enum ucs_status_t
     UCS_ERR_UNSUPPORTED = -22,
     // The listener refused the connection, or the key does not allow the access.
     UCS_ERR_REJECTED = -23,
-    // The endpoint has no socket address.
+    // Nobody listens at the socket address, or the endpoint has none.
     UCS_ERR_NOT_CONNECTED = -24,
     // The peer died, left or closed its endpoint.
     UCS_ERR_CONNECTION_RESET = -25,
@@ -264,7 +264,7 @@ enum ucp_feature {
     UCP_FEATURE_AM = (1 << 6),
     // Regions lent to an offload engine. Accepted; exporting a region is unsupported.
     UCP_FEATURE_EXPORTED_MEMH = (1 << 7),
-    // Calls from GPU kernels. Unsupported.
+    // Calls from GPU kernels. Accepted; the `ucp_device_` calls are unsupported.
     UCP_FEATURE_DEVICE = (1 << 8),
 };
 
@@ -478,7 +478,7 @@ enum ucp_mem_map_flags {
     UCP_MEM_MAP_FIXED = (1 << 2),
     // Keys should compare equal across processes. Ignored: each key names one region.
     UCP_MEM_MAP_SYMMETRIC_RKEY = (1 << 3),
-    // Pages should be pinned now. RDMA lanes always do so.
+    // Its pages are brought in now. RDMA lanes pin them in any case.
     UCP_MEM_MAP_LOCK = (1 << 4),
 };
 
@@ -609,7 +609,7 @@ enum ucp_op_attr {
     UCP_OP_ATTR_FIELD_REMOTE_COUNT = (1 << 11),
     // Return a request even if the operation is done; its callback has then run already.
     UCP_OP_ATTR_FLAG_NO_IMM_CMPL = (1 << 16),
-    // Prefer an early completion. Ignored.
+    // A send below `UCX_RNDV_SEND_NBR_THRESH` does not wait for its receive.
     UCP_OP_ATTR_FLAG_FAST_CMPL = (1 << 17),
     // Do it now, or start nothing and return `UCS_ERR_NO_RESOURCE`.
     UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL = (1 << 18),
@@ -715,7 +715,7 @@ struct ucp_context;
 // An endpoint as C holds it. The cells are used under the worker's guard.
 struct ucp_ep;
 
-// An unpacked key.
+// An unpacked key, and until when its mapping is worth waiting for.
 struct ucp_rkey;
 
 // A listener as C holds it.
@@ -750,7 +750,8 @@ struct ucp_am_recv_param {
 // An active message's details.
 typedef struct ucp_am_recv_param ucp_am_recv_param_t;
 
-// Given an active message. The header is valid only during the call.
+// Given an active message. The header is valid only during the call. An error that it returns for a
+// rendezvous is what the send ends with.
 typedef ucs_status_t (*ucp_am_recv_callback_t)(void *arg,
                                                const void *header,
                                                size_t header_length,
@@ -928,7 +929,7 @@ struct ucp_params {
     size_t estimated_num_ppn;
     // A name for queries and listings.
     const char *name;
-    // This process's number on its host. Ignored.
+    // This process's number on its host, unless `UCX_NODE_LOCAL_ID` gives one.
     size_t node_local_id;
 };
 
@@ -1214,7 +1215,7 @@ typedef struct ucp_conn_request_attr ucp_conn_request_attr_t;
 struct ucp_mem_map_params {
     // The fields given.
     uint64_t field_mask;
-    // The caller's memory, or where to allocate.
+    // The caller's memory, or where to allocate if that is free.
     void *address;
     // The size in bytes. Required.
     size_t length;
@@ -1479,7 +1480,8 @@ typedef enum ucp_worker_address_flags ucp_worker_address_flags_t;
 extern "C" {
 #endif // __cplusplus
 
-// Sets or removes the handler of an id. Messages that come before their handler wait for it.
+// Sets or removes the handler of an id. Messages that come before their handler wait for it, but once
+// one has been removed a rendezvous fails at its sender with `UCS_ERR_INVALID_PARAM`.
 ucs_status_t ucp_worker_set_am_recv_handler(ucp_worker_h worker,
                                             const ucp_am_handler_param_t *param);
 
@@ -1509,7 +1511,7 @@ ucs_status_ptr_t ucp_am_send_nb(ucp_ep_h ep,
                                 unsigned int flags);
 
 // Receives the data that a handler was given, or the descriptor for it, inside the handler or after
-// it kept it. That uses `data_desc` up, even if the call fails.
+// it kept it. That uses `data_desc` up, even if the call fails. A `count` of 0 drops a rendezvous.
 ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker,
                                       void *data_desc,
                                       void *buffer,
@@ -1598,14 +1600,16 @@ ucs_status_t ucp_atomic_cswap64(ucp_ep_h ep,
                                 ucp_rkey_h rkey,
                                 uint64_t *result);
 
-// Reads the `NAME=VALUE` lines of `filename`, if it is given and exists, then the `UCX_`
-// variables, then those with `env_prefix`, such as `UCX_MPI_TLS` and `MPI_UCX_TLS`.
-ucs_status_t ucp_config_read(const char *env_prefix, const char *filename, ucp_config_t **config_p);
+// Reads the `NAME=VALUE` lines of each `ucx.conf`, and of `filename` if it is given and exists, then
+// the `UCX_` variables, then those with `env_prefix`, such as `UCX_MPI_TLS` and `MPI_UCX_TLS`.
+ucs_status_t ucp_config_read(const char *env_prefix,
+                             const char *filename,
+                             ucp_config_t **config_p);
 
 // Frees settings. Contexts made from them keep their own copy.
 void ucp_config_release(ucp_config_t *config);
 
-// Changes the setting `name`, such as `TLS`. A name that rucx lacks is accepted and ignored.
+// Changes the setting `name`, such as `TLS`. One that rucx lacks is accepted, and has no effect.
 ucs_status_t ucp_config_modify(ucp_config_t *config, const char *name, const char *value);
 
 // Lists the settings, in the form that `ucp_config_read` takes from a file.
@@ -1641,6 +1645,15 @@ void ucp_dt_destroy(ucp_datatype_t datatype);
 
 // Reports how many bytes a buffer of this datatype packs into.
 ucs_status_t ucp_dt_query(ucp_datatype_t datatype, ucp_datatype_attr_t *attr);
+
+// Gives `UCS_ERR_UNSUPPORTED`: the list would be for a GPU kernel.
+ucs_status_t ucp_device_local_mem_list_create(const void *_params, void *_mem_list_h);
+
+// The same, for a list of peers' memory.
+ucs_status_t ucp_device_remote_mem_list_create(const void *_params, void *_mem_list_h);
+
+// Has no effect, since no list is ever made.
+void ucp_device_mem_list_release(void *_mem_list_h);
 
 // Makes an endpoint. It never waits: operations queue until the peer has been reached.
 ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h *ep_p);
@@ -1704,8 +1717,10 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *rkey_buffer, ucp_rkey_h
 void ucp_rkey_destroy(ucp_rkey_h rkey);
 
 // Gives a pointer in this process to the peer's `raddr`, valid as long as the key. A region that is
-// not mapped here gives `UCS_ERR_UNREACHABLE`.
-ucs_status_t ucp_rkey_ptr(ucp_rkey_h rkey, uint64_t raddr, void **addr_p);
+// not mapped here gives `UCS_ERR_UNREACHABLE`. If its owner has to send it, that is awaited for up to a second.
+ucs_status_t ucp_rkey_ptr(ucp_rkey_h rkey,
+                          uint64_t raddr,
+                          void **addr_p);
 
 // Orders two keys: `result` is below, at or above 0. Equal keys allow the same accesses.
 ucs_status_t ucp_rkey_compare(ucp_worker_h worker,
@@ -1724,9 +1739,6 @@ const char *ucp_get_version_string(void);
 
 // Reports facts about the library.
 ucs_status_t ucp_lib_query(ucp_lib_attr_t *attr);
-
-// What a status means, in a text that lasts for ever.
-const char *ucs_status_string(ucs_status_t status);
 
 // With `UCM_EVENT_VM_UNMAPPED`, promises that `ucm_vm_munmap` will announce all memory before it loses
 // its pages. The promise lasts until the next context to be made has been cleaned up.
@@ -2093,6 +2105,31 @@ ucs_status_t ucp_worker_signal(ucp_worker_h worker);
 #define UCS_BIT(n) (1UL << (n))
 #define UCS_MASK(n) ((n) < 64 ? UCS_BIT((n) & 63) - 1 : ~0UL)
 #define UCS_PTR_BYTE_OFFSET(pointer, bytes) ((void *)((uintptr_t)(pointer) + (uintptr_t)(bytes)))
+#define UCS_BIT_GET(value, n) ((int)((value) >> (n) & 1))
+
+// Hints for the compiler, and a statement that compiles only if a constant is true.
+#define ucs_likely(condition) __builtin_expect(!!(condition), 1)
+#define ucs_unlikely(condition) __builtin_expect(!!(condition), 0)
+#define UCS_STATIC_ASSERT(condition) (void)sizeof(char[(condition) ? 1 : -1]);
+
+// A device's number within its host. rucx gives none.
+typedef uint8_t ucs_sys_device_t;
+#define UCS_SYS_DEVICE_ID_UNKNOWN UINT8_MAX
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// What a status means, in UCX's words. The text lasts for ever.
+const char *ucs_status_string(ucs_status_t status);
+
+// In libucs: the name of each thread mode and each memory type.
+extern const char *ucs_thread_mode_names[];
+extern const char *ucs_memory_type_names[];
+
+#ifdef __cplusplus
+}
+#endif
 
 // Kinds of status.
 #define UCS_STATUS_IS_ERR(status) ((status) < UCS_OK)

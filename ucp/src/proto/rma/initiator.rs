@@ -25,32 +25,6 @@ pub(crate) struct Initiator {
     wanted: PerPeer<Wanted>,
 }
 
-/// Reads a key, and maps its region if that needs no help from the owner.
-pub(crate) fn unpack(net: &Net, endpoint: EndpointId, bytes: &[u8]) -> Result<Key> {
-    let mut description = Description::parse(bytes)?;
-    let maps = net.plan(endpoint).is_some_and(LanePlan::maps_memory);
-    description
-        .facts
-        .take_if(|_| !maps || net.tools.board.is_none());
-    let key = Key::new(description);
-    if let (true, Some(part), Some(cell)) = (maps, key.description.shared, &key.mapped) {
-        match SharedFile::open(part.file).and_then(|file| key.description.map(&file)) {
-            Ok(mapping) => drop(cell.set(mapping)),
-            Err(cause) => {
-                static ONCE: Once = Once::new();
-                ONCE.call_once(|| {
-                    ucs::log!(
-                        INFO,
-                        "a region is reached by messages until its owner sends its file: {cause}"
-                    )
-                });
-            }
-        }
-        key.go_direct();
-    }
-    Ok(key)
-}
-
 /// How `operation` on `len` bytes reaches the key's region.
 #[inline(always)]
 pub(crate) fn way(
@@ -98,24 +72,64 @@ impl Initiator {
         }
     }
 
+    /// Reads a key, and maps its region. If that needs the owner's help, it is asked.
+    pub fn unpack(&mut self, net: &mut Net, endpoint: EndpointId, bytes: &[u8]) -> Result<Key> {
+        let mut description = Description::parse(bytes)?;
+        let maps = net.plan(endpoint).is_some_and(LanePlan::maps_memory);
+        description
+            .facts
+            .take_if(|_| !maps || net.tools.board.is_none());
+        let key = Key::new(description);
+        if let (true, Some(part), Some(cell)) = (maps, key.description.shared, &key.mapped) {
+            match SharedFile::open(part.file).and_then(|file| key.description.map(&file)) {
+                Ok(mapping) => drop(cell.set(mapping)),
+                Err(cause) => {
+                    static ONCE: Once = Once::new();
+                    ONCE.call_once(|| {
+                        ucs::log!(
+                            INFO,
+                            "a region is reached by messages until its owner sends its file: {cause}"
+                        )
+                    });
+                    let peer = net.endpoints.get(endpoint).map(|it| it.peer());
+                    if let Some(peer) = peer.filter(|&it| net.peers.get(it).is_some()) {
+                        self.ask_for_file(net, peer, &key, cell);
+                    }
+                }
+            }
+            key.go_direct();
+        }
+        Ok(key)
+    }
+
+    fn ask_for_file(&mut self, net: &mut Net, peer: PeerId, key: &Key, cell: &Mapped) {
+        if key.asked.swap(true, Ordering::Relaxed) {
+            return;
+        }
+        let (wanted, region) = (self.wanted.entry(peer), key.region());
+        if wanted.len() == wanted.capacity() {
+            wanted.retain(|_, keys| keys.iter().any(|(_, cell)| cell.strong_count() > 0));
+            wanted.reserve(wanted.len());
+        }
+        let keys = wanted.entry(region).or_default();
+        if keys.len() == keys.capacity() {
+            keys.retain(|(_, cell)| cell.strong_count() > 0);
+            keys.reserve(keys.len());
+        }
+        keys.push((key.description, Arc::downgrade(cell)));
+        net.peers.tell(peer, Frame::WantFile { region });
+    }
+
     /// Asks the owner for a region's file, and switches to the mapping once it has come.
     #[cold]
     fn map_late(&mut self, net: &mut Net, at: Place<'_>, cell: &Mapped) -> Result<()> {
         let endpoint = net.endpoints.usable(at.endpoint)?;
-        let (peer, region) = (endpoint.peer(), at.key.region());
         if at.key.go_direct() {
             // What went in frames must not be overtaken.
             endpoint.set_fence_open(true);
-        } else if !at.key.asked.swap(true, Ordering::Relaxed) {
-            let wanted = self.wanted.entry(peer);
-            if wanted.len() == wanted.capacity() {
-                wanted.retain(|_, keys| keys.iter().any(|(_, cell)| cell.strong_count() > 0));
-                wanted.reserve(wanted.len());
-            }
-            let keys = wanted.entry(region).or_default();
-            keys.retain(|(_, cell)| cell.strong_count() > 0);
-            keys.push((at.key.description, Arc::downgrade(cell)));
-            net.peers.tell(peer, Frame::WantFile { region });
+        } else {
+            let peer = endpoint.peer();
+            self.ask_for_file(net, peer, at.key, cell);
         }
         Ok(())
     }

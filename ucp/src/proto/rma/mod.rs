@@ -7,7 +7,7 @@ mod initiator;
 mod put;
 mod target;
 
-pub(crate) use initiator::{Initiator, unpack, way};
+pub(crate) use initiator::{Initiator, way};
 pub use target::Notification;
 pub(crate) use target::Target;
 

@@ -2,6 +2,7 @@
 //!
 //! A posted receive has no request. It gets one only if its message comes in pieces or by rendezvous.
 
+mod deposit;
 mod posted;
 pub(crate) mod send;
 mod unexpected;
@@ -41,6 +42,36 @@ impl MessageId {
 enum Place {
     Receive(RequestId),
     Unexpected(Handle),
+}
+
+impl Place {
+    /// Stores what has arrived of `body`.
+    #[inline(always)]
+    fn fill(self, net: &mut Net, unexpected: &mut Unexpected, body: &mut impl Incoming) {
+        match self {
+            Self::Receive(id) => {
+                let full = net.requests.active(id).is_none_or(|request| {
+                    landing::absorb(request, body, &mut net.tools);
+                    request.moved == request.until
+                });
+                if full {
+                    body.discard();
+                }
+            }
+            Self::Unexpected(id) => match unexpected.bytes(id) {
+                Some(bytes) => drop(append(bytes, body)),
+                None => body.discard(),
+            },
+        }
+    }
+}
+
+#[cold]
+fn gone() -> Error {
+    error!(
+        PeerFailed,
+        "the message is gone: its sender failed, or it has been received"
+    )
 }
 
 /// What a receive has made of a message that waited.
@@ -178,14 +209,9 @@ impl Tags {
     /// Receives a message that has arrived, or begun to.
     #[inline(always)]
     pub fn take(&mut self, net: &mut Net, id: MessageId, into: Buffer) -> Result<Taken> {
-        let gone = || {
-            error!(
-                PeerFailed,
-                "the message is gone: its sender failed, or it has been received"
-            )
-        };
         let (tag, peer, bytes, total, sync) = match self.remove(net, id.0).ok_or_else(gone)? {
             (tag, Message::Envelope(envelope)) => return Ok(Taken::Envelope(envelope, tag)),
+            (tag, Message::Deposit(deposit)) => return deposit::take(net, *deposit, into, tag),
             (
                 tag,
                 Message::Eager {
@@ -351,23 +377,9 @@ impl Tags {
         peer: PeerId,
         body: &mut impl Incoming,
     ) -> Result<()> {
-        let whole = self
-            .fragments
-            .feed(peer, body, |place, body| match *place {
-                Place::Receive(id) => {
-                    let full = net.requests.active(id).is_none_or(|request| {
-                        landing::absorb(request, body, &mut net.tools);
-                        request.moved == request.until
-                    });
-                    if full {
-                        body.discard();
-                    }
-                }
-                Place::Unexpected(id) => match self.unexpected.bytes(id) {
-                    Some(bytes) => drop(append(bytes, body)),
-                    None => body.discard(),
-                },
-            })?;
+        let unexpected = &mut self.unexpected;
+        let whole =
+            (self.fragments).feed(peer, body, |place, body| place.fill(net, unexpected, body))?;
         if let Some(Place::Receive(id)) = whole {
             net.release(id);
         }

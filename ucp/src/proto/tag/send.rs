@@ -78,7 +78,12 @@ pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
     };
     request.tally.kind = Some((Operation::Tag, protocol));
     if protocol == Protocol::Rendezvous {
-        return rendezvous::send(turn, Frame::TagEnvelope { tag }, Offer::Message);
+        let offer = if sync {
+            Offer::SyncMessage
+        } else {
+            Offer::Message
+        };
+        return rendezvous::send(turn, Frame::TagEnvelope { tag }, offer);
     }
     let whole = match sync {
         true => Frame::TagSync {

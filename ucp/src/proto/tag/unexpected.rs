@@ -4,7 +4,7 @@
 //! index is kept up until none is left. So reading many in any order costs the same for each.
 
 use crate::net::OVERHEAD;
-use crate::request::PeerId;
+use crate::request::{PeerId, RequestId};
 use crate::transfer::rendezvous::Envelope;
 use foldhash::HashMap;
 use ucs::list::{Chains, Links, List};
@@ -24,6 +24,8 @@ pub(super) enum Message {
         sync: Option<u64>,
     },
     Envelope(Envelope),
+    /// The data of an envelope whose sender is closing, and the request that fetches it.
+    Deposit(Box<(Envelope, Vec<u8>, RequestId)>),
 }
 
 impl Message {
@@ -33,6 +35,7 @@ impl Message {
         match self {
             Self::Eager { bytes, .. } => OVERHEAD + bytes.capacity(),
             Self::Envelope(_) => OVERHEAD,
+            Self::Deposit(deposit) => OVERHEAD + deposit.1.capacity(),
         }
     }
 
@@ -42,6 +45,7 @@ impl Message {
         match *self {
             Self::Eager { peer, sync, .. } => Some((peer, sync?)),
             Self::Envelope(envelope) => Some((envelope.peer, envelope.offer)),
+            Self::Deposit(ref deposit) => Some((deposit.0.peer, deposit.0.offer)),
         }
     }
 }
@@ -157,13 +161,19 @@ impl Unexpected {
         self.entries.get(id).map(|entry| match entry.message {
             Message::Eager { total, .. } => (entry.tag, total),
             Message::Envelope(envelope) => (entry.tag, envelope.len),
+            Message::Deposit(ref deposit) => (entry.tag, deposit.0.len),
         })
+    }
+
+    pub fn get_mut(&mut self, id: Handle) -> Option<&mut Message> {
+        Some(&mut self.entries.get_mut(id)?.message)
     }
 
     /// What has arrived of a message.
     pub fn bytes(&mut self, id: Handle) -> Option<&mut Vec<u8>> {
-        match &mut self.entries.get_mut(id)?.message {
+        match self.get_mut(id)? {
             Message::Eager { bytes, .. } => Some(bytes),
+            Message::Deposit(deposit) => Some(&mut deposit.1),
             Message::Envelope(_) => None,
         }
     }

@@ -10,8 +10,8 @@ impl Worker {
         let (Shm { traffic, setup, .. }, to) = (&mut self.lane, peer.me());
         let link = traffic.links.add((to.id, 0));
         let ours = traffic.links.get_mut(link).unwrap();
-        let name = peer.lane.setup.queue.listener.name;
-        setup.dial(ours, name, &to, 0).unwrap();
+        let at = peer.lane.setup.queue.listener.address;
+        setup.dial(ours, at, &to, 0).unwrap();
         link
     }
 

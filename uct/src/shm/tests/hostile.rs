@@ -5,7 +5,7 @@ use super::super::listener::UnixListener;
 use super::super::message::{End, Hello, Message};
 use super::super::pool::{CHUNK, CHUNKS};
 use super::super::ring::*;
-use super::super::socket::{self, Next};
+use super::super::socket::Next;
 use super::*;
 use crate::accept::Listener;
 use std::sync::atomic::Ordering::Relaxed;
@@ -26,7 +26,14 @@ pub fn hello(to: &Worker) -> Message {
 
 /// A connection to `worker` that has sent these packets.
 pub fn stranger(worker: &Worker, packets: &[&[u8]]) -> Socket {
-    let (fd, address) = socket::unconnected(worker.lane.setup.queue.listener.name).unwrap();
+    let (fd, address) = worker
+        .lane
+        .setup
+        .queue
+        .listener
+        .address
+        .unconnected()
+        .unwrap();
     rustix::net::connect(&fd, &address).unwrap();
     for packet in packets {
         rustix::io::write(&fd, packet).unwrap();

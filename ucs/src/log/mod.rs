@@ -1,8 +1,13 @@
-//! Shows rucx's `tracing` events on standard error, for programs that have no subscriber, and keeps
-//! a subscriber, which is the user's code, off the helper thread.
+//! rucx's `tracing` events. A subscriber is the user's code, so it is kept off the helper thread.
+
+mod output;
+
+pub use output::{divert, print, start};
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::fmt::Arguments;
+use std::sync::{Mutex, PoisonError};
 use tracing::{Level, level_filters::LevelFilter};
 
 /// The most lines that are held for one worker.
@@ -73,13 +78,11 @@ impl Held {
     }
 }
 
-/// Writes events up to `level` to standard error, unless the process already has a subscriber.
-pub fn to_stderr(level: LevelFilter) {
-    let subscriber = tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_max_level(level)
-        .log_internal_errors(false)
-        .finish();
-    // An earlier subscriber is the application's choice, and stays.
-    let _ = tracing::subscriber::set_global_default(subscriber);
+/// Warns of a mistake in the settings, unless this process has done so: each of its contexts finds it.
+pub fn warn_once(text: &str) {
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let said = || SAID.lock().unwrap_or_else(PoisonError::into_inner);
+    if said().insert(text.into()) {
+        crate::log!(WARN, "{text}");
+    }
 }

@@ -1,0 +1,251 @@
+//! Sets settings from names and texts, and warns of those that are none.
+
+use super::sources::Variables;
+use super::value::Value;
+use super::{NAMES, Settings, names};
+use crate::log::warn_once;
+use crate::{Result, error};
+use std::path::Path;
+
+const RNDV_THRESH: &str = "UCX_RNDV_THRESH";
+
+impl Settings {
+    /// The defaults, changed by the `ucx.conf` files and then by this process's `UCX_*` variables.
+    pub fn from_env() -> Result<Self> {
+        Self::read("", None)
+    }
+
+    /// The same with a prefix, and with a further file between the two.
+    #[doc(hidden)]
+    pub fn read(prefix: &str, file: Option<&Path>) -> Result<Self> {
+        let (mut settings, mut variables) = (Self::default(), Variables::default());
+        variables.add_site_files()?;
+        file.map(|file| variables.add_file(file)).transpose()?;
+        variables.add_environment();
+        settings.apply(variables, prefix).map(|()| settings)
+    }
+
+    /// Applies this process's `UCX_*` variables, and then those that carry `prefix`: `UCX_MPI_TLS`
+    /// and `MPI_UCX_TLS` override `UCX_TLS` if the prefix is `MPI`.
+    pub fn apply_env(&mut self, prefix: &str) -> Result<()> {
+        let mut variables = Variables::default();
+        variables.add_environment();
+        self.apply(variables, prefix)
+    }
+
+    fn apply(&mut self, Variables { given, faults }: Variables, prefix: &str) -> Result<()> {
+        let prefixed =
+            (!prefix.is_empty()).then(|| [format!("UCX_{prefix}"), format!("{prefix}_UCX")]);
+        for prefix in ["UCX".into()].iter().chain(prefixed.iter().flatten()) {
+            for name in NAMES {
+                for variable in names::spellings(name) {
+                    let variable = variable.replacen("UCX", prefix, 1);
+                    if let Some((text, origin)) = given.get(&variable) {
+                        self.set_as(&format!("{origin}{variable}"), name, text)?;
+                    }
+                }
+            }
+        }
+        for (name, (text, origin)) in given {
+            if name.starts_with("UCX_") && !Self::knows(&name) {
+                self.pass_over(name, &text, &origin);
+            }
+        }
+        self.complaints.extend(faults);
+        Ok(())
+    }
+
+    fn pass_over(&mut self, name: String, text: &str, origin: &str) {
+        match names::is_of_ucx(&name) {
+            true => _ = self.idle.insert(name, text.into()),
+            false => {
+                (self.complaints).extend(names::complaint(&name).map(|it| [origin, &it].concat()))
+            }
+        }
+    }
+
+    /// Whether `name`, with or without `UCX_`, is a setting.
+    pub fn knows(name: &str) -> bool {
+        names::ours(&names::full(name)).is_some()
+    }
+
+    /// Sets `name`, with or without `UCX_`, from text. Empty text and `auto` restore the default. A
+    /// setting of UCX's that means nothing here is accepted.
+    pub fn set(&mut self, name: &str, text: &str) -> Result<()> {
+        let name = names::full(name);
+        if !names::is_of_ucx(&name) && !Self::knows(&name) {
+            let why = format!("no such setting{}", names::suggestion(&name));
+            return Err(error!(InvalidInput, "{name}={text:?}: {why}"));
+        }
+        self.set_or_complain(&name, text)
+    }
+
+    /// The same, but a name that is no setting only draws a warning later.
+    #[doc(hidden)]
+    pub fn set_or_complain(&mut self, name: &str, text: &str) -> Result<()> {
+        let name = names::full(name);
+        match names::ours(&name) {
+            Some(ours) => return self.set_as(&name, ours, text),
+            None => self.pass_over(name, text, ""),
+        }
+        Ok(())
+    }
+
+    fn set_as(&mut self, variable: &str, name: &str, text: &str) -> Result<()> {
+        let bare = text.trim().trim_matches(['"', '\'']).trim();
+        let given = Some(bare).filter(|it| !it.is_empty() && !it.eq_ignore_ascii_case("auto"));
+        match name {
+            RNDV_THRESH => thresholds(given.unwrap_or("auto")).map(|[intra, inter]| {
+                (self.rndv_thresh, self.rndv_thresh_intra) =
+                    (inter, Some(intra).filter(|&it| it != inter))
+            }),
+            "UCX_SHM_DEVICES" | "UCX_SELF_DEVICES" if bare.is_empty() => {
+                self.assign(name, Some(""))
+            }
+            _ => self.assign(name, given),
+        }
+        .map_err(|why| error!(InvalidInput, "{variable}={text:?}: {why}"))
+    }
+
+    /// The text of the setting `name`, if that is a threshold with two values.
+    pub(super) fn both_thresholds(&self, name: &str) -> Option<String> {
+        let intra = self.rndv_thresh_intra.filter(|_| name == RNDV_THRESH)?;
+        Some(format!(
+            "intra:{},inter:{}",
+            intra.show(),
+            self.rndv_thresh.show()
+        ))
+    }
+
+    /// The settings of UCX's that were given and mean nothing here, with their texts.
+    #[doc(hidden)]
+    pub fn idle(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.idle.iter()
+    }
+
+    /// Logs a warning for each `UCX_*` variable that is no setting, once per process.
+    pub fn warn_of_unknown_variables() {
+        Self::from_env().iter().for_each(Self::warn_of_mistakes);
+    }
+
+    /// Logs a warning for each name or transport that is unknown, once per process.
+    #[doc(hidden)]
+    pub fn warn_of_mistakes(&self) {
+        if self.warn_unused_env_vars {
+            self.complaints.iter().for_each(|it| warn_once(it));
+        }
+        for name in self
+            .unknown_transports()
+            .filter(|_| self.warn_invalid_config)
+        {
+            warn_once(&format!("UCX_TLS names {name}, which is no transport"));
+        }
+    }
+}
+
+/// The two sizes of `8k`, `intra:8k,inter:64k` or `auto,inter:64k`.
+fn thresholds(text: &str) -> Result<[Option<usize>; 2], String> {
+    let mut given = [None; 3];
+    for item in text.to_lowercase().split(',') {
+        let (key, size) = item.split_once(':').unwrap_or(("", item));
+        let place = ["intra", "inter", ""]
+            .iter()
+            .position(|it| *it == key.trim());
+        let place = place.ok_or("expected a size, or the like of intra:8k,inter:64k")?;
+        if given[place].replace(Value::parse(size.trim())?).is_some() {
+            return Err("expected one size for intra and one for inter".into());
+        }
+    }
+    let [intra, inter, both] = given;
+    Ok([intra, inter].map(|size| size.or(both).flatten()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::time::Duration;
+
+    fn from_file(text: &str) -> Result<Settings> {
+        let (mut settings, mut variables) = (Settings::default(), Variables::default());
+        variables.faults = variables.parse("ucx.conf", text);
+        settings.apply(variables, "MPI").map(|()| settings)
+    }
+
+    #[test]
+    fn every_listed_value_reads_back() {
+        let odd = "RNDV_THRESH=intra:8k\nSHM_DEVICES=\nKEEPALIVE_INTERVAL=inf\nTCP_PORT_RANGE=7-9";
+        for settings in [Settings::default(), from_file(odd).unwrap()] {
+            settings.validate().unwrap();
+            let mut copy = Settings::default();
+            for entry in settings.entries() {
+                copy.set(entry.name, &entry.value).unwrap();
+            }
+            assert_eq!(copy, settings);
+        }
+    }
+
+    #[test]
+    fn a_bad_value_names_its_variable_and_changes_nothing() {
+        let mut settings = Settings::default();
+        for (name, text) in [
+            ("ZCOPY_THRESH", "lots"),
+            ("RNDV_THRESH", "1,024"),
+            ("RNDV_THRESH", "intra:1k,outer:2k"),
+            ("RC_RETRY_COUNT", "often"),
+            ("PEER_TIMEOUT", "1ms"),
+            ("TCP_PORT_RANGE", "9-7"),
+            ("TLS", "^"),
+            ("TSL", "tcp"),
+            ("TUNING", "fast"),
+        ] {
+            let message = settings.set(name, text).unwrap_err().to_string();
+            assert!(message.contains(&format!("UCX_{name}")), "{message}");
+            assert!(message.contains(text), "{message}");
+        }
+        assert_eq!(settings, Settings::default());
+        let in_file = from_file("\nUCX_ZCOPY_THRESH=lots")
+            .unwrap_err()
+            .to_string();
+        assert!(in_file.starts_with("ucx.conf, line 2: UCX_ZCOPY_THRESH"));
+    }
+
+    #[test]
+    fn the_rendezvous_threshold_may_differ_within_a_host() {
+        for (text, sizes) in [
+            ("intra:auto,inter:auto", [None, None]),
+            ("intra:8k,inter:64k", [Some(8 << 10), Some(64 << 10)]),
+            ("inter:1k, 2k", [Some(2 << 10), Some(1 << 10)]),
+            ("-1", [Some(usize::MAX); 2]),
+        ] {
+            let settings = from_file(&format!("RNDV_THRESH={text}")).unwrap();
+            assert_eq!([true, false].map(|it| settings.rndv_thresh_for(it)), sizes);
+        }
+    }
+
+    #[test]
+    fn a_value_beyond_a_device_is_kept_until_one_is_used() {
+        let text = "RC_RETRY_COUNT=16\nRC_TX_QUEUE_LEN=32768\nKEEPALIVE_INTERVAL=inf";
+        let given = from_file(text).unwrap();
+        let (used, changes) = given.for_rdma();
+        assert_eq!((given.rc_retry_count, used.rc_retry_count), (16, 7));
+        assert_eq!(used.keepalive_interval, Duration::from_secs(86_400));
+        assert_eq!((used.rc_tx_queue_len, changes.len()), (16_384, 2));
+    }
+
+    #[test]
+    fn the_name_for_one_transport_or_one_context_counts_most() {
+        let text = "RC_MLX5_SL=2\nIB_SL=1\nIB_TX_QUEUE_LEN=8\nMPI_UCX_TLS=tcp\nTLS=sm";
+        let settings = from_file(text).unwrap();
+        assert_eq!((settings.ib_sl, settings.rc_tx_queue_len), (Some(2), 8));
+        assert_eq!(settings.lanes.items(), ["tcp"]);
+    }
+
+    #[test]
+    fn only_what_ucx_does_not_know_either_is_a_mistake() {
+        let text = "SEG_SIZE=3M\nUCX_TSL=tcp\nTLS=rc,cuda_ipc,ud:aux,\\tcp,tpc";
+        let settings = from_file(text).unwrap();
+        assert_eq!(settings.idle["UCX_SEG_SIZE"], "3M");
+        assert!(matches!(&settings.complaints[..], [it] if it.contains("line 2: UCX_TSL")));
+        assert_eq!(Vec::from_iter(settings.unknown_transports()), ["tpc"]);
+    }
+}
