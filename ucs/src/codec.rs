@@ -179,8 +179,9 @@ mod tests {
         let check = head_check(&blob);
         blob[4..6].copy_from_slice(&check);
         let message = unseal(NOTE, &blob).unwrap_err().to_string();
+        let ours = format!("version {WIRE_VERSION}");
         assert!(
-            message.contains("version 9") && message.contains("version 2"),
+            message.contains("version 9") && message.contains(&ours),
             "{message}"
         );
     }

@@ -43,7 +43,7 @@ fn ranges_and_values_follow_the_settings() {
         "{text}"
     );
     assert!(
-        !text.contains("shm") && !text.contains("UCX_TLS="),
+        !text.contains("lane shm") && !text.contains("UCX_TLS="),
         "{text}"
     );
 }

@@ -6,4 +6,5 @@ mod every_test;
 mod info;
 mod input;
 mod output;
+mod settings;
 mod tool;

@@ -91,6 +91,11 @@ impl Tool {
         self
     }
 
+    pub fn within(mut self, folder: &str) -> Self {
+        self.0.current_dir(folder);
+        self
+    }
+
     pub fn file(mut self, option: &str, file: &Scratch) -> Self {
         self.0.arg(option).arg(&file.0);
         self

@@ -175,3 +175,25 @@ TEST(a_deprecated_handler_gets_whole_messages_of_any_size)
     }
     OK(ucp_worker_set_am_handler(b.worker, ID, NULL, NULL, 0));
 }
+
+static ucs_status_t refuse(void *arg, const void *header, size_t header_length, void *data, size_t length, const ucp_am_recv_param_t *param)
+{
+    ignore(arg, header, header_length, data, length, param);
+    return UCS_ERR_NO_ELEM;
+}
+
+TEST(a_rendezvous_ends_with_what_became_of_it)
+{
+    handle(b.worker, refuse, 0);
+    ENDS(send_on(a.ep, LARGE, UCP_AM_SEND_FLAG_RNDV), UCS_ERR_NO_ELEM);
+    handle(b.worker, keep, 0);
+    void *send = send_on(a.ep, LARGE, UCP_AM_SEND_FLAG_RNDV);
+    DONE(ucp_am_recv_data_nbx(b.worker, got.data, NULL, 0, PLAIN));
+    DONE(send);
+    handle(b.worker, NULL, 0);
+    ENDS(ucp_am_send_nbx(a.ep, ID, NULL, 0, out, LARGE, FLAGS(UCP_AM_SEND_FLAG_RNDV | UCP_AM_SEND_FLAG_REPLY)), UCS_ERR_INVALID_PARAM);
+    handle(b.worker, copy, 0);
+    DONE(send_on(a.ep, LARGE, UCP_AM_SEND_FLAG_RNDV));
+    DONE(got.request);
+    CHECK(arrived(LARGE));
+}

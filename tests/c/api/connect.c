@@ -94,6 +94,15 @@ TEST(a_rejected_client_is_told_so)
     UNTIL(waiting);
 }
 
+TEST(a_client_is_told_that_nobody_listens)
+{
+    ucp_listener_destroy(listen_with(UCP_LISTENER_PARAM_FIELD_CONN_HANDLER));
+    dial();
+    ENDS(ucp_ep_flush_nbx(a.ep, PLAIN), UCS_ERR_NOT_CONNECTED);
+    UNTIL(seen.calls);
+    GIVES(seen.status, UCS_ERR_NOT_CONNECTED);
+}
+
 TEST(a_deprecated_listener_accepts_everyone)
 {
     ucp_listener_h listener = listen_with(UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER);
@@ -137,11 +146,15 @@ TEST(an_endpoint_describes_itself)
     ucp_ep_h ep = connect_with(a.worker, b.worker, (ucp_ep_params_t){.field_mask = UCP_EP_PARAM_FIELD_NAME | UCP_EP_PARAM_FIELD_USER_DATA,
                                                                     .name = "to b", .user_data = &b});
     OK(ucp_ep_query(ep, &attr));
-    CHECK(!strcmp(attr.name, "to b") && attr.user_data == &b && attr.transports.num_entries == 1 && *lanes[0].device_name);
+    CHECK(!strcmp(attr.name, "to b") && attr.user_data == &b && attr.transports.num_entries == 1);
+    CHECK(!strcmp(lanes[0].device_name, getenv("UCX_TLS") ? "lo" : "memory"));
     CHECK(!strcmp(lanes[0].transport_name, getenv("UCX_TLS") ? getenv("UCX_TLS") : "shm"));
     ucp_ep_print_info(ep, printer());
     CHECK(strstr(printed(), lanes[0].transport_name));
     OK(ucp_ep_evaluate_perf(ep, &(ucp_ep_evaluate_perf_param_t){UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE, 8}, &quick));
     OK(ucp_ep_evaluate_perf(ep, &(ucp_ep_evaluate_perf_param_t){UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE, LARGE}, &slow));
     CHECK(0 < quick.estimated_time && quick.estimated_time < slow.estimated_time && slow.estimated_time < 1);
+    /* NIXL rounds each block down to whole microseconds. */
+    OK(ucp_ep_evaluate_perf(ep, &(ucp_ep_evaluate_perf_param_t){UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE, 16384}, &slow));
+    CHECK(slow.estimated_time >= 1e-6);
 }

@@ -2,6 +2,7 @@
 #include "rig.h"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 enum { PLACED = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS };
 
@@ -244,4 +245,41 @@ TEST(a_key_may_go_while_its_put_is_outstanding)
     flush();
     CHECK(arrived(LARGE));
     OK(ucp_mem_unmap(context, w.memh));
+}
+
+static char *start_of(ucp_mem_h memh)
+{
+    ucp_mem_attr_t attr = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
+    OK(ucp_mem_query(memh, &attr));
+    return attr.address;
+}
+
+TEST(an_allocation_takes_a_free_hint_and_brings_locked_pages_in)
+{
+    size_t page = getpagesize();
+    unsigned char present[2];
+    ucp_mem_h first, second;
+    char *hint = mmap(NULL, 64 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(!munmap(hint += 32 * page, 2 * page));
+    OK(map(hint, 2 * page, UCP_MEM_MAP_ALLOCATE, &first));
+    OK(map(hint, 2 * page, UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_LOCK, &second));
+    CHECK(start_of(first) == hint && start_of(second) != hint);
+    CHECK(!mincore(start_of(second), 2 * page, present) && present[0] & present[1] & 1);
+    OK(ucp_mem_unmap(context, first));
+    OK(ucp_mem_unmap(context, second));
+    munmap(hint - 32 * page, 64 * page);
+}
+
+TEST(a_fixed_allocation_that_fails_leaves_the_callers_pages)
+{
+    struct rlimit before;
+    ucp_mem_h memh;
+    char *pages = mmap(NULL, LARGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    memcpy(pages, out, LARGE);
+    getrlimit(RLIMIT_FSIZE, &before);
+    setrlimit(RLIMIT_FSIZE, &(struct rlimit){LARGE / 2, before.rlim_max});
+    ucs_status_t status = map(pages, LARGE, UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_FIXED, &memh);
+    setrlimit(RLIMIT_FSIZE, &before);
+    GIVES(status, UCS_ERR_NO_MEMORY);
+    CHECK(!memcmp(pages, out, LARGE) && !munmap(pages, LARGE));
 }

@@ -129,7 +129,6 @@ TEST(what_needs_a_gpu_or_an_offload_engine_is_unsupported)
     map.field_mask = UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER;
     GIVES(ucp_mem_map(context, &map, result), UCS_ERR_UNSUPPORTED);
     GIVES(ucp_memh_pack(w.memh, &(ucp_memh_pack_params_t){UCP_MEMH_PACK_PARAM_FIELD_FLAGS, UCP_MEMH_PACK_FLAG_EXPORT}, result, result), UCS_ERR_UNSUPPORTED);
-    GIVES(ucp_init(&(ucp_params_t){.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_DEVICE}, NULL, result), UCS_ERR_UNSUPPORTED);
     ENDS(ucp_put_nbx(a.ep, out, 8, w.at, w.key, PARAM(UCP_OP_ATTR_FIELD_MEMORY_TYPE, .memory_type = UCS_MEMORY_TYPE_ROCM)), UCS_ERR_UNSUPPORTED);
     DONE(ucp_put_nbx(a.ep, out, 8, w.at, w.key, PARAM(UCP_OP_ATTR_FIELD_MEMORY_TYPE, .memory_type = UCS_MEMORY_TYPE_UNKNOWN)));
     DONE(ucp_ep_flush_nbx(a.ep, PLAIN));

@@ -1,4 +1,4 @@
-//! Any text as the name of a setting, and as the value of each. What is accepted reads back.
+//! Any text as the name of a setting, as the value of each, and as a file. What is accepted reads back.
 #![no_main]
 
 use std::sync::LazyLock;
@@ -11,6 +11,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Some((&index, text)) = bytes.split_first() else {
         return;
     };
+    Settings::from_file_text(&String::from_utf8_lossy(bytes)).iter().for_each(|it| it.validate().unwrap());
     let (index, text) = (
         usize::from(index) % (ENTRIES.len() + 1),
         String::from_utf8_lossy(text),

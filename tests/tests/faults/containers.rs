@@ -76,13 +76,40 @@ fn separate_pid_namespaces_share_memory_and_notice_death() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_region_in_another_pid_namespace_is_mapped_before_its_first_use() {
+    let ranks = each_in(&["unshare", "--pid", "--fork", "--mount-proc"]);
+    ranks.run(|rank| {
+        let context = Context::new().unwrap();
+        // SAFETY: only this thread uses it.
+        let worker = unsafe { ucp::raw::Worker::new(&context, false) }.unwrap();
+        let region = context.allocate(8).unwrap();
+        region.write(0, &[rank.id() as u8 + 1]).unwrap();
+        let other = |ours: &[u8]| rank.all_gather(ours).swap_remove(1 - rank.id());
+        let address = ucp::Address::from_bytes(&other(worker.address().as_bytes())).unwrap();
+        let endpoint = worker.lock().connect(&address, 0).unwrap();
+        let key = worker
+            .lock()
+            .unpack(endpoint, &other(&region.key()))
+            .unwrap();
+        let start = rucx_tests::wait_for("the file", || {
+            worker.lock().progress();
+            key.local_pointer(key.base())
+        });
+        // SAFETY: the key keeps the byte mapped, and nobody writes it any more.
+        assert_eq!(unsafe { *start }, 2 - rank.id() as u8);
+        rank.barrier_with(|| worker.lock().progress());
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
 fn separate_user_namespaces_share_memory() {
     run(each_in(&["unshare", "--map-root-user"]), |side| {
         work_together(side, "shm", &[NO_PROC])
     });
 }
 
-/// Nothing that has a name is made, so nothing can be left behind by a kill.
+/// Nothing keeps a name, so nothing can be left behind by a kill.
 #[test]
 #[ignore = "needs root"]
 fn separate_ipc_namespaces_and_a_tiny_dev_shm_are_not_even_used() {
@@ -107,13 +134,74 @@ fn separate_ipc_namespaces_and_a_tiny_dev_shm_are_not_even_used() {
 
 #[test]
 #[ignore = "needs root"]
-fn separate_network_namespaces_with_one_bridge_address_fall_back_to_tcp() {
+fn separate_network_namespaces_share_memory() {
+    run(each_in(&["unshare", "--net"]), |side| {
+        work_together(side, "shm", &[])
+    });
+}
+
+/// Ranks that share nothing but their network, and see their own interfaces in `/sys`.
+fn apart(network: &Network) -> Ranks {
+    let script = r#"mount -t sysfs sysfs /sys && exec "$@""#;
+    let words = [
+        "unshare",
+        "--pid",
+        "--fork",
+        "--mount-proc",
+        "sh",
+        "-c",
+        script,
+        "sh",
+    ];
+    (0..2).fold(logging(Ranks::new(2)), |ranks, rank| {
+        let host = network.hosts[rank].wrapper();
+        ranks.wrap(rank, host.iter().map(String::as_str).chain(words))
+    })
+}
+
+#[test]
+#[ignore = "needs root"]
+fn hosts_with_one_bridge_address_and_many_bridges_fall_back_to_tcp() {
     let network = Network::create(2);
-    for host in &network.hosts {
+    for (id, host) in network.hosts.iter().enumerate() {
         host.shell("ip link add docker0 up type bridge; ip address add 172.17.0.1/16 dev docker0");
+        host.shell(&format!(
+            "for n in $(seq 20); do ip link add pod$n up type bridge; ip address add 10.{id}.$n.1/24 dev pod$n; done"
+        ));
+        // The real interface is listed last.
+        host.shell(&format!(
+            "ip address flush dev eth0; ip link add real link eth0 up type macvlan mode bridge; ip address add {}/24 dev real",
+            Network::address(id)
+        ));
     }
-    run(logging(network.ranks()), |side| {
+    run(apart(&network), |side| {
         work_together(side, "tcp", &[NO_SHM])
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_firewall_may_open_one_range_of_ports_in_one_direction() {
+    let network = Network::create(2);
+    for (host, open) in network.hosts.iter().zip(["20000-20002", "1"]) {
+        let rule =
+            format!("iifname eth0 tcp flags == syn tcp dport != {open} reject with tcp reset");
+        host.shell(&format!(
+            "nft 'table inet t {{ chain c {{ type filter hook input priority 0; {rule}; }}; }}'"
+        ));
+    }
+    let ranks = apart(&network).env_all("UCX_TCP_PORT_RANGE", "20000-20002");
+    run(ranks, |side| {
+        let endpoint = side.connect(side.other());
+        if !side.is_first() {
+            side.linger(Duration::from_millis(100));
+        }
+        side.greet(&endpoint);
+        let workers = [(); 3].map(|()| side.context.worker());
+        let [Ok(_), Ok(_), Err(error)] = &workers else {
+            panic!("the range has three ports");
+        };
+        assert!(error.to_string().contains("UCX_TCP_PORT_RANGE"), "{error}");
     });
 }
 

@@ -184,6 +184,17 @@ pub fn a_peer_that_is_dead_already_is_an_error(lane: Lane) {
     );
 }
 
+pub fn a_first_flush_finds_that_the_worker_has_ended(lane: Lane) {
+    lane.run(|side| {
+        let ended = side.context.worker().unwrap().address().clone();
+        let addresses = side.rank.all_gather(ended.as_bytes());
+        let ended = ucp::Address::from_bytes(&addresses[side.other()]).unwrap();
+        let flushed = side.worker.connect(&ended).and_then(|it| it.flush());
+        assert!(flushed.is_err());
+        side.connect(side.other()).flush().unwrap();
+    });
+}
+
 pub fn a_listener_dies_before_it_accepts(lane: Lane) {
     let victim = |side: &Side<'_>| {
         let listener = side.listen();

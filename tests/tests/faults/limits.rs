@@ -6,7 +6,7 @@ use crate::side::{Lane, Side, assert_says, run, worker};
 use rucx_tests::{Ranks, assert_pattern, pattern};
 use std::fs::File;
 use std::sync::atomic::Ordering::Relaxed;
-use ucp::{Context, ErrorKind, Result};
+use ucp::{Context, ErrorKind, Memory, Result};
 
 /// Uses a descriptor for each thing that takes one.
 fn start_and_talk(side: &Side<'_>, listener: &str) -> Result<()> {
@@ -92,6 +92,25 @@ pub fn a_shortage_of_memory_is_named_and_passes(lane: Lane) {
         }
         side.barrier();
         side.link(side.other());
+    });
+}
+
+#[test]
+fn regions_outnumber_descriptors_and_leave_some_for_peers() {
+    Lane("shm").run(|side| {
+        limited(libc::RLIMIT_NOFILE as _, 128, || {
+            let regions = Vec::from_iter((0..300).map(|_| side.context.allocate(8).unwrap()));
+            let endpoint = side.link(side.other());
+            for (region, memory) in [
+                (&regions[0], Memory::Library),
+                (&regions[299], Memory::User),
+            ] {
+                let remote = side.swap_keys(&endpoint, region);
+                remote.put(0, &[7; 8]).and(endpoint.flush()).unwrap();
+                side.barrier();
+                assert_eq!((region.memory(), region.to_vec()), (memory, vec![7; 8]));
+            }
+        })
     });
 }
 

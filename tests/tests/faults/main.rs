@@ -32,6 +32,7 @@ macro_rules! cases {
             a_peer_dies_before_it_answers
             a_peer_dies_that_was_only_listened_to
             a_peer_that_is_dead_already_is_an_error
+            a_first_flush_finds_that_the_worker_has_ended
             a_listener_dies_before_it_accepts
             a_client_dies_before_it_is_accepted
             a_receiver_dies_between_fragments

@@ -204,6 +204,14 @@ fn a_dial_moves_past_silent_and_refusing_addresses() {
 
 #[test]
 #[ignore = "needs root"]
+fn a_link_names_the_interface_that_it_uses() {
+    run_linked(&Network::create(2), |side, link| {
+        assert_eq!(side.lane.devices(link), ["eth0"]);
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_dial_into_silence_fails_in_time() {
     let network = Network::create(2);
     network.hosts[1].shell(&filter("drop"));

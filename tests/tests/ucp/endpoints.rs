@@ -19,7 +19,7 @@ fn the_best_lane_that_both_sides_have_is_chosen() {
     Ranks::new(2).run(|rank| {
         let cases = [
             (["all", "all"], "shm"),
-            (["sm,tcp,self", "^posix,ib"], "tcp"),
+            (["sm,tcp,self", "^posix,sysv,ib"], "tcp"),
             (["cuda,tcp", "all"], "tcp"),
         ];
         for (lanes, best) in cases {

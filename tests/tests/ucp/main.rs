@@ -10,6 +10,7 @@ mod futures;
 mod large;
 mod listeners;
 mod model;
+mod parting;
 mod peer;
 mod queues;
 mod rdma;
@@ -94,6 +95,10 @@ macro_rules! group {
             a_sender_blocked_on_a_full_lane_is_woken
             a_sleeper_is_woken_whoever_else_has_called
             an_idle_worker_sleeps_until_it_is_signalled);
+        cases!($marks parting:
+            a_close_leaves_unmatched_sends_with_their_receiver
+            a_receive_may_come_at_any_stage_of_that
+            past_the_cap_the_close_waits_for_the_receive);
         cases!($marks listeners: clients_are_accepted_and_rejected);
         cases!($marks threads: workers_on_many_threads_serve_one_region);
     };

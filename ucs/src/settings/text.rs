@@ -55,6 +55,14 @@ impl Settings {
         Ok(())
     }
 
+    #[cfg(any(test, fuzzing))]
+    #[doc(hidden)]
+    pub fn from_file_text(text: &str) -> Result<Self> {
+        let (mut settings, mut variables) = (Self::default(), Variables::default());
+        variables.faults = variables.parse("ucx.conf", text);
+        settings.apply(variables, "MPI").map(|()| settings)
+    }
+
     fn pass_over(&mut self, name: String, text: &str, origin: &str) {
         match names::is_of_ucx(&name) {
             true => _ = self.idle.insert(name, text.into()),
@@ -165,16 +173,10 @@ mod tests {
     use super::*;
     use std::time::Duration;
 
-    fn from_file(text: &str) -> Result<Settings> {
-        let (mut settings, mut variables) = (Settings::default(), Variables::default());
-        variables.faults = variables.parse("ucx.conf", text);
-        settings.apply(variables, "MPI").map(|()| settings)
-    }
-
     #[test]
     fn every_listed_value_reads_back() {
         let odd = "RNDV_THRESH=intra:8k\nSHM_DEVICES=\nKEEPALIVE_INTERVAL=inf\nTCP_PORT_RANGE=7-9";
-        for settings in [Settings::default(), from_file(odd).unwrap()] {
+        for settings in [Settings::default(), Settings::from_file_text(odd).unwrap()] {
             settings.validate().unwrap();
             let mut copy = Settings::default();
             for entry in settings.entries() {
@@ -203,7 +205,7 @@ mod tests {
             assert!(message.contains(text), "{message}");
         }
         assert_eq!(settings, Settings::default());
-        let in_file = from_file("\nUCX_ZCOPY_THRESH=lots")
+        let in_file = Settings::from_file_text("\nUCX_ZCOPY_THRESH=lots")
             .unwrap_err()
             .to_string();
         assert!(in_file.starts_with("ucx.conf, line 2: UCX_ZCOPY_THRESH"));
@@ -217,7 +219,7 @@ mod tests {
             ("inter:1k, 2k", [Some(2 << 10), Some(1 << 10)]),
             ("-1", [Some(usize::MAX); 2]),
         ] {
-            let settings = from_file(&format!("RNDV_THRESH={text}")).unwrap();
+            let settings = Settings::from_file_text(&format!("RNDV_THRESH={text}")).unwrap();
             assert_eq!([true, false].map(|it| settings.rndv_thresh_for(it)), sizes);
         }
     }
@@ -225,7 +227,7 @@ mod tests {
     #[test]
     fn a_value_beyond_a_device_is_kept_until_one_is_used() {
         let text = "RC_RETRY_COUNT=16\nRC_TX_QUEUE_LEN=32768\nKEEPALIVE_INTERVAL=inf";
-        let given = from_file(text).unwrap();
+        let given = Settings::from_file_text(text).unwrap();
         let (used, changes) = given.for_rdma();
         assert_eq!((given.rc_retry_count, used.rc_retry_count), (16, 7));
         assert_eq!(used.keepalive_interval, Duration::from_secs(86_400));
@@ -235,7 +237,7 @@ mod tests {
     #[test]
     fn the_name_for_one_transport_or_one_context_counts_most() {
         let text = "RC_MLX5_SL=2\nIB_SL=1\nIB_TX_QUEUE_LEN=8\nMPI_UCX_TLS=tcp\nTLS=sm";
-        let settings = from_file(text).unwrap();
+        let settings = Settings::from_file_text(text).unwrap();
         assert_eq!((settings.ib_sl, settings.rc_tx_queue_len), (Some(2), 8));
         assert_eq!(settings.lanes.items(), ["tcp"]);
     }
@@ -243,7 +245,7 @@ mod tests {
     #[test]
     fn only_what_ucx_does_not_know_either_is_a_mistake() {
         let text = "SEG_SIZE=3M\nUCX_TSL=tcp\nTLS=rc,cuda_ipc,ud:aux,\\tcp,tpc";
-        let settings = from_file(text).unwrap();
+        let settings = Settings::from_file_text(text).unwrap();
         assert_eq!(settings.idle["UCX_SEG_SIZE"], "3M");
         assert!(matches!(&settings.complaints[..], [it] if it.contains("line 2: UCX_TSL")));
         assert_eq!(Vec::from_iter(settings.unknown_transports()), ["tpc"]);

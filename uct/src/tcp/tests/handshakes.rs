@@ -132,13 +132,13 @@ fn an_impostor_learns_no_secret_and_is_not_believed() {
 fn both_sides_learn_of_another_wire_version() {
     let ([mut a, b], newer) = (Node::two(), Mock::new());
     let answer = last_words(&visit(a.port(), b"rucx\x09"), || a.turn());
-    assert!(answer.starts_with(b"rucx\x02"));
+    assert!(answer.starts_with(b"rucx\x03"));
     let link = a.link_via(&b.me, newer.address());
     assert_eq!(a.offer(link, b"x"), Sent::NoRoom);
     let (mut stream, _) = newer.answer(|| a.turn());
     stream.write_all(b"rucx\x09").unwrap();
     let text = a.failure(link, || ()).to_string();
-    let names_both = text.contains("version 9") && text.contains("version 2");
+    let names_both = text.contains("version 9") && text.contains("version 3");
     assert!(names_both, "{text}");
 }
 
@@ -168,9 +168,9 @@ fn text_silence_and_oversized_frames_end_only_their_connection() {
     friend.say(link, b"x", &mut node);
     for (said, answer) in [
         (&b"G"[..], vec![]),
-        (b"rucx\x02\x00\xff\xff", vec![]),
+        (b"rucx\x03\x00\xff\xff", vec![]),
         (b"", Kind::Again.with(&[])),
-        (b"rucx\x02", Kind::Again.with(&[])),
+        (b"rucx\x03", Kind::Again.with(&[])),
     ] {
         let stranger = visit(node.port(), said);
         assert_eq!(last_words(&stranger, || node.turn()), answer);

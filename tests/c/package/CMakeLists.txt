@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.16)
+project(package C)
+find_package(ucx 1.13 REQUIRED)
+add_executable(main main.c)
+target_link_libraries(main ucx::ucp ucx::uct ucx::ucs)
