@@ -11,7 +11,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Some((&index, text)) = bytes.split_first() else {
         return;
     };
-    Settings::from_file_text(&String::from_utf8_lossy(bytes)).iter().for_each(|it| it.validate().unwrap());
+    Settings::from_file_text(&String::from_utf8_lossy(bytes))
+        .iter()
+        .for_each(|it| it.validate().unwrap());
     let (index, text) = (
         usize::from(index) % (ENTRIES.len() + 1),
         String::from_utf8_lossy(text),

@@ -160,10 +160,12 @@ fn they_run_under_hydra() {
 fn they_run_across_three_network_namespaces() {
     let network = Network::create(3);
     let host = |rank| (Network::address(rank).to_string(), 7000, String::new());
-    let settings = ["env", "UCX_LOG_LEVEL=info"].map(String::from);
-    let wrapper = |rank: usize| [network.hosts[rank].wrapper(), settings.clone()].concat();
-    for log in from_a_file(host, wrapper) {
-        assert!(log.contains("uses the lane tcp"), "{log}");
+    for (lanes, lane) in [("UCX_TLS=all", "shm"), ("UCX_TLS=^sm", "tcp")] {
+        let settings = ["env", "UCX_LOG_LEVEL=info", lanes].map(String::from);
+        let wrapper = |rank: usize| [&network.hosts[rank].wrapper()[..], &settings].concat();
+        for log in from_a_file(host, wrapper) {
+            assert!(log.contains(&format!("uses the lane {lane}")), "{log}");
+        }
     }
 }
 

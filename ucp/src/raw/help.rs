@@ -60,7 +60,10 @@ pub fn check_helper(context: &Context) -> Result<()> {
 pub fn check_single_copy(context: &Context) -> Result<()> {
     match context.settings().single_copy {
         true => uct::check_single_copy(),
-        false => Err(error!(Unsupported, "UCX_SINGLE_COPY=n, or UCX_TLS leaves cma out")),
+        false => Err(error!(
+            Unsupported,
+            "UCX_SINGLE_COPY=n, or UCX_TLS leaves cma out"
+        )),
     }
 }
 
