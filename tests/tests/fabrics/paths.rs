@@ -14,8 +14,8 @@ pub fn the_path_is_the_one_asked_for_and_the_listing_says_why(lane: &str) {
         let (direct, portable): (&[_], &[_]) = match lane {
             "dc" => (&["dc", "dc_x", "dc_mlx5"], &[]),
             _ => (
-                &["rc", "rc_x", "rc_mlx5", "rc_verbs,rc_x"],
-                &["rc_verbs", "rc_v"],
+                &["rc", "rc_x", "rc_mlx5", "rc_verbs,rc_x", "^rc_verbs", "ud"],
+                &["rc_verbs", "rc_v", "^rc_x", "ud_v"],
             ),
         };
         for name in direct.iter().chain(&["all", "ib"]) {
@@ -24,7 +24,7 @@ pub fn the_path_is_the_one_asked_for_and_the_listing_says_why(lane: &str) {
         for name in portable {
             assert_eq!(
                 path(&[DIRECT, ("TLS", name)]),
-                format!("verbs (UCX_TLS={name})")
+                format!("verbs (left out by UCX_TLS={name})")
             );
         }
     });
