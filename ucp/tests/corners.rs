@@ -111,7 +111,7 @@ fn a_forced_close_ends_a_graceful_one_that_waits_for_its_peer() {
     let region = two.b.context().register(vec![0; 8]).unwrap();
     let remote = two.to_b.unpack(&region.key()).unwrap();
     remote.put(0, "lost").unwrap();
-    let mut send = two.to_b.start_send_sync(1, vec![7; 8 << 20]);
+    let mut send = two.to_b.start_send_sync(1, vec![7]);
     let mut close = two.to_b.clone().start_close();
     two.to_b.force_close();
     turn(&[&two.a], || send.is_done() && close.is_done());

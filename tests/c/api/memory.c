@@ -282,4 +282,12 @@ TEST(a_fixed_allocation_that_fails_leaves_the_callers_pages)
     setrlimit(RLIMIT_FSIZE, &before);
     GIVES(status, UCS_ERR_NO_MEMORY);
     CHECK(!memcmp(pages, out, LARGE) && !munmap(pages, LARGE));
+    // The range is now free, and is the system's own next choice; then only its upper half is free.
+    for (int round = 0; round < 3; round++) {
+        int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
+        CHECK(round < 2 || mmap(pages, LARGE / 2, PROT_NONE, flags, -1, 0) == pages);
+        OK(map(pages, LARGE, UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_FIXED, &memh));
+        CHECK(!pages[0] && !memcmp(pages, pages + 1, LARGE - 1));
+        OK(ucp_mem_unmap(context, memh));
+    }
 }

@@ -290,6 +290,29 @@ pub fn a_sender_dies_after_its_envelope(lane: Lane) {
     });
 }
 
+pub fn a_sender_dies_while_its_close_hands_a_message_over(lane: Lane) {
+    const LEN: usize = 2 << 20;
+    let victim = |side: &Side<'_>| {
+        let mut message = Stalling {
+            bytes: pattern(1, LEN),
+            stop: LEN / 2,
+        };
+        let endpoint = side.link(0);
+        let closed = side.worker.scope(|scope| {
+            scope.send(&endpoint, 1, Source::packed(&mut message))?;
+            endpoint.clone().close()
+        });
+        closed.unwrap();
+    };
+    stage(lane.ranks(3), victim, |side| {
+        let (endpoint, held) = (side.link(VICTIM), || side.worker.unexpected_bytes());
+        side.until("room to be taken for it", || held() >= LEN);
+        bereave(side, &endpoint, Requests::new());
+        assert!(held() < 1024);
+        assert_fatal(&side.worker.recv(1, &mut vec![0; LEN]).unwrap_err());
+    });
+}
+
 fn half_received(ranks: Ranks) {
     const LEN: usize = 2 << 20;
     let victim = |side: &Side<'_>| {

@@ -39,6 +39,7 @@ macro_rules! cases {
             a_receiver_dies_before_it_takes_a_rendezvous
             a_receiver_dies_in_a_rendezvous
             a_sender_dies_after_its_envelope
+            a_sender_dies_while_its_close_hands_a_message_over
             a_sender_dies_with_a_rendezvous_half_received
             a_sender_dies_with_an_eager_message_half_received
             a_target_dies_before_a_flush_is_answered

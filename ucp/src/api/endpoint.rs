@@ -154,6 +154,9 @@ impl<M: Mode> Endpoint<M> {
 
     /// Closes it, for all its clones, once its operations have completed and what it sent has left
     /// this host. It fails only if an access was lost. A reply endpoint is only flushed.
+    ///
+    /// Messages that no receive has matched are left with the peer, as far as it has room. A small
+    /// synchronous send goes on after the close, until it is received or the peer fails.
     pub fn close(self) -> Result<()> {
         self.core.run(self.closing()).map(drop)
     }

@@ -132,13 +132,6 @@ impl Backing {
             file: file.into(),
         })
     }
-
-    fn pages(&mut self) -> Option<&mut Mapping> {
-        match self {
-            Self::Library { _data, .. } | Self::Private { _data } => Some(_data),
-            _ => None,
-        }
-    }
 }
 
 impl Registrar {
@@ -158,16 +151,29 @@ impl Registrar {
         len: usize,
         options: RegionOptions,
     ) -> Result<Region> {
-        let mut backing = Backing::allocated(pages(len, None)?)?;
-        let data = backing.pages().expect("they were allocated");
+        // The system may choose a free part of that very range, but only twice while its choices are held.
+        let mut in_the_way = Vec::new();
+        let (mut data, file) = loop {
+            let (data, file) = pages(len, None)?;
+            if data.as_ptr().addr().abs_diff(address) >= data.view().len() {
+                break (data, file);
+            }
+            in_the_way.push(data);
+        };
         // SAFETY: the mapping holds the bytes, outlives the trial, and may take the caller's place.
         unsafe {
             // Only for such a region is it an error that the devices cannot have it.
             if options.atomics.unwrap_or(self.atomics) == AtomicMode::Device {
                 drop(self.adopt(data.as_ptr(), len, options, Backing::Borrowed)?);
             }
+            drop(in_the_way);
             data.move_over(address)?;
-            self.adopt(data.as_ptr(), len, options, backing)
+            self.adopt(
+                data.as_ptr(),
+                len,
+                options,
+                Backing::allocated((data, file))?,
+            )
         }
     }
 

@@ -7,6 +7,7 @@ use super::{Endpoint, LISTENED, Net, Notice, Step, closed};
 use crate::memory::buffer::Buffer;
 use crate::request::{EndpointId, FlushKind, Listener, Offer, Op, PeerId, Request, RequestId};
 use crate::wire::{self, Frame};
+use foldhash::HashMap;
 use std::collections::VecDeque;
 use std::time::Instant;
 use ucs::{Error, ErrorKind, Result, error};
@@ -18,6 +19,8 @@ pub(super) struct Closes {
     drained: Vec<EndpointId>,
     /// The peers with closes that wait for their link to deliver, which no event announces.
     undelivered: VecDeque<PeerId>,
+    /// The synchronous sends that a close does not wait for. They still end if it fails.
+    parted: HashMap<EndpointId, Vec<RequestId>>,
     /// Requests that have failed while a device used their buffer, and how long that may last.
     pub draining: VecDeque<(RequestId, Instant)>,
 }
@@ -85,6 +88,7 @@ impl Net {
                     (self.endpoints.request_links).unlink(&mut endpoint.requests, send.0);
                     self.peers.request_links.push(&mut peer.requests, send.0);
                     (request.endpoint, request.on_peer) = (EndpointId::NONE, true);
+                    self.closes.parted.entry(id).or_default().push(send);
                 }
                 _ => {}
             }
@@ -115,6 +119,13 @@ impl Net {
         links.map(RequestId).collect()
     }
 
+    /// The requests of a peer that belong to no endpoint.
+    pub fn requests_on(&self, id: PeerId) -> Vec<RequestId> {
+        let list = self.peers.slots.get(id.0).map(|peer| peer.requests);
+        let links = self.peers.request_links.iter(list.unwrap_or_default());
+        links.map(RequestId).collect()
+    }
+
     /// Fails an endpoint and all its requests. What its stream has received stays readable.
     #[cold]
     pub fn fail_endpoint(&mut self, id: EndpointId, cause: &Error) {
@@ -123,7 +134,8 @@ impl Net {
             let number = endpoint.number();
             self.endpoints.dialling.remove(&number);
         }
-        for request in self.requests_of(id) {
+        let parted = self.closes.parted.remove(&id).unwrap_or_default();
+        for request in self.requests_of(id).into_iter().chain(parted) {
             self.abort(request, cause.clone());
         }
         self.say_goodbye(id);
@@ -182,6 +194,7 @@ impl Net {
         let Some(endpoint) = self.endpoints.slots.remove(id.0) else {
             return;
         };
+        self.closes.parted.remove(&id);
         if !endpoint.is_closing() || endpoint.peer() == PeerId::NONE {
             self.notices.push_back(Notice::Gone(id));
         }
@@ -300,6 +313,7 @@ impl Net {
             self.lanes[lane].disconnect(link);
             self.peers.link_down((lane, link));
         }
+        let mut requests = self.requests_on(id);
         let Some(peer) = self.peers.slots.remove(id.0) else {
             return;
         };
@@ -307,8 +321,6 @@ impl Net {
         self.peers.gathering -= usize::from(peer.gathered);
         self.budget.forget(&peer.credit);
         let endpoints = peer.pairing.endpoints.values().copied();
-        let on_peer = self.peers.request_links.iter(peer.requests);
-        let mut requests: Vec<_> = on_peer.map(RequestId).collect();
         // The endpoints fail first, so that nothing below takes a lost access for a done one.
         for endpoint in endpoints.clone() {
             self.mark_failed(endpoint, cause);

@@ -55,7 +55,7 @@ impl Net {
         if let Some(failed) = self.endpoints.mut_if(id, |e| e.failure().is_some()) {
             failed.order.take_fault();
         }
-        let untried = self.endpoints.usable(id)?.order.take_untried();
+        let untried = self.endpoints.usable(id)?.order.is_untried();
         self.submit_flush(
             id,
             if untried {
@@ -209,7 +209,7 @@ pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
         if !out.control(Frame::Flush { token }, View::EMPTY)? {
             return Ok(Step::NoRoom);
         }
-        flush.kind = FlushKind::Plain;
+        (flush.kind, endpoint.order.untried) = (FlushKind::Plain, false);
         request.op = Op::Flush(flush);
     }
     if endpoint.order.has_device_work() {

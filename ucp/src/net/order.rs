@@ -89,13 +89,14 @@ impl Order {
 
     /// A flush has asked the peer.
     pub(super) fn asked(&mut self, flush: &mut Request) {
-        self.unconfirmed = false;
+        (self.unconfirmed, self.untried) = (false, false);
         self.await_answer(flush);
     }
 
-    /// Whether it was `untried`, and no device has taken anything of it either.
-    pub(super) fn take_untried(&mut self) -> bool {
-        std::mem::take(&mut self.untried) && self.device_posts == 0
+    /// Whether it is still `untried`, which ends once a device has taken anything of it.
+    pub(super) fn is_untried(&mut self) -> bool {
+        self.untried &= self.device_posts == 0;
+        self.untried
     }
 
     pub(super) fn lose(&mut self, cause: &Error) {

@@ -225,6 +225,7 @@ impl Core {
     fn tear_down_peer(&mut self, id: PeerId, cause: &Error) {
         (0..LAST_POLLS).find(|_| self.poll_peer(id) == 0);
         self.tags.abort(&mut self.net, id, cause);
+        self.tags.abandon_deposits(&mut self.net, id);
         self.arrivals.abort(id);
         self.initiator.forget(id);
         self.target.forget(id);

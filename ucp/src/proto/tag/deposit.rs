@@ -36,6 +36,23 @@ impl Tags {
         Some(())
     }
 
+    /// Frees what has come of the deposits that a failed peer will not finish. Their envelopes stay.
+    pub fn abandon_deposits(&mut self, net: &mut Net, peer: PeerId) {
+        for id in net.requests_on(peer) {
+            if let Some(&mut Request {
+                op: Op::Deposit(message),
+                ..
+            }) = net.requests.active(id)
+                && let Some(message) = self.unexpected.get_mut(message)
+                && let Message::Deposit(deposit) = &*message
+            {
+                net.budget.free(message.footprint());
+                *message = Message::Envelope(deposit.0);
+                net.budget.hold(message.footprint());
+            }
+        }
+    }
+
     /// The next bytes for such a request.
     #[cold]
     pub fn fill_deposit(
