@@ -119,6 +119,11 @@ impl<L: Listener> AcceptQueue<L> {
         false
     }
 
+    /// Has a last look at all silent connections.
+    pub fn hear_last(&mut self) {
+        (0..self.silent.len()).for_each(|_| self.hear_oldest(true));
+    }
+
     fn accept(&mut self) -> Result<bool> {
         for _ in 0..BATCH {
             match self.listener.accept().map_err(|it| (it.kind(), it)) {

@@ -70,7 +70,9 @@ impl Blocked {
                 links.chores = true;
                 self.park_all_but(WATCHED, links);
             }
-            Lack::Socket if matches!(connection.state, State::Open) => {
+            Lack::Socket
+                if matches!(connection.state, State::Open) && connection.wire.main().is_some() =>
+            {
                 connection.wants.socket = true;
                 if connection.watch().is_err() {
                     return self.refuse(links, link, Lack::Unannounced);
@@ -86,7 +88,7 @@ impl Blocked {
 
     /// As [`Lane::await_room`](crate::Lane::await_room).
     pub fn await_room(&mut self, links: &mut Links, link: Link) -> bool {
-        let known = links.get(link).is_some_and(|it| !it.is_lingering());
+        let known = links.get(link).is_some();
         if known {
             self.reports.promise(link);
         }
@@ -112,7 +114,7 @@ impl Blocked {
             self.watched.retain(|&other| other != link);
             self.reports.gain(link);
         }
-        if wants.socket && connection.main.as_ref().is_some_and(|it| it.is_writable()) {
+        if wants.socket && (connection.wire.main()).is_none_or(|it| it.is_writable()) {
             wants.socket = false;
             self.reports.gain(link);
         }

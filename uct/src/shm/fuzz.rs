@@ -27,7 +27,7 @@ fn use_ring(bytes: &[u8]) -> Result<()> {
             assert!(usize::from(header.count) <= Header::MAX_WORDS && body.to_vec().len() <= CHUNK);
             true
         };
-        if receiver.check().is_err() || !receiver.step(|| Some(&pool), deliver).has_delivered() {
+        if receiver.check().is_err() || !receiver.step(|_| Some(&pool), deliver).has_delivered() {
             break;
         }
     }
@@ -53,7 +53,9 @@ pub fn fuzz_shm_hello(bytes: &[u8]) {
             network: 0,
         },
     };
-    if let Ok(hello) = check_hello(message, &owner) {
-        assert!(hello.to == owner.id.0 && hello.secret == owner.secret.0);
+    if let Message::Hello(hello) = message
+        && check_hello(&hello, &owner).is_ok()
+    {
+        assert!(hello.to == owner.id.0 && (hello.secret == owner.secret.0 || hello.meant_for != 0));
     }
 }

@@ -85,6 +85,10 @@ impl Inbound {
         Some(&mut self.polled.get_mut(&link)?.ring)
     }
 
+    pub fn has_ring(&self, link: Link) -> bool {
+        self.polled.contains_key(&link) || self.quiet.contains_key(&link)
+    }
+
     pub fn forget(&mut self, link: Link) {
         self.polled.swap_remove(&link);
         self.quiet.swap_remove(&link);

@@ -2,6 +2,7 @@
 
 use super::address::Address;
 use super::pool::CHUNK;
+use super::process::Descriptors;
 use super::ring::{self, LINE, SHORT, SPILL_UP_TO};
 use super::setup::Setup;
 use super::traffic::Traffic;
@@ -23,8 +24,11 @@ pub struct Shm {
 }
 
 impl Shm {
-    pub fn open(owner: &Identity, settings: &Settings) -> Result<Self> {
-        let (setup, tricks) = (Setup::open(owner, settings)?, settings.tuning().tricks);
+    pub fn open(owner: &Identity, settings: &Settings, shared: Arc<Descriptors>) -> Result<Self> {
+        let (setup, tricks) = (
+            Setup::open(owner, settings, shared)?,
+            settings.tuning().tricks,
+        );
         let caps = Caps {
             features: Features::SHARED_MEMORY,
             send: Limits::new(SHORT, CHUNK, 0),
@@ -38,10 +42,10 @@ impl Shm {
             bytes_per_ns: 10,
             ..Caps::default()
         };
-        let traffic = Traffic::new(&setup.bell_file, tricks)?;
+        let traffic = Traffic::new(&setup.home, tricks)?;
         let name = settings.single_copy.then_some(owner.id.0);
         Ok(Self {
-            board: Board::new(&setup.bell_file, name, setup.events.clone())?.into(),
+            board: Board::new(&setup.home.bell, name, setup.home.events.clone())?.into(),
             traffic,
             setup,
             caps,
@@ -94,6 +98,13 @@ impl Shm {
     }
 }
 
+impl Drop for Shm {
+    fn drop(&mut self) {
+        (self.traffic.links.numbers()).for_each(|link| self.traffic.close(link));
+        self.setup.close();
+    }
+}
+
 // SAFETY: it has no zcopy operation, and copies every body before the call returns.
 unsafe impl Lane for Shm {
     fn caps(&self) -> &Caps {
@@ -105,7 +116,7 @@ unsafe impl Lane for Shm {
     }
 
     fn connect(&mut self, peer: &Identity, address: &[u8], channel: u32) -> Result<Link> {
-        if !self.setup.owner.host.may_be_the_same(&peer.host) {
+        if !self.setup.home.owner.host.may_be_the_same(&peer.host) {
             return Err(error!(Unreachable, "the peer is on another host"));
         }
         let damaged = |_| error!(Malformed, "the peer's shm address is damaged");
@@ -182,11 +193,13 @@ unsafe impl Lane for Shm {
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.setup.events.as_fd())
+        Some(self.setup.home.events.as_fd())
     }
 
     fn arm(&mut self) -> Armed {
-        self.traffic.arm().and(Armed::until(self.setup.wake_at()))
+        self.traffic
+            .arm()
+            .and(Armed::until(self.setup.wake_at(&self.traffic.links)))
     }
 
     fn disarm(&mut self) {
@@ -202,6 +215,6 @@ unsafe impl Lane for Shm {
     }
 
     fn nudge(&mut self, link: Link) -> bool {
-        self.traffic.links.get(link).is_some_and(|it| it.nudge())
+        self.traffic.links.update(link, |it| it.nudge()) == Some(true)
     }
 }

@@ -1,43 +1,29 @@
 //! What a worker knows about each of its links, and the table of them.
 
-use super::address::Address;
 use super::bell::{BellArea, Button};
 use super::distance::Distance;
+use super::home::Home;
 use super::message::{End, Hello, Message};
 use super::pool::{Loans, PoolArea};
 use super::ring::Sender;
-use super::socket::{Attachment, Next, Socket};
+use super::socket::{Next, Passed, Socket};
+use super::wire::Wire;
 use crate::links::{Key, LinkSet, LinkTable};
 use crate::{Link, Neighbour, Sent};
 use derive_more::{Deref, DerefMut};
+use std::sync::Arc;
 use std::time::Instant;
-use ucs::event::Interest;
+use ucs::memory::SharedFile;
 use ucs::{Error, Result};
 
 #[derive(Default)]
 pub enum State {
-    /// The peer's backlog was full: where it listens, and what to say to it.
-    Dialling(Address, Hello),
     #[default]
     Open,
-    /// A message cannot be taken for lack of descriptors or memory: since when, and why.
-    Stalled(Instant, Error),
+    /// A message cannot be taken for lack of descriptors or memory, since then.
+    Stalled(Instant),
     /// About to be reported down.
     Ending(Error),
-    /// Gone for the layer above, but the peer may still be reading chunks of our pool.
-    Lingering,
-}
-
-/// How far two dials that crossed have come. The one by the worker with the lower id survives.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Crossing {
-    /// We dialled this peer and channel, and have seen no dial from there.
-    Possible(Key),
-    /// There was none, or our dial survives and `spare` holds what the peer sent before it knew.
-    #[default]
-    Settled,
-    /// The peer's dial survives. `spare` is ours, kept until the peer has read it.
-    Lost,
 }
 
 /// What a link lacked when it last answered "no room".
@@ -48,37 +34,37 @@ pub struct Wants {
     pub socket: bool,
 }
 
+/// Which bells have to be passed by socket.
 #[derive(Default)]
+pub struct Bells {
+    pub to_ask_for: bool,
+    pub to_pass: bool,
+}
+
 pub struct Connection {
     pub tx: Option<Sender>,
     pub state: State,
-    pub end: End,
-    /// The serial of the peer's end.
-    pub peer_serial: Option<u64>,
-    /// The socket that we write to.
-    pub main: Option<Socket>,
-    pub spare: Option<Socket>,
-    pub crossing: Crossing,
-    /// Whether the peer has answered our dial.
-    pub welcomed: bool,
+    pub wire: Wire,
+    /// How many frames have gone and come by socket.
+    pub told: u32,
+    pub heard: u32,
     pub button: Option<Button>,
     pub neighbour: Option<Neighbour>,
-    /// The peer's process, or zero if that has no id here.
-    pub pid: i32,
-    pub peer_pool: Option<PoolArea>,
+    pub bells: Bells,
+    /// With its generation.
+    pub peer_pool: Option<(u32, PoolArea)>,
+    /// Whether the next frame lies in a pool that has not been read from a socket.
+    pub lacks_pool: bool,
     pub loans: Loans,
     pub distance: Distance,
-    pub has_our_pool: bool,
+    /// The generation of the pool that the peer has, and that the loans are from; or zero.
+    pub our_pool: u32,
     pub wants: Wants,
 }
 
 impl Connection {
     pub fn link(&self) -> Link {
-        Link(self.end.link)
-    }
-
-    pub fn is_lingering(&self) -> bool {
-        matches!(self.state, State::Lingering)
+        Link(self.wire.end.link)
     }
 
     /// Whether it takes frames and reads its sockets.
@@ -90,91 +76,141 @@ impl Connection {
     /// Marks it for [`Links::update`] to have reported down. The first cause counts.
     #[cold]
     pub fn end(&mut self, cause: Error) {
-        if !matches!(self.state, State::Ending(_) | State::Lingering) {
+        if !matches!(self.state, State::Ending(_)) {
             self.state = State::Ending(cause);
             self.tx.iter_mut().for_each(Sender::forget_room);
         }
     }
 
-    pub fn sockets(&mut self) -> impl Iterator<Item = &mut Socket> {
-        self.main.iter_mut().chain(&mut self.spare)
-    }
-
-    /// Makes input on its sockets an event, and room too if that is wanted. The token is the link's number.
     pub fn watch(&mut self) -> Result<()> {
-        let token = self.end.link.into();
-        let main = match self.wants.socket {
-            true => Interest::Both,
-            false => Interest::Read,
-        };
-        (self.main.iter_mut()).try_for_each(|socket| socket.watch(main, token))?;
-        (self.spare.iter_mut()).try_for_each(|socket| socket.watch(Interest::Read, token))
+        self.wire.watch(self.wants.socket)
     }
 
-    /// Maps the peer's bell and board, which share a file. Without it, every announcement goes by socket.
-    pub fn attach_bell(&mut self, peer: End, bell: Attachment) {
-        if self.button.is_none()
-            && let Ok(file) = bell.open()
+    /// Maps the bell and the board of the peer's end, which share a file. Without it, every
+    /// announcement goes by socket.
+    pub fn attach_bell(&mut self, file: Result<SharedFile>) {
+        if let Ok(file) = file
             && let Ok(area) = BellArea::map(&file)
         {
-            self.button = Some(Button::new(area, peer.link));
-            self.neighbour = Neighbour::new(&file, self.pid).ok();
+            self.button = Some(Button::new(area, self.wire.peer_link));
+            self.neighbour = Neighbour::new(&file, self.wire.pid).ok();
         }
     }
 
+    /// Takes note of a hello that matches it.
+    pub fn meet(&mut self, hello: &Hello) {
+        if self.wire.meet(hello) && self.button.is_none() {
+            self.attach_bell(SharedFile::open(hello.bell.into()));
+            self.bells.to_ask_for = self.button.is_none();
+        }
+    }
+
+    /// Makes a socket that the peer has dialled part of the link.
+    pub fn adopt(&mut self, socket: Socket, hello: &Hello) {
+        self.wire.identify(&socket);
+        self.meet(hello);
+        self.wire.adopt(socket, hello);
+    }
+
+    /// Whether the peer has taken the link, even if its answer has not been read.
+    pub fn is_answered(&mut self) -> bool {
+        if self.wire.peer_serial.is_none()
+            && self.button.is_none()
+            && let Some(Ok(Next::Message(Message::Hello(hello), _))) =
+                self.wire.main().map(Socket::peek)
+        {
+            self.wire.peer_link = hello.end.link;
+            self.attach_bell(SharedFile::open(hello.bell.into()));
+            return true;
+        }
+        self.wire.peer_serial.is_some() || self.button.is_some()
+    }
+
+    /// Says what the peer is still owed, and keeps only the sockets that it should.
+    pub fn settle(&mut self) -> Result<()> {
+        let (wire, bells) = (&mut self.wire, &mut self.bells);
+        wire.make_good()?;
+        if bells.to_ask_for {
+            bells.to_ask_for = wire.say(&Message::WantBell, None)? != Passed::Yes;
+        }
+        if bells.to_pass {
+            let home = wire.home.clone();
+            bells.to_pass = wire.say(&Message::Bell, Some(&home.bell))? != Passed::Yes;
+        }
+        wire.shed();
+        self.watch()
+    }
+
     /// As [`Lane::nudge`](crate::Lane::nudge).
-    pub fn nudge(&self) -> bool {
-        let invited = self
-            .neighbour
-            .as_ref()
-            .is_some_and(Neighbour::take_invitation);
+    pub fn nudge(&mut self) -> bool {
+        let invited = (self.neighbour.as_ref()).is_some_and(Neighbour::take_invitation);
         // Whatever is wrong with the socket shows when it is read.
-        invited && (self.main.iter()).any(|socket| socket.send(&Message::Wake, None).is_ok())
+        invited && self.wire.insist(&Message::Wake).is_ok()
     }
 
     /// Tells the peer that a ring which it may not be looking at has a frame, or has room.
     fn announce(&mut self) -> Result<()> {
-        // The peer answered our dial before it took our ring, but we may not have looked yet.
-        if self.button.is_none()
-            && !self.welcomed
-            && let Some(Ok(Next::Message(Message::Welcome(peer), bell))) =
-                self.main.as_ref().map(Socket::peek)
-        {
-            self.attach_bell(peer, bell);
-        }
-        match &self.main {
-            // If the socket is full, the peer's descriptor is readable already.
-            Some(socket) if self.button.as_mut().is_none_or(Button::press) => {
-                socket.send(&Message::Wake, None).map(drop)
-            }
-            _ => Ok(()),
+        self.is_answered();
+        match self.button.as_mut().is_none_or(Button::press) {
+            true => self.wire.insist(&Message::Wake),
+            false => Ok(()),
         }
     }
 }
 
 /// The table of connections, and which of them need more than a look at their ring.
-#[derive(Default, Deref, DerefMut)]
+#[derive(Deref, DerefMut)]
 pub struct Links {
     #[deref]
     #[deref_mut]
     table: LinkTable<Connection>,
+    home: Arc<Home>,
+    /// The serial of the latest end.
     made: u64,
     /// Those that are about to be reported down.
     pub ending: LinkSet,
-    /// Those whose next frame lies in a pool that is still in their socket.
+    /// Those whose next frame lies in a pool that is still in a socket.
     pub lacking_pool: LinkSet,
+    /// Those that need a look for which no event will come. Some may have moved on since.
+    pub retrying: LinkSet,
     /// Set by whoever leaves the next poll such work, or room to look for or to report.
     pub chores: bool,
 }
 
 impl Links {
+    pub fn new(home: Arc<Home>) -> Result<Self> {
+        Ok(Self {
+            table: LinkTable::default(),
+            home,
+            made: ucs::random::id()? >> 1,
+            ending: LinkSet::default(),
+            lacking_pool: LinkSet::default(),
+            retrying: LinkSet::default(),
+            chores: false,
+        })
+    }
+
     /// Adds a connection that has no socket yet.
     pub fn add(&mut self, key: Key) -> Link {
-        let link = self.vacant();
         self.made += 1;
-        let connection = self.table.insert(link, Some(key), Default::default());
-        (connection.end.serial, connection.end.link) = (self.made, link.0);
-        link
+        let (link, serial) = (self.vacant().0, self.made);
+        let connection = Connection {
+            tx: None,
+            state: State::Open,
+            wire: Wire::new(self.home.clone(), key, End { serial, link }),
+            told: 0,
+            heard: 0,
+            button: None,
+            neighbour: None,
+            bells: Bells::default(),
+            peer_pool: None,
+            lacks_pool: false,
+            loans: Loans::new(),
+            distance: Distance::default(),
+            our_pool: 0,
+            wants: Wants::default(),
+        };
+        self.table.insert(Link(link), Some(key), connection).link()
     }
 
     pub fn state(&self, link: Link) -> Option<&State> {
@@ -192,6 +228,8 @@ impl Links {
         if matches!(connection.state, State::Ending(_)) {
             self.ending.insert(link);
             self.chores = true;
+        } else if connection.wire.owes || connection.wire.doubt.is_some() {
+            self.retrying.insert(link);
         }
         Some(outcome)
     }

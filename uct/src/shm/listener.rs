@@ -1,10 +1,12 @@
-//! The listening socket. A connection gets past it by a hello from our user with our id, secret and
-//! wire version. Anything else ends that connection alone.
+//! The listening socket. A connection gets past it by a hello from our user with our id and wire
+//! version, and with our secret unless it is meant for a link that exists.
+//! Anything else ends that connection alone.
 
-use super::address::{Address, BACKLOG, FLAGS};
+use super::address::{Address, FLAGS};
 use super::message::{Hello, Message};
 use super::process::check_user;
 use super::socket::{Next, Socket};
+use super::wire::turn_away;
 use crate::accept::{AcceptQueue, Hearing, Listener, TOKEN};
 use crate::{Identity, Secret};
 use rustix::io::Errno;
@@ -49,14 +51,11 @@ impl UnixListener {
         AcceptQueue::new(Watched::new(listener, events), settings)
     }
 
-    /// Tells the diallers that wait why they cannot come in.
-    pub fn refuse_all(&self, cause: &Error) {
-        for socket in (0..BACKLOG).map_while(|_| self.accept().ok()).flatten() {
-            ucs::log!(
-                WARN,
-                "shm: turned a peer away, with whatever it had sent: {cause}"
-            );
-            socket.refuse(cause);
+    /// Refuses further dials, even if a forked child holds the sockets. Those that wait can still be accepted.
+    pub fn shut(&self) {
+        let second = self.second.as_ref().map(|it| &*it.0);
+        for fd in [&self.fd].into_iter().chain(second) {
+            let _ = net::shutdown(fd, Shutdown::Both);
         }
     }
 }
@@ -81,57 +80,48 @@ impl Listener for UnixListener {
         };
         let mut socket = Socket::new(fd?, &self.events);
         let admitted = check_user(&socket).and_then(|()| socket.watch(Interest::Read, TOKEN));
-        let admitted = admitted.map_err(|cause| turn_away(&socket, &cause));
+        let admitted = admitted.map_err(|cause| dismiss(&socket, &cause));
         Ok(admitted.ok().map(|()| socket))
     }
 
-    fn hear(&self, socket: Socket, last: bool) -> Hearing<Self> {
+    fn hear(&self, mut socket: Socket, last: bool) -> Hearing<Self> {
         if last {
             // From here on a hello fails, and its sender dials again. One just before is still heard.
             socket.shut(Shutdown::Read);
+            socket.hushed = true;
         }
-        let verdict = match socket.peek() {
+        match socket.peek() {
             Ok(Next::Nothing) => return Hearing::Silent(socket),
-            Ok(Next::End) => return Hearing::Gone,
-            Ok(Next::Message(message, _)) => check_hello(message, &self.owner),
-            Err(cause) => Err(cause),
-        };
-        let verdict = verdict.map_err(|cause| turn_away(&socket, &cause));
-        verdict.map_or(Hearing::Gone, |hello| Hearing::Arrived((socket, hello)))
+            Ok(Next::End) => {}
+            Ok(Next::Message(Message::Hello(hello), _)) => match check_hello(&hello, &self.owner) {
+                Ok(()) => return Hearing::Arrived((socket, hello)),
+                Err(cause) => turn_away(socket, &hello, &cause),
+            },
+            Ok(_) => dismiss(&socket, &error!(Malformed, "the first message is no hello")),
+            Err(cause) => dismiss(&socket, &cause),
+        }
+        Hearing::Gone
     }
 }
 
-fn turn_away(socket: &Socket, cause: &Error) {
+fn dismiss(socket: &Socket, cause: &Error) {
     ucs::log!(DEBUG, "shm: turned a connection away: {cause}");
     socket.refuse(cause);
 }
 
-/// The hello, if that is what `message` is and `owner` admits it.
-pub fn check_hello(message: Message, owner: &Identity) -> Result<Hello> {
-    match message {
-        Message::Hello(hello) if hello.to != owner.id.0 || hello.from == owner.id.0 => {
+/// Whether `owner` admits the hello.
+pub fn check_hello(hello: &Hello, owner: &Identity) -> Result<()> {
+    match hello.meant_for {
+        _ if hello.to != owner.id.0 || hello.from == owner.id.0 => {
             Err(error!(Unreachable, "the address leads to another worker"))
         }
-        Message::Hello(hello) => owner.check(Secret(hello.secret)).map(|()| hello),
-        _ => Err(error!(Malformed, "the first message is no hello")),
+        0 => owner.check(Secret(hello.secret)),
+        _ => Ok(()),
     }
 }
 
 impl AsFd for UnixListener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
-    }
-}
-
-impl Drop for UnixListener {
-    /// A forked child may hold the listener, and would keep diallers waiting.
-    fn drop(&mut self) {
-        for fd in [&self.fd]
-            .into_iter()
-            .chain(self.second.as_ref().map(|it| &*it.0))
-        {
-            let _ = net::shutdown(fd, Shutdown::Both);
-        }
-        while self.accept().is_ok() {}
     }
 }

@@ -1,12 +1,16 @@
 //! Sends frames and files: makes a link's ring, places bodies, and notes what was lacking.
+//!
+//! Until a link has a ring its frames go by socket. The kernel counts the descriptors that wait in
+//! sockets against all of a user's processes, so a ring is not passed for a few frames to a peer that has
+//! yet to answer, and a link does without one while that count, or any other limit, is reached.
 
 use super::blocked::{Blocked, Lack};
-use super::link::{Connection, Links, State};
-use super::message::Message;
+use super::link::{Connection, Links};
+use super::message::{Label, Message};
 use super::pool::{COLLECT_EVERY, ChunkPool, SHARE};
 use super::prefetch::Prefetch;
 use super::ring::{self, RING_SIZE, RingArea, SPILL_UP_TO, Sender};
-use super::socket::{Passed, Reserve};
+use super::socket::Passed;
 use crate::{Header, Link, Sent};
 use std::sync::Once;
 use ucs::memory::SharedFile;
@@ -14,27 +18,27 @@ use ucs::settings::Tricks;
 use ucs::{ErrorKind, Result, View};
 
 const POOL_BACKOFF: u32 = 32;
+/// How many small frames go by socket before a peer that has not answered is passed a ring.
+pub const EARLY_FRAMES: u32 = 8;
 
 pub struct Outbound {
     pub tricks: Tricks,
     pub prefetch: Prefetch,
     pub blocked: Blocked,
-    pub reserve: Reserve,
     pub pool: Option<ChunkPool>,
     /// How many more large frames go without a chunk before a costly way to get one is tried again.
     pool_backoff: u32,
 }
 
 impl Outbound {
-    pub fn new(tricks: Tricks) -> Result<Self> {
-        Ok(Self {
+    pub fn new(tricks: Tricks) -> Self {
+        Self {
             tricks,
             prefetch: Prefetch::default(),
             blocked: Blocked::new(),
-            reserve: Reserve::new()?,
             pool: None,
             pool_backoff: 0,
-        })
+        }
     }
 
     /// The link's ring, if it is ready for a frame.
@@ -75,9 +79,13 @@ impl Outbound {
     #[inline(never)]
     pub fn send(&mut self, links: &mut Links, link: Link, header: &Header, body: View<'_>) -> Sent {
         let Some(connection) = links.get_mut(link).filter(|it| it.is_open()) else {
-            return self.refusal(links, link);
+            return refusal(links, link);
         };
-        let has_chunks = |pool: &ChunkPool| connection.has_our_pool && pool.available() > 0;
+        if connection.tx.is_none() {
+            return self.send_first(links, link, header, body);
+        }
+        let has_chunks =
+            |it: &ChunkPool| connection.our_pool == it.generation && it.available() > 0;
         if body.len() > SPILL_UP_TO && !self.pool.as_ref().is_some_and(has_chunks) {
             self.find_chunks(links, link);
         }
@@ -88,6 +96,36 @@ impl Outbound {
         }
     }
 
+    /// Sends a frame of a link that has no ring yet.
+    #[cold]
+    fn send_first(
+        &mut self,
+        links: &mut Links,
+        link: Link,
+        header: &Header,
+        body: View<'_>,
+    ) -> Sent {
+        let by_socket = links.update(link, |to| {
+            let is_early = to.told < EARLY_FRAMES && body.len() <= SPILL_UP_TO;
+            if !is_early || to.is_answered() {
+                to.tx = make_ring(to)?;
+            }
+            if to.tx.is_none() {
+                let frame = Message::Frame(Label::new(to.told, header), body.to_vec());
+                judge(to.wire.say(&frame, None)?)?;
+                to.told = to.told.wrapping_add(1);
+            }
+            Ok(to.tx.is_none())
+        });
+        match by_socket {
+            Some(Ok(true)) => Sent::Done,
+            Some(Ok(false)) => self.send(links, link, header, body),
+            Some(Err(lack)) => self.blocked.refuse(links, link, lack),
+            None => Sent::Invalid,
+        }
+    }
+
+    /// A peer that cannot be passed the file now does without it.
     pub fn send_file(
         &mut self,
         links: &mut Links,
@@ -95,22 +133,15 @@ impl Outbound {
         name: u64,
         file: &SharedFile,
     ) -> Sent {
-        let connection = links.get(link).filter(|it| it.is_open());
-        match connection.map(|it| pass(it, &Message::File(name), file)) {
-            Some(Ok(())) => Sent::Done,
-            Some(Err(lack)) => self.blocked.refuse(links, link, lack),
-            None => self.refusal(links, link),
-        }
-    }
-
-    /// The answer of a link that is not open.
-    #[cold]
-    fn refusal(&mut self, links: &mut Links, link: Link) -> Sent {
-        match links.state(link) {
-            Some(State::Dialling(..)) => self.blocked.refuse(links, link, Lack::Unannounced),
-            Some(State::Ending(_)) => Sent::NoRoom,
-            _ => Sent::Invalid,
-        }
+        let pass = |to: &mut Connection| {
+            (to.is_open()).then(|| to.wire.say(&Message::File(name), Some(file)))
+        };
+        let lack = match links.update(link, pass).flatten() {
+            Some(Ok(Passed::Crowded)) => return Sent::Invalid,
+            Some(passed) => passed.map_err(Lack::from).and_then(judge).err(),
+            None => return refusal(links, link),
+        };
+        lack.map_or(Sent::Done, |lack| self.blocked.refuse(links, link, lack))
     }
 
     /// Writes a frame, and says whether it must be announced.
@@ -122,10 +153,7 @@ impl Outbound {
         body: View<'_>,
     ) -> Result<bool, Lack> {
         let link = to.link();
-        let ring = match &mut to.tx {
-            Some(ring) => ring,
-            None => to.tx.insert(self.make_ring(to)?),
-        };
+        let ring = to.tx.as_mut().ok_or(Lack::Unannounced)?;
         if !ring.has_slot() {
             ring.refresh()?;
         }
@@ -134,7 +162,9 @@ impl Outbound {
         }
         self.prefetch_slot(ring);
         let mut chunk = None;
-        if let (true, Some(pool)) = (body.len() > SPILL_UP_TO && to.has_our_pool, &mut self.pool) {
+        if let (true, Some(pool)) = (body.len() > SPILL_UP_TO, &mut self.pool)
+            && to.our_pool == pool.generation
+        {
             let held = to.loans.len();
             if held > 0 && (held.is_multiple_of(COLLECT_EVERY) || pool.available() == 0) {
                 ring.refresh()?;
@@ -146,7 +176,7 @@ impl Outbound {
         }
         if let Some(chunk) = chunk {
             to.loans.push_back((ring.sent(), chunk));
-            ring.write_pooled(header, body.len(), chunk);
+            ring.write_pooled(header, body.len(), to.our_pool, chunk);
         } else if body.len() <= ring::inline_limit(header) {
             ring.write_inline(header, body);
         } else if !ring.write_spilled(header, body)
@@ -160,21 +190,6 @@ impl Outbound {
         Ok(ring.must_announce())
     }
 
-    #[cold]
-    fn make_ring(&mut self, to: &Connection) -> Result<Sender, Lack> {
-        let create = || SharedFile::create(c"rucx-ring", RING_SIZE);
-        let file = create().or_else(|cause| match cause.kind() {
-            ErrorKind::Exhausted if self.reserve.release() => create(),
-            _ => Err(cause),
-        });
-        let ring = file.map_err(Lack::from).and_then(|file| {
-            let ring = Sender::new(RingArea::map(&file)?);
-            pass(to, &Message::Ring, &file).map(|()| ring)
-        });
-        self.reserve.restore();
-        ring
-    }
-
     /// Makes the pool, passes it to the peer, and collects what other links no longer need. If any
     /// of that fails, frames take the spill area for a while.
     #[cold]
@@ -184,26 +199,22 @@ impl Outbound {
             return;
         }
         self.pool_backoff = POOL_BACKOFF;
-        if self.pool.is_none() {
-            let note = |cause: &_| ucs::log!(DEBUG, "shm: no pool: {cause}");
-            self.pool = ChunkPool::new(self.tricks).inspect_err(note).ok();
-        }
-        let (Some(pool), Some(to)) = (&mut self.pool, links.get_mut(link)) else {
-            return;
-        };
-        to.has_our_pool = to.has_our_pool || pass(to, &Message::Pool, &pool.file).is_ok();
-        if !to.has_our_pool {
-            return;
-        }
-        if pool.available() == 0 {
-            for borrower in pool.borrowers {
-                links
-                    .get_mut(borrower)
-                    .into_iter()
-                    .for_each(|it| collect(pool, it));
+        if let Some(pool) = self.pool.as_mut().filter(|pool| pool.available() == 0) {
+            for (borrower, _) in pool.borrowers {
+                links.get_mut(borrower).map(|it| collect(pool, it));
             }
         }
-        if pool.available() > 0 {
+        if self.pool.as_mut().is_none_or(ChunkPool::is_clogged) {
+            let generation = self.pool.as_ref().map_or(1, |old| old.generation + 1);
+            match ChunkPool::new(self.tricks, generation) {
+                Ok(pool) => self.pool = Some(pool),
+                Err(cause) => ucs::log!(DEBUG, "shm: no pool: {cause}"),
+            }
+        }
+        if let Some(pool) = &self.pool
+            && links.update(link, |to| share(pool, to)) == Some(true)
+            && pool.available() > 0
+        {
             self.pool_backoff = 0;
         }
     }
@@ -217,18 +228,67 @@ impl Outbound {
         0
     }
 
-    /// Sends nothing more on a link that has been closed.
+    /// Sends nothing more on a link that has been closed. Chunks that its peer may yet read never come back.
     pub fn forget(&mut self, connection: &mut Connection) {
-        self.pool.iter_mut().for_each(|it| collect(it, connection));
-        connection.tx.iter_mut().for_each(Sender::forget_room);
+        if let Some(pool) = (self.pool.as_mut()).filter(|it| it.generation == connection.our_pool) {
+            collect(pool, connection);
+            if connection.wire.is_unread() {
+                pool.collect_all(std::mem::take(&mut connection.loans));
+            }
+        }
         self.blocked.forget(connection);
     }
+}
+
+/// The answer of a link that is not open.
+#[cold]
+fn refusal(links: &Links, link: Link) -> Sent {
+    links.get(link).map_or(Sent::Invalid, |_| Sent::NoRoom)
+}
+
+/// Makes and passes a ring, unless a limit prevents that.
+fn make_ring(to: &mut Connection) -> Result<Option<Sender>, Lack> {
+    let home = to.wire.home.clone();
+    let ring = home.with_reserve(|| {
+        let file = SharedFile::create(c"rucx-ring", RING_SIZE)?;
+        let ring = Sender::new(RingArea::map(&file)?);
+        Ok((to.wire.say(&Message::Ring(to.told), Some(&file))?, ring))
+    });
+    home.restore_reserve();
+    let why = match ring {
+        Ok((Passed::Crowded, _)) => {
+            "this user has too many descriptors waiting in sockets; raise `ulimit -n`".into()
+        }
+        Ok((passed, ring)) => return judge(passed).map(|()| Some(ring)),
+        Err(cause) if cause.kind() == ErrorKind::Exhausted => cause.to_string(),
+        Err(cause) => return Err(cause.into()),
+    };
+    static WARNING: Once = Once::new();
+    WARNING.call_once(|| ucs::log!(WARN, "shm: frames go by socket, which is slow: {why}"));
+    Ok(None)
+}
+
+/// Says whether a link's peer has the pool. It gets it only once it has read all that lies in an older one.
+fn share(pool: &ChunkPool, to: &mut Connection) -> bool {
+    let is_read = |ring: &mut Sender| {
+        ring.refresh().is_ok() && (to.loans.back()).is_none_or(|last| ring.has_consumed(last.0))
+    };
+    let message = Message::Pool(pool.generation);
+    if to.our_pool != pool.generation
+        && to.tx.as_mut().is_some_and(is_read)
+        && matches!(to.wire.say(&message, Some(&pool.file)), Ok(Passed::Yes))
+    {
+        to.our_pool = pool.generation;
+        to.loans.clear();
+    }
+    to.our_pool == pool.generation
 }
 
 /// Takes back the chunks that a link's peer has read. A damaged ring shows in its next send.
 fn collect(pool: &mut ChunkPool, connection: &mut Connection) {
     let is_open = connection.is_open();
     if let Some(ring) = &mut connection.tx
+        && connection.our_pool == pool.generation
         && ring.refresh().is_ok()
     {
         pool.collect(&mut connection.loans, ring);
@@ -238,18 +298,11 @@ fn collect(pool: &mut ChunkPool, connection: &mut Connection) {
     }
 }
 
-fn pass(to: &Connection, message: &Message, file: &SharedFile) -> Result<(), Lack> {
-    let socket = to.main.as_ref().ok_or(Lack::Unannounced)?;
-    match socket.send(message, Some(file))? {
+fn judge(passed: Passed) -> Result<(), Lack> {
+    match passed {
         Passed::Yes => Ok(()),
         Passed::Full => Err(Lack::Socket),
-        Passed::Crowded => {
-            static WARNING: Once = Once::new();
-            let why = "sends wait until peers take the descriptors on their way; raise `ulimit -n`";
-            WARNING.call_once(|| ucs::log!(WARN, "shm: {why}"));
-            Err(Lack::Unannounced)
-        }
-        // Reading the socket will find its end, after all that the peer sent, or a dial that crossed.
-        Passed::Gone => Err(Lack::Unannounced),
+        // Reading the socket will show whether it was left or has ended.
+        Passed::Gone | Passed::Later | Passed::Crowded => Err(Lack::Unannounced),
     }
 }

@@ -101,7 +101,7 @@ impl Prefetch {
         };
         match (&mut to.tx, pool) {
             (Some(ring), _) if len <= SPILL_UP_TO => ring.claim_spill(done..done + STEP),
-            (Some(ring), Some(pool)) if !to.distance.is_far() => {
+            (Some(ring), Some(pool)) if !to.distance.is_far() && to.our_pool == pool.generation => {
                 // Collecting changes which chunks come next. A damaged ring shows in the next send.
                 let collects = done == 0 && to.loans.len() + self.bodies >= COLLECT_EVERY;
                 if collects && ring.refresh().is_ok() {

@@ -1,17 +1,19 @@
 //! The processes behind sockets: whether they are our user's, and when they end.
 //!
-//! A socket alone does not report the death of a peer whose forked child still holds it. Where the
-//! kernel has process descriptors (Linux 5.3; across PID namespaces, 6.5) those report it.
+//! A link may have no socket, or one that the peer's forked child holds too. Where the kernel has
+//! process descriptors (Linux 5.3; across PID namespaces, 6.5) those report a death.
 
+use super::home::lock;
 use super::socket::Socket;
+use super::wire::gone;
 use crate::{accept, inet::socket::read_option};
 use foldhash::HashMap;
 use rustix::io::Errno;
-use rustix::net::Shutdown;
 use rustix::process::{Pid, PidfdFlags, geteuid, pidfd_open};
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
-use std::sync::{Arc, Weak};
-use ucs::event::{Interest, Watched};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+use ucs::event::{Interest, Watched, failed, wait_readable};
 use ucs::{Result, error};
 
 /// Checks that the other end of `socket` belongs to our user.
@@ -35,48 +37,62 @@ fn may_be_unmapped(uid: u32) -> bool {
 }
 
 /// A watched process, and its event token.
-pub struct Process(pub Watched<OwnedFd>, pub u64);
+pub struct Process(pub Watched<Arc<OwnedFd>>, pub u64);
 
-/// Gives all sockets to one process the same descriptor. Their tokens are above the accept queue's.
-#[derive(Default)]
+/// By process id, the descriptors that the workers of a context share.
+pub type Descriptors = Mutex<HashMap<i32, Weak<OwnedFd>>>;
+
+/// The processes that a lane watches. Their tokens are above the accept queue's.
 pub struct Processes {
+    descriptors: Arc<Descriptors>,
     by_pid: HashMap<i32, Weak<Process>>,
     made: u64,
 }
 
+/// What `table` has for a process that lives, or else a new entry.
+fn shared<T>(
+    table: &mut HashMap<i32, Weak<T>>,
+    pid: i32,
+    has_ended: impl Fn(&T) -> bool,
+    make: impl FnOnce() -> Result<T>,
+) -> Result<Arc<T>> {
+    // Zero stands for any process outside our namespace, and a dead one's id may be reused.
+    let known = table.get(&pid).and_then(Weak::upgrade);
+    if let Some(known) = known.filter(|known| pid != 0 && !has_ended(known)) {
+        return Ok(known);
+    }
+    if table.len() == table.capacity() {
+        table.retain(|_, known| known.strong_count() > 0);
+    }
+    let made = Arc::new(make()?);
+    table.insert(pid, Arc::downgrade(&made));
+    Ok(made)
+}
+
 impl Processes {
-    /// Watches the process behind `socket`, if that can be done.
-    pub fn watch(&mut self, socket: &mut Socket) {
-        let Ok(libc::ucred { pid, .. }) = socket.credentials() else {
-            return;
-        };
-        if pid as u32 == std::process::id() {
-            return;
+    pub fn new(descriptors: Arc<Descriptors>) -> Self {
+        let (by_pid, made) = (HashMap::default(), 0);
+        Self {
+            descriptors,
+            by_pid,
+            made,
         }
-        // Zero stands for any process outside our namespace, and a dead one's id may be reused.
-        let known = self.by_pid.get(&pid).and_then(Weak::upgrade);
-        socket.process = known.filter(|known| pid != 0 && !known.0.is_readable());
-        if socket.process.is_some() {
-            return;
-        }
-        self.made += 1;
-        let token = accept::TOKEN + self.made;
-        let mut fd = match open(socket, pid) {
-            Ok(fd) => Some(Watched::new(fd, socket.events())),
-            Err(Errno::SRCH) => return socket.shut(Shutdown::Read),
-            Err(_) => None,
+    }
+
+    /// Watches the process `pid`, which is behind `socket`. If that has ended, the error is `PeerFailed`.
+    pub fn watch(&mut self, socket: &Socket, pid: i32) -> Result<Arc<Process>> {
+        let has_ended = |fd: &OwnedFd| wait_readable(fd.as_fd(), Some(Duration::ZERO));
+        let descriptor = || match open(socket, pid) {
+            Err(Errno::SRCH) => Err(gone()),
+            other => other.map_err(failed("watch a process")),
         };
-        let Some(fd) = fd.take_if(|fd| fd.watch(Interest::Read, token).is_ok()) else {
-            return ucs::log!(
-                DEBUG,
-                "only its socket will report the death of process {pid}"
-            );
+        let watched = || {
+            let fd = shared(&mut lock(&self.descriptors), pid, has_ended, descriptor)?;
+            self.made += 1;
+            let (mut fd, token) = (Watched::new(fd, socket.events()), accept::TOKEN + self.made);
+            fd.watch(Interest::Read, token).map(|()| Process(fd, token))
         };
-        if self.by_pid.len() == self.by_pid.capacity() {
-            self.by_pid.retain(|_, known| known.strong_count() > 0);
-        }
-        let process = socket.process.insert(Arc::new(Process(fd, token)));
-        self.by_pid.insert(pid, Arc::downgrade(process));
+        shared(&mut self.by_pid, pid, |it| has_ended(&it.0), watched)
     }
 }
 

@@ -4,39 +4,21 @@
 //! descriptor cannot be taken yet is not lost.
 
 use super::address::FLAGS;
-use super::message::{MAX_LEN, Message};
-use super::process::Process;
+use super::message::{MAX_LEN, Message, USUAL_LEN};
 use crate::inet::socket::read_option;
 use derive_more::{Deref, DerefMut};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, Shutdown, SocketType};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use rustix::process::{Resource, getrlimit};
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use ucs::event::{EventSet, Signal, Watched, failed};
+use ucs::event::{EventSet, Watched, failed};
 use ucs::memory::SharedFile;
 use ucs::{Error, ErrorKind, Result, error};
-
-/// A descriptor to give up for a moment when the process has no other.
-pub struct Reserve(Option<Signal>);
-
-impl Reserve {
-    pub fn new() -> Result<Self> {
-        Ok(Self(Some(Signal::new()?)))
-    }
-
-    /// Frees it, and says whether it was held.
-    pub fn release(&mut self) -> bool {
-        self.0.take().is_some()
-    }
-
-    pub fn restore(&mut self) {
-        self.0 = self.0.take().or_else(|| Signal::new().ok());
-    }
-}
 
 /// What became of a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,8 +28,10 @@ pub enum Passed {
     Full,
     /// This user has too many descriptors on their way. Nothing announces the end of that.
     Crowded,
-    /// The peer has closed its end.
+    /// The peer has closed or left its end.
     Gone,
+    /// There is no socket, and none is to be had now.
+    Later,
 }
 
 /// What is at the head of a socket's queue.
@@ -84,14 +68,35 @@ pub struct Socket {
     #[deref]
     #[deref_mut]
     fd: Watched<OwnedFd>,
-    /// The process at the other end, if the kernel lets us watch it.
-    pub process: Option<Arc<Process>>,
+    /// Whether we have left it, and whether the peer has been found to take nothing more.
+    pub leaving: bool,
+    pub deaf: bool,
+    /// Whether its input was shut before it had a link.
+    pub hushed: bool,
 }
 
 impl Socket {
     pub fn new(fd: OwnedFd, events: &Arc<EventSet>) -> Self {
-        let (fd, process) = (Watched::new(fd, events), None);
-        Self { fd, process }
+        Self {
+            fd: Watched::new(fd, events),
+            leaving: false,
+            deaf: false,
+            hushed: false,
+        }
+    }
+
+    /// Whether half of the process's descriptors were in use when it was made. The kernel hands out the lowest.
+    pub fn is_scarce(&self) -> bool {
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        self.as_raw_fd() as u64 >= limit / 2
+    }
+
+    /// Takes nothing more, if the peer can be told. What it has sent is still to be read.
+    pub fn leave(&mut self) {
+        if !self.leaving && matches!(self.send(&Message::Leave, None), Ok(Passed::Yes)) {
+            self.shut(Shutdown::Read);
+            self.leaving = true;
+        }
     }
 
     /// Two sockets that are connected to each other.
@@ -125,32 +130,30 @@ impl Socket {
         }
     }
 
-    /// Sends the first message of a connection, with the bell if it can: a peer does without one.
-    pub fn greet(&self, message: &Message, bell: &SharedFile) -> Result<Passed> {
-        match self.send(message, Some(bell))? {
-            Passed::Crowded => self.send(message, None),
-            passed => Ok(passed),
-        }
-    }
-
-    /// Tells the peer why the connection ends, if it still listens.
-    pub fn refuse(&self, cause: &Error) {
-        let _ = self.send(&Message::Refusal(cause.kind(), cause.to_string()), None);
+    /// Tells the peer why the connection ends, and says whether it still listens.
+    pub fn refuse(&self, cause: &Error) -> bool {
+        matches!(self.send(&Message::refusal(cause), None), Ok(Passed::Yes))
     }
 
     /// Looks at the next packet, and leaves it there.
     pub fn peek(&self) -> Result<Next> {
-        let mut bytes = [0; MAX_LEN];
+        self.peek_into(&mut [0; USUAL_LEN])
+    }
+
+    fn peek_into(&self, bytes: &mut [u8]) -> Result<Next> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
-        let mut parts = [IoSliceMut::new(&mut bytes)];
+        let mut parts = [IoSliceMut::new(bytes)];
         let got = match past_reset(|| net::recvmsg(self, &mut parts, &mut control, flags)) {
             Ok(got) if got.bytes == 0 => return Ok(Next::End),
             Ok(got) => got,
             Err(Errno::AGAIN) => return Ok(Next::Nothing),
             Err(cause) => return Err(failed("read from the peer's socket")(cause)),
         };
+        if got.flags.contains(ReturnFlags::TRUNC) && bytes.len() < MAX_LEN {
+            return self.peek_into(&mut vec![0; MAX_LEN]);
+        }
         let mut attachment = match got.flags.contains(ReturnFlags::CTRUNC) {
             true => Attachment::Withheld,
             false => Attachment::None,

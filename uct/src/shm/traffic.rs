@@ -2,16 +2,15 @@
 //!
 //! While a ring is polled, a frame costs no fence, locked instruction, allocation or system call.
 
+use super::home::Home;
 use super::inbound::Inbound;
 use super::link::{Links, State};
+use super::message::Message;
 use super::outbound::Outbound;
 use super::ring::{self, CREDIT_EVERY, LINE, Receiver, SLOTS, Step};
-use super::setup::MAX_PACKETS;
-use super::socket::Socket;
 use crate::{Armed, Link, Sink};
-use rustix::net::Shutdown;
+use std::sync::Arc;
 use std::time::Instant;
-use ucs::memory::SharedFile;
 use ucs::settings::Tricks;
 use ucs::{ErrorKind, Result};
 
@@ -22,11 +21,11 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    pub fn new(bell: &SharedFile, tricks: Tricks) -> Result<Self> {
+    pub fn new(home: &Arc<Home>, tricks: Tricks) -> Result<Self> {
         Ok(Self {
-            links: Links::default(),
-            inbound: Inbound::new(bell)?,
-            outbound: Outbound::new(tricks)?,
+            links: Links::new(home.clone())?,
+            inbound: Inbound::new(&home.bell)?,
+            outbound: Outbound::new(tricks),
         })
     }
 
@@ -134,10 +133,10 @@ impl Traffic {
                 && let State::Ending(cause) = &connection.state
             {
                 let cause = cause.clone();
-                if cause.kind() != ErrorKind::PeerFailed {
-                    connection.main.iter().for_each(|it| it.refuse(&cause));
+                match cause.kind() {
+                    ErrorKind::PeerFailed => self.close(link),
+                    _ => self.close_with(link, &Message::refusal(&cause)),
                 }
-                self.close(link);
                 sink.down(link, cause);
                 reported += 1;
             }
@@ -166,42 +165,19 @@ impl Traffic {
 
     /// Ends a link for the layer above, and for the peer.
     pub fn close(&mut self, link: Link) {
-        let Some(connection) = self.links.get_mut(link).filter(|it| !it.is_lingering()) else {
-            return;
-        };
-        connection.state = State::Lingering;
-        (
-            connection.peer_pool,
-            connection.button,
-            connection.neighbour,
-        ) = (None, None, None);
-        connection.sockets().for_each(|it| it.shut(Shutdown::Write));
-        self.outbound.forget(connection);
-        self.inbound.forget(link);
-        self.links.release_key(link);
-        self.links.ending.swap_remove(&link);
-        self.links.lacking_pool.swap_remove(&link);
-        self.linger(link);
+        self.close_with(link, &Message::Goodbye);
     }
 
-    /// Frees a closed link, unless the peer may yet read chunks that another link would overwrite.
-    pub fn linger(&mut self, link: Link) {
-        if let Some(connection) = self.links.get_mut(link).filter(|it| !it.loans.is_empty()) {
-            let has_ended = |socket: &mut Socket| {
-                let mut packets = (0..MAX_PACKETS).map(|_| socket.consume());
-                packets.find(|&got| got != Some(true)) == Some(None)
-            };
-            connection.main.take_if(has_ended);
-            connection.spare.take_if(has_ended);
-            if connection.sockets().next().is_some() {
-                // Unwatched, it is looked at again only when the pool runs dry.
-                let _ = connection.watch();
-                return;
-            }
-        }
-        if let (Some(connection), Some(pool)) = (self.links.remove(link), &mut self.outbound.pool) {
-            pool.collect_all(connection.loans);
-        }
+    fn close_with(&mut self, link: Link, last: &Message) {
+        let Some(mut connection) = self.links.remove(link) else {
+            return;
+        };
+        // After our last word the peer lends its chunks to others.
+        self.inbound.forget(link);
+        self.outbound.forget(&mut connection);
+        connection.wire.part(last);
+        self.links.ending.swap_remove(&link);
+        self.links.lacking_pool.swap_remove(&link);
     }
 }
 
@@ -214,7 +190,10 @@ fn deliver(
     tricks: Tricks,
     sink: &mut dyn Sink,
 ) -> Step {
-    let pool = || links.get(link)?.peer_pool.as_ref();
+    let pool = |wanted| {
+        let (generation, area) = links.get(link)?.peer_pool.as_ref()?;
+        (u64::from(*generation) == wanted).then_some(area)
+    };
     let step = ring.step(pool, |header, body| {
         if (LINE..=tricks.longest_prefetched()).contains(&body.len()) {
             body.prefetch();
@@ -228,6 +207,7 @@ fn deliver(
     match step {
         Step::Wake => _ = links.announce(link),
         Step::NeedsPool if matches!(links.state(link), Some(State::Open)) => {
+            links.update(link, |connection| connection.lacks_pool = true);
             links.lacking_pool.insert(link);
             links.chores = true;
         }

@@ -4,9 +4,8 @@
 //! header's words, then the body or where to find it. Neither end trusts the other: each shared
 //! value is read once and checked before use.
 //!
-//! A store followed by a load of the other side's flag needs a fence. Fences start only once
-//! a flag is set, so that traffic which needs no flag has none. Whoever sets one must look again after
-//! [`GRACE`](super::GRACE), since the other side may have just missed it.
+//! Each side has a flag by which it asks to be told of the other's next store. [`FENCED`] says why no
+//! such request is missed.
 
 mod receiver;
 mod sender;
@@ -14,10 +13,12 @@ mod sender;
 pub use receiver::{Receiver, Step};
 pub use sender::{Sender, claim_lines};
 
-use super::area::Area;
+use super::FENCED;
+use super::area::{Area, fence};
 use super::pool::CHUNK;
 use crate::Header;
 use static_assertions::const_assert;
+use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 use ucs::codec::WIRE_VERSION;
 use ucs::{Error, error};
 
@@ -49,7 +50,8 @@ pub const CONSUMED_AT: usize = 6 * LINE;
 const SLOTS_AT: usize = 8 * LINE;
 const SPILL_AT: usize = (SLOTS_AT + SLOTS as usize * LINE).next_multiple_of(PAGE as usize);
 pub const RING_SIZE: usize = SPILL_AT + SPILL;
-/// Within a slot: the position in the spill area, or the number of the chunk.
+/// Within a slot: the position in the spill area, or the number of the chunk and above its
+/// byte the generation of the pool.
 pub const PLACE_AT: usize = 8 + 8 * Header::MAX_WORDS;
 
 const SIGNATURE: u64 = u64::from_le_bytes([b'r', b'u', b'c', b'x', b'r', b'n', b'g', WIRE_VERSION]);
@@ -99,6 +101,15 @@ impl Control {
     }
 }
 
+/// Stands between a store to the ring and the load of the other side's flag.
+#[inline(always)]
+fn before_flag() {
+    match FENCED {
+        true => fence(SeqCst),
+        false => compiler_fence(SeqCst),
+    }
+}
+
 /// Where the frame that follows `count` others goes.
 #[inline(always)]
 pub fn slot_at(count: u32) -> usize {
@@ -136,7 +147,7 @@ mod tests {
             assert!(tx.write_spilled(&Header::new(0, []), [round; SPILL_UP_TO][..].into()));
             assert!(tx.spill_used as usize % SPILL <= SPILL / 2);
             let is_whole = |_: &Header, got: ucs::View<'_>| got.to_vec() == [round; SPILL_UP_TO];
-            assert_eq!(rx.step(|| None, is_whole), Step::Delivered);
+            assert_eq!(rx.step(|_| None, is_whole), Step::Delivered);
         }
     }
 
@@ -146,7 +157,7 @@ mod tests {
         let mut tx = Sender::new(RingArea::map(&file).unwrap());
         let mut rx = Receiver::new(RingArea::map(&file).unwrap()).unwrap();
         let (mut pool, mut loans) = (
-            ChunkPool::new(ucs::settings::Tricks::empty()).unwrap(),
+            ChunkPool::new(ucs::settings::Tricks::empty(), 1).unwrap(),
             Loans::new(),
         );
         let peer_pool = PoolArea::map(&pool.file).ok();
@@ -160,14 +171,14 @@ mod tests {
             assert!(tx.write_spilled(&header, body[..].into()));
             let chunk = pool.lend(crate::Link(0), &mut Default::default(), body[..].into());
             loans.push_back((tx.sent(), chunk.unwrap()));
-            tx.write_pooled(&header, body.len(), loans[0].1);
+            tx.write_pooled(&header, body.len(), 1, loans[0].1);
             for (len, held) in [(8, 1), (body.len(), 1), (body.len(), 0)] {
                 rx.check().unwrap();
                 let check = |_: &Header, got: ucs::View<'_>| {
                     assert_eq!(got.to_vec(), body[..len]);
                     true
                 };
-                let step = rx.step(|| peer_pool.as_ref(), check);
+                let step = rx.step(|_| peer_pool.as_ref(), check);
                 tx.refresh().unwrap();
                 pool.collect(&mut loans, &tx);
                 assert_eq!(

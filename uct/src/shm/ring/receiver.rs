@@ -1,10 +1,8 @@
 //! Checks and delivers a ring's frames, and gives their room back.
 
 use super::*;
-use crate::shm::area::fence;
 use crate::shm::pool::{CHUNKS, PoolArea};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::compiler_fence;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use ucs::{Result, View};
 
 /// What came of looking at the next slot.
@@ -104,11 +102,11 @@ impl Receiver {
         Some((frame.unpack().0, word.load(Relaxed), body))
     }
 
-    /// Delivers the next frame, if there is one. `pool` finds the sender's.
+    /// Delivers the next frame, if there is one. `pool` finds the sender's of a generation.
     #[inline(always)]
     pub fn step<'a>(
         &mut self,
-        pool: impl FnOnce() -> Option<&'a PoolArea>,
+        pool: impl FnOnce(u64) -> Option<&'a PoolArea>,
         deliver: impl FnOnce(&Header, View<'_>) -> bool,
     ) -> Step {
         let (slot, Some(control)) = (slot_at(self.consumed), self.peek()) else {
@@ -125,8 +123,8 @@ impl Receiver {
                 self.spill_consumed = spill_end(place as u32, len);
                 self.area.read(SPILL_AT + place % SPILL, len)
             }
-            (POOLED, place @ ..CHUNKS) => match pool() {
-                Some(pool) => pool.read(place * CHUNK, len),
+            (POOLED, place) if usize::from(place as u8) < CHUNKS => match pool(place as u64 >> 8) {
+                Some(pool) => pool.read(usize::from(place as u8) * CHUNK, len),
                 None => return Step::NeedsPool,
             },
             _ => return Step::Damaged,
@@ -147,7 +145,7 @@ impl Receiver {
     pub(super) fn give_credit(&mut self) -> bool {
         let word = u64::from(self.consumed) | u64::from(self.spill_consumed) << 32;
         self.area.word(CONSUMED_AT).store(word, Release);
-        compiler_fence(SeqCst);
+        before_flag();
         if self.area.word(NAPS_AT).load(Relaxed) == 0 {
             return false;
         }

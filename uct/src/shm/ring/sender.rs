@@ -1,10 +1,8 @@
 //! Fills a ring's slots and spill area, and takes their lines from the receiver's cache in time.
 
 use super::*;
-use crate::shm::area::fence;
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::compiler_fence;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use ucs::{Result, View};
 
 /// How many slots a stream takes from the receiver's cache at once.
@@ -50,6 +48,12 @@ impl Sender {
     /// How many of them were consumed at the last [`Sender::refresh`].
     pub fn consumed(&self) -> u32 {
         self.consumed
+    }
+
+    /// Whether the frame that followed `count` others was among them.
+    #[inline]
+    pub fn has_consumed(&self, count: u32) -> bool {
+        self.sent.wrapping_sub(count) > self.sent.wrapping_sub(self.consumed)
     }
 
     /// Whether a slot is known to be free. Each `write` call needs one.
@@ -124,7 +128,7 @@ impl Sender {
         let at = SPILL_AT + start as usize % SPILL;
         self.area.write(at, body.len()).copy_from(body);
         self.spill_used = end;
-        self.write_place(header, body.len(), SPILLED, start);
+        self.write_place(header, body.len(), SPILLED, start.into());
         true
     }
 
@@ -145,14 +149,15 @@ impl Sender {
     }
 
     /// Sends a body that has been copied into a chunk of the pool.
-    pub fn write_pooled(&mut self, header: &Header, len: usize, chunk: u8) {
-        self.write_place(header, len, POOLED, chunk.into());
+    pub fn write_pooled(&mut self, header: &Header, len: usize, generation: u32, chunk: u8) {
+        let place = u64::from(generation) << 8 | u64::from(chunk);
+        self.write_place(header, len, POOLED, place);
     }
 
     #[inline(always)]
-    fn write_place(&mut self, header: &Header, len: usize, form: u8, place: u32) {
+    fn write_place(&mut self, header: &Header, len: usize, form: u8, place: u64) {
         let slot = self.write_words(header);
-        self.area.word(slot + PLACE_AT).store(place.into(), Relaxed);
+        self.area.word(slot + PLACE_AT).store(place, Relaxed);
         self.publish(header, len, form);
     }
 
@@ -237,7 +242,7 @@ impl Sender {
     /// Whether the receiver has to be told of the frame just written.
     #[inline(always)]
     pub fn must_announce(&self) -> bool {
-        compiler_fence(SeqCst);
+        before_flag();
         self.area.word(ANNOUNCE_AT).load(Relaxed) != 0
     }
 

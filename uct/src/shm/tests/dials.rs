@@ -1,6 +1,6 @@
 //! Dials that cross, repeat or have to wait.
 
-use super::super::pool::{CHUNK, CHUNKS};
+use super::super::pool::CHUNK;
 use super::*;
 use std::os::fd::AsFd;
 
@@ -11,12 +11,8 @@ impl Worker {
         let link = traffic.links.add((to.id, 0));
         let ours = traffic.links.get_mut(link).unwrap();
         let at = peer.lane.setup.queue.listener.address;
-        setup.dial(ours, at, &to, 0).unwrap();
+        setup.dial(ours, at, &to).unwrap();
         link
-    }
-
-    fn sockets(&mut self) -> usize {
-        self.connections().flat_map(Connection::sockets).count()
     }
 
     fn link_with(&self, peer: &Self) -> Option<Link> {
@@ -113,13 +109,14 @@ fn a_new_dial_is_not_taken_for_one_that_crossed() {
 }
 
 #[test]
-fn random_dials_and_disconnects_leave_both_sides_agreeing() {
-    for seed in 0..400 {
+fn random_dials_left_sockets_and_disconnects_leave_both_sides_agreeing() {
+    for seed in 0..1500 {
         let (mut pair, mut roll) = (ordered(), dice(seed));
         for number in 0..30 {
             let acting = roll(2);
             let [actor, peer] = pair.get_disjoint_mut([acting, 1 - acting]).unwrap();
-            match (actor.link_with(peer), roll(8)) {
+            match (actor.link_with(peer), roll(8 + seed as usize % 4)) {
+                (_, 8..) => actor.leave(),
                 (_, 0..3) => _ = actor.turn(),
                 (None, 3..5) => _ = actor.connect(peer, 0),
                 (None, _) => _ = actor.dial_blindly(peer),
@@ -134,7 +131,11 @@ fn random_dials_and_disconnects_leave_both_sides_agreeing() {
         let links = [pair[0].link_with(&pair[1]), pair[1].link_with(&pair[0])];
         assert_eq!(links[0].is_some(), links[1].is_some(), "seed {seed}");
         for (worker, link) in pair.iter_mut().zip(links) {
-            assert_eq!(worker.sockets(), link.iter().count(), "seed {seed}");
+            let (sockets, links) = (worker.sockets(), link.iter().count());
+            assert!(
+                sockets == links || seed % 4 > 0 && sockets < links,
+                "seed {seed}"
+            );
             link.inspect(|&link| worker.send(link, 99, 3000));
         }
         settle(&mut pair);
@@ -145,11 +146,68 @@ fn random_dials_and_disconnects_leave_both_sides_agreeing() {
             assert_eq!(numbers.last() == Some(&99), link.is_some(), "seed {seed}");
             let mut kinds = worker.heard.downs.iter().map(|down| down.1.kind());
             assert!(kinds.all(|it| it == ErrorKind::PeerFailed), "seed {seed}");
-            link.inspect(|&link| worker.lane.disconnect(link));
-            let mut pool = worker.lane.traffic.outbound.pool.iter();
-            assert!(pool.all(|pool| pool.available() == CHUNKS), "seed {seed}");
         }
     }
+}
+
+#[test]
+fn frames_keep_their_order_however_often_their_sockets_are_left() {
+    for seed in 0..300 {
+        let ((mut pair, links), mut sent, mut roll) = (crossed(), [0; 2], dice(seed));
+        for _ in 0..40 {
+            let side = roll(2);
+            match roll(6) {
+                0 => _ = pair[side].turn(),
+                1 => _ = pair[side].lane.arm(),
+                2 => pair[side].leave(),
+                _ => {
+                    let len = if roll(16) == 0 { 3000 } else { 8 };
+                    let outcome = pair[side].try_send(links[side], sent[side], len);
+                    sent[side] += u64::from(outcome == Sent::Done);
+                }
+            }
+        }
+        let [mut staying, leaving] = pair;
+        drop(leaving);
+        assert_eq!(staying.cause().kind(), ErrorKind::PeerFailed, "seed {seed}");
+        assert!(staying.numbers().into_iter().eq(0..sent[1]), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_link_without_a_socket_wakes_its_peer_and_hears_of_its_end() {
+    let (mut a, mut b, link) = Worker::answered();
+    a.send(link, 0, 8);
+    for number in 1..4 {
+        a.leave();
+        b.fall_asleep();
+        a.fall_asleep();
+        assert_eq!((a.sockets(), b.sockets()), (0, 0));
+        a.send(link, number, CHUNK >> (5 * number));
+        assert!(b.is_readable());
+    }
+    a.leave();
+    b.fall_asleep();
+    a.fall_asleep();
+    assert_eq!(b.numbers(), [0, 1, 2, 3]);
+    drop(b);
+    assert!(a.is_readable());
+    assert_eq!(a.cause().kind(), ErrorKind::PeerFailed);
+}
+
+#[test]
+fn a_dialler_that_has_left_its_socket_hears_that_it_gets_no_link() {
+    let (mut a, mut b) = Worker::two();
+    let mut wrong = b.me();
+    wrong.secret = a.me().secret;
+    a.lane.connect(&wrong, &b.lane.address(), 0).unwrap();
+    a.leave();
+    assert_eq!((a.sockets(), &*b.turn().order), (0, ""));
+    assert_says(&a.cause(), ErrorKind::PermissionDenied, "secret");
+    a.connect(&b, 0);
+    a.leave();
+    drop(b);
+    assert_eq!(a.cause().kind(), ErrorKind::PeerFailed);
 }
 
 #[test]
@@ -171,10 +229,9 @@ fn a_worker_that_has_ended_or_is_elsewhere_is_unreachable() {
     let (mut a, b) = Worker::two();
     let (peer, address) = (b.me(), b.lane.address());
     let mut far = peer;
-    (a.lane.setup.owner.host.boot, far.host.boot) = (1, 2);
+    far.host.boot ^= 1;
     let cause = a.lane.connect(&far, &address, 0).unwrap_err();
     assert_says(&cause, ErrorKind::Unreachable, "another host");
-    a.lane.setup.owner.host = peer.host;
     // As a forked child would.
     let listener = &b.lane.setup.queue.listener;
     let _held = listener.as_fd().try_clone_to_owned().unwrap();

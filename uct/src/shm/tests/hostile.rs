@@ -2,7 +2,7 @@
 
 use super::super::fuzz::{fuzz_ring, fuzz_shm_hello};
 use super::super::listener::UnixListener;
-use super::super::message::{End, Hello, Message};
+use super::super::message::{End, Hello, Label, Message, PINNED};
 use super::super::pool::{CHUNK, CHUNKS};
 use super::super::ring::*;
 use super::super::socket::Next;
@@ -21,6 +21,8 @@ pub fn hello(to: &Worker) -> Message {
         secret: secret.0,
         channel: 0,
         end: End { serial, link },
+        flags: PINNED,
+        ..Hello::default()
     })
 }
 
@@ -38,7 +40,7 @@ pub fn stranger(worker: &Worker, packets: &[&[u8]]) -> Socket {
     for packet in packets {
         rustix::io::write(&fd, packet).unwrap();
     }
-    Socket::new(fd, &worker.lane.setup.events)
+    Socket::new(fd, &worker.lane.setup.home.events)
 }
 
 /// A worker, the socket of a peer that has sent it a ring with one good frame, and that ring.
@@ -47,7 +49,7 @@ fn with_ring() -> (Worker, Socket, RingArea) {
     let file = SharedFile::create(c"test", RING_SIZE).unwrap();
     let socket = stranger(&worker, &[&hello(&worker).encode()]);
     Sender::new(RingArea::map(&file).unwrap()).write_inline(&Header::new(0, []), View::EMPTY);
-    socket.send(&Message::Ring, Some(&file)).unwrap();
+    socket.send(&Message::Ring(0), Some(&file)).unwrap();
     (worker, socket, RingArea::map(&file).unwrap())
 }
 
@@ -77,7 +79,7 @@ fn an_impossible_frame_takes_the_link_down_after_the_good_ones() {
         (POOLED, 8, usize::MAX),
     ] {
         let (mut worker, socket, ring) = with_ring();
-        socket.send(&Message::Pool, Some(&pool)).unwrap();
+        socket.send(&Message::Pool(1), Some(&pool)).unwrap();
         let (slot, control) = (slot_at(1), Control::pack(2, len, 0, form));
         ring.word(slot + PLACE_AT).store(place as u64, Relaxed);
         ring.word(slot).store(control, Relaxed);
@@ -106,8 +108,9 @@ fn an_impossible_count_of_consumed_frames_takes_the_link_down() {
         let socket = stranger(&a, &[&hello(&a).encode()]);
         let link = a.turn().ups[0];
         a.fill(link, 8);
-        socket.consume();
-        let Ok(Next::Message(Message::Ring, file)) = socket.peek() else {
+        let is_ring = || matches!(socket.peek(), Ok(Next::Message(Message::Ring(_), _)));
+        until(|| is_ring() || socket.consume().is_none());
+        let Ok(Next::Message(Message::Ring(0), file)) = socket.peek() else {
             panic!("no ring")
         };
         let ring = RingArea::map(&file.open().unwrap()).unwrap();
@@ -121,16 +124,22 @@ fn an_impossible_count_of_consumed_frames_takes_the_link_down() {
 #[test]
 fn a_bad_control_message_takes_the_link_down() {
     let small = SharedFile::create(c"test", 4096).unwrap();
+    let frame = |turn, len| Message::Frame(Label::new(turn, &Header::new(0, [])), vec![0; len]);
     for (message, file, words) in [
-        (Message::Ring, Some(&small), "out of turn"),
-        (Message::Pool, Some(&small), "too small"),
-        (Message::Pool, None, "no descriptor"),
+        (Message::Ring(0), Some(&small), "out of turn"),
+        (Message::Pool(1), Some(&small), "too small"),
+        (Message::Pool(1), None, "no descriptor"),
         (Message::File(1), None, "no descriptor"),
+        (frame(0, 8), None, "out of turn"),
+        (frame(0, CHUNK + 1), None, "too long"),
     ] {
         let (mut worker, socket, _ring) = with_ring();
         socket.send(&message, file).unwrap();
         assert_malformed(&mut worker, "ufd", words);
     }
+    let mut worker = Worker::new();
+    let _socket = stranger(&worker, &[&hello(&worker).encode(), &frame(1, 8).encode()]);
+    assert_malformed(&mut worker, "ud", "out of turn");
 }
 
 #[test]
@@ -189,7 +198,7 @@ fn silent_connections_are_capped_and_keep_no_honest_peer_out() {
     let late = a.connect(&b, 1);
     a.send(link, 0, 8);
     a.send(late, 1, 8);
-    until(|| b.turn().order == "uuff");
+    until(|| b.turn().order == "ufuf");
     let kept = silent.iter().filter(|socket| !socket.is_readable());
     assert_eq!(kept.count(), MAX_SILENT);
 }

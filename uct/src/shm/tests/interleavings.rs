@@ -1,6 +1,6 @@
 //! The ring and the bell under loom, with two slots and a spill area of two lines.
 //!
-//! Loom has no time, so the grace periods are taken to have passed before the threads start.
+//! It runs the code of CPUs other than x86, which has fences and no grace period.
 
 use super::super::bell::{Bell, BellArea, Button};
 use super::super::ring::{Receiver, RingArea, SLOTS, Sender, Step};
@@ -33,7 +33,7 @@ fn receive(ring: &mut Receiver, number: u64, len: usize) -> Step {
         assert_eq!(got.to_vec(), body(number, len));
         true
     };
-    ring.step(|| None, check)
+    ring.step(|_| None, check)
 }
 
 #[test]
@@ -61,12 +61,9 @@ fn loom_frames_arrive_whole_while_slots_and_spill_are_reused() {
 fn loom_a_sender_that_sleeps_for_room_sees_it_or_is_woken() {
     loom::model(|| {
         let (mut tx, mut rx) = ring();
-        // An earlier nap, from which it has been woken.
-        assert!(try_send(&mut tx, 0, 8) && !tx.await_room(0));
-        assert_eq!(receive(&mut rx, 0, 8), Step::Wake);
-        assert!((1..=SLOTS).all(|number| try_send(&mut tx, number.into(), 8)));
-        let sender = thread::spawn(move || tx.await_room(1));
-        let woken = receive(&mut rx, 1, 8) == Step::Wake;
+        assert!((0..SLOTS).all(|number| try_send(&mut tx, number.into(), 8)));
+        let sender = thread::spawn(move || tx.await_room(0));
+        let woken = receive(&mut rx, 0, 8) == Step::Wake;
         assert!(sender.join().unwrap() || woken);
     });
 }
@@ -80,6 +77,17 @@ fn loom_a_credit_that_the_sender_has_seen_does_not_use_up_its_wakeup() {
         receive(&mut rx, 0, 8);
         let waits = sender.join().unwrap();
         assert_eq!(receive(&mut rx, 1, 8) == Step::Wake, waits);
+    });
+}
+
+#[test]
+fn loom_a_frame_is_seen_or_announced_when_its_ring_stops_being_polled() {
+    loom::model(|| {
+        let (mut tx, rx) = ring();
+        let sender = thread::spawn(move || try_send(&mut tx, 0, 8) && tx.must_announce());
+        rx.ask_for_announcements(true);
+        let seen = rx.peek().is_some();
+        assert!(sender.join().unwrap() || seen);
     });
 }
 

@@ -38,7 +38,12 @@ impl Worker {
     fn with_timeout(handshake: Duration) -> Self {
         let mut settings = ucs::Settings::default();
         settings.handshake_timeout = handshake;
-        let lane = Shm::open(&Identity::generate().unwrap(), &settings).unwrap();
+        let lane = Shm::open(
+            &Identity::generate().unwrap(),
+            &settings,
+            Default::default(),
+        );
+        let lane = lane.unwrap();
         let heard = Heard::default();
         Self { lane, heard }
     }
@@ -54,8 +59,15 @@ impl Worker {
         (a, b, link)
     }
 
+    /// The same, once it has: the link's first frame then makes its ring.
+    fn answered() -> (Self, Self, Link) {
+        let (a, mut b, link) = Self::dialled();
+        b.turn();
+        (a, b, link)
+    }
+
     fn me(&self) -> Identity {
-        self.lane.setup.owner
+        self.lane.setup.home.owner
     }
 
     fn try_connect(&mut self, peer: &Self, channel: u32) -> ucs::Result<Link> {
@@ -71,11 +83,22 @@ impl Worker {
     }
 
     fn socket(&mut self, link: Link) -> &Socket {
-        self.connection(link).main.as_ref().unwrap()
+        self.connection(link).wire.main().unwrap()
     }
 
     fn connections(&mut self) -> impl Iterator<Item = &mut Connection> {
         self.lane.traffic.links.iter_mut()
+    }
+
+    fn sockets(&mut self) -> usize {
+        self.connections().map(|it| it.wire.sockets.len()).sum()
+    }
+
+    /// Leaves the sockets of all its links, as a process does that is short of descriptors.
+    fn leave(&mut self) {
+        self.lane.setup.home.release_reserve();
+        self.connections().for_each(|it| it.wire.shed());
+        self.lane.setup.home.restore_reserve();
     }
 
     fn try_send(&mut self, link: Link, number: u64, len: usize) -> Sent {

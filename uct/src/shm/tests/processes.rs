@@ -139,13 +139,41 @@ fn a_lasting_lack_of_memory_is_named_on_both_sides() {
 }
 
 #[test]
-fn a_ring_that_cannot_be_made_fails_its_link_and_names_the_limit() {
+fn a_link_whose_ring_cannot_be_made_sends_by_socket_until_it_can() {
     alone(|| {
-        let (mut a, _b, link) = Worker::dialled();
+        let (mut a, mut b, link) = Worker::answered();
         set_limit(Resource::Fsize, Some(4096));
-        assert_eq!(a.try_send(link, 0, 8), Sent::NoRoom);
-        assert_eq!(a.lane.arm(), Armed::Busy);
-        assert_says(&a.cause(), Exhausted, "ulimit -f");
+        for number in 0..40 {
+            a.send(link, number, CHUNK >> (number % 16));
+            b.turn();
+        }
+        set_limit(Resource::Fsize, None);
+        a.send(link, 40, 8);
+        assert!(a.connection(link).tx.is_some());
+        until(|| b.turn().frames.len() == 41);
+        assert!(b.numbers().into_iter().eq(0..41));
+    });
+}
+
+#[test]
+fn links_beyond_half_of_the_descriptors_hold_none() {
+    alone(|| {
+        set_limit(Resource::Nofile, Some(128));
+        let (mut a, mut b) = Worker::two();
+        let links: Vec<_> = (0..500).map(|channel| a.connect(&b, channel)).collect();
+        for (round, len) in [(1, 8), (2, 8), (3, CHUNK)] {
+            for &link in &links {
+                until(|| {
+                    assert!(a.turn().downs.is_empty() && b.turn().downs.is_empty());
+                    a.try_send(link, round, len) == Sent::Done
+                });
+            }
+            b.fall_asleep();
+            assert_eq!(b.numbers().len(), 500 * round as usize);
+        }
+        assert!(a.sockets() + b.sockets() <= 64);
+        drop(a);
+        until(|| b.turn().downs.len() == 500);
     });
 }
 
@@ -169,6 +197,7 @@ fn a_link_costs_a_descriptor_and_a_page_on_each_side_and_gives_them_back() {
         b.fall_asleep();
         let before = footprint();
         let links: Vec<_> = (0..50).map(|channel| a.connect(&b, channel)).collect();
+        b.turn();
         links.iter().for_each(|&link| a.send(link, 0, 8));
         b.fall_asleep();
         a.fall_asleep();
@@ -209,25 +238,22 @@ fn a_user_without_an_id_in_the_namespace_is_not_trusted() {
 
 #[test]
 #[ignore = "needs root"]
-fn sends_wait_while_too_many_descriptors_are_on_their_way() {
+fn no_link_waits_for_the_descriptors_that_a_third_party_leaves_unread() {
     alone(|| {
         // The count is the user's, and root has no limit.
         become_user(4322);
-        set_limit(Resource::Nofile, Some(64));
-        let (mut a, mut b, first) = Worker::dialled();
+        set_limit(Resource::Nofile, Some(128));
+        let ((mut a, _stopped, first), mut b) = (Worker::dialled(), Worker::new());
         let file = SharedFile::create(c"test", 1).unwrap();
         while a.lane.send_file(first, 0, &file) == Sent::Done {}
-        let link = a.connect(&b, 1);
-        assert_eq!(a.try_send(link, 0, 8), Sent::NoRoom);
-        a.assert_waits();
-        assert!(a.try_send(link, 0, 8) == Sent::NoRoom && a.lane.await_room(link));
-        until(|| a.turn().rooms == [link]);
-        set_limit(Resource::Nofile, Some(256));
-        b.turn();
-        set_limit(Resource::Nofile, Some(64));
-        b.heard.files.clear();
-        a.send(link, 0, 8);
-        until(|| b.turn().order == "uuf");
+        let link = a.connect(&b, 0);
+        for number in 0..100 {
+            until(|| b.turn().downs.is_empty() && a.try_send(link, number, CHUNK) == Sent::Done);
+        }
+        assert!(a.connection(link).tx.is_none());
+        drop(a);
+        b.cause();
+        assert!(b.numbers().into_iter().eq(0..100));
     });
 }
 

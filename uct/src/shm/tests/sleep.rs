@@ -15,6 +15,7 @@ impl Worker {
 fn quiet_rings_leave_the_polled_set_and_return_without_service() {
     let (mut a, mut b) = Worker::two();
     let links: Vec<_> = (0..70).map(|channel| a.connect(&b, channel)).collect();
+    b.turn();
     links.iter().for_each(|&link| a.send(link, 0, 8));
     until(|| b.turn().frames.len() == 70 && b.lane.traffic.inbound.polled.len() <= ALWAYS_POLLED);
     // The sender has not had a turn, and so has not read the answers that carry the bell.
@@ -27,7 +28,7 @@ fn quiet_rings_leave_the_polled_set_and_return_without_service() {
 
 #[test]
 fn a_sender_without_the_bell_announces_by_socket() {
-    let (mut a, mut b, link) = Worker::dialled();
+    let (mut a, mut b, link) = Worker::answered();
     a.send(link, 0, 8);
     b.fall_asleep();
     a.turn();
@@ -39,7 +40,7 @@ fn a_sender_without_the_bell_announces_by_socket() {
 
 #[test]
 fn only_the_first_sleep_has_a_grace_period_and_each_takes_one_wakeup() {
-    let (mut a, mut b, link) = Worker::dialled();
+    let (mut a, mut b, link) = Worker::answered();
     a.send(link, 0, 8);
     assert_eq!(b.turn().order, "uf");
     assert!(matches!(b.lane.arm(), Armed::For(_)));
@@ -57,7 +58,7 @@ fn only_the_first_sleep_has_a_grace_period_and_each_takes_one_wakeup() {
 
 #[test]
 fn a_busy_ring_is_polled_again_once_its_worker_stops_sleeping() {
-    let (mut a, mut b, link) = Worker::dialled();
+    let (mut a, mut b, link) = Worker::answered();
     a.send(link, 0, 8);
     b.fall_asleep();
     assert!(a.announces(link));
@@ -71,7 +72,7 @@ fn a_busy_ring_is_polled_again_once_its_worker_stops_sleeping() {
 #[test]
 fn a_blocked_sender_is_woken_by_one_turn_of_its_receiver() {
     for len in [8, 1000, CHUNK] {
-        let (mut a, mut b, link) = Worker::dialled();
+        let (mut a, mut b, link) = Worker::answered();
         for _ in 0..3 {
             a.fill(link, len);
             a.fall_asleep();
@@ -90,21 +91,21 @@ fn a_blocked_sender_is_woken_by_one_turn_of_its_receiver() {
 fn full_rings_leave_the_poll_and_report_room_without_service() {
     let (mut a, mut b) = Worker::two();
     let links: Vec<_> = (0..70).map(|channel| a.connect(&b, channel)).collect();
+    b.turn();
     for &link in &links {
         assert!(a.fill(link, 8) > 0 && a.lane.await_room(link));
         assert!(a.lane.traffic.outbound.blocked.watched.len() <= WATCHED);
     }
     until(|| a.turn().rooms.is_empty() && !a.lane.traffic.outbound.blocked.needs_poll());
-    b.turn();
+    until(|| b.turn().frames.iter().any(|it| it.0 == links[69]) && !b.is_readable());
     assert_eq!(a.lane.poll(&mut a.heard), links.len());
     assert!(links.iter().all(|link| a.heard.rooms.contains(link)));
 }
 
 #[test]
 fn a_sender_of_files_is_woken_when_its_socket_has_room() {
-    let (mut a, mut b, link) = Worker::dialled();
+    let (mut a, mut b, link) = Worker::answered();
     let file = SharedFile::create(c"test", 1).unwrap();
-    b.turn();
     rustix::net::sockopt::set_socket_send_buffer_size(a.socket(link), 1).unwrap();
     let is_refused = |&name: &u64| a.lane.send_file(link, name, &file) == Sent::NoRoom;
     let sent = (0..100).find(is_refused).unwrap();
