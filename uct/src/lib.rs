@@ -10,6 +10,7 @@ mod caps;
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 mod dc;
 mod driver;
+mod fork;
 mod frame;
 mod identity;
 mod inet;

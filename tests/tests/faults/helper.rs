@@ -159,7 +159,12 @@ fn clients_of_an_absent_listener_take_few_descriptors() {
         if side.is_first() {
             let (listener, before) = (side.listen(), descriptors().len());
             side.rank.barrier();
-            assert!(descriptors().len() - before < CLIENTS / 2);
+            // Those that are being told to dial again hold one for a moment.
+            let is_few = |_| {
+                std::thread::sleep(Duration::from_millis(1));
+                descriptors().len() - before < CLIENTS / 2
+            };
+            assert!((0..5000).any(is_few));
             return (0..CLIENTS).for_each(|_| listener.request().unwrap().reject());
         }
         let address = side.listener_address();

@@ -19,20 +19,43 @@ fn start_and_talk(side: &Side<'_>, listener: &str) -> Result<()> {
     worker.dial(listener)?.send_sync(1, &[1; 7000])
 }
 
+/// Takes what [`start_and_talk`] sends, until told to stop.
+fn serve(side: &Side<'_>) {
+    let (listener, mut clients) = (side.listen(), Vec::new());
+    side.rank.recv_with(0, || {
+        let request = listener.try_request();
+        clients.extend(request.map(|request| side.worker.accept(request)));
+        drop(side.worker.try_claim(1));
+        side.worker.progress()
+    });
+}
+
+pub fn limits_on_file_size_and_threads_are_named_or_do_no_harm(lane: Lane) {
+    lane.run(|side| {
+        if !side.is_first() {
+            return serve(side);
+        }
+        let listener = side.listener_address();
+        for size in [0, 4096, 64 << 10, 1 << 20] {
+            match limited(libc::RLIMIT_FSIZE as _, size, || {
+                start_and_talk(side, &listener)
+            }) {
+                Err(error) if size <= 4096 => assert!(error.to_string().contains("ulimit -f")),
+                outcome => outcome.unwrap(),
+            }
+        }
+        limited(libc::RLIMIT_NPROC as _, 0, || {
+            start_and_talk(side, &listener)
+        })
+        .unwrap();
+        side.rank.send(1, b"done");
+    });
+}
+
 pub fn any_shortage_of_descriptors_is_named_and_passes(lane: Lane) {
     lane.run(|side| {
         if !side.is_first() {
-            let (listener, mut clients) = (side.listen(), Vec::new());
-            side.rank.recv_with(0, || {
-                clients.extend(
-                    listener
-                        .try_request()
-                        .map(|request| side.worker.accept(request)),
-                );
-                drop(side.worker.try_claim(1));
-                side.worker.progress()
-            });
-            return;
+            return serve(side);
         }
         let (listener, before) = (side.listener_address(), descriptors());
         let attempt = |spare: usize| {
@@ -110,6 +133,49 @@ fn regions_outnumber_descriptors_and_leave_some_for_peers() {
                 side.barrier();
                 assert_eq!((region.memory(), region.to_vec()), (memory, vec![7; 8]));
             }
+        })
+    });
+}
+
+#[test]
+fn the_keys_of_a_region_share_its_mapping() {
+    Lane("shm").run(|side| {
+        let (endpoint, region) = (side.link(side.other()), side.context.allocate(8).unwrap());
+        side.rank.send(side.other(), &region.key());
+        let (key, before) = (side.hear(), size("VmSize"));
+        let keys = Vec::from_iter((0..20_000).map(|_| endpoint.unpack(&key).unwrap()));
+        assert!(size("VmSize") < before + 20_000 * 4096);
+        keys[19_999].put(0, &[7; 8]).unwrap();
+        side.barrier();
+        assert_eq!(region.to_vec(), [7; 8]);
+    });
+}
+
+#[test]
+fn many_workers_connect_fully_within_few_descriptors() {
+    const WORKERS: usize = 8;
+    run(Lane("shm").ranks(3), |side| {
+        limited(libc::RLIMIT_NOFILE as _, 200, || {
+            let workers = [(); WORKERS].map(|()| worker(&side.context).unwrap());
+            let gather = |it: &ucp::Worker| side.rank.all_gather(it.address().as_bytes());
+            let all = Vec::from_iter(workers.iter().flat_map(gather));
+            let mut requests = crate::any_request::Requests::new();
+            for (worker, address) in workers
+                .iter()
+                .flat_map(|it| all.iter().map(move |to| (it, to)))
+            {
+                let endpoint = worker.connect(&ucp::Address::from_bytes(address).unwrap());
+                requests.push(Box::new(
+                    endpoint.unwrap().start_send_sync(1, vec![1; 7000]),
+                ));
+                requests.push(Box::new(worker.start_recv(1, vec![0; 7000])));
+            }
+            let turn = || workers.iter().map(ucp::Worker::progress).sum();
+            for mut request in requests {
+                rucx_tests::wait_until("the exchange", || (turn(), request.is_done()).1);
+                request.end().unwrap();
+            }
+            side.rank.barrier_with(turn);
         })
     });
 }

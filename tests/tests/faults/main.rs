@@ -12,6 +12,7 @@ mod chaos;
 mod closing;
 mod containers;
 mod death;
+mod floods;
 mod guest;
 mod heap;
 mod helper;
@@ -22,6 +23,7 @@ mod limits;
 mod midway;
 mod network;
 mod process;
+mod release;
 mod side;
 mod strangers;
 
@@ -45,6 +47,7 @@ macro_rules! cases {
             a_target_dies_before_a_flush_is_answered
             a_target_dies_just_before_puts_and_gets
             a_peer_dies_during_a_close
+            a_peer_dies_and_its_forked_child_lives_on
             a_stopped_peer_has_not_failed);
         cases!($marks closing:
             what_precedes_a_close_outlives_its_sender
@@ -66,12 +69,25 @@ macro_rules! cases {
             endpoints_with_streams_leak_nothing
             endpoints_through_a_listener_leak_nothing);
         cases!($marks limits: a_flood_stays_under_the_cap_and_loses_nothing);
+        cases!($marks release:
+            an_unused_link_is_freed_and_endpoints_pair_as_before
+            endpoints_made_during_an_offer_get_a_new_link);
     };
-    ($marks:tt with_sockets) => {
-        cases!($marks death: a_peer_dies_and_its_forked_child_lives_on);
+    ($marks:tt not_emulated) => {
+        cases!($marks floods:
+            active_messages_behind_a_waiting_handler_are_bounded
+            notifications_are_bounded);
     };
     ($marks:tt no_device) => {
         cases!($marks death: a_target_dies_during_a_get_and_a_put);
+        cases!($marks floods:
+            envelopes_are_bounded
+            questions_are_bounded
+            active_messages_without_a_handler_are_bounded
+            large_active_messages_are_fetched_a_few_at_a_time);
+        cases!($marks release:
+            a_link_stays_while_either_side_has_an_endpoint
+            endpoints_made_during_an_offer_that_is_declined_use_the_old_link);
         cases!($marks guest: a_forked_child_drops_what_it_inherited_and_starts_afresh);
         cases!($marks helper:
             an_idle_process_has_no_wakeups
@@ -86,7 +102,8 @@ macro_rules! cases {
         cases!($marks leaks: peers_that_come_and_go_leak_nothing);
         cases!($marks limits:
             any_shortage_of_descriptors_is_named_and_passes
-            a_shortage_of_memory_is_named_and_passes);
+            a_shortage_of_memory_is_named_and_passes
+            limits_on_file_size_and_threads_are_named_or_do_no_harm);
         cases!($marks chaos: random_kills_bring_no_hang_leak_or_wrong_byte);
     };
     ($marks:tt $file:ident: $($case:ident)+) => { $(cases!(@one $marks $file $case);)+ };
@@ -109,9 +126,9 @@ macro_rules! lane {
     };
 }
 
-lane!(shm, [] every_lane, with_sockets, no_device);
-lane!(tcp, [] every_lane, with_sockets, no_device);
+lane!(shm, [] every_lane, not_emulated, no_device);
+lane!(tcp, [] every_lane, not_emulated, no_device);
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
-lane!(rc_verbs, [#[ignore = "needs RDMA devices"]] every_lane, with_sockets);
+lane!(rc_verbs, [#[ignore = "needs RDMA devices"]] every_lane);
 #[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
-lane!(dc, [#[ignore = "needs an mlx5 device or its double"]] every_lane);
+lane!(dc, [#[ignore = "needs an mlx5 device or its double"]] every_lane, not_emulated);

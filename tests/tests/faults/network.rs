@@ -52,6 +52,30 @@ fn cut(hooks: &[&str]) {
 
 #[test]
 #[ignore = "needs root"]
+fn a_first_send_outlasts_an_outage_but_not_the_time_out() {
+    let network = Network::create(2);
+    let ranks = network.ranks().env_all("UCX_TLS", "tcp");
+    run(ranks.env_all("UCX_PEER_TIMEOUT", "4s"), |side| {
+        if !side.is_first() {
+            return side.worker.recv(1, &mut [0; 8]).map(drop).unwrap();
+        }
+        let route = |verb| {
+            let target = Network::address(1);
+            network.hosts[0].shell(&format!("ip route {verb} unreachable {target}"));
+        };
+        route("add");
+        let cause = side.connect(1).send_sync(1, "lost").unwrap_err();
+        assert_says(&cause, ErrorKind::Unreachable, "No route");
+        let mut send = side.connect(1).start_send_sync(1, vec![1; 8]);
+        side.linger(Duration::from_millis(2200));
+        assert!(!send.is_done());
+        route("del");
+        send.wait().0.unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_cut_ends_every_request_in_time() {
     cut(&["input", "output"]);
 }

@@ -93,18 +93,31 @@ impl Description {
         })
     }
 
-    /// Maps the region's file from its head page to the end of the key's range.
-    pub fn map(&self, file: &SharedFile) -> Result<Mapping> {
+    /// Where the key's range ends in the region's file.
+    fn end(&self) -> Result<usize> {
         // Equal alignment on both sides lets one check of an atomic's address serve both.
         let aligned = |at: usize| at >= 4096 && (at as u64 ^ self.base).is_multiple_of(4096);
         let part = self.shared.filter(|part| aligned(part.offset));
         let end = part.and_then(|part| part.offset.checked_add(self.len));
-        let end = end.ok_or_else(|| error!(Malformed, "the remote key lies outside its file"))?;
-        let mapping = file.map(0, end, None)?;
-        if mapping.view().view().take(8).to_vec() != self.region.to_ne_bytes() {
-            return Err(error!(StaleKey, "the key's region has been unmapped"));
-        }
-        Ok(mapping)
+        end.ok_or_else(|| error!(Malformed, "the remote key lies outside its file"))
+    }
+
+    /// Whether `mapping` is of the key's region, which still stands, and holds its range.
+    pub fn is_served_by(&self, mapping: &Mapping) -> bool {
+        let bytes = mapping.view().view();
+        self.end().is_ok_and(|end| end <= bytes.len())
+            && bytes.take(8).to_vec() == self.region.to_ne_bytes()
+    }
+
+    /// Maps the region's file from its head page to the end of the key's range, and up to as far
+    /// again for the keys to come.
+    pub fn map(&self, file: &SharedFile) -> Result<Mapping> {
+        let end = self.end()?;
+        let mapping = file.map(0, end.saturating_mul(2).min(file.size()).max(end), None)?;
+        let stale = || error!(StaleKey, "the key's region has been unmapped");
+        self.is_served_by(&mapping)
+            .then_some(mapping)
+            .ok_or_else(stale)
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Every path here ends each affected request once, and frees what the endpoint or peer held.
 
+use super::allowance::ENVELOPE;
 use super::peer::{Peer, Peers};
 use super::{Endpoint, LISTENED, Net, Notice, Step, closed};
 use crate::memory::buffer::Buffer;
@@ -203,6 +204,10 @@ impl Net {
             if endpoint.is_closed_by_peer() {
                 pairing.note_closed(endpoint.number());
             }
+            self.note_unused(endpoint.peer());
+        }
+        if let Some(maker) = endpoint.holders.maker {
+            self.hand_over(maker, ENVELOPE);
         }
     }
 

@@ -2,13 +2,13 @@
 //!
 //! Tagged messages and stream data travel at once only against credit from their receiver, who
 //! grants it while it is under its cap. A sender with too little asks; if it is refused, it sends
-//! envelopes, which need none.
+//! envelopes, which take [allowance](super::allowance) instead.
 
 use super::peer::Peer;
 use super::{Control, Net};
 use crate::request::PeerId;
 use crate::wire::{self, Frame, Verdict};
-use ucs::{Result, error};
+use ucs::Result;
 
 /// What every peer starts with, beyond the cap.
 pub(super) const INITIAL: usize = 128 << 10;
@@ -81,23 +81,13 @@ impl Budget {
         self.promised -= credit.promised;
     }
 
-    /// The most that is held of each kind that no credit covers.
-    fn uncredited_cap(&self) -> usize {
-        self.cap.max(1 << 20)
+    pub(super) fn cap(&self) -> usize {
+        self.cap
     }
 
-    /// Whether the helper may take more, when `backlog` bytes that no credit covers await the owner.
-    /// It stops well before their senders would be dropped, and also bounds the envelopes.
-    pub fn has_room_for_helper(&self, backlog: usize) -> bool {
-        backlog < self.uncredited_cap() / 4 && self.held / 2 < self.uncredited_cap()
-    }
-
-    /// Bounds what no credit covers: dropping its sender is better than dropping it silently.
-    pub fn check_uncredited(&self, held: usize, what: &str) -> Result<()> {
-        if held > self.uncredited_cap() {
-            return Err(error!(Exhausted, "{what} exceed UCX_MAX_UNEXPECTED"));
-        }
-        Ok(())
+    /// Whether more may be taken, when `backlog` bytes wait for the user's code to run.
+    pub fn has_room_for(&self, backlog: usize) -> bool {
+        backlog < self.cap.max(1 << 20) / 4
     }
 }
 

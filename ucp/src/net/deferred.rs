@@ -65,7 +65,7 @@ impl Net {
 
     /// Takes them up.
     pub fn resume(&mut self) {
-        (self.tools.helping, self.tools.clients) = (false, 0);
+        self.tools.helping = false;
         for deferred in std::mem::take(&mut self.deferred) {
             match deferred {
                 Deferred::Endpoint(id) => self.schedule(id),

@@ -5,6 +5,7 @@
 //! request, and what the user must hear is queued. Whatever belongs to an endpoint or a peer hangs
 //! on a list of its own, so ending one never looks at the rest.
 
+pub(crate) mod allowance;
 mod close;
 mod credit;
 mod deferred;
@@ -18,6 +19,7 @@ mod outlet;
 mod pairing;
 mod peer;
 mod queue;
+mod release;
 mod send;
 
 pub(crate) use credit::{Budget, OVERHEAD};
@@ -33,6 +35,7 @@ use crate::address::Address;
 use crate::context::Context;
 use crate::plan::LanePlan;
 use crate::request::{EndpointId, Notifier, PeerId, Requests};
+use allowance::Allowances;
 use close::Closes;
 use deferred::Deferred;
 use endpoint::Endpoints;
@@ -73,6 +76,7 @@ pub(crate) struct Net {
     /// The endpoint and the length of the last attempt.
     attempted: (EndpointId, usize),
     pub budget: Budget,
+    allowances: Allowances,
     pub tools: Tools,
     pub notifier: Notifier,
     pub notices: VecDeque<Notice>,
@@ -88,6 +92,7 @@ impl Net {
             context: context.clone(),
             address,
             budget: Budget::new(context.settings().max_unexpected),
+            allowances: Allowances::default(),
             tools: Tools {
                 registrar: context.0.registrar.clone(),
                 counters: Default::default(),
@@ -97,7 +102,6 @@ impl Net {
                 offers: 0,
                 helping: false,
                 long_step: false,
-                clients: 0,
                 staged: 0,
             },
             peers: Peers::new(lanes.len()),

@@ -39,11 +39,9 @@ pub(crate) struct Tools {
     pub offers: usize,
     /// Set by a step that took as long as a whole burst, and has more to do.
     pub long_step: bool,
-    /// Whether this is a turn in the owner's place, how many bytes such turns have staged, and how
-    /// many clients they have left at listeners.
+    /// Whether this is a turn in the owner's place, and how many bytes such turns have staged.
     pub helping: bool,
     pub staged: usize,
-    pub clients: usize,
 }
 
 impl Tools {
@@ -181,6 +179,30 @@ impl Outlet<'_> {
     #[inline]
     pub fn spend(&mut self, cost: usize) {
         self.peer.out.credit.update(|left| left - cost);
+    }
+
+    /// What a step comes to if the peer's allowance does not cover `cost`.
+    #[inline]
+    pub fn lacks(&self, cost: usize) -> Option<Step> {
+        (self.peer.out.allowance.get() < cost).then_some(Step::Waits(Wait::Allowance))
+    }
+
+    /// Spends allowance that is left.
+    #[inline]
+    pub fn pay(&mut self, cost: usize) {
+        self.peer.out.allowance.update(|left| left - cost);
+    }
+
+    /// Sends a control frame that takes `cost` of the allowance, or says why it has not.
+    #[inline(always)]
+    pub fn paid(&mut self, cost: usize, frame: Frame, body: View<'_>) -> Result<Option<Step>> {
+        if let Some(wait) = self.lacks(cost) {
+            return Ok(Some(wait));
+        } else if !self.control(frame, body)? {
+            return Ok(Some(Step::NoRoom));
+        }
+        self.pay(cost);
+        Ok(None)
     }
 
     /// The request whose message is under way in fragments.

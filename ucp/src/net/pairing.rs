@@ -3,6 +3,8 @@
 //! This side's nth endpoint to a peer pairs with the peer's nth to this side. One that a frame
 //! names before this side has made it is made on arrival, and claimed later.
 
+use super::allowance::ENVELOPE;
+use super::release::Use;
 use super::{Endpoint, Net};
 use crate::address::Address;
 use crate::plan::LanePlan;
@@ -19,6 +21,8 @@ pub(crate) const LISTENED: u32 = 1 << 31;
 pub(crate) const SERVER: u32 = 1 << 30;
 /// How many reply endpoints of a peer outlast their other ends, for handlers that answer late.
 const RETIRED_KEPT: usize = 64;
+/// The most gaps among the endpoints that a peer has closed. Each stands for one that it has open.
+const MOST_GAPS: usize = 1 << 20;
 
 /// The number of the other end of the endpoint `number`.
 #[inline(always)]
@@ -49,6 +53,8 @@ pub(super) struct Holders {
     pub retired: bool,
     /// Its stream has data, which whoever claims it may read.
     pub unread: bool,
+    /// The peer that made it by naming it, against whose allowance it counts.
+    pub maker: Option<PeerId>,
 }
 
 impl Holders {
@@ -191,8 +197,8 @@ impl Net {
         ))
     }
 
-    /// Joins an endpoint to its peer, and lets its queue move.
-    fn bind(&mut self, id: EndpointId, peer_id: PeerId) {
+    /// Joins an endpoint to its peer, and lets its queue move unless the link has been offered.
+    pub(super) fn bind(&mut self, id: EndpointId, peer_id: PeerId) {
         let (Some(endpoint), Some(peer)) =
             (self.endpoints.get_mut(id), self.peers.get_mut(peer_id))
         else {
@@ -202,6 +208,10 @@ impl Net {
         peer.pairing.endpoints.insert(endpoint.number(), id);
         endpoint.about.lane = Some(peer.out.lane);
         endpoint.about.peer = Some((worker, peer.channel as u16));
+        if matches!(peer.usage, Use::Offered { .. }) {
+            return;
+        }
+        peer.usage = Use::Used;
         endpoint.bind(peer_id, &peer.out, plan);
         (self.context.0.usage).note(peer.out.lane, plan, self.context.settings());
         ucs::log!(
@@ -228,9 +238,11 @@ impl Net {
             // This side has closed such a one, and the peer answers no goodbye with its own.
             let holders = Holders {
                 retired: number & LISTENED != 0,
+                maker: Some(peer),
                 ..Holders::default()
             };
             let id = self.endpoints.insert(number, holders);
+            self.keep(peer, ENVELOPE);
             self.bind(id, peer);
             id
         })
@@ -287,6 +299,9 @@ impl Net {
         if let Some(endpoint) = self.endpoints.get_mut(id) {
             endpoint.holders.owned = true;
             endpoint.handshake.close_heard |= closed;
+            if let Some(maker) = endpoint.holders.maker.take() {
+                self.hand_over(maker, ENVELOPE);
+            }
         }
         Ok(id)
     }
@@ -349,6 +364,10 @@ impl Net {
         let pairing = &mut self.peers.get_mut(peer)?.pairing;
         let Some(id) = found else {
             pairing.note_closed(number);
+            if pairing.closed_early.0.len() > MOST_GAPS {
+                let cause = wire::violation("word of a million open endpoints");
+                self.peers.expel(peer, cause);
+            }
             return None;
         };
         let endpoint = self.endpoints.mut_if(id, |e| !e.is_closed_by_peer())?;

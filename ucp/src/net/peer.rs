@@ -1,10 +1,12 @@
 //! A peer: one channel of another worker. Its endpoints share its link, credit and control queue.
-//! It lasts until either worker ends.
+//! It lasts until either worker ends, or its link is [freed](super::release).
 
+use super::allowance::{Allowance, WINDOW};
 use super::credit::{Credit, INITIAL};
 use super::nudge::Awaited;
 use super::pairing::Pairing;
 use super::queue::{Control, Turns};
+use super::release::{Releases, Use};
 use crate::address::Address;
 use crate::request::{EndpointId, PeerId, RequestId};
 use crate::wire::Frame;
@@ -27,6 +29,7 @@ pub(super) struct Outbound {
     pub link: Link,
     /// What this side may still send.
     pub credit: Cell<usize>,
+    pub allowance: Cell<usize>,
     /// Whether any frame has been sent, or the peer is known to wait for one.
     pub spoken: Cell<bool>,
     /// Whether the peer was not polling when this side last looked. It counts as away at first.
@@ -40,6 +43,7 @@ impl Outbound {
             lane,
             link,
             credit,
+            allowance: WINDOW.into(),
             spoken,
             away: true.into(),
         })
@@ -58,6 +62,10 @@ pub(crate) struct Peer {
     pub(super) gathered: bool,
     pub(super) unwritten: Vec<RequestId>,
     pub(super) credit: Credit,
+    pub(super) allowance: Allowance,
+    /// Whether it is still wanted, and whether it is listed for a look at that.
+    pub(super) usage: Use,
+    pub(super) lingering: bool,
     pub(super) turns: Turns,
     pub(super) pairing: Pairing,
     pub(super) awaited: Awaited,
@@ -68,6 +76,14 @@ pub(crate) struct Peer {
     pub(super) closing: Vec<EndpointId>,
     /// By token, the envelopes that its device serves, each with the receive that reads it.
     pub served: HashMap<u64, Option<RequestId>>,
+}
+
+impl Peer {
+    /// Whether nothing would be lost with its link.
+    pub(super) fn is_idle(&self) -> bool {
+        let is_sending = self.gathered || !self.turns.control.is_empty();
+        self.pairing.endpoints.is_empty() && self.requests.is_empty() && !is_sending
+    }
 }
 
 /// A protocol's own state for each peer. It is asked only about peers that are there.
@@ -134,6 +150,7 @@ pub(crate) struct Peers {
     /// The peer for which a control entry was queued last.
     last_posted: Option<PeerId>,
     pub(super) request_links: Links,
+    pub(super) releases: Releases,
 }
 
 impl Peers {
@@ -191,6 +208,7 @@ impl Peers {
     /// Adds a link to its peer, which is made if this is its first.
     pub fn link_up(&mut self, (lane, link): LaneLink, worker: WorkerId, channel: u32) -> PeerId {
         let make = || {
+            let pairing = self.releases.pairings.swap_remove(&(worker, channel));
             PeerId(self.slots.insert(Peer {
                 out: Outbound::new((lane, link)),
                 links: SmallVec::new(),
@@ -200,8 +218,11 @@ impl Peers {
                 gathered: false,
                 unwritten: Vec::new(),
                 credit: Credit::default(),
+                allowance: Allowance::default(),
+                usage: Use::Quiet,
+                lingering: false,
                 turns: Turns::default(),
-                pairing: Pairing::default(),
+                pairing: pairing.unwrap_or_default(),
                 awaited: Awaited::default(),
                 last_pull: RequestId::NONE,
                 requests: List::default(),
@@ -237,20 +258,24 @@ impl Peers {
     /// Books the peer's tear-down. From now on its name leads to a new peer.
     #[cold]
     pub fn fail(&mut self, id: PeerId, cause: Error) {
-        if let Some(&Peer {
-            worker, channel, ..
-        }) = self.get(id)
-            && self.find(worker, channel) == Some(id)
+        if let Some(peer) = self.slots.get_mut(id.0)
+            && self.by_name.get(&(peer.worker, peer.channel)) == Some(&id)
         {
-            self.by_name.remove(&(worker, channel));
+            self.by_name.remove(&(peer.worker, peer.channel));
+            self.releases.succeed(peer, &cause);
             self.broken.push((id, cause));
         }
     }
 
-    /// As [`Peers::fail`], and nothing more that it sends is read.
+    /// [`Peers::dismiss`] for a fault, which is logged.
     #[cold]
     pub fn expel(&mut self, id: PeerId, cause: Error) {
         ucs::log!(WARN, "dropping a peer: {cause}");
+        self.dismiss(id, cause);
+    }
+
+    /// As [`Peers::fail`], and nothing more that it sends is read.
+    pub(super) fn dismiss(&mut self, id: PeerId, cause: Error) {
         // The call that is under way ends with its tear-down.
         self.last_posted = Some(id);
         for link in self.links(id) {

@@ -18,6 +18,8 @@ pub(crate) const BURST: usize = 64;
 pub(crate) enum Wait {
     /// It needs this much credit.
     Credit(usize),
+    /// It needs more allowance.
+    Allowance,
     /// Another endpoint's message is under way in fragments.
     Fragments,
     /// The helper has left it to the owner.
@@ -115,8 +117,16 @@ pub(super) struct Turns {
     line: VecDeque<EndpointId>,
     for_credit: VecDeque<EndpointId>,
     for_fragments: VecDeque<EndpointId>,
+    for_allowance: VecDeque<EndpointId>,
     /// The request whose message is under way in fragments.
     pub fragmenting: Option<RequestId>,
+}
+
+impl Turns {
+    /// More allowance has come.
+    pub fn allow(&mut self) {
+        self.line.append(&mut self.for_allowance);
+    }
 }
 
 impl Net {
@@ -340,6 +350,7 @@ impl Net {
         match step {
             None => endpoint.in_line = false,
             Some(Step::Waits(Wait::Credit(_))) => turns.for_credit.push_back(owner),
+            Some(Step::Waits(Wait::Allowance)) => turns.for_allowance.push_back(owner),
             Some(Step::Waits(Wait::Fragments)) => turns.for_fragments.push_back(owner),
             Some(Step::Waits(Wait::Owner)) => {
                 endpoint.in_line = false;
@@ -434,6 +445,9 @@ impl Net {
             self.peers.make_ready(id);
         } else if !full && turns.for_fragments.is_empty() {
             peer.credit.refused = false;
+        }
+        if full {
+            self.check_answers(id);
         }
     }
 }

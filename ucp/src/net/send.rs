@@ -1,12 +1,14 @@
 //! The attempt: sends an operation whole in the call that begins it, or does nothing. It looks at
 //! the endpoint's gate once, and needs no request.
 
-use super::peer::LaneLink;
+use super::allowance::{QUESTION, message_cost};
+use super::peer::{LaneLink, Outbound};
 use super::{Endpoint, Net, OVERHEAD};
 use crate::memory::buffer::Buffer;
 use crate::plan::{Operation, Protocol};
 use crate::request::{EndpointId, Op, PeerId, Request, RequestId, Tally};
 use crate::wire::Frame;
+use std::cell::Cell;
 use ucs::{Result, View};
 use uct::{Header, Lane, Link, Sent};
 
@@ -42,12 +44,13 @@ pub(super) fn send(
     }
 }
 
-/// The credit that a frame with `len` bytes takes.
+/// What a frame with `len` bytes is paid from, and how much.
 #[inline(always)]
-fn cost(operation: Operation, len: usize) -> usize {
+fn cost(out: &Outbound, operation: Operation, len: usize) -> (&Cell<usize>, usize) {
     match operation {
-        Operation::Tag | Operation::Stream => len + OVERHEAD,
-        _ => 0,
+        Operation::Tag | Operation::Stream => (&out.credit, len + OVERHEAD),
+        Operation::ActiveMessage => (&out.allowance, message_cost(len)),
+        _ => (&out.credit, 0),
     }
 }
 
@@ -116,13 +119,13 @@ impl Net {
             return Attempt::Declined;
         };
         let out = endpoint.out();
-        let (Some(left), Some(lane)) = (
-            out.credit.get().checked_sub(cost(kind.0, body.len())),
-            self.lanes.get_mut(out.lane),
-        ) else {
+        let (purse, cost) = cost(out, kind.0, body.len());
+        let (Some(left), Some(lane)) =
+            (purse.get().checked_sub(cost), self.lanes.get_mut(out.lane))
+        else {
             return Attempt::Declined;
         };
-        out.credit.set(left);
+        purse.set(left);
         out.spoken.set(true);
         self.tools.counters.immediate(kind.0, kind.1, body.len());
         self.attempted = (id, body.len());
@@ -155,7 +158,8 @@ impl Net {
             return Attempt::Declined;
         };
         if peer.note(sent, &mut self.peers.gathering) != Sent::Later {
-            peer.out.credit.update(|left| left + cost(operation, len));
+            let (purse, cost) = cost(&peer.out, operation, len);
+            purse.update(|left| left + cost);
             self.tools.counters.retract(operation, protocol, len);
             return Attempt::Declined;
         } else if operation == Operation::Put {
@@ -184,6 +188,7 @@ impl Net {
         let (out, len) = (endpoint.out(), into.len());
         (endpoint.gate().put.short_below > 8 && len < self.plans.get(out.lane)?.message.zcopy_from)
             .then_some(())?;
+        let left = out.allowance.get().checked_sub(QUESTION)?;
         out.spoken.set(true);
         let lane = &mut **self.lanes.get_mut(out.lane)?;
         match send(lane, out.link, true, frame(token), View::EMPTY) {
@@ -194,6 +199,7 @@ impl Net {
             }
             Sent::NoRoom | Sent::Invalid => return None,
         }
+        endpoint.out().allowance.set(left);
         self.tools
             .counters
             .issued(Operation::Get, Protocol::Bcopy, len, false);

@@ -19,6 +19,9 @@ use uct::listen::{Acceptor, Answer, Caller, Dialler};
 /// The least token of a listener or a dial in the worker's event set.
 pub(crate) const FIRST_TOKEN: u64 = 64;
 
+/// The most clients that wait at a listener, each with a descriptor. Further ones are told to dial again.
+const MOST_WAITING: usize = 128;
+
 /// Names a listener of one worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ListenerId(pub(crate) u64);
@@ -253,13 +256,19 @@ impl ConnectionManager {
         let (mut socket, mut count) = (self.remove(token)?, 0);
         match &mut socket {
             Socket::Listener(acceptor, waiting) => {
-                while let Some(caller) = acceptor.poll() {
+                // Those that find it only just filled stay where they are, for the next turn.
+                let (is_full, room) = (waiting.len() >= MOST_WAITING, MOST_WAITING - waiting.len());
+                let callers = std::iter::from_fn(|| acceptor.poll());
+                for caller in callers.take(if is_full { MOST_WAITING } else { room }) {
+                    if is_full {
+                        caller.put_off();
+                        continue;
+                    }
                     let client = caller.peer_addr();
                     match ConnectionRequest::read(caller) {
                         Ok(request) => {
                             waiting.push_back(request);
                             net.notices.push_back(Notice::Client(token));
-                            net.tools.clients += usize::from(net.tools.helping);
                             count += 1;
                         }
                         Err(cause) => ucs::log!(WARN, "rejecting {client}: {cause}"),

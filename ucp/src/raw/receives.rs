@@ -96,7 +96,7 @@ impl Guard<'_> {
     /// endpoint has failed and none is left, this is its error.
     pub fn notification(&self, from: Option<EndpointId>) -> Result<Option<Notification>> {
         self.ask(|core| {
-            let taken = core.target.notification(&core.net, from);
+            let taken = core.target.notification(&mut core.net, from);
             if let (None, Some(endpoint)) = (taken, from) {
                 core.net.endpoints.usable(endpoint)?;
                 core.greet(endpoint);

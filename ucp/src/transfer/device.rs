@@ -1,5 +1,6 @@
 //! Puts and gets that an RDMA device performs: short, bounced or registered, in fragments, over rails.
 
+use crate::net::allowance::NOTIFICATION;
 use crate::net::{Flow, Net, Outlet, Served, Step, Tools, Turn, flush::FLUSHED};
 use crate::plan::{MOST_STAGED, Operation, Protocol};
 use crate::request::{Op, Path, Remote, Request, RequestId, Requests, Stage};
@@ -71,6 +72,10 @@ fn step(
     let target = out.target(at / size % rails, address.wrapping_add(at as u64), key);
     let size = size.min(len - at);
     let notify = notify.filter(|_| at + size == len);
+    let cost = notify.map_or(0, |_| NOTIFICATION);
+    if let Some(wait) = out.lacks(cost) {
+        return Ok(wait);
+    }
     let pinned = request
         .registered()
         .map(|registration| registration.local_key());
@@ -92,6 +97,7 @@ fn step(
     if !taken? {
         return Ok(Step::NoRoom);
     }
+    out.pay(cost);
     request.holds += u32::from(pinned.is_some() || !put);
     // The sender of a rendezvous is let go, and drops its key, only when no read is under way.
     request.pinned += u32::from(pinned.is_some() || matches!(request.op, Op::Reading { .. }));

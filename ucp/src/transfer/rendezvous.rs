@@ -7,6 +7,7 @@
 
 use super::{landing, single_copy};
 use crate::memory::buffer::Buffer;
+use crate::net::allowance::ENVELOPE;
 use crate::net::{Control, Flow, Net, Outlet, Reply, Served, Step, Tools, Turn};
 use crate::plan::Protocol;
 use crate::request::{Listener, Offer, Op, Path, PeerId, Remote, Request, RequestId, Requests};
@@ -111,8 +112,8 @@ impl Envelope {
 /// Sends an envelope as the body of `frame`.
 pub(crate) fn send(turn: &mut Turn<'_>, frame: Frame, offer: Offer) -> Result<Step> {
     let envelope = Envelope::write(turn, offer);
-    if !turn.out.control(frame, envelope.as_flattened().into())? {
-        return Ok(Step::NoRoom);
+    if let Some(wait) = (turn.out).paid(ENVELOPE, frame, envelope.as_flattened().into())? {
+        return Ok(wait);
     }
     turn.request.offer(offer);
     Ok(Step::Issued)

@@ -137,6 +137,12 @@ frames! {
     29 Refuse { offer: u64, status: u32 }
     /// The sender of an envelope is closing, and asks that its data be taken even with no receive.
     30 Parting { offer: u64 }
+    /// More allowance.
+    31 Allow { amount: usize }
+    /// The sender has no endpoint, and would end the link. That end answers it, or `Keep`.
+    32 Release {}
+    /// The link stays.
+    33 Keep {}
 }
 
 /// The most bytes in one operation.

@@ -112,9 +112,7 @@ impl Core {
 
     /// Fetches the data of a rendezvous for a handler that takes only whole messages.
     pub(crate) fn fetch_whole(&mut self, message: ActiveMessage) {
-        if let Some((id, envelope, room)) = self.arrivals.make_room(&mut self.net, message) {
-            rendezvous::receive(&mut self.net, &envelope, room, 0, Listener::Message(id));
-        }
+        self.arrivals.fetches.add(&mut self.net, message);
     }
 
     pub(crate) fn stream_receive(&mut self, id: EndpointId, into: Buffer, unit: usize) -> Started {
@@ -162,9 +160,8 @@ impl Core {
                 Some(Event::Gone(id))
             }
             Notice::Client(listener) => Some(Event::Client(ListenerId(listener))),
-            Notice::Fetched(id, well) => self
-                .arrivals
-                .fetched(&mut self.net, id, well)
+            Notice::Fetched(id, well) => (self.arrivals.fetches)
+                .finish(&mut self.net, id, well)
                 .map(Event::Message),
         }
     }

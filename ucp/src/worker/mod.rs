@@ -162,6 +162,8 @@ impl Core {
             lane.service(sink, readable) + lane.poll(sink)
         });
         self.net.check_draining();
+        self.net.review_allowances(self.arrivals.backlog());
+        self.net.offer_unused();
         self.net.tools.registrar.tidy();
         let any = readable & !(1 << MAX_LANES) != 0 || !sockets.is_empty();
         let mut count = count + self.tear_down();
@@ -217,6 +219,9 @@ impl Core {
         while let Some((id, cause)) = self.net.peers.next_broken() {
             self.tear_down_peer(id, &cause);
             count += 1;
+        }
+        if count > 0 {
+            self.net.rejoin();
         }
         count
     }

@@ -4,6 +4,7 @@
 
 use super::Core;
 use crate::memory::buffer::{Arrived, Piece};
+use crate::net::allowance::{ENVELOPE, NOTIFICATION, QUESTION, message_cost};
 use crate::net::{Control, Reply, device::WHOLE};
 use crate::proto::rma::atomic;
 use crate::request::{Op, PeerId, RequestId};
@@ -41,6 +42,10 @@ impl Sink for Core {
                 }),
                 Some(peer),
             ) => {
+                if let Err(cause) = self.admit(peer, QUESTION) {
+                    self.judge(peer, Err(cause));
+                    return;
+                }
                 let reply = Reply::new(token, ask);
                 self.net.peers.post(
                     peer,
@@ -101,7 +106,7 @@ impl Sink for Core {
     fn notified(&mut self, link: Link, value: u32) {
         self.target.leave();
         if let Some(peer) = self.peer(link) {
-            let result = self.target.notify(&self.net, peer, None, value);
+            let result = self.notify(peer, None, value);
             self.judge(peer, result.map(|()| true));
         }
     }
@@ -119,6 +124,19 @@ impl Core {
     #[inline(always)]
     fn peer(&self, link: Link) -> Option<PeerId> {
         Some(self.net.peers.heard_on((self.lane, link))).filter(|&peer| peer != PeerId::NONE)
+    }
+
+    /// Charges a peer's allowance.
+    #[inline(always)]
+    fn admit(&mut self, peer: PeerId, cost: usize) -> Result<()> {
+        let charged = self.net.admit_plenty(peer, cost);
+        charged.map_or_else(|| self.net.admit(peer, cost, self.arrivals.backlog()), Ok)
+    }
+
+    fn notify(&mut self, peer: PeerId, region: Option<u64>, value: u32) -> Result<()> {
+        self.admit(peer, NOTIFICATION)?;
+        self.target.notify(&mut self.net, peer, region, value);
+        Ok(())
     }
 
     #[inline(never)]
@@ -203,7 +221,8 @@ impl Core {
     #[inline(always)]
     fn active(&mut self, peer: PeerId, label: u64, body: View<'_>) -> bool {
         self.target.leave();
-        let result = self.arrivals.arrive(&mut self.net, peer, label, body);
+        let result = (self.admit(peer, message_cost(body.len())))
+            .and_then(|()| self.arrivals.arrive(&mut self.net, peer, label, body));
         self.judge(peer, result.map(|()| true))
     }
 
@@ -257,10 +276,12 @@ impl Core {
         let frame = Frame::read(header).ok_or_else(|| unknown(header))?;
         let net = &mut self.net;
         match frame {
-            Frame::Atomic { .. } => self.target.atomic(net, peer, header.words, body)?,
-            Frame::Notify { region, value } => {
-                self.target.notify(net, peer, Some(region), value)?
+            Frame::Atomic { .. } => {
+                if self.target.atomic(net, peer, header.words, body)? {
+                    self.admit(peer, QUESTION)?;
+                }
             }
+            Frame::Notify { region, value } => self.notify(peer, Some(region), value)?,
             Frame::WantFile { region } => net.peers.post(peer, Control::File(region)),
             Frame::Flush { token } => net.peers.tell(peer, Frame::Ack { token }),
             Frame::Ack { token } => net.acknowledged(peer, token),
@@ -274,12 +295,12 @@ impl Core {
                 _ = self.tags.arrive(net, peer, tag, body, Some(token))?
             }
             Frame::TagEnvelope { tag } => {
-                self.tags
-                    .arrive_envelope(net, tag, Envelope::read(peer, body)?)
+                self.admit(peer, ENVELOPE)?;
+                (self.tags).arrive_envelope(&mut self.net, tag, Envelope::read(peer, body)?)
             }
             Frame::StreamEnvelope { endpoint } => {
-                self.streams
-                    .arrive_envelope(net, endpoint, Envelope::read(peer, body)?)
+                self.admit(peer, ENVELOPE)?;
+                (self.streams).arrive_envelope(&mut self.net, endpoint, Envelope::read(peer, body)?)
             }
             Frame::Pull { offer, token, ask } => rendezvous::pulled(net, peer, offer, token, ask),
             Frame::Abort {} => {
@@ -296,6 +317,9 @@ impl Core {
             Frame::Parting { offer } => _ = self.tags.deposit(net, peer, offer),
             Frame::WantCredit { cost } => net.grant(peer, Some(cost)),
             Frame::Grant { amount, verdict } => net.granted(peer, amount, verdict),
+            Frame::Allow { amount } => net.allowed(peer, amount),
+            Frame::Release {} => net.offered(peer),
+            Frame::Keep {} => net.kept(peer),
             Frame::Hello { endpoint } => net.greeted(peer, endpoint),
             Frame::Close { endpoint } => {
                 if let Some(id) = net.closed_by_peer(peer, endpoint) {
@@ -328,8 +352,12 @@ impl Core {
                 self.tags.arrive_more(net, peer, body)
             }
             Some(Frame::AmFirst { label, total }) => {
-                self.arrivals.arrive_first(net, peer, label, total)?;
-                self.arrivals.arrive_more(net, peer, body)
+                // Otherwise this is a further piece of that frame.
+                if self.arrivals.is_between(peer) {
+                    self.admit(peer, message_cost(total))?;
+                    (self.arrivals).arrive_first(&mut self.net, peer, label, total)?;
+                }
+                self.arrivals.arrive_more(&mut self.net, peer, body)
             }
             Some(Frame::TagMore {}) => self.tags.arrive_more(net, peer, body),
             Some(Frame::AmMore {}) => self.arrivals.arrive_more(net, peer, body),

@@ -186,6 +186,7 @@ impl Core {
 
     fn settle_down(&mut self, in_handler: bool) -> bool {
         self.net.resume();
+        self.net.review_allowances(self.arrivals.backlog());
         self.finish_turn() == 0
             && self.net.notifier.count() == 0
             && (in_handler || self.calls() == 0)
@@ -197,9 +198,9 @@ impl Core {
         self.pacer.hurry();
         self.net.nudge_all();
         let delivery = self.net.awaits_delivery().then_some(DELIVERY_CHECK);
-        let draining =
-            (self.net.draining_until()).map(|at| at.saturating_duration_since(Instant::now()));
-        let mut at_most = [self.connections.wake_in(), delivery, draining]
+        let [draining, unused] = [self.net.draining_until(), self.net.unused_until()]
+            .map(|at| Some(at?.saturating_duration_since(Instant::now())));
+        let mut at_most = [self.connections.wake_in(), delivery, draining, unused]
             .into_iter()
             .flatten()
             .min();

@@ -10,8 +10,6 @@ use ucs::clock::{MICROSECOND, cycles};
 const CROWD: usize = 16;
 /// How long it keeps polling for a peer that it has helped, whose next request would cost a wake-up.
 const LINGER: u64 = 10 * MICROSECOND;
-/// Each client that waits at a listener holds one of the process's descriptors.
-const MOST_CLIENTS: usize = 64;
 /// While turns keep moving bytes, only one in so many looks at the descriptors.
 const TURNS_PER_SERVICE: u8 = 16;
 
@@ -39,12 +37,8 @@ impl Core {
 
     fn move_bytes(&mut self, arm: bool) -> Turn {
         let deferred = self.net.deferred();
-        let backlog = self.arrivals.backlog()
-            + self.target.backlog()
-            + self.net.tools.staged
-            + (self.net.notices.len() + deferred) * OVERHEAD;
-        let has_room =
-            self.net.budget.has_room_for_helper(backlog) && self.net.tools.clients < MOST_CLIENTS;
+        let backlog = self.net.tools.staged + (self.net.notices.len() + deferred) * OVERHEAD;
+        let has_room = self.net.budget.has_room_for(backlog);
         let (mut sent, mut heard, mut readable) = (self.send_waiting(), 0, false);
         if has_room {
             // A peer that waits is answered before any system call.

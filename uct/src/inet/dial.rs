@@ -1,7 +1,8 @@
 //! Takes a request to the first of several addresses that answers it.
 //!
 //! A silent address is not given up while its kernel answers, since the peer may only be busy: the
-//! next one is tried beside it. An address that asks for it is dialled again.
+//! next one is tried beside it. An address that asks for it is dialled again, and so is one to which
+//! there is no way for now, until `UCX_PEER_TIMEOUT` has passed.
 
 use super::message::{Collector, Fault, Kind, Message};
 use super::socket::Socket;
@@ -16,6 +17,8 @@ use ucs::{Detail, Error, ErrorKind, Result, View, error};
 /// How long an address has to itself while it does not connect, and while it does not answer.
 const CONNECT_ALONE: Duration = Duration::from_millis(250);
 const ANSWER_ALONE: Duration = Duration::from_secs(1);
+/// How soon an address is dialled again after there was no way to it.
+const OUTAGE_PAUSE: Duration = Duration::from_millis(250);
 /// How often an address may hang up without a word.
 const MAX_HANG_UPS: u32 = 3;
 
@@ -45,6 +48,8 @@ enum Stage {
     Untried,
     Resting(Instant),
     Calling(Call),
+    /// There was no way to it. It rests too, but the next address need not wait for it.
+    CutOff(Instant, Error),
     Failed(Error),
 }
 
@@ -53,6 +58,8 @@ struct Attempt {
     stage: Stage,
     redials: u32,
     hang_ups: u32,
+    /// Since when there has been no way to it.
+    cut_since: Option<Instant>,
 }
 
 pub struct Dial {
@@ -62,7 +69,7 @@ pub struct Dial {
 }
 
 impl Request {
-    fn call(&self, target: SocketAddr) -> Result<Call> {
+    fn open(&self, target: SocketAddr) -> Result<Socket> {
         let socket = Socket::new(target, &self.events).map_err(failure)?;
         self.timeout.apply(&socket).map_err(failure)?;
         // A request never fills a window, so here the kernel's own limit is safe. On loopback,
@@ -74,16 +81,7 @@ impl Request {
                 .and_then(|()| socket.bind(&source.into()))
                 .map_err(|cause| Error::os(format_args!("dial from {source}"), cause))?;
         }
-        socket.connect(target).map_err(failure)?;
-        // The kernel may pick the very port that nobody listens on, and connect it to itself.
-        if socket.local_addr().is_ok_and(|local| local == target) {
-            return Err(failure(io::Error::from_raw_os_error(libc::ECONNREFUSED)));
-        }
-        Ok(Call {
-            socket,
-            sent: 0,
-            answer: Collector::default(),
-        })
+        Ok(socket)
     }
 }
 
@@ -99,6 +97,19 @@ fn failure(cause: io::Error) -> Error {
 }
 
 impl Call {
+    fn new(socket: Socket, target: SocketAddr) -> io::Result<Self> {
+        socket.connect(target)?;
+        // The kernel may pick the very port that nobody listens on, and connect it to itself.
+        if socket.local_addr().is_ok_and(|local| local == target) {
+            return Err(io::Error::from_raw_os_error(libc::ECONNREFUSED));
+        }
+        Ok(Self {
+            socket,
+            sent: 0,
+            answer: Collector::default(),
+        })
+    }
+
     fn advance(&mut self, request: &[u8]) -> Result<Option<Message>, Fault> {
         // Reading comes first: a request must not follow word that it comes too late.
         let answer = self.answer.collect(&self.socket)?;
@@ -116,17 +127,18 @@ impl Attempt {
     }
 
     fn start(&mut self, request: &Request) {
-        self.stage = match request.call(self.target) {
-            Ok(call) => Stage::Calling(call),
-            Err(cause) if self.hang_ups > 0 && cause.kind() == ErrorKind::Unreachable => {
-                Stage::Failed(hung_up())
-            }
+        self.stage = match request
+            .open(self.target)
+            .map(|it| Call::new(it, self.target))
+        {
+            Ok(Ok(call)) => Stage::Calling(call),
+            Ok(Err(cause)) => self.after_end(cause, request, Instant::now()),
             Err(cause) => Stage::Failed(cause),
         };
     }
 
     fn rest(&mut self, now: Instant) -> Stage {
-        let pause = Duration::from_millis(1 << self.redials.min(7));
+        let pause = Duration::from_millis(1 << self.redials.min(10));
         self.redials = self.redials.saturating_add(1);
         Stage::Resting(now + pause)
     }
@@ -138,7 +150,7 @@ impl Attempt {
         now: Instant,
         judge: &mut impl FnMut(Message) -> Result<T>,
     ) -> Result<Option<Reached<T>>> {
-        if matches!(self.stage, Stage::Resting(until) if until <= now) {
+        if matches!(self.stage, Stage::Resting(until) | Stage::CutOff(until, _) if until <= now) {
             self.start(request);
         }
         let mut call = match std::mem::replace(&mut self.stage, Stage::Untried) {
@@ -159,7 +171,10 @@ impl Attempt {
                 call.socket.watch(interest, request.token)?;
                 Stage::Calling(call)
             }
-            Ok(Some(answer)) if answer.kind == Kind::Again => self.rest(now),
+            Ok(Some(answer)) if answer.kind == Kind::Again => {
+                self.cut_since = None;
+                self.rest(now)
+            }
             Ok(Some(answer)) => match judge(answer) {
                 Ok(verdict) => return Ok(Some((call.socket, self.target, verdict))),
                 Err(cause) => Stage::Failed(cause),
@@ -169,14 +184,20 @@ impl Attempt {
             Err(Fault::Ended(cause)) if asked && request.once => {
                 return Err(super::loss(self.target, cause));
             }
-            Err(Fault::Ended(cause)) => self.after_end(cause, now),
+            Err(Fault::Ended(cause)) => self.after_end(cause, request, now),
         };
         Ok(None)
     }
 
-    fn after_end(&mut self, cause: io::Error, now: Instant) -> Stage {
-        use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof};
+    fn after_end(&mut self, cause: io::Error, request: &Request, now: Instant) -> Stage {
+        use io::ErrorKind::*;
         match cause.kind() {
+            HostUnreachable | NetworkUnreachable | NetworkDown
+                if !self.target.ip().is_loopback()
+                    && now < *self.cut_since.get_or_insert(now) + request.timeout.patience() =>
+            {
+                Stage::CutOff(now + OUTAGE_PAUSE, failure(cause))
+            }
             TimedOut if self.target.ip().is_loopback() => self.rest(now),
             BrokenPipe | ConnectionReset | UnexpectedEof if self.hang_ups < MAX_HANG_UPS => {
                 self.hang_ups += 1;
@@ -200,6 +221,7 @@ impl Dial {
             stage: Stage::Untried,
             redials: 0,
             hang_ups: 0,
+            cut_since: None,
         };
         Self {
             request,
@@ -238,7 +260,7 @@ impl Dial {
     /// When to advance even if no socket is ready.
     pub fn wake_at(&self) -> Option<Instant> {
         let rests = self.attempts.iter().filter_map(|at| match at.stage {
-            Stage::Resting(until) => Some(until),
+            Stage::Resting(until) | Stage::CutOff(until, _) => Some(until),
             _ => None,
         });
         rests.chain(self.next_start().map(|(_, at)| at)).min()
@@ -280,9 +302,15 @@ impl Dial {
     /// What was tried, once everything has failed. Its kind is the most telling one.
     fn final_error(&self) -> Option<Error> {
         let (mut kind, mut detail, mut tried) = (ErrorKind::Unreachable, None, Vec::new());
+        // The addresses of a listener are one host's, whereas a lane's may lead to others.
+        let refused =
+            |at: &Attempt| matches!(&at.stage, Stage::Failed(it) if it.detail().is_some());
+        let is_settled = self.request.once && self.attempts.iter().any(refused);
         for attempt in self.attempts.iter().rev() {
-            let Stage::Failed(cause) = &attempt.stage else {
-                return None;
+            let cause = match &attempt.stage {
+                Stage::Failed(cause) => cause,
+                Stage::CutOff(_, cause) if is_settled => cause,
+                _ => return None,
             };
             if cause.kind() != ErrorKind::Unreachable {
                 kind = cause.kind();

@@ -32,6 +32,8 @@ pub enum Kind {
     Elsewhere,
     /// The lane is dialling too, and its dial goes first.
     Crossed,
+    /// The request may be a copy of an old one; make a new one.
+    Stale,
 }
 
 impl Kind {

@@ -3,7 +3,6 @@
 //! A connection opens with one request, which a [`dial`] takes to a [`port`], and one answer.
 
 pub mod dial;
-mod fork;
 pub mod message;
 pub mod port;
 pub mod socket;

@@ -2,7 +2,7 @@
 //!
 //! Dropping it leaves the set and ends the connection, even if a forked child holds a copy.
 
-use super::fork::Uninherited;
+use crate::fork::Uninherited;
 use derive_more::{Deref, DerefMut};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags};

@@ -40,6 +40,11 @@ impl PeerTimeout {
         self.0 - self.interval()
     }
 
+    /// For how long a dial that finds no way is repeated. The last may take seconds to fail.
+    pub fn patience(self) -> Duration {
+        self.0 - self.0 / 4
+    }
+
     /// The seconds before the first probe and between probes, and the number of probes.
     fn keepalive(self) -> (u64, u64, u64) {
         let total = self.limit().as_secs().max(2);

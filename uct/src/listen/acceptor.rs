@@ -41,7 +41,8 @@ impl Acceptor {
 
     /// How soon to poll even if the descriptor stays quiet.
     pub fn wake_in(&self) -> Option<Duration> {
-        time_until(self.0.wake_at())
+        let held = (!self.0.arrivals.is_empty()).then_some(Duration::ZERO);
+        held.or_else(|| time_until(self.0.wake_at()))
     }
 
     /// The next client. Call it until there is none.
@@ -99,6 +100,11 @@ impl Caller {
     /// The address of this host that it reached.
     pub fn local_addr(&self) -> SocketAddr {
         self.local
+    }
+
+    /// Has the client dial again in a while, for as long as it takes.
+    pub fn put_off(mut self) {
+        (self.socket.take().into_iter()).for_each(|socket| dismiss(socket, Kind::Again, &[]));
     }
 
     /// Sends the reply, which needs no further call to arrive. It fails with `PeerFailed` if the

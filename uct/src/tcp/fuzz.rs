@@ -114,7 +114,7 @@ pub fn fuzz_tcp_handshake(bytes: &[u8]) {
         return;
     };
     assert!(bytes.starts_with(&message.kind.with(&message.payload)));
-    let verdict = Hello::check(&message.payload, &owner);
+    let verdict = Hello::check(&message.payload, &owner, 0);
     assert!(matches!(verdict, Err(Kind::Reject | Kind::Elsewhere)));
     let hello = Hello {
         target: owner.id,
@@ -122,6 +122,8 @@ pub fn fuzz_tcp_handshake(bytes: &[u8]) {
         channel: 0,
         serial: 1,
         refuses: 0,
+        port: 0,
+        epoch: 0,
     };
     assert!(hello.judge(owner.secret, &message).is_err());
 }
@@ -155,7 +157,7 @@ mod tests {
     fn made_up_handshakes_never_pass() {
         let mut random = fastrand::Rng::with_seed(2);
         for len in 0..80 {
-            for kind in [Kind::Hello, Kind::Accept, Kind::Crossed] {
+            for kind in [Kind::Hello, Kind::Accept, Kind::Crossed, Kind::Stale] {
                 let mut bytes = kind.with(&vec![0; len]);
                 fuzz_tcp_handshake(&bytes);
                 bytes[random.usize(..8 + len)] = random.u8(..);

@@ -1,9 +1,11 @@
 //! What two lanes say before their first frame.
 //!
 //! The secret never travels. The dialler signs its hello with it and the acceptor signs its answer,
-//! so a wrong worker neither learns the secret nor passes for the right one.
+//! so a wrong worker neither learns the secret nor passes for the right one. A hello counts
+//! once: the acceptor remembers each dialler's latest, and starts a new epoch when it has to forget them.
 
 use crate::inet::message::{Kind, Message};
+use crate::links::Key;
 use crate::{Identity, Secret, WorkerId};
 use siphasher::sip128::SipHasher24;
 use ucs::{Result, error};
@@ -24,19 +26,55 @@ pub struct Hello {
     pub serial: u64,
     /// The dialler will accept no dial of the target's up to this serial.
     pub refuses: u64,
+    /// The target's port, since each of a worker's lanes has a memory of its own, and that one's epoch.
+    pub port: u16,
+    pub epoch: u64,
 }
 
-/// The right worker's answer. It comes with the serial of that worker's latest dial.
+/// The hellos that a lane has heard.
+#[derive(Default)]
+pub struct Memory {
+    pub epoch: u64,
+    latest: foldhash::HashMap<Key, u64>,
+}
+
+impl Memory {
+    /// Notes a true hello, and says whether it has never been heard before. It remembers about twice as
+    /// many as the lane has had `links` at once.
+    pub fn is_fresh(&mut self, hello: &Hello, links: u32) -> bool {
+        if self.latest.len() >= 32 + 2 * links as usize {
+            self.latest.clear();
+            self.epoch += 1;
+        }
+        hello.epoch == self.epoch && {
+            let latest = (self.latest.entry((hello.dialler, hello.channel))).or_default();
+            hello.serial > std::mem::replace(latest, hello.serial.max(*latest))
+        }
+    }
+}
+
+/// The right worker's answer. It comes with the serial of that worker's latest dial, or with its epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Accepted(u64),
     Crossed(u64),
+    Stale(u64),
 }
 
 impl Hello {
-    fn fields(&self) -> [U64; 5] {
+    fn fields(&self) -> [U64; 7] {
         let (target, dialler, channel) = (self.target.0, self.dialler.0, self.channel.into());
-        [target, dialler, channel, self.serial, self.refuses].map(U64::new)
+        let (port, epoch) = (self.port.into(), self.epoch);
+        [
+            target,
+            dialler,
+            channel,
+            self.serial,
+            self.refuses,
+            port,
+            epoch,
+        ]
+        .map(U64::new)
     }
 
     fn signature(&self, secret: Secret, kind: Kind, serial: u64) -> Secret {
@@ -51,19 +89,21 @@ impl Hello {
         Kind::Hello.with(Signed(self.fields(), signature.0).as_bytes())
     }
 
-    /// Reads a hello that came to `owner`. The error is the answer that it deserves.
-    pub fn check(payload: &[u8], owner: &Identity) -> Result<Self, Kind> {
+    /// Reads a hello that came to `owner` at its port `at`. The error is the answer that it deserves.
+    pub fn check(payload: &[u8], owner: &Identity, at: u16) -> Result<Self, Kind> {
         let Signed(fields, signature) =
             Signed::read_from_bytes(payload).or(Err(Kind::Elsewhere))?;
-        let [target, dialler, channel, serial, refuses] = fields.map(U64::get);
+        let [target, dialler, channel, serial, refuses, port, epoch] = fields.map(U64::get);
         let hello = Self {
             target: WorkerId(target),
             dialler: WorkerId(dialler),
             channel: channel.try_into().or(Err(Kind::Elsewhere))?,
             serial,
             refuses,
+            port: at,
+            epoch,
         };
-        if hello.target != owner.id {
+        if hello.target != owner.id || port != u64::from(at) {
             Err(Kind::Elsewhere)
         } else if Secret(signature) != hello.signature(owner.secret, Kind::Hello, 0)
             || hello.dialler == owner.id
@@ -90,6 +130,7 @@ impl Hello {
         match (answer.kind, serial) {
             (Kind::Accept, Some(serial)) => Ok(Verdict::Accepted(serial)),
             (Kind::Crossed, Some(serial)) => Ok(Verdict::Crossed(serial)),
+            (Kind::Stale, Some(epoch)) => Ok(Verdict::Stale(epoch)),
             (Kind::Reject, _) => Err(error!(
                 PermissionDenied,
                 "it refused the secret; use the address as the worker gave it out"

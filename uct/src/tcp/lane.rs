@@ -133,7 +133,11 @@ unsafe impl Lane for TcpLane {
         if peer.id == owner.id {
             owner.check(secret)?;
         }
-        let state = State::Recorded(Destination { secret, targets });
+        let state = State::Recorded(Destination {
+            secret,
+            targets,
+            epoch: 0,
+        });
         let link = self.traffic.links.vacant();
         self.traffic.links.add(link, (peer.id, channel), state);
         Ok(link)

@@ -14,6 +14,8 @@ use ucs::Error;
 pub struct Destination {
     pub secret: Secret,
     pub targets: Vec<SocketAddr>,
+    /// That of the peer's memory of hellos, so far as is known.
+    pub epoch: u64,
 }
 
 pub struct Dialling {

@@ -5,7 +5,7 @@
 //! then wins. So whichever dial can get through does, and no clock decides it.
 
 use super::connection::Connection;
-use super::handshake::{Hello, Verdict};
+use super::handshake::{Hello, Memory, Verdict};
 use super::links::{Destination, Dialling, State};
 use super::traffic::Traffic;
 use crate::accept::AcceptQueue;
@@ -35,6 +35,7 @@ pub struct Setup {
     pub queue: AcceptQueue<Port>,
     /// The serial of our latest dial.
     serial: u64,
+    heard: Memory,
     /// When links that are dialling or failing are next due. Some of them may have moved on since.
     timers: BTreeSet<(Instant, u32)>,
 }
@@ -55,6 +56,7 @@ impl Setup {
             events,
             queue,
             serial: 0,
+            heard: Memory::default(),
             timers: BTreeSet::new(),
         }
     }
@@ -106,6 +108,8 @@ impl Setup {
             channel: entry.channel,
             serial: self.serial,
             refuses: entry.settled,
+            port: destination.targets.first().map_or(0, SocketAddr::port),
+            epoch: destination.epoch,
         };
         let request = Request {
             message: hello.message(destination.secret),
@@ -151,6 +155,12 @@ impl Setup {
                 destination.targets.sort_by_key(|&other| other != target);
                 return self.dial(traffic, link, destination);
             }
+            Some(Ok((_, target, Verdict::Stale(epoch)))) => {
+                let mut destination = dialling.destination.clone();
+                destination.epoch = epoch;
+                destination.targets.sort_by_key(|&other| other != target);
+                return self.dial(traffic, link, destination);
+            }
             Some(Ok(_)) => Err(error!(Malformed, "its handshake is out of order")),
             Some(Err(cause)) => Err(cause),
         };
@@ -183,15 +193,20 @@ impl Setup {
         let mut reports = 0;
         self.queue.admit();
         while let Some((socket, payload)) = self.queue.arrivals.pop_front() {
-            let hello = match Hello::check(&payload, &self.owner) {
-                Ok(hello) => hello,
-                Err(answer) => {
-                    dismiss(socket, answer, &[]);
-                    continue;
-                }
-            };
+            let hello =
+                match Hello::check(&payload, &self.owner, self.queue.listener.address.port()) {
+                    Ok(hello) => hello,
+                    Err(answer) => {
+                        dismiss(socket, answer, &[]);
+                        continue;
+                    }
+                };
             let answer = self.decide(traffic, &hello, sink, &mut reports);
-            let signed = hello.answer(self.owner.secret, answer, self.serial);
+            let number = match answer {
+                Kind::Stale => self.heard.epoch,
+                _ => self.serial,
+            };
+            let signed = hello.answer(self.owner.secret, answer, number);
             match answer {
                 Kind::Accept => reports += accept(traffic, socket, &hello, &signed, sink),
                 _ => dismiss(socket, answer, &signed),
@@ -208,16 +223,19 @@ impl Setup {
         sink: &mut dyn Sink,
         reports: &mut usize,
     ) -> Kind {
+        let is_fresh = self.heard.is_fresh(hello, traffic.links.bound());
+        let unopposed = if is_fresh { Kind::Accept } else { Kind::Stale };
         let Some(link) = traffic.links.find((hello.dialler, hello.channel)) else {
-            return Kind::Accept;
+            return unopposed;
         };
         // The answer to our own dial may be waiting, and would change everything.
         self.advance(traffic, link);
         let Some(entry) = traffic.links.get_mut(link) else {
-            return Kind::Accept;
+            return unopposed;
         };
         match &mut entry.state {
             _ if hello.serial <= entry.settled => Kind::Again,
+            _ if !is_fresh => Kind::Stale,
             State::Dialling(ours)
                 if self.owner.id < hello.dialler
                     && ours.dial.has_spoken()

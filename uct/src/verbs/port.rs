@@ -6,6 +6,7 @@ use super::sys::{self, Plain};
 use super::wire::Network;
 use super::{PortAddress, gid, interface};
 use crate::Device;
+use crate::fork::{Mark, mark};
 use std::ffi::CStr;
 use std::os::fd::BorrowedFd;
 use ucs::memory::Rights;
@@ -49,10 +50,24 @@ pub(super) unsafe fn open_device(
     // SAFETY: the caller keeps the device's list alive, and the context is new.
     unsafe {
         let open = || sys::ibv_open_device(device);
-        let context = Owned::new(sys::ibv_close_device, "open", name, open)?;
+        let context = Owned::new(close_device, "open", name, open)?;
+        mark(
+            BorrowedFd::borrow_raw((*context.raw()).cmd_fd),
+            Mark::Device,
+        );
         status(sys::ibv_query_device(context.raw(), &mut limits))
             .map_err(|cause| Error::os(format_args!("query {name}"), cause))?;
         Ok((context, limits))
+    }
+}
+
+/// # Safety
+/// As `ibv_close_device`.
+unsafe extern "C" fn close_device(context: *mut sys::ibv_context) -> libc::c_int {
+    // SAFETY: the context is open, and so is its descriptor.
+    unsafe {
+        mark(BorrowedFd::borrow_raw((*context).cmd_fd), Mark::None);
+        sys::ibv_close_device(context)
     }
 }
 

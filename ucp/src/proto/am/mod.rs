@@ -1,5 +1,6 @@
 //! Active messages. Each is copied out of its lane into one queue, since handlers run outside the core.
 
+mod fetching;
 mod label;
 mod message;
 pub(crate) mod send;
@@ -7,15 +8,14 @@ pub(crate) mod send;
 pub use label::MAX_AM_HEADER;
 pub use message::ActiveMessage;
 
-use crate::memory::buffer::{Buffer, append};
+use crate::memory::buffer::append;
 use crate::net::{Net, OVERHEAD};
 use crate::request::PeerId;
 use crate::transfer::eager::Reassembly;
-use crate::transfer::rendezvous::Envelope;
 use crate::wire;
+use fetching::Fetches;
 use foldhash::HashMap;
 use label::Label;
-use ucs::slab::{Handle, Slab};
 use ucs::{Result, View, ViewMut};
 use uct::Incoming;
 
@@ -32,11 +32,9 @@ pub(crate) struct Arrivals {
     /// The heap bytes of those.
     heap_bytes: usize,
     fragments: Reassembly<(u64, Vec<u8>)>,
-    /// Those whose data is being fetched.
-    fetching: Slab<ActiveMessage>,
-    /// By id, those that came before their handler, and what they all weigh.
+    pub fetches: Fetches,
+    /// By id, those that came before their handler.
     parked: HashMap<u16, Vec<ActiveMessage>>,
-    parked_bytes: usize,
 }
 
 fn weight(message: &ActiveMessage) -> usize {
@@ -153,7 +151,7 @@ impl Arrivals {
         Ok(())
     }
 
-    /// The start of a message in fragments, unless this is a further piece of that frame.
+    /// The start of a message in fragments.
     pub fn arrive_first(
         &mut self,
         net: &mut Net,
@@ -161,10 +159,8 @@ impl Arrivals {
         label: u64,
         total: usize,
     ) -> Result<()> {
-        if self.fragments.place(peer).is_none() {
-            self.fragments
-                .begin(peer, (label, net.tools.pool.take(total)?), total);
-        }
+        let bytes = net.tools.pool.take(total)?;
+        self.fragments.begin(peer, (label, bytes), total);
         Ok(())
     }
 
@@ -188,60 +184,21 @@ impl Arrivals {
         self.fragments.abort(peer);
     }
 
-    /// Makes room for the data of a rendezvous, for a handler that takes only whole messages. The
-    /// buffer lasts until [`Arrivals::fetched`].
-    pub fn make_room(
-        &mut self,
-        net: &mut Net,
-        mut message: ActiveMessage,
-    ) -> Option<(Handle, Envelope, Buffer)> {
-        let envelope = message.envelope()?;
-        let room = net.tools.pool.take(envelope.len + message.header().len());
-        let Ok(mut bytes) = room.map_err(|cause| net.peers.expel(message.peer, cause)) else {
-            retire(net, &mut message);
-            return None;
-        };
-        bytes.resize(envelope.len, 0);
-        bytes.extend_from_slice(message.header());
-        net.tools
-            .pool
-            .give(std::mem::replace(&mut message.heap, bytes));
-        message.label.0 &= !Label::RENDEZVOUS;
-        // SAFETY: the bytes are on the heap, where they stay until the fetching has ended.
-        let room = unsafe { Buffer::flat(message.heap.as_mut_ptr(), envelope.len) };
-        Some((self.fetching.insert(message), envelope, room))
-    }
-
-    /// The message whose fetching has ended, if well. One that its sender gave up was never sent.
-    pub fn fetched(&mut self, net: &mut Net, id: Handle, well: bool) -> Option<ActiveMessage> {
-        let mut message = self.fetching.remove(id)?;
-        if well {
-            return Some(message);
-        }
-        retire(net, &mut message);
-        None
+    /// Whether the peer has no message under way in fragments.
+    pub fn is_between(&mut self, peer: PeerId) -> bool {
+        self.fragments.place(peer).is_none()
     }
 
     /// Keeps a message until its id has a handler.
     #[cold]
-    pub fn park(&mut self, net: &mut Net, mut message: ActiveMessage) {
-        if self.parked_bytes == 0 {
-            ucs::log!(
-                DEBUG,
-                "an active message waits for a handler of id {}",
-                message.id()
-            );
-        }
-        if let Err(cause) = net
-            .budget
-            .check_uncredited(self.parked_bytes, "active messages that have no handler")
-        {
-            net.peers.expel(message.peer, cause);
-            return retire(net, &mut message);
+    pub fn park(&mut self, net: &mut Net, message: ActiveMessage) {
+        let id = message.id();
+        if self.parked.is_empty() {
+            ucs::log!(DEBUG, "an active message waits for a handler of id {id}");
         }
         net.budget.hold(weight(&message));
-        self.parked_bytes += weight(&message);
-        self.parked.entry(message.id()).or_default().push(message);
+        net.keep(message.peer, weight(&message));
+        self.parked.entry(id).or_default().push(message);
     }
 
     /// Makes the messages that have waited for this id the next ones.
@@ -254,7 +211,8 @@ impl Arrivals {
             .rev()
         {
             net.budget.free(weight(&message));
-            self.parked_bytes -= weight(&message);
+            net.hand_over(message.peer, weight(&message));
+            self.heap_bytes += message.heap.len();
             let position = self.first.wrapping_sub(1);
             *self.slot(position) = message;
             (self.first, self.due) = (position, self.due + 1);

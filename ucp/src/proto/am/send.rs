@@ -1,7 +1,8 @@
-//! The sending side of active messages. They need no credit, since a handler takes each at once.
+//! The sending side of active messages. They take allowance, and no credit.
 
 use super::label::{Label, MAX_AM_HEADER};
 use crate::memory::buffer::Buffer;
+use crate::net::allowance::message_cost;
 use crate::net::{Attempt, Endpoint, Net, Step, Turn};
 use crate::plan::{Delivery, Operation, Protocol};
 use crate::request::{EndpointId, Offer, Op, Request, RequestId};
@@ -167,7 +168,14 @@ pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
         Frame::AmMore {},
     );
     let carrier = if waits { Protocol::Bcopy } else { protocol };
+    let cost = usize::from(!turn.request.started) * message_cost(total);
+    if let Some(wait) = turn.out.lacks(cost) {
+        return Ok(wait);
+    }
     let step = eager::step(turn, carrier, 0, Frames { whole, first, more })?;
+    if turn.request.started {
+        turn.out.pay(cost);
+    }
     if step == Step::Issued && !waits {
         turn.out.hold_until_written(turn.id, turn.request);
     } else if step == Step::Issued {

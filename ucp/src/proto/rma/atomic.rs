@@ -5,6 +5,7 @@
 use super::{Initiator, Place};
 use crate::memory::atomic::{AnyAtomic, AtomicOp, WordAtomic};
 use crate::memory::buffer::Buffer;
+use crate::net::allowance::QUESTION;
 use crate::net::{Net, Step, Turn};
 use crate::plan::{LanePlan, Operation, Protocol};
 use crate::request::{EndpointId, Listener, Op, Path, PeerId, Remote, Request, RequestId};
@@ -291,8 +292,9 @@ pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
                 form,
                 token: id.token(),
             };
-            if !out.control(frame, operands[..count].as_flattened().into())? {
-                return Ok(Step::NoRoom);
+            let cost = usize::from(fetches) * QUESTION;
+            if let Some(wait) = out.paid(cost, frame, operands[..count].as_flattened().into())? {
+                return Ok(wait);
             }
             match fetches {
                 true => endpoint.order.await_answer(request),

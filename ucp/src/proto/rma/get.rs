@@ -4,6 +4,7 @@
 use super::initiator::{awaited_mapping, device_key};
 use super::{Initiator, Place};
 use crate::memory::buffer::Buffer;
+use crate::net::allowance::QUESTION;
 use crate::net::{Net, Step, Turn};
 use crate::plan::{Operation, Protocol};
 use crate::request::{Listener, Op, Path, Request, RequestId};
@@ -104,16 +105,14 @@ pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
             zcopy: protocol == Protocol::Zcopy,
             last: false,
         };
-        if !out.control(
-            Frame::Get {
-                region,
-                address,
-                ask,
-                token: id.token(),
-            },
-            View::EMPTY,
-        )? {
-            return Ok(Step::NoRoom);
+        let frame = Frame::Get {
+            region,
+            address,
+            ask,
+            token: id.token(),
+        };
+        if let Some(wait) = out.paid(QUESTION, frame, View::EMPTY)? {
+            return Ok(wait);
         }
         request.op = Op::Receiving;
         endpoint.order.await_answer(request);

@@ -17,7 +17,13 @@ use uct::MemoryKey;
 /// By region, the keys that wait for its file.
 type Wanted = HashMap<u64, Vec<(Description, Weak<OnceLock<Mapping>>)>>;
 
+/// The most regions that a worker maps: half of the mappings that Linux allows a process by default.
+const MOST_MAPPED: usize = 1 << 15;
+
 pub(crate) struct Initiator {
+    /// By region, the latest mapping, which its keys share; and in how many more to forget those that are gone.
+    mappings: HashMap<u64, Weak<OnceLock<Mapping>>>,
+    sweep_in: usize,
     /// The protocols of an access to a mapping.
     pub(super) mapped: Ranges,
     /// The region and the endpoint of the last `Put` frame to each peer.
@@ -66,6 +72,8 @@ pub(super) fn awaited_mapping<'a>(net: &Net, at: Place<'a>) -> Option<&'a Mapped
 impl Initiator {
     pub fn new(settings: &Settings) -> Self {
         Self {
+            mappings: HashMap::default(),
+            sweep_in: 0,
             mapped: Ranges::mapped(settings),
             aims: PerPeer::default(),
             wanted: PerPeer::default(),
@@ -79,8 +87,16 @@ impl Initiator {
         description
             .facts
             .take_if(|_| !maps || net.tools.board.is_none());
-        let key = Key::new(description);
-        if let (true, Some(part), Some(cell)) = (maps, key.description.shared, &key.mapped) {
+        let mut key = Key::new(description);
+        let known = self.mappings.get(&key.region()).and_then(Weak::upgrade);
+        let serves = |cell: &Mapped| cell.get().is_some_and(|it| description.is_served_by(it));
+        if let Some(cell) = known.filter(|cell| maps && serves(cell)) {
+            key.mapped = Some(cell);
+            key.go_direct();
+        } else if maps && key.mapped.is_some() && !self.has_room() {
+            key.mapped = None;
+        } else if let (true, Some(part), Some(cell)) = (maps, description.shared, &key.mapped) {
+            self.mappings.insert(key.region(), Arc::downgrade(cell));
             match SharedFile::open(part.file).and_then(|file| key.description.map(&file)) {
                 Ok(mapping) => drop(cell.set(mapping)),
                 Err(cause) => {
@@ -100,6 +116,16 @@ impl Initiator {
             key.go_direct();
         }
         Ok(key)
+    }
+
+    /// Whether another region may be mapped.
+    fn has_room(&mut self) -> bool {
+        self.sweep_in = self.sweep_in.saturating_sub(1);
+        if self.sweep_in == 0 {
+            self.mappings.retain(|_, cell| cell.strong_count() > 0);
+            self.sweep_in = self.mappings.len() / 4 + 16;
+        }
+        self.mappings.len() < MOST_MAPPED
     }
 
     fn ask_for_file(&mut self, net: &mut Net, peer: PeerId, key: &Key, cell: &Mapped) {

@@ -3,6 +3,7 @@
 use super::initiator::{awaited_mapping, device_key};
 use super::{Initiator, Place};
 use crate::memory::buffer::Buffer;
+use crate::net::allowance::NOTIFICATION;
 use crate::net::{Attempt, Net, Step, Turn};
 use crate::plan::{Operation, Protocol};
 use crate::request::{Op, Path, PeerId, Request, RequestId};
@@ -151,8 +152,9 @@ impl Initiator {
             }
         }
         if let Some(value) = notify {
-            if !out.control(Frame::Notify { region, value }, View::EMPTY)? {
-                return Ok(Step::NoRoom);
+            let frame = Frame::Notify { region, value };
+            if let Some(wait) = out.paid(NOTIFICATION, frame, View::EMPTY)? {
+                return Ok(wait);
             }
             sender.order.sent_unconfirmed();
         }

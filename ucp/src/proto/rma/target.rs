@@ -5,6 +5,7 @@
 
 use crate::memory::registrar::Registrar;
 use crate::memory::table::Access;
+use crate::net::allowance::NOTIFICATION;
 use crate::net::{Control, Flow, Net, Outlet, PerPeer, Reply, Served, opposite};
 use crate::request::{EndpointId, PeerId};
 use crate::wire::{self, Frame};
@@ -33,7 +34,7 @@ pub(crate) struct Target {
     access: Access,
     /// The region and the endpoint of each peer's last `Put` frame.
     aims: PerPeer<(u64, u32)>,
-    notifications: Queue<Notification>,
+    notifications: Queue<(Notification, PeerId)>,
     by_source: Chains<(WorkerId, u16)>,
 }
 
@@ -145,14 +146,14 @@ impl Target {
         Served::once(file.is_none_or(|file| out.file(region, &file)))
     }
 
-    /// Performs the atomic of a frame with these words.
+    /// Performs the atomic of a frame with these words, and says whether that fetches.
     pub fn atomic(
         &mut self,
         net: &mut Net,
         peer: PeerId,
         [region, address, form, token]: [u64; 4],
         body: View<'_>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let (atomic, fetch, number) =
             wire::atomic::decode(form, body).ok_or_else(|| wire::violation("an unknown atomic"))?;
         let width = atomic.width();
@@ -179,47 +180,40 @@ impl Target {
             (Err(cause), true) => net.peers.tell(peer, Frame::Fail { token, cause }),
             (Err(cause), false) => refuse(net, peer, number, cause),
         }
-        Ok(())
-    }
-
-    /// The bytes that notifications take.
-    pub fn backlog(&self) -> usize {
-        self.notifications.len() * size_of::<Notification>()
+        Ok(fetch)
     }
 
     /// Keeps a notification, unless its put went to a `region` that is gone, and so has not arrived.
-    pub fn notify(
-        &mut self,
-        net: &Net,
-        peer: PeerId,
-        region: Option<u64>,
-        value: u32,
-    ) -> Result<()> {
+    pub fn notify(&mut self, net: &mut Net, id: PeerId, region: Option<u64>, value: u32) {
         let arrived = region.is_none_or(|region| self.registrar.regions.contains(region));
-        if let Some(from) = net.peers.get(peer).filter(|_| arrived) {
-            net.budget
-                .check_uncredited(self.backlog(), "notifications that nobody takes")?;
+        if let Some(from) = net.peers.get(id).filter(|_| arrived) {
             let (peer, channel) = (from.worker, from.channel as u16);
-            let id = self.notifications.push(Notification {
+            let notification = Notification {
                 value,
                 peer,
                 channel,
-            });
-            self.by_source.push((peer, channel), id);
+            };
+            let place = self.notifications.push((notification, id));
+            self.by_source.push((peer, channel), place);
+            net.keep(id, NOTIFICATION);
         }
-        Ok(())
     }
 
     /// The oldest notification, of all or from the other side of one endpoint.
-    pub fn notification(&mut self, net: &Net, from: Option<EndpointId>) -> Option<Notification> {
+    pub fn notification(
+        &mut self,
+        net: &mut Net,
+        from: Option<EndpointId>,
+    ) -> Option<Notification> {
         let id = match from {
             Some(endpoint) => self
                 .by_source
                 .first(net.endpoints.get(endpoint)?.about.peer?),
             None => self.notifications.first(),
         }?;
-        let taken = self.notifications.remove(id)?;
+        let (taken, peer) = self.notifications.remove(id)?;
         self.by_source.unlink((taken.peer, taken.channel), id);
+        net.hand_over(peer, NOTIFICATION);
         Some(taken)
     }
 }

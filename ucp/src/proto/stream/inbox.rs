@@ -1,7 +1,7 @@
 //! The reading side of one stream: what has come, and the receives that wait for it.
 
 use crate::memory::buffer::{Arrived, Buffer, append};
-use crate::net::{Net, OVERHEAD};
+use crate::net::{Net, OVERHEAD, allowance::ENVELOPE};
 use crate::request::{EndpointId, Op, Request, RequestId};
 use crate::transfer::landing::absorb;
 use crate::transfer::rendezvous::{self, Envelope};
@@ -79,6 +79,9 @@ impl Inbox {
         let (unread, footprint) = segment.size();
         self.unread += unread as u128;
         net.budget.hold(footprint);
+        if let Segment::Envelope(envelope) = &segment {
+            net.keep(envelope.peer, ENVELOPE);
+        }
         segment
     }
 
@@ -92,6 +95,9 @@ impl Inbox {
         let (unread, footprint) = segment.size();
         self.unread -= unread as u128;
         net.budget.free(footprint);
+        if let Segment::Envelope(envelope) = &segment {
+            net.hand_over(envelope.peer, ENVELOPE);
+        }
         Some(segment)
     }
 

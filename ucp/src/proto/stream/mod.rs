@@ -111,7 +111,11 @@ impl Streams {
         body: &mut impl Incoming,
     ) -> Result<()> {
         let before = body.remaining();
-        match net.stream_reader(peer, number) {
+        // Nothing but bytes, which the cap bounds, makes an endpoint.
+        match (before > 0)
+            .then(|| net.stream_reader(peer, number))
+            .flatten()
+        {
             Some(id) => self.change(net, id, |inbox, net| inbox.store(net, body))?,
             None => body.discard(),
         }
@@ -120,9 +124,9 @@ impl Streams {
     }
 
     pub fn arrive_envelope(&mut self, net: &mut Net, number: u32, envelope: Envelope) {
-        match net
-            .stream_reader(envelope.peer, number)
-            .filter(|_| envelope.len > 0)
+        match (envelope.len > 0)
+            .then(|| net.stream_reader(envelope.peer, number))
+            .flatten()
         {
             Some(id) => self.change(net, id, |inbox, net| inbox.store_envelope(net, envelope)),
             None => inbox::refuse(net, &envelope),

@@ -2,7 +2,7 @@
 
 use super::{Message, Place, Tags, Taken, gone};
 use crate::memory::buffer::Buffer;
-use crate::net::Net;
+use crate::net::{Net, allowance::ENVELOPE};
 use crate::request::{EndpointId, Listener, Op, PeerId, Request, RequestId};
 use crate::transfer::landing;
 use crate::transfer::rendezvous::{self, Envelope};
@@ -29,6 +29,7 @@ impl Tags {
             ..Request::new(Op::Deposit(id), Buffer::EMPTY)
         });
         net.budget.free(message.footprint());
+        net.hand_over(peer, ENVELOPE);
         *message = Message::Deposit(Box::new((envelope, bytes, request)));
         net.budget.hold(message.footprint());
         net.peers.get_mut(peer)?.served.remove(&offer);
@@ -48,6 +49,7 @@ impl Tags {
             {
                 net.budget.free(message.footprint());
                 *message = Message::Envelope(deposit.0);
+                net.keep(peer, ENVELOPE);
                 net.budget.hold(message.footprint());
             }
         }

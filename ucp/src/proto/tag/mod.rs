@@ -8,6 +8,7 @@ pub(crate) mod send;
 mod unexpected;
 
 use crate::memory::buffer::{Buffer, append};
+use crate::net::allowance::ENVELOPE;
 use crate::net::{LaneLink, Net, OVERHEAD, shut_down};
 use crate::request::{Completion, Listener, Outcome, PeerId, ReceiveId, RequestId, out_of_memory};
 use crate::transfer::eager::Reassembly;
@@ -203,6 +204,9 @@ impl Tags {
     fn remove(&mut self, net: &mut Net, id: Handle) -> Option<(u64, Message)> {
         let (tag, message) = self.unexpected.remove(id)?;
         net.budget.free(message.footprint());
+        if let Message::Envelope(envelope) = &message {
+            net.hand_over(envelope.peer, ENVELOPE);
+        }
         Some((tag, message))
     }
 
@@ -396,7 +400,10 @@ impl Tags {
                 tag,
                 receive.listener(),
             )),
-            None => drop(self.keep(net, tag, Message::Envelope(envelope))),
+            None => {
+                net.keep(envelope.peer, ENVELOPE);
+                self.keep(net, tag, Message::Envelope(envelope));
+            }
         }
     }
 

@@ -89,8 +89,9 @@ fn a_new_dial_replaces_a_link_whose_end_never_came() {
     let late_copy = visit(node.port(), &node.hello(1, 5));
     assert_eq!(last_words(&late_copy, || node.turn())[5], Kind::Again as u8);
     assert_eq!(node.log.order, "u");
+    let mut serials = 6..;
     wait_until(|| {
-        let _new = visit(node.port(), &node.hello(1, 6));
+        let _new = visit(node.port(), &node.hello(1, serials.next().unwrap()));
         node.turn();
         node.log.order == "udu"
     });
@@ -126,6 +127,32 @@ fn an_impostor_learns_no_secret_and_is_not_believed() {
     let echo = [&[0; 8], &hello[hello.len() - 16..]].concat();
     stream.write_all(&Kind::Accept.with(&echo)).unwrap();
     assert_eq!(a.failure(link, || ()).kind(), ErrorKind::Unreachable);
+}
+
+#[test]
+fn a_recorded_hello_opens_no_second_link_however_many_have_come_since() {
+    let [mut a, mut b] = Node::two();
+    let recorded = b.hello(1, 1);
+    drop(b.admit(1, 1));
+    b.until(|log| !log.downs.is_empty());
+    for others in [0, 100] {
+        for dialler in 2..2 + others {
+            let _stream = visit(b.port(), &b.hello(dialler, 0));
+            b.turn();
+        }
+        let answer = last_words(&visit(b.port(), &recorded), || b.turn());
+        assert_eq!((answer[5], b.log.ups.len()), (Kind::Stale as u8, 1));
+    }
+    // An honest dialler learns the new epoch.
+    let link = a.link_to(&b);
+    a.say(link, b"x", &mut b);
+}
+
+#[test]
+fn a_hello_for_another_port_of_the_same_worker_is_not_taken() {
+    let b = Node::new();
+    let elsewhere = Hello::check(&b.hello(1, 1)[8..], &b.me, b.port().port() ^ 1);
+    assert_eq!(elsewhere, Err(Kind::Elsewhere));
 }
 
 #[test]
@@ -176,7 +203,7 @@ fn text_silence_and_oversized_frames_end_only_their_connection() {
         assert_eq!(last_words(&stranger, || node.turn()), answer);
     }
     for zcopy in [false, true] {
-        let (mut stream, _) = node.admit(1, 1);
+        let (mut stream, _) = node.admit(1, 1 + u64::from(zcopy));
         stream.write_all(&wire(b"", 1 << 30, zcopy)).unwrap();
         last_words(&stream, || node.turn());
         assert_eq!(node.log.downs.pop().unwrap().1.kind(), ErrorKind::Malformed);

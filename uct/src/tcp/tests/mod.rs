@@ -110,6 +110,8 @@ impl Node {
             channel: 0,
             serial,
             refuses: 0,
+            port: self.port().port(),
+            epoch: 0,
         };
         hello.message(self.me.secret)
     }
