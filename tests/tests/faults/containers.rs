@@ -109,6 +109,25 @@ fn separate_user_namespaces_share_memory() {
     });
 }
 
+#[test]
+#[ignore = "needs root"]
+fn containers_that_share_only_dev_shm_share_memory_by_a_name_there() {
+    let ranks = each_in(&["unshare", "--net", "--pid", "--fork", "--mount-proc"]);
+    run(ranks.env_all("UCX_POSIX_USE_PROC_LINK", "n"), |side| {
+        work_together(side, "shm", &[NO_PROC]);
+        let worker = side.context.worker().unwrap();
+        let ours = |it: &String| std::fs::exists(it).unwrap();
+        let sockets = std::fs::read_to_string("/proc/self/net/unix").unwrap();
+        let names = sockets
+            .split_whitespace()
+            .filter(|it| it.starts_with("/dev/shm/"));
+        let names = std::collections::BTreeSet::from_iter(names.map(String::from));
+        let before = names.iter().filter(|it| ours(it)).count();
+        drop(worker);
+        assert_eq!(names.iter().filter(|it| ours(it)).count(), before - 1);
+    });
+}
+
 /// Nothing keeps a name, so nothing can be left behind by a kill.
 #[test]
 #[ignore = "needs root"]

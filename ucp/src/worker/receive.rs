@@ -296,7 +296,7 @@ impl Core {
             }
             Frame::TagEnvelope { tag } => {
                 self.admit(peer, ENVELOPE)?;
-                (self.tags).arrive_envelope(&mut self.net, tag, Envelope::read(peer, body)?)
+                (self.tags).arrive_envelope(&mut self.net, tag, Envelope::read(peer, body)?)?
             }
             Frame::StreamEnvelope { endpoint } => {
                 self.admit(peer, ENVELOPE)?;

@@ -135,6 +135,8 @@ settings! {
     helper_thread: bool = "UCX_HELPER_THREAD", "y";
     /// Whether processes of one host read each other's buffers directly, with `process_vm_readv`.
     single_copy: bool = "UCX_SINGLE_COPY", "y";
+    /// With `n`, a worker keeps a name in `/dev/shm`, by which containers that share only that reach it. With `auto` it does so in a container that has the host's IPC namespace.
+    use_proc_link: Option<bool> = "UCX_POSIX_USE_PROC_LINK", "auto";
     /// Who performs atomics on a region that does not say: `cpu`, or `device` where there is an RDMA device.
     atomic_mode: AtomicMode = "UCX_ATOMIC_MODE", "cpu";
     /// How long the network may stay silent before a peer behind it counts as failed.

@@ -2,7 +2,7 @@
 //! version, and with our secret unless it is meant for a link that exists.
 //! Anything else ends that connection alone.
 
-use super::address::{Address, FLAGS};
+use super::address::{self, Address, FLAGS};
 use super::message::{Hello, Message};
 use super::process::check_user;
 use super::socket::{Next, Socket};
@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 use ucs::event::{EventSet, Interest, Watched};
 use ucs::{Error, Result, Settings, error, random};
@@ -37,7 +37,10 @@ impl UnixListener {
             name: random::id()?,
             ..Address::default()
         };
-        let (fd, second) = (address.listen()?, address.listen_again());
+        let named = (settings.use_proc_link).map_or_else(address::shares_only_ipc, |it| !it);
+        static SWEEP: Once = Once::new();
+        named.then(|| SWEEP.call_once(address::sweep));
+        let (fd, second) = (address.listen()?, address.listen_again(named));
         let lacking =
             |cause: &Error| ucs::log!(DEBUG, "shm stays in this network namespace: {cause}");
         let second = second.inspect_err(lacking).ok();
@@ -123,5 +126,12 @@ pub fn check_hello(hello: &Hello, owner: &Identity) -> Result<()> {
 impl AsFd for UnixListener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
+    }
+}
+
+impl Drop for UnixListener {
+    fn drop(&mut self) {
+        // It has that name only if the settings say so.
+        let _ = std::fs::remove_file(self.address.path());
     }
 }

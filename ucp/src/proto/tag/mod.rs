@@ -321,6 +321,7 @@ impl Tags {
         body: View<'_>,
         sync: Option<u64>,
     ) -> Result<bool> {
+        self.unexpected.reserve(sync.is_some())?;
         let (mut bytes, total) = (net.tools.pool.take(body.len())?, body.len());
         body.append_to(&mut bytes);
         self.keep(
@@ -357,6 +358,7 @@ impl Tags {
                 receive.listener(),
             )),
             None => {
+                self.unexpected.reserve(false)?;
                 let (bytes, sync) = (net.tools.pool.take(total)?, None);
                 Place::Unexpected(self.keep(
                     net,
@@ -390,7 +392,7 @@ impl Tags {
         Ok(())
     }
 
-    pub fn arrive_envelope(&mut self, net: &mut Net, tag: u64, envelope: Envelope) {
+    pub fn arrive_envelope(&mut self, net: &mut Net, tag: u64, envelope: Envelope) -> Result<()> {
         envelope.note(net);
         match self.posted.take(tag) {
             Some(receive) => drop(rendezvous::receive(
@@ -401,10 +403,12 @@ impl Tags {
                 receive.listener(),
             )),
             None => {
+                self.unexpected.reserve(true)?;
                 net.keep(envelope.peer, ENVELOPE);
                 self.keep(net, tag, Message::Envelope(envelope));
             }
         }
+        Ok(())
     }
 
     /// The message under way will not be finished. A receive that has matched it fails.

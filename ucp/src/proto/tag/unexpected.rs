@@ -4,9 +4,10 @@
 //! index is kept up until none is left. So reading many in any order costs the same for each.
 
 use crate::net::OVERHEAD;
-use crate::request::{PeerId, RequestId};
+use crate::request::{PeerId, RequestId, out_of_memory};
 use crate::transfer::rendezvous::Envelope;
 use foldhash::HashMap;
+use ucs::Result;
 use ucs::list::{Chains, Links, List};
 use ucs::slab::{Handle, Slab};
 
@@ -69,6 +70,14 @@ pub(super) struct Unexpected {
 }
 
 impl Unexpected {
+    /// Makes room for one more in its large tables, whose growth would otherwise abort the process.
+    #[inline(always)]
+    pub fn reserve(&mut self, is_offer: bool) -> Result<()> {
+        let has_room =
+            self.entries.try_reserve() && (!is_offer || self.offers.try_reserve(1).is_ok());
+        has_room.then_some(()).ok_or_else(out_of_memory)
+    }
+
     #[inline(always)]
     pub fn push(&mut self, tag: u64, message: Message) -> Handle {
         let (offer, claimed) = (message.offer(), false);
