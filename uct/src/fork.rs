@@ -17,7 +17,7 @@ pub enum Mark {
     /// Its mappings keep it open too.
     #[cfg_attr(
         not(any(test, feature = "verbs", feature = "verbs-dlopen")),
-        expect(dead_code)
+        allow(dead_code)
     )]
     Device,
 }
@@ -47,9 +47,12 @@ fn set(marks: &mut Marks, fd: RawFd, mark: Mark) {
     marks[fd as usize] = mark;
 }
 
-/// Marks a descriptor that something else owns. It must get [`Mark::None`] before it is closed.
+/// Marks a descriptor that something else owns.
+///
+/// # Safety
+/// It gets [`Mark::None`] before it is closed, and no child relies on it or on a mapping of its file.
 #[cfg(any(test, feature = "verbs", feature = "verbs-dlopen"))]
-pub fn mark(fd: BorrowedFd<'_>, mark: Mark) {
+pub unsafe fn mark(fd: BorrowedFd<'_>, mark: Mark) {
     set(&mut marks(), fd.as_raw_fd(), mark);
 }
 
@@ -75,11 +78,15 @@ extern "C" fn in_child() {
         let facts = devices.flat_map(|fd| rustix::fs::fstat(BorrowedFd::borrow_raw(fd)));
         let files = Vec::from_iter(facts.map(|it| (it.st_dev, it.st_ino)));
         let open = || libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0);
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
         let mut nowhere = open();
         if let (..0, Some(libc::EMFILE), Some(first)) = (
             nowhere,
             io::Error::last_os_error().raw_os_error(),
-            marked.clone().next(),
+            marked
+                .clone()
+                .next()
+                .filter(|&fd| limit.is_none_or(|it| (fd as u64) < it)),
         ) {
             libc::close(first);
             nowhere = open();
@@ -101,7 +108,7 @@ extern "C" fn in_child() {
 /// Puts plain memory in the place of each mapping of these files, which are given by device and inode.
 ///
 /// # Safety
-/// Nothing relies on what those hold.
+/// Nothing relies on what those hold. A device's are the parent's doorbells and queues, whichever library made them.
 unsafe fn blank_mappings(files: &[(u64, u64)]) {
     let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
     let range_of = |line: &str| {
@@ -178,7 +185,8 @@ mod tests {
     fn a_child_keeps_neither_the_descriptor_nor_the_mappings_of_a_device() {
         let original = SharedFile::create(c"device", 4096).unwrap();
         let device = SharedFile::open(original.location().unwrap()).unwrap();
-        mark(device.as_fd(), Mark::Device);
+        // SAFETY: the mark is taken back below, and the child only sleeps.
+        unsafe { mark(device.as_fd(), Mark::Device) };
         flock(&device, NonBlockingLockExclusive).unwrap();
         let mapping = device.map(0, 4096, None).unwrap();
         // SAFETY: the child only sleeps, and ends without running anything.
@@ -190,7 +198,8 @@ mod tests {
             }
             Pid::from_raw(child).unwrap()
         };
-        mark(device.as_fd(), Mark::None);
+        // SAFETY: this mark does nothing.
+        unsafe { mark(device.as_fd(), Mark::None) };
         drop((device, mapping));
         wait_until(|| flock(&original, NonBlockingLockExclusive).is_ok());
         kill_process(child, Signal::KILL).unwrap();

@@ -113,6 +113,7 @@ fn separate_user_namespaces_share_memory() {
 #[ignore = "needs root"]
 fn containers_that_share_only_dev_shm_share_memory_by_a_name_there() {
     let ranks = each_in(&["unshare", "--net", "--pid", "--fork", "--mount-proc"]);
+    // With the host's IPC namespace this is the default.
     run(ranks.env_all("UCX_POSIX_USE_PROC_LINK", "n"), |side| {
         work_together(side, "shm", &[NO_PROC]);
         let worker = side.context.worker().unwrap();
@@ -164,6 +165,7 @@ fn apart(network: &Network) -> Ranks {
     let script = r#"mount -t sysfs sysfs /sys && exec "$@""#;
     let words = [
         "unshare",
+        "--ipc",
         "--pid",
         "--fork",
         "--mount-proc",

@@ -138,6 +138,25 @@ pub fn active_messages_behind_a_waiting_handler_are_bounded(lane: Lane) {
     });
 }
 
+pub fn handlers_that_flood_each_other_and_wait_to_send_go_on(lane: Lane) {
+    const COUNT: usize = 2000;
+    let both = |side: &Side<'_>, endpoint: &Endpoint| {
+        let ((check, count), back) = (counter(), endpoint.clone());
+        let answer =
+            move |message: &mut Message<'_>| back.send_am(2, &message.data()[..8]).unwrap();
+        side.worker.on_message(1, answer).unwrap();
+        side.worker.on_message(2, check).unwrap();
+        side.rank.barrier();
+        succeed(
+            side,
+            begin(COUNT, |it| endpoint.start_send_am(1, numbered(it, 8000))),
+        );
+        side.until("the answers", || count.get() == COUNT);
+        side.barrier();
+    };
+    flood(lane, both, both);
+}
+
 pub fn active_messages_without_a_handler_are_bounded(lane: Lane) {
     const COUNT: usize = 8000;
     let sender = |side: &Side<'_>, endpoint: &Endpoint| {

@@ -83,9 +83,11 @@ macro_rules! cases {
         cases!($marks floods:
             envelopes_are_bounded
             questions_are_bounded
+            handlers_that_flood_each_other_and_wait_to_send_go_on
             active_messages_without_a_handler_are_bounded
             large_active_messages_are_fetched_a_few_at_a_time);
         cases!($marks release:
+            a_stream_that_crosses_an_offer_is_kept_for_its_reader
             a_link_stays_while_either_side_has_an_endpoint
             endpoints_made_during_an_offer_that_is_declined_use_the_old_link);
         cases!($marks guest: a_forked_child_drops_what_it_inherited_and_starts_afresh);

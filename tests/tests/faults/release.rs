@@ -82,6 +82,30 @@ fn during_an_offer(lane: Lane, peer_keeps: bool) {
     });
 }
 
+pub fn a_stream_that_crosses_an_offer_is_kept_for_its_reader(lane: Lane) {
+    run(unaided(lane.ranks(2), 1), |side| {
+        if side.is_first() {
+            side.connect(1).send_sync(1, "first").unwrap();
+            side.linger(LINGER);
+            side.barrier();
+            side.barrier();
+            let mut word = [0; 5];
+            return assert!(
+                side.connect(1).stream_recv_all(&mut word).is_ok() && &word == b"later"
+            );
+        }
+        side.worker.recv(1, &mut [0; 8]).unwrap();
+        side.rank.barrier();
+        let [_first, second] = [(); 2].map(|()| side.connect(0));
+        let _sent = (
+            second.start_stream_send(b"later".to_vec()),
+            second.start_close(),
+        );
+        side.linger(Duration::from_millis(50));
+        side.barrier();
+    });
+}
+
 pub fn endpoints_made_during_an_offer_get_a_new_link(lane: Lane) {
     during_an_offer(lane, false);
 }

@@ -4,6 +4,7 @@
 //! Each costs its sender part of an allowance, which the receiver tops up unasked, and withholds while it
 //! keeps too much. A top-up queues behind the answers, so a peer that reads none gets none.
 
+use super::peer::Peer;
 use super::{Net, OVERHEAD};
 use crate::request::PeerId;
 use crate::wire::{self, Frame};
@@ -74,14 +75,18 @@ impl Net {
         Ok(())
     }
 
-    /// A peer of which little is kept does not suffer for the others.
+    /// A peer of which little is kept does not suffer for the others. Nor does a backlog count against one
+    /// that holds this side back, since the handlers of both may be waiting to send.
     fn top_up(&mut self, id: PeerId, backlog: usize) {
-        let Some(allowance) = self.peers.get_mut(id).map(|peer| &mut peer.allowance) else {
+        let Some(Peer {
+            allowance, turns, ..
+        }) = self.peers.get_mut(id)
+        else {
             return;
         };
         let is_full = self.allowances.kept >= self.budget.cap().max(LEAST_KEPT);
-        allowance.is_withheld =
-            !self.budget.has_room_for(backlog) || (is_full && allowance.kept >= WINDOW);
+        let is_behind = !self.budget.has_room_for(backlog) && !turns.awaits_allowance();
+        allowance.is_withheld = is_behind || (is_full && allowance.kept >= WINDOW);
         if allowance.is_withheld {
             return self.allowances.withheld.push(id);
         }
@@ -89,30 +94,32 @@ impl Net {
         self.peers.tell(id, Frame::Allow { amount });
     }
 
-    /// Tops up the peers that had to wait, as far as there is room now.
+    /// Tops up the peers that had to wait, as far as there is room now, and says whether there was any such.
     #[inline]
-    pub fn review_allowances(&mut self, backlog: usize) {
-        if !self.allowances.withheld.is_empty() {
+    pub fn review_allowances(&mut self, backlog: usize) -> bool {
+        let before = self.allowances.withheld.len();
+        if before > 0 {
             for id in std::mem::take(&mut self.allowances.withheld) {
                 self.top_up(id, backlog);
             }
         }
+        self.allowances.withheld.len() < before
     }
 
     /// Notes that something of the peer's waits for the user.
     pub fn keep(&mut self, id: PeerId, bytes: usize) {
         self.allowances.kept += bytes;
-        self.peers
-            .get_mut(id)
-            .map(|peer| peer.allowance.kept += bytes);
+        if let Some(peer) = self.peers.get_mut(id) {
+            peer.allowance.kept += bytes;
+        }
     }
 
     /// Undoes [`Net::keep`].
     pub fn hand_over(&mut self, id: PeerId, bytes: usize) {
         self.allowances.kept -= bytes;
-        self.peers
-            .get_mut(id)
-            .map(|peer| peer.allowance.kept -= bytes);
+        if let Some(peer) = self.peers.get_mut(id) {
+            peer.allowance.kept -= bytes;
+        }
     }
 
     pub fn allowed(&mut self, id: PeerId, amount: usize) {
@@ -126,10 +133,11 @@ impl Net {
     #[cold]
     pub(super) fn check_answers(&mut self, id: PeerId) {
         let explained = self.requests.count() + self.budget.cap() / OVERHEAD;
-        let waiting = self.peers.get(id).map_or(0, |it| it.turns.control.len());
-        if waiting.saturating_sub(explained) > MOST_ANSWERS {
+        if let Some(waiting) = self.peers.get_mut(id).map(|peer| &mut peer.turns.control)
+            && waiting.len().saturating_sub(explained) > MOST_ANSWERS
+        {
             let cause = wire::violation("a million requests without reading an answer");
-            self.peers.get_mut(id).map(|it| it.turns.control.clear());
+            waiting.clear();
             self.peers.expel(id, cause);
         }
     }

@@ -79,6 +79,25 @@ pub(super) struct Pairing {
 }
 
 impl Pairing {
+    /// How many endpoints this side has made by address.
+    pub fn made(&self) -> u32 {
+        self.next_number
+    }
+
+    /// Whether either side has made one.
+    pub fn has_begun(&self) -> bool {
+        self.next_number > 0 || !self.closed_early.0.is_empty()
+    }
+
+    /// Its numbering alone, from when this side had made at most so many.
+    pub fn as_of(&self, made: u32) -> Self {
+        Self {
+            next_number: self.next_number.min(made),
+            closed_early: Numbers(self.closed_early.0.clone()),
+            ..Self::default()
+        }
+    }
+
     /// Whether this side may yet make the endpoint `number` by address.
     pub fn is_claimable(&self, number: u32) -> bool {
         (self.next_number..LISTENED).contains(&number)
@@ -208,10 +227,11 @@ impl Net {
         peer.pairing.endpoints.insert(endpoint.number(), id);
         endpoint.about.lane = Some(peer.out.lane);
         endpoint.about.peer = Some((worker, peer.channel as u16));
-        if matches!(peer.usage, Use::Offered { .. }) {
-            return;
+        match peer.usage {
+            Use::Offered { .. } => return,
+            Use::Declining => {}
+            _ => peer.usage = Use::Used,
         }
-        peer.usage = Use::Used;
         endpoint.bind(peer_id, &peer.out, plan);
         (self.context.0.usage).note(peer.out.lane, plan, self.context.settings());
         ucs::log!(
@@ -256,6 +276,7 @@ impl Net {
 
     /// The endpoint for a handler to answer on, held until [`Net::release_endpoint`].
     pub fn reply_endpoint(&mut self, peer: PeerId, number: u32) -> EndpointId {
+        self.foresee_keep(peer);
         let id = self.find_or_make(peer, number);
         if let Some(Endpoint { holders, .. }) = self.endpoints.get_mut(id) {
             (holders.exposed, holders.users) = (true, holders.users + 1);
@@ -265,6 +286,7 @@ impl Net {
 
     /// The endpoint that keeps what comes for the stream `number`, unless this side has closed it.
     pub fn stream_reader(&mut self, peer: PeerId, number: u32) -> Option<EndpointId> {
+        self.foresee_keep(peer);
         // The writer waits to hear of a close.
         self.peers.get_mut(peer)?.out.spoken.set(true);
         if self.is_claimable(peer, number) {

@@ -79,7 +79,7 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
-    /// Whether nothing would be lost with its link.
+    /// Whether it has no endpoint, request or frame.
     pub(super) fn is_idle(&self) -> bool {
         let is_sending = self.gathered || !self.turns.control.is_empty();
         self.pairing.endpoints.is_empty() && self.requests.is_empty() && !is_sending
@@ -176,7 +176,7 @@ impl Peers {
         self.slots.len()
     }
 
-    pub(super) fn find(&self, worker: WorkerId, channel: u32) -> Option<PeerId> {
+    pub fn find(&self, worker: WorkerId, channel: u32) -> Option<PeerId> {
         self.by_name.get(&(worker, channel)).copied()
     }
 
@@ -208,7 +208,6 @@ impl Peers {
     /// Adds a link to its peer, which is made if this is its first.
     pub fn link_up(&mut self, (lane, link): LaneLink, worker: WorkerId, channel: u32) -> PeerId {
         let make = || {
-            let pairing = self.releases.pairings.swap_remove(&(worker, channel));
             PeerId(self.slots.insert(Peer {
                 out: Outbound::new((lane, link)),
                 links: SmallVec::new(),
@@ -222,7 +221,7 @@ impl Peers {
                 usage: Use::Quiet,
                 lingering: false,
                 turns: Turns::default(),
-                pairing: pairing.unwrap_or_default(),
+                pairing: self.releases.pairing((worker, channel)),
                 awaited: Awaited::default(),
                 last_pull: RequestId::NONE,
                 requests: List::default(),

@@ -123,6 +123,10 @@ pub(super) struct Turns {
 }
 
 impl Turns {
+    pub fn awaits_allowance(&self) -> bool {
+        !self.for_allowance.is_empty()
+    }
+
     /// More allowance has come.
     pub fn allow(&mut self) {
         self.line.append(&mut self.for_allowance);

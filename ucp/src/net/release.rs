@@ -3,7 +3,7 @@
 //! The side whose last endpoint has been gone for a while offers that, and holds new endpoints back.
 //! The other ends the link, or answers that it keeps it. It ends it only if the offer must have come after
 //! all that it sent itself: it has never had an endpoint, or its own offer has been answered since.
-//! The numbering of endpoints carries over to the next link.
+//! The numbering of endpoints carries over: every later link to that peer starts from there.
 
 use super::pairing::Pairing;
 use super::peer::Peer;
@@ -11,6 +11,7 @@ use super::{LISTENED, Net, opposite};
 use crate::address::Address;
 use crate::request::{EndpointId, PeerId};
 use crate::wire::Frame;
+use foldhash::HashMap;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 use ucs::{Error, Result, error};
@@ -18,7 +19,7 @@ use uct::WorkerId;
 
 /// How long a link stays unused before it is offered.
 const LINGER: Duration = Duration::from_secs(2);
-/// For how many freed links the numbering is kept.
+/// For how many peers a numbering is kept. Further links that have one are not freed.
 const REMEMBERED: usize = 4096;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -28,10 +29,14 @@ pub(super) enum Use {
     Quiet,
     Used,
     UnusedSince(Instant),
-    /// This side has offered the link, and will do so `again` since the peer's offer has crossed that.
+    /// This side has offered the link, when it had `made` so many endpoints by address. It will do so
+    /// `again` if the peer's offer has crossed that.
     Offered {
+        made: u32,
         again: bool,
     },
+    /// It has offered the link, and has seen that the peer will keep that.
+    Declining,
 }
 
 /// A peer's name.
@@ -41,8 +46,9 @@ type Name = (WorkerId, u32);
 pub(super) struct Releases {
     /// When to look at each peer that is `lingering`.
     due: VecDeque<(Instant, PeerId)>,
-    /// The pairings of freed links, oldest first but for those that have moved into a gap.
-    pub pairings: indexmap::IndexMap<Name, Pairing, foldhash::fast::FixedState>,
+    /// What a new link starts with: always that numbering, and once the endpoints that were held back.
+    numberings: HashMap<Name, Pairing>,
+    held: HashMap<Name, Pairing>,
     /// The links that have ended since the last turn, with endpoints held back for them.
     rejoining: Vec<(Name, Option<Address>, Error)>,
 }
@@ -50,16 +56,44 @@ pub(super) struct Releases {
 impl Releases {
     /// Keeps what outlasts a peer whose link has ended, if that was offered.
     pub fn succeed(&mut self, peer: &mut Peer, cause: &Error) {
-        if matches!(peer.usage, Use::Offered { .. }) {
-            let (name, pairing) = (
-                (peer.worker, peer.channel),
-                std::mem::take(&mut peer.pairing),
-            );
-            if !pairing.endpoints.is_empty() {
-                (self.rejoining).push((name, peer.address.clone(), cause.clone()));
-            }
-            self.pairings.insert(name, pairing);
+        let Use::Offered { made, .. } = peer.usage else {
+            return;
+        };
+        let (name, pairing) = (
+            (peer.worker, peer.channel),
+            std::mem::take(&mut peer.pairing),
+        );
+        let numbering = pairing.as_of(made);
+        if numbering.has_begun() {
+            self.numberings.insert(name, numbering);
         }
+        if !pairing.endpoints.is_empty() {
+            (self.rejoining).push((name, peer.address.clone(), cause.clone()));
+            self.held.insert(name, pairing);
+        }
+    }
+
+    /// What a new peer of this name starts with.
+    pub fn pairing(&mut self, name: Name) -> Pairing {
+        let numbering = || Some(self.numberings.get(&name)?.as_of(u32::MAX));
+        self.held
+            .remove(&name)
+            .or_else(numbering)
+            .unwrap_or_default()
+    }
+
+    /// Whether nothing would be lost with the peer's link.
+    fn can_free(&self, peer: &Peer) -> bool {
+        let is_known = self.numberings.contains_key(&(peer.worker, peer.channel));
+        let fits = is_known || self.numberings.len() < REMEMBERED || !peer.pairing.has_begun();
+        fits && peer.is_idle()
+    }
+}
+
+impl Peer {
+    fn offer(&mut self) {
+        let (made, again) = (self.pairing.made(), false);
+        self.usage = Use::Offered { made, again };
     }
 }
 
@@ -69,7 +103,10 @@ impl Net {
         let (own, now) = (self.address.worker(), Instant::now());
         if let Some(peer) = self.peers.slots.get_mut(id.0)
             && peer.pairing.endpoints.is_empty()
+            && !matches!(peer.usage, Use::Offered { .. } | Use::Declining)
             && peer.worker != own
+            // Where peers have no helper, an offer could hold new endpoints back for as long as those compute.
+            && self.context.settings().helper_thread
         {
             peer.usage = Use::UnusedSince(now);
             if !std::mem::replace(&mut peer.lingering, true) {
@@ -92,13 +129,13 @@ impl Net {
             };
             peer.lingering = false;
             match peer.usage {
-                Use::UnusedSince(since) if since.elapsed() >= LINGER && peer.is_idle() => {
-                    peer.usage = Use::Offered { again: false };
-                    self.peers.tell(id, Frame::Release {});
-                }
-                Use::UnusedSince(_) => {
+                Use::UnusedSince(since) if since.elapsed() < LINGER || !peer.is_idle() => {
                     peer.lingering = true;
                     (self.peers.releases.due).push_back((Instant::now() + LINGER, id));
+                }
+                Use::UnusedSince(_) if self.peers.releases.can_free(peer) => {
+                    peer.offer();
+                    self.peers.tell(id, Frame::Release {});
                 }
                 _ => {}
             }
@@ -108,34 +145,45 @@ impl Net {
     /// The peer offers to end the link.
     pub fn offered(&mut self, id: PeerId) {
         let own = self.address.worker();
-        let Some(peer) = self.peers.get_mut(id) else {
+        let Some(peer) = self.peers.slots.get_mut(id.0) else {
             return;
         };
         match peer.usage {
-            Use::Quiet if peer.is_idle() => {
-                peer.usage = Use::Offered { again: false };
+            Use::Quiet if self.peers.releases.can_free(peer) => {
+                peer.offer();
                 let cause = error!(Closed, "no endpoint uses the link any more");
                 return self.peers.dismiss(id, cause);
             }
             Use::Quiet => self.note_unused(id),
-            Use::Offered { .. } => {
-                let again = own < peer.worker;
-                peer.usage = Use::Offered { again };
-            }
-            Use::Used | Use::UnusedSince(_) => {}
+            Use::Offered { ref mut again, .. } => *again = own < peer.worker,
+            _ => {}
         }
         self.peers.tell(id, Frame::Keep {});
     }
 
+    /// A frame names an endpoint of the peer's, so an offer that is under way will be declined.
+    pub(super) fn foresee_keep(&mut self, id: PeerId) {
+        if let Some(peer) = self.peers.get_mut(id)
+            && matches!(peer.usage, Use::Offered { .. })
+        {
+            peer.usage = Use::Declining;
+            self.bind_held(id);
+        }
+    }
+
     /// The peer keeps the link that this side has offered.
     pub fn kept(&mut self, id: PeerId) {
-        if let Some(peer) = self.peers.get_mut(id)
-            && let Use::Offered { again } = peer.usage
-        {
-            peer.usage = Use::Quiet;
-            self.bind_held(id);
-            again.then(|| self.note_unused(id));
-        }
+        let Some(peer) = self.peers.get_mut(id) else {
+            return;
+        };
+        peer.usage = match peer.usage {
+            Use::Offered { again: false, .. } => Use::Quiet,
+            Use::Offered { .. } | Use::Declining => Use::Used,
+            _ => return,
+        };
+        let is_used = peer.usage == Use::Used;
+        self.bind_held(id);
+        is_used.then(|| self.note_unused(id));
     }
 
     /// Binds the endpoints that were held back, and repeats what they could not say.
@@ -168,17 +216,13 @@ impl Net {
             match self.reach_again(name, address, cause) {
                 Ok(peer) => self.bind_held(peer),
                 Err(cause) => {
-                    let pairing = self.peers.releases.pairings.swap_remove(&name);
+                    let pairing = self.peers.releases.held.remove(&name);
                     let held = pairing
                         .into_iter()
                         .flat_map(|it| it.endpoints.into_values());
                     held.for_each(|id: EndpointId| self.fail_endpoint(id, &cause));
                 }
             }
-        }
-        let pairings = &mut self.peers.releases.pairings;
-        if pairings.len() > 2 * REMEMBERED {
-            pairings.drain(..REMEMBERED);
         }
     }
 

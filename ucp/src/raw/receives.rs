@@ -97,6 +97,10 @@ impl Guard<'_> {
     pub fn notification(&self, from: Option<EndpointId>) -> Result<Option<Notification>> {
         self.ask(|core| {
             let taken = core.target.notification(&mut core.net, from);
+            // No frame follows that would make anybody look at the peers that wait.
+            if core.net.review_allowances(core.arrivals.backlog()) {
+                core.settle();
+            }
             if let (None, Some(endpoint)) = (taken, from) {
                 core.net.endpoints.usable(endpoint)?;
                 core.greet(endpoint);

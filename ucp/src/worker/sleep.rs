@@ -186,8 +186,9 @@ impl Core {
 
     fn settle_down(&mut self, in_handler: bool) -> bool {
         self.net.resume();
+        let moved = self.finish_turn();
         self.net.review_allowances(self.arrivals.backlog());
-        self.finish_turn() == 0
+        moved + self.finish_turn() == 0
             && self.net.notifier.count() == 0
             && (in_handler || self.calls() == 0)
             && self.arm_lanes()

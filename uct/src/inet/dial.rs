@@ -302,10 +302,12 @@ impl Dial {
     /// What was tried, once everything has failed. Its kind is the most telling one.
     fn final_error(&self) -> Option<Error> {
         let (mut kind, mut detail, mut tried) = (ErrorKind::Unreachable, None, Vec::new());
-        // The addresses of a listener are one host's, whereas a lane's may lead to others.
-        let refused =
-            |at: &Attempt| matches!(&at.stage, Stage::Failed(it) if it.detail().is_some());
-        let is_settled = self.request.once && self.attempts.iter().any(refused);
+        // A refusal settles it for a listener, whose addresses are one host's; a lane's may lead to others.
+        let settles = |it: &Error| {
+            it.kind() != ErrorKind::Unreachable || (self.request.once && it.detail().is_some())
+        };
+        let is_settled =
+            (self.attempts.iter()).any(|at| matches!(&at.stage, Stage::Failed(it) if settles(it)));
         for attempt in self.attempts.iter().rev() {
             let cause = match &attempt.stage {
                 Stage::Failed(cause) => cause,

@@ -116,6 +116,8 @@ impl Blocked {
         }
         if wants.socket && (connection.wire.main()).is_none_or(|it| it.is_writable()) {
             wants.socket = false;
+            // If this fails, the next look at the link finds that too.
+            let _ = connection.watch();
             self.reports.gain(link);
         }
         links.chores |= self.reports.any_due();

@@ -135,7 +135,8 @@ impl Connection {
         }
         if bells.to_pass {
             let home = wire.home.clone();
-            bells.to_pass = wire.say(&Message::Bell, Some(&home.bell))? != Passed::Yes;
+            let passed = wire.say(&Message::Bell, Some(&home.bell))?;
+            bells.to_pass = !matches!(passed, Passed::Yes | Passed::Crowded);
         }
         wire.shed();
         self.watch()
@@ -173,6 +174,8 @@ pub struct Links {
     pub lacking_pool: LinkSet,
     /// Those that need a look for which no event will come. Some may have moved on since.
     pub retrying: LinkSet,
+    /// Whether any may have no socket.
+    pub any_bare: bool,
     /// Set by whoever leaves the next poll such work, or room to look for or to report.
     pub chores: bool,
 }
@@ -186,13 +189,15 @@ impl Links {
             ending: LinkSet::default(),
             lacking_pool: LinkSet::default(),
             retrying: LinkSet::default(),
+            any_bare: false,
             chores: false,
         })
     }
 
     /// Adds a connection that has no socket yet.
     pub fn add(&mut self, key: Key) -> Link {
-        self.made += 1;
+        // A peer must not guess the serial of another's link.
+        self.made += 1 + (ucs::random::id().unwrap_or(0) >> 34);
         let (link, serial) = (self.vacant().0, self.made);
         let connection = Connection {
             tx: None,
@@ -225,6 +230,7 @@ impl Links {
     ) -> Option<T> {
         let connection = self.table.get_mut(link)?;
         let outcome = action(connection);
+        self.any_bare |= connection.wire.sockets.is_empty();
         if matches!(connection.state, State::Ending(_)) {
             self.ending.insert(link);
             self.chores = true;

@@ -30,7 +30,7 @@ const KINDS: [ErrorKind; 5] = [
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
 pub struct End {
-    /// Greater for each end that the worker makes, from a start that only its peers know. Never zero.
+    /// Greater for each end that the worker makes, by a step that nobody can guess. Never zero.
     pub serial: u64,
     /// The worker's number for the link, which picks the bit of its bell.
     pub link: u32,

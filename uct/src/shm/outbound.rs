@@ -201,7 +201,7 @@ impl Outbound {
         self.pool_backoff = POOL_BACKOFF;
         if let Some(pool) = self.pool.as_mut().filter(|pool| pool.available() == 0) {
             for (borrower, _) in pool.borrowers {
-                links.get_mut(borrower).map(|it| collect(pool, it));
+                (links.get_mut(borrower).into_iter()).for_each(|it| collect(pool, it));
             }
         }
         if self.pool.as_mut().is_none_or(ChunkPool::is_clogged) {

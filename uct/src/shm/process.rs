@@ -11,6 +11,7 @@ use foldhash::HashMap;
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, geteuid, pidfd_open};
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 use ucs::event::{Interest, Watched, failed, wait_readable};
@@ -19,7 +20,7 @@ use ucs::{Result, error};
 /// Checks that the other end of `socket` belongs to our user.
 pub fn check_user(socket: &Socket) -> Result<()> {
     let (theirs, ours) = (socket.credentials()?.uid, geteuid().as_raw());
-    let why = match may_be_unmapped(theirs) {
+    let why = match u64::from(theirs) == UNMAPPED.load(Relaxed) {
         true => "the peer's user has no id in this user namespace".into(),
         false if theirs != ours => format!("the two sides run as users {ours} and {theirs}"),
         false => return Ok(()),
@@ -28,12 +29,18 @@ pub fn check_user(socket: &Socket) -> Result<()> {
     Err(error!(PermissionDenied, "{why}, and {rule}"))
 }
 
-/// All users that a namespace does not map show as one overflow id, which proves nothing.
-fn may_be_unmapped(uid: u32) -> bool {
-    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
-    let overflow = read("/proc/sys/kernel/overflowuid").trim().parse();
-    let maps_all = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
-    uid == overflow.unwrap_or(65534) && !maps_all(read("/proc/self/uid_map"))
+/// The one id as which all users show that our namespace does not map, and which so proves nothing; or no id.
+static UNMAPPED: AtomicU64 = AtomicU64::new(65534);
+
+/// Finds that id, which takes a descriptor.
+pub fn learn_users() {
+    let read = std::fs::read_to_string;
+    if let Ok(map) = read("/proc/self/uid_map") {
+        let overflow = read("/proc/sys/kernel/overflowuid").unwrap_or_default();
+        let maps_all = map.split_whitespace().eq(["0", "0", "4294967295"]);
+        let id = overflow.trim().parse().unwrap_or(65534);
+        UNMAPPED.store(if maps_all { u64::MAX } else { id }, Relaxed);
+    }
 }
 
 /// A watched process, and its event token.

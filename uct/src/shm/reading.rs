@@ -67,9 +67,6 @@ impl Setup {
         let read = |it: &mut _| self.read(it, &mut reader);
         let outcome = traffic.links.update(link, read).unwrap_or(Ok(()));
         let reported = reader.reported;
-        // A peer without our bell announces its frames and its room by socket.
-        traffic.inbound.ring(link);
-        traffic.outbound.blocked.look_at(&mut traffic.links, link);
         let stalls = traffic.links.update(link, |connection| {
             match outcome.and_then(|()| connection.settle()) {
                 Ok(()) => connection.state = State::Open,
@@ -87,6 +84,9 @@ impl Setup {
         });
         (traffic.links.retrying).extend((stalls == Some(true)).then_some(link));
         self.home.restore_reserve();
+        // A peer without our bell announces its frames and its room by socket.
+        traffic.inbound.ring(link);
+        traffic.outbound.blocked.look_at(&mut traffic.links, link);
         reported
     }
 

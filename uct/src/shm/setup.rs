@@ -18,24 +18,33 @@ use crate::accept::{self, AcceptQueue, Hearing, Listener};
 use crate::{Identity, Link, Sink};
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use ucs::event::EventSet;
 use ucs::{Error, Result, Settings, error};
+
+/// How often, and how many, awaited links without a socket are dialled. Nothing else shows that a peer has
+/// called `exec`, or has found no way to say goodbye.
+const PROBE_EVERY: Duration = Duration::from_millis(500);
+const PROBES: usize = 32;
 
 pub struct Setup {
     pub home: Arc<Home>,
     pub queue: AcceptQueue<UnixListener>,
     next_retry: Instant,
+    /// When probes are next due, and the link after the last that had one.
+    next_probe: (Instant, u32),
 }
 
 impl Setup {
     pub fn open(owner: &Identity, settings: &Settings, shared: Arc<Descriptors>) -> Result<Self> {
+        super::process::learn_users();
         let events = Arc::new(EventSet::new()?);
         let queue = UnixListener::queue(*owner, &events, settings)?;
         Ok(Self {
             home: Home::new(*owner, queue.listener.address, events, shared)?.into(),
             queue,
             next_retry: Instant::now(),
+            next_probe: (Instant::now(), 0),
         })
     }
 
@@ -134,6 +143,12 @@ impl Setup {
                 }
             }
         }
+        if now >= self.next_probe.0 {
+            self.next_probe = (
+                now + PROBE_EVERY,
+                probe(&mut traffic.links, self.next_probe.1, sink),
+            );
+        }
         if now >= self.next_retry {
             self.next_retry = now + RETRY / 2;
             for link in std::mem::take(&mut traffic.links.retrying) {
@@ -157,7 +172,11 @@ impl Setup {
     /// When [`Setup::service`] has work even if no event says so.
     pub fn wake_at(&self, links: &Links) -> Option<Instant> {
         let retry = (!links.retrying.is_empty()).then(|| Instant::now() + RETRY);
-        retry.into_iter().chain(self.queue.wake_at()).min()
+        let probe = links.any_bare.then_some(self.next_probe.0);
+        [retry, probe, self.queue.wake_at()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// The next connection that waits and has said hello, whatever the queue's state.
@@ -254,6 +273,25 @@ impl Setup {
             turn_away(socket, &hello, &gone());
         }
     }
+}
+
+/// Has some links dial, from the one numbered `start` on, and returns where to go on.
+fn probe(links: &mut Links, start: u32, sink: &mut dyn Sink) -> u32 {
+    if !std::mem::take(&mut links.any_bare) {
+        return start;
+    }
+    let (bound, mut next, mut left) = (links.bound(), start, PROBES);
+    for link in (start.min(bound)..bound)
+        .chain(0..start.min(bound))
+        .map(Link)
+    {
+        links.update(link, |connection| {
+            if connection.wire.sockets.is_empty() && left > 0 && sink.awaits(link) {
+                (connection.wire.owes, next, left) = (true, link.0 + 1, left - 1);
+            }
+        });
+    }
+    next
 }
 
 /// The links to the process of `token`, which has ended even if its child holds their sockets.

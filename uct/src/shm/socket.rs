@@ -145,7 +145,11 @@ impl Socket {
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
         let mut parts = [IoSliceMut::new(bytes)];
-        let got = match past_reset(|| net::recvmsg(self, &mut parts, &mut control, flags)) {
+        let mut receive = || past_reset(|| net::recvmsg(self, &mut parts, &mut control, flags));
+        // Linux looks at the queue and then for the end, and so may miss the packets in between.
+        let first = receive();
+        let ends = matches!(&first, Ok(got) if got.bytes == 0);
+        let got = match if ends { receive() } else { first } {
             Ok(got) if got.bytes == 0 => return Ok(Next::End),
             Ok(got) => got,
             Err(Errno::AGAIN) => return Ok(Next::Nothing),

@@ -8,6 +8,7 @@
 //! So a link ends by a goodbye, by the death of the peer's process, or by a socket that ends without
 //! having been left. Where one side could not watch or dial the other, a link is *pinned* to a socket.
 
+use super::STALL_TIMEOUT;
 use super::address::Address;
 use super::home::Home;
 use super::message::{AGAIN, End, Hello, Message, PARTING, PINNED};
@@ -17,6 +18,7 @@ use crate::Secret;
 use crate::links::Key;
 use smallvec::SmallVec;
 use std::sync::Arc;
+use std::time::Instant;
 use ucs::event::{EventSet, Interest};
 use ucs::memory::SharedFile;
 use ucs::{Error, ErrorKind, Result, error};
@@ -44,6 +46,8 @@ pub struct Wire {
     pub has_moved: bool,
     /// Whether the peer has yet to get some word from us, for which there was no way.
     pub owes: bool,
+    /// Since when there has been no descriptor to dial with.
+    starved: Option<Instant>,
     /// Why the link is to end, once all that the peer has sent is read.
     pub doubt: Option<Error>,
 }
@@ -99,6 +103,7 @@ impl Wire {
             joined: 0,
             has_moved: false,
             owes: false,
+            starved: None,
             doubt: None,
         }
     }
@@ -175,7 +180,7 @@ impl Wire {
     pub fn matches(&self, hello: &Hello) -> bool {
         let (from, meant_for) = (hello.end.serial, hello.meant_for);
         let is_from_peer = match self.peer_serial {
-            Some(known) => from == known || from == 0,
+            Some(known) => from == known || (from == 0 && hello.has(PARTING)),
             None => meant_for != 0 || !hello.has(AGAIN),
         };
         hello.key() == self.key && [0, self.end.serial].contains(&meant_for) && is_from_peer
@@ -243,6 +248,7 @@ impl Wire {
         let (home, flags) = (self.home.clone(), u32::from(message.is_last()) * PARTING);
         let passed = match home.with_reserve(|| Ok(self.doubt.is_none() && self.dial(flags)?)) {
             Ok(true) => {
+                self.starved = None;
                 let socket = self.sockets.last().ok_or_else(gone);
                 let passed = socket.and_then(|it| it.send(message, file));
                 self.shed();
@@ -251,6 +257,12 @@ impl Wire {
             Ok(false) => Ok(Passed::Later),
             Err(cause) if cause.kind() == ErrorKind::Unreachable => {
                 self.doubt = Some(gone());
+                Ok(Passed::Later)
+            }
+            Err(cause)
+                if cause.kind() == ErrorKind::Exhausted
+                    && self.starved.get_or_insert_with(Instant::now).elapsed() < STALL_TIMEOUT =>
+            {
                 Ok(Passed::Later)
             }
             Err(cause) => Err(cause),
@@ -287,7 +299,7 @@ impl Wire {
     /// Tells the peer that the link ends, if it knows of it and has not ended it itself.
     pub fn part(&mut self, last: &Message) {
         if self.introduced && self.doubt.is_none() {
-            // Otherwise the peer learns of it when it next says anything.
+            // Otherwise the peer learns of it when it next dials, as it does at times while it waits.
             let _ = self.insist(last);
         }
     }

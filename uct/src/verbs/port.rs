@@ -47,7 +47,8 @@ pub(super) unsafe fn open_device(
     name: &str,
 ) -> Result<(Owned<sys::ibv_context>, sys::ibv_device_attr)> {
     let mut limits = sys::ibv_device_attr::zeroed();
-    // SAFETY: the caller keeps the device's list alive, and the context is new.
+    // SAFETY: the caller keeps the device's list alive, and the context is new. Closing it takes its
+    // mark back, and a child leaves its parent's devices alone.
     unsafe {
         let open = || sys::ibv_open_device(device);
         let context = Owned::new(close_device, "open", name, open)?;

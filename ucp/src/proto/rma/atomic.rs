@@ -146,7 +146,10 @@ fn device_peer(net: &mut Net, endpoint: EndpointId, masked: Option<usize>) -> Re
             "the region's atomics belong to its device, but no lane here has proved that it does {what}; use a cpu region"
         ));
     }
-    let own = net.endpoints.usable(endpoint)?.peer();
+    let name = net.endpoints.usable(endpoint)?.about.peer;
+    // An endpoint that is held back has the name of its peer, and no more.
+    let own = name.and_then(|(worker, channel)| net.peers.find(worker, channel.into()));
+    let own = own.unwrap_or(PeerId::NONE);
     if net.peer_plan(own).is_some_and(able) {
         return Ok(PeerId::NONE);
     }

@@ -150,11 +150,11 @@ impl Initiator {
     #[cold]
     fn map_late(&mut self, net: &mut Net, at: Place<'_>, cell: &Mapped) -> Result<()> {
         let endpoint = net.endpoints.usable(at.endpoint)?;
+        let peer = endpoint.peer();
         if at.key.go_direct() {
             // What went in frames must not be overtaken.
             endpoint.set_fence_open(true);
-        } else {
-            let peer = endpoint.peer();
+        } else if net.peers.get(peer).is_some() {
             self.ask_for_file(net, peer, at.key, cell);
         }
         Ok(())

@@ -179,10 +179,12 @@ fn a_link_without_a_socket_wakes_its_peer_and_hears_of_its_end() {
     let (mut a, mut b, link) = Worker::answered();
     a.send(link, 0, 8);
     for number in 1..4 {
-        a.leave();
-        b.fall_asleep();
-        a.fall_asleep();
-        assert_eq!((a.sockets(), b.sockets()), (0, 0));
+        until(|| {
+            a.leave();
+            b.fall_asleep();
+            a.fall_asleep();
+            (a.sockets(), b.sockets(), b.is_readable()) == (0, 0, false)
+        });
         a.send(link, number, CHUNK >> (5 * number));
         assert!(b.is_readable());
     }
@@ -193,6 +195,15 @@ fn a_link_without_a_socket_wakes_its_peer_and_hears_of_its_end() {
     drop(b);
     assert!(a.is_readable());
     assert_eq!(a.cause().kind(), ErrorKind::PeerFailed);
+}
+
+#[test]
+fn a_link_without_a_socket_finds_out_about_a_goodbye_that_never_came() {
+    let (mut a, mut b, link) = Worker::answered();
+    a.leave();
+    b.fall_asleep();
+    drop(a.lane.traffic.links.remove(link));
+    until(|| a.turn().downs.is_empty() && !b.turn().downs.is_empty());
 }
 
 #[test]

@@ -139,7 +139,12 @@ impl Worker {
     fn fall_asleep(&mut self) {
         until(|| {
             self.turn();
-            self.lane.arm() == Armed::Idle && !self.is_readable()
+            let probes = self.lane.traffic.links.any_bare;
+            let is_asleep = match self.lane.arm() {
+                Armed::For(span) => probes && span > Duration::from_millis(100),
+                armed => armed == Armed::Idle,
+            };
+            is_asleep && !self.is_readable()
         });
     }
 
