@@ -194,16 +194,19 @@ pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
     let Op::Flush(mut flush) = request.op else {
         return Ok(Step::Issued);
     };
+    // A device may take a frame for a peer that it has never reached.
+    let must_ask =
+        endpoint.order.has_frames() || (flush.kind == FlushKind::First && out.plan.native);
     if flush.kind == FlushKind::Fence && !endpoint.order.has_frames() && out.fence() {
         return Ok(Step::Issued);
-    } else if !request.awaited && endpoint.order.has_frames() {
+    } else if !request.awaited && must_ask {
         if !out.control(Frame::Flush { token: id.token() }, View::EMPTY)? {
             return Ok(Step::NoRoom);
         }
         flush.unanswered = true;
         (request.op, request.started) = (Op::Flush(flush), true);
         endpoint.order.asked(request);
-    } else if flush.kind == FlushKind::First {
+    } else if flush.kind == FlushKind::First && !request.awaited {
         // A link takes a frame only once it is open. Nobody awaits the answer.
         let token = RequestId::NONE.token();
         if !out.control(Frame::Flush { token }, View::EMPTY)? {

@@ -24,16 +24,28 @@ pub(crate) struct Fetches {
 impl Fetches {
     pub fn add(&mut self, net: &mut Net, message: ActiveMessage) {
         let peer = message.peer;
-        net.keep(peer, weight(&message));
-        self.by_peer.entry(peer).or_default().1.push_back(message);
-        self.start_more(net, peer);
+        match self.by_peer.get_mut(&peer) {
+            Some((UNDER_WAY.., waiting)) => {
+                net.keep(peer, weight(&message));
+                waiting.push_back(message);
+            }
+            _ => self.start(net, message),
+        }
     }
 
     /// The message whose fetching has ended, if well. One that its sender gave up was never sent.
     pub fn finish(&mut self, net: &mut Net, id: Handle, well: bool) -> Option<ActiveMessage> {
         let mut message = self.started.remove(id)?;
         self.by_peer.get_mut(&message.peer)?.0 -= OVERHEAD + message.heap.len();
-        self.start_more(net, message.peer);
+        while let Some((..UNDER_WAY, waiting)) = self.by_peer.get_mut(&message.peer)
+            && let Some(next) = waiting.pop_front()
+        {
+            net.hand_over(message.peer, weight(&next));
+            self.start(net, next);
+        }
+        if let Some((0, _)) = self.by_peer.get(&message.peer) {
+            self.by_peer.remove(&message.peer);
+        }
         if well {
             return Some(message);
         }
@@ -41,27 +53,16 @@ impl Fetches {
         None
     }
 
-    fn start_more(&mut self, net: &mut Net, peer: PeerId) {
-        let Some((bytes, waiting)) = self.by_peer.get_mut(&peer) else {
-            return;
+    fn start(&mut self, net: &mut Net, mut message: ActiveMessage) {
+        let peer = message.peer;
+        let envelope = message.envelope().filter(|_| net.peers.get(peer).is_some());
+        let room = envelope.and_then(|it| make_room(net, &mut message, it.len));
+        let Some((envelope, room)) = envelope.zip(room) else {
+            return retire(net, &mut message);
         };
-        while *bytes < UNDER_WAY
-            && let Some(mut message) = waiting.pop_front()
-        {
-            net.hand_over(peer, weight(&message));
-            let envelope = message.envelope().filter(|_| net.peers.get(peer).is_some());
-            let room = envelope.and_then(|it| make_room(net, &mut message, it.len));
-            let Some((envelope, room)) = envelope.zip(room) else {
-                retire(net, &mut message);
-                continue;
-            };
-            *bytes += OVERHEAD + message.heap.len();
-            let listener = Listener::Message(self.started.insert(message));
-            rendezvous::receive(net, &envelope, room, 0, listener);
-        }
-        if *bytes == 0 {
-            self.by_peer.remove(&peer);
-        }
+        self.by_peer.entry(peer).or_default().0 += OVERHEAD + message.heap.len();
+        let listener = Listener::Message(self.started.insert(message));
+        rendezvous::receive(net, &envelope, room, 0, listener);
     }
 }
 
