@@ -20,7 +20,7 @@ const MARGIN: usize = 32;
 const UNTOUCHED: u8 = 0xAA;
 /// The kinds of frame that carry a label, whose low bits are a handler's id.
 const LABELLED: [u8; 2] = [15, 16];
-const KINDS: u8 = 30;
+const KINDS: u8 = 35;
 
 /// A buffer between guard bytes, which are checked when it is dropped.
 struct Fenced(Vec<u8>);
