@@ -10,22 +10,10 @@ use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Mark {
-    None,
-    Socket,
-    /// Its mappings keep it open too.
-    #[cfg_attr(
-        not(any(test, feature = "verbs", feature = "verbs-dlopen")),
-        allow(dead_code)
-    )]
-    Device,
-}
+type Marks = MutexGuard<'static, Vec<bool>>;
 
-type Marks = MutexGuard<'static, Vec<Mark>>;
-
-/// By descriptor number. It is locked throughout a `fork`.
-static MARKS: Mutex<Vec<Mark>> = Mutex::new(Vec::new());
+/// Whether each descriptor number is one that a child must not keep. It is locked throughout a `fork`.
+static MARKS: Mutex<Vec<bool>> = Mutex::new(Vec::new());
 
 thread_local! {
     /// It has no destructor, so a thread that is ending can still fork.
@@ -41,18 +29,18 @@ fn marks() -> Marks {
     MARKS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn set(marks: &mut Marks, fd: RawFd, mark: Mark) {
+fn set(marks: &mut Marks, fd: RawFd, mark: bool) {
     let len = marks.len().max(fd as usize + 1);
-    marks.resize(len, Mark::None);
+    marks.resize(len, false);
     marks[fd as usize] = mark;
 }
 
 /// Marks a descriptor that something else owns.
 ///
 /// # Safety
-/// It gets [`Mark::None`] before it is closed, and no child relies on it or on a mapping of its file.
+/// The mark is taken back before it is closed, and no child relies on it or on a mapping of its file.
 #[cfg(any(test, feature = "verbs", feature = "verbs-dlopen"))]
-pub unsafe fn mark(fd: BorrowedFd<'_>, mark: Mark) {
+pub unsafe fn mark(fd: BorrowedFd<'_>, mark: bool) {
     set(&mut marks(), fd.as_raw_fd(), mark);
 }
 
@@ -68,15 +56,14 @@ extern "C" fn in_child() {
     let Some(mut marks) = FORKING.take().map(ManuallyDrop::into_inner) else {
         return;
     };
-    let marked = (0..marks.len() as RawFd).filter(|&fd| marks[fd as usize] != Mark::None);
-    let devices = marked
-        .clone()
-        .filter(|&fd| marks[fd as usize] == Mark::Device);
+    let marked = (0..marks.len() as RawFd).filter(|&fd| marks[fd as usize]);
     // SAFETY: no call takes a pointer. A marked number is open and its owner has agreed to the swap. The
     // only thread takes it again at once if it has to be freed for `nowhere`, which is otherwise ours to close.
     unsafe {
-        let facts = devices.flat_map(|fd| rustix::fs::fstat(BorrowedFd::borrow_raw(fd)));
-        let files = Vec::from_iter(facts.map(|it| (it.st_dev, it.st_ino)));
+        let facts = (marked.clone()).flat_map(|fd| rustix::fs::fstat(BorrowedFd::borrow_raw(fd)));
+        // What is no socket is a device, whose mappings keep it open too.
+        let devices = facts.filter(|it| it.st_mode & libc::S_IFMT != libc::S_IFSOCK);
+        let files = Vec::from_iter(devices.map(|it| (it.st_dev, it.st_ino)));
         let open = || libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0);
         let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
         let mut nowhere = open();
@@ -152,7 +139,7 @@ impl Uninherited {
     pub fn open(open: impl FnOnce() -> io::Result<socket2::Socket>) -> io::Result<Self> {
         let mut marks = marks();
         let socket = open()?;
-        set(&mut marks, socket.as_raw_fd(), Mark::Socket);
+        set(&mut marks, socket.as_raw_fd(), true);
         Ok(Self(ManuallyDrop::new(socket)))
     }
 }
@@ -166,7 +153,7 @@ impl AsFd for Uninherited {
 impl Drop for Uninherited {
     fn drop(&mut self) {
         let mut marks = marks();
-        set(&mut marks, self.0.as_raw_fd(), Mark::None);
+        set(&mut marks, self.0.as_raw_fd(), false);
         // SAFETY: the socket is not used again. It closes under the lock, so no child gets a copy.
         unsafe { ManuallyDrop::drop(&mut self.0) };
     }
@@ -186,7 +173,7 @@ mod tests {
         let original = SharedFile::create(c"device", 4096).unwrap();
         let device = SharedFile::open(original.location().unwrap()).unwrap();
         // SAFETY: the mark is taken back below, and the child only sleeps.
-        unsafe { mark(device.as_fd(), Mark::Device) };
+        unsafe { mark(device.as_fd(), true) };
         flock(&device, NonBlockingLockExclusive).unwrap();
         let mapping = device.map(0, 4096, None).unwrap();
         // SAFETY: the child only sleeps, and ends without running anything.
@@ -199,7 +186,7 @@ mod tests {
             Pid::from_raw(child).unwrap()
         };
         // SAFETY: this mark does nothing.
-        unsafe { mark(device.as_fd(), Mark::None) };
+        unsafe { mark(device.as_fd(), false) };
         drop((device, mapping));
         wait_until(|| flock(&original, NonBlockingLockExclusive).is_ok());
         kill_process(child, Signal::KILL).unwrap();

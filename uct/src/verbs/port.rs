@@ -6,7 +6,7 @@ use super::sys::{self, Plain};
 use super::wire::Network;
 use super::{PortAddress, gid, interface};
 use crate::Device;
-use crate::fork::{Mark, mark};
+use crate::fork::mark;
 use std::ffi::CStr;
 use std::os::fd::BorrowedFd;
 use ucs::memory::Rights;
@@ -52,10 +52,7 @@ pub(super) unsafe fn open_device(
     unsafe {
         let open = || sys::ibv_open_device(device);
         let context = Owned::new(close_device, "open", name, open)?;
-        mark(
-            BorrowedFd::borrow_raw((*context.raw()).cmd_fd),
-            Mark::Device,
-        );
+        mark(BorrowedFd::borrow_raw((*context.raw()).cmd_fd), true);
         status(sys::ibv_query_device(context.raw(), &mut limits))
             .map_err(|cause| Error::os(format_args!("query {name}"), cause))?;
         Ok((context, limits))
@@ -67,7 +64,7 @@ pub(super) unsafe fn open_device(
 unsafe extern "C" fn close_device(context: *mut sys::ibv_context) -> libc::c_int {
     // SAFETY: the context is open, and so is its descriptor.
     unsafe {
-        mark(BorrowedFd::borrow_raw((*context).cmd_fd), Mark::None);
+        mark(BorrowedFd::borrow_raw((*context).cmd_fd), false);
         sys::ibv_close_device(context)
     }
 }

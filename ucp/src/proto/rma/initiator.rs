@@ -107,8 +107,7 @@ impl Initiator {
                             "a region is reached by messages until its owner sends its file: {cause}"
                         )
                     });
-                    let peer = net.endpoints.get(endpoint).map(|it| it.peer());
-                    if let Some(peer) = peer.filter(|&it| net.peers.get(it).is_some()) {
+                    if let Some(peer) = net.endpoints.get(endpoint).map(|it| it.peer()) {
                         self.ask_for_file(net, peer, &key, cell);
                     }
                 }
@@ -129,7 +128,7 @@ impl Initiator {
     }
 
     fn ask_for_file(&mut self, net: &mut Net, peer: PeerId, key: &Key, cell: &Mapped) {
-        if key.asked.swap(true, Ordering::Relaxed) {
+        if net.peers.get(peer).is_none() || key.asked.swap(true, Ordering::Relaxed) {
             return;
         }
         let (wanted, region) = (self.wanted.entry(peer), key.region());
@@ -150,11 +149,11 @@ impl Initiator {
     #[cold]
     fn map_late(&mut self, net: &mut Net, at: Place<'_>, cell: &Mapped) -> Result<()> {
         let endpoint = net.endpoints.usable(at.endpoint)?;
-        let peer = endpoint.peer();
         if at.key.go_direct() {
             // What went in frames must not be overtaken.
             endpoint.set_fence_open(true);
-        } else if net.peers.get(peer).is_some() {
+        } else {
+            let peer = endpoint.peer();
             self.ask_for_file(net, peer, at.key, cell);
         }
         Ok(())
