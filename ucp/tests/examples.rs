@@ -1,4 +1,4 @@
-//! Runs the two-process examples, which `cargo test` has built beside this test, on `shm` and `tcp`.
+//! Runs the two-process examples, which are built beside this test, on `shm` and `tcp`.
 
 use std::process::Command;
 
