@@ -77,3 +77,18 @@ impl AsRef<[u8]> for Address {
         &self.bytes
     }
 }
+
+/// As [`Address::as_bytes`], the secret included.
+#[cfg(feature = "serde")]
+impl serde::Serialize for Address {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        self.as_bytes().serialize(to)
+    }
+}
+
+#[cfg(feature = "serde")]
+impl<'de> serde::Deserialize<'de> for Address {
+    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        Self::from_bytes(&Vec::deserialize(from)?).map_err(serde::de::Error::custom)
+    }
+}

@@ -102,10 +102,10 @@ impl Context {
     }
 
     /// As [`Context::register`], with options.
-    pub fn register_with(&self, mut bytes: Vec<u8>, options: RegionOptions) -> Result<Region> {
-        let (start, len, backing) = (bytes.as_mut_ptr(), bytes.len(), Backing::Owned(bytes));
-        // SAFETY: the region owns the vector.
-        unsafe { self.0.registrar.adopt(start, len, options, backing) }
+    pub fn register_with(&self, bytes: Vec<u8>, options: RegionOptions) -> Result<Region> {
+        let lend = |bytes: &mut Vec<u8>| &raw mut bytes[..];
+        // SAFETY: the bytes are borrowed exclusively.
+        unsafe { self.0.registrar.own(bytes, (options, true), lend) }
     }
 
     /// Makes any memory a region.

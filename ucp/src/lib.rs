@@ -52,6 +52,7 @@ mod worker;
 
 pub use address::Address;
 pub use api::*;
+pub use bytemuck::Pod;
 pub use context::{Context, ContextBuilder, LaneStatus};
 pub use counters::{Count, Counters};
 pub use memory::atomic::AtomicOp;

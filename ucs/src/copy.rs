@@ -1,6 +1,7 @@
 //! Copy routines, chosen by size and by the process's [`Tuning`].
 //!
-//! All allow overlap, and all treat the bytes as plain data that another process may be changing.
+//! All allow overlap, and bytes that another thread or process is changing. On x86-64 and aarch64 every
+//! access is made in assembly, which stands for relaxed atomic accesses of single bytes, so a race is defined.
 
 use crate::settings::{Tricks, Tuning};
 use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering::Relaxed};
@@ -31,30 +32,28 @@ trait Unit: Copy {
 
 /// Rust's volatile accesses must be aligned. Wrapping them in a packed type works anywhere, but
 /// takes a detour through the stack.
-#[cfg(not(target_arch = "x86_64"))]
-macro_rules! units {
-    ($($type:ty: $class:ident, $load:literal, $store:literal;)+) => {
-        #[derive(Clone, Copy)]
-        #[repr(C, packed)]
-        struct Unaligned<T>(T);
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+mod volatile {
+    #[derive(Clone, Copy)]
+    #[repr(C, packed)]
+    struct Unaligned<T>(T);
 
-        $(impl Unit for $type {
-            #[inline(always)]
-            unsafe fn load(from: *const u8) -> Self {
-                // SAFETY: the caller vouches that `from` is readable.
-                unsafe { from.cast::<Unaligned<Self>>().read_volatile().0 }
-            }
+    impl<T: Copy> super::Unit for T {
+        #[inline(always)]
+        unsafe fn load(from: *const u8) -> Self {
+            // SAFETY: the caller vouches that `from` is readable.
+            unsafe { from.cast::<Unaligned<Self>>().read_volatile().0 }
+        }
 
-            #[inline(always)]
-            unsafe fn store(self, to: *mut u8) {
-                // SAFETY: the caller vouches that `to` is writable.
-                unsafe { to.cast::<Unaligned<Self>>().write_volatile(Unaligned(self)) }
-            }
-        })+
-    };
+        #[inline(always)]
+        unsafe fn store(self, to: *mut u8) {
+            // SAFETY: the caller vouches that `to` is writable.
+            unsafe { to.cast::<Unaligned<Self>>().write_volatile(Unaligned(self)) }
+        }
+    }
 }
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! units {
     ($($type:ty: $class:ident, $load:literal, $store:literal;)+) => {$(
         impl Unit for $type {
@@ -77,15 +76,50 @@ macro_rules! units {
 
 #[cfg(target_arch = "x86_64")]
 type Sixteen = std::arch::x86_64::__m128i;
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(target_arch = "aarch64")]
+type Sixteen = std::arch::aarch64::uint8x16_t;
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 type Sixteen = u128;
 
+#[cfg(target_arch = "aarch64")]
+units! {
+    u8: reg, "ldrb {0:w}, [{1}]", "strb {0:w}, [{1}]";
+    u16: reg, "ldrh {0:w}, [{1}]", "strh {0:w}, [{1}]";
+    u32: reg, "ldr {0:w}, [{1}]", "str {0:w}, [{1}]";
+    u64: reg, "ldr {0}, [{1}]", "str {0}, [{1}]";
+    Sixteen: vreg, "ldr {0:q}, [{1}]", "str {0:q}, [{1}]";
+}
+
+#[cfg(target_arch = "x86_64")]
 units! {
     u8: reg_byte, "mov {0}, [{1}]", "mov [{1}], {0}";
     u16: reg, "mov {0:x}, [{1}]", "mov [{1}], {0:x}";
     u32: reg, "mov {0:e}, [{1}]", "mov [{1}], {0:e}";
     u64: reg, "mov {0}, [{1}]", "mov [{1}], {0}";
     Sixteen: xmm_reg, "movups {0}, [{1}]", "movups [{1}], {0}";
+}
+
+/// libc's routine, called so that the compiler cannot take it for a copy of its own, which must not race.
+///
+/// # Safety
+/// As [`bytes`].
+#[inline(always)]
+unsafe fn memmove(from: *const u8, to: *mut u8, len: usize) {
+    let routine: unsafe extern "C" fn(_, _, _) -> _ = libc::memmove;
+    // SAFETY: the call follows the C convention, and the caller vouches for both ranges.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("call {}", in(reg) routine, in("rdi") to, in("rsi") from, in("rdx") len, clobber_abi("C"));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("blr {}", in(reg) routine, in("x0") to, in("x1") from, in("x2") len, clobber_abi("C"));
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+        std::hint::black_box(routine)(to.cast(), from.cast(), len);
+    }
+}
+
+/// Whether a private copy of `len` bytes goes past the cache.
+pub(crate) fn outgrows_cache(len: usize) -> bool {
+    len >= STREAM_FROM.load(Relaxed)
 }
 
 /// Hints that the cache line at `place`, which need not be valid, is about to be written.
@@ -151,7 +185,7 @@ pub(crate) unsafe fn bytes(from: *const u8, to: *mut u8, len: usize, usage: Use)
         match len {
             8..=16 => ends::<u64>(from, to, len),
             LOOP_FROM.. => long(from, to, len, usage),
-            33.. => std::ptr::copy(from, to, len),
+            33.. => memmove(from, to, len),
             17..=32 => ends::<Sixteen>(from, to, len),
             4..=7 => ends::<u32>(from, to, len),
             2..=3 => ends::<u16>(from, to, len),
@@ -168,9 +202,7 @@ unsafe fn long(from: *const u8, to: *mut u8, len: usize, usage: Use) {
     let tricks = Tricks::from_bits_retain(TRICKS.load(Relaxed));
     let (loops, streams) = match usage {
         Use::Shared => (tricks.contains(Tricks::LOOP_SHARED), false),
-        Use::Private if len < STREAM_FROM.load(Relaxed) => {
-            (tricks.contains(Tricks::LOOP_PRIVATE), false)
-        }
+        Use::Private if !outgrows_cache(len) => (tricks.contains(Tricks::LOOP_PRIVATE), false),
         Use::Private | Use::PastCache => (true, true),
     };
     // SAFETY: the caller vouches for both ranges, and the loop runs only with AVX2 and no overlap.
@@ -181,7 +213,7 @@ unsafe fn long(from: *const u8, to: *mut u8, len: usize, usage: Use) {
                 true => x86::copy::<true>(from, to, len),
                 false => x86::copy::<false>(from, to, len),
             },
-            _ => std::ptr::copy(from, to, len),
+            _ => memmove(from, to, len),
         }
     }
     let _ = streams;
@@ -189,7 +221,7 @@ unsafe fn long(from: *const u8, to: *mut u8, len: usize, usage: Use) {
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
-    use std::arch::x86_64::*;
+    use std::arch::{asm, x86_64::*};
 
     const STEP: usize = 128;
     pub const PREFETCH: usize = 1024;
@@ -202,7 +234,7 @@ mod x86 {
         // SAFETY: every access is below `len`, the vector stores are aligned by the choice of
         // `at`, and a prefetch cannot fault.
         unsafe {
-            std::ptr::copy_nonoverlapping(from, to, at);
+            super::memmove(from, to, at);
             while at + STEP <= len {
                 if at + PREFETCH < len {
                     _mm_prefetch::<_MM_HINT_T0>(from.add(at + PREFETCH).cast());
@@ -212,22 +244,31 @@ mod x86 {
                         super::prefetch_for_write(to.wrapping_add(at + PREFETCH + 64));
                     }
                 }
-                let (source, target) =
-                    (from.add(at).cast::<__m256i>(), to.add(at).cast::<__m256i>());
-                let values = [0, 1, 2, 3].map(|i| _mm256_loadu_si256(source.add(i)));
-                for (i, value) in values.into_iter().enumerate() {
-                    if STREAM {
-                        _mm256_stream_si256(target.add(i), value);
-                    } else {
-                        _mm256_store_si256(target.add(i), value);
-                    }
+                macro_rules! step {
+                    ($store:literal) => {
+                        asm!(
+                            "vmovdqu {a}, [{from}+{at}]", "vmovdqu {b}, [{from}+{at}+32]",
+                            "vmovdqu {c}, [{from}+{at}+64]", "vmovdqu {d}, [{from}+{at}+96]",
+                            concat!($store, " [{to}+{at}], {a}"), concat!($store, " [{to}+{at}+32], {b}"),
+                            concat!($store, " [{to}+{at}+64], {c}"), concat!($store, " [{to}+{at}+96], {d}"),
+                            from = in(reg) from, to = in(reg) to, at = in(reg) at,
+                            a = out(ymm_reg) _, b = out(ymm_reg) _, c = out(ymm_reg) _, d = out(ymm_reg) _,
+                            options(nostack, preserves_flags),
+                        )
+                    };
+                }
+                match STREAM {
+                    true => step!("vmovntdq"),
+                    false => step!("vmovdqa"),
                 }
                 at += STEP;
             }
             if STREAM {
                 _mm_sfence();
             }
-            std::ptr::copy_nonoverlapping(from.add(at), to.add(at), len - at);
+            // Without this, libc's SSE instructions would pay for the upper halves.
+            _mm256_zeroupper();
+            super::memmove(from.add(at), to.add(at), len - at);
         }
     }
 }

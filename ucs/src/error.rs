@@ -133,6 +133,31 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
+/// The nearest kind. [`io::Error::downcast`] gives the error back.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use {ErrorKind::*, io::ErrorKind as Std};
+        let kind = match error.kind() {
+            InvalidInput | OutOfBounds | Misaligned => Std::InvalidInput,
+            Malformed | Truncated => Std::InvalidData,
+            PermissionDenied => Std::PermissionDenied,
+            StaleKey | NoDevice => Std::NotFound,
+            Unreachable if error.detail().is_some() => Std::ConnectionRefused,
+            Unreachable => Std::HostUnreachable,
+            PeerFailed => Std::ConnectionReset,
+            Rejected => Std::ConnectionRefused,
+            Closed => Std::NotConnected,
+            TimedOut => Std::TimedOut,
+            Exhausted => Std::QuotaExceeded,
+            Busy => Std::ResourceBusy,
+            Unsupported => Std::Unsupported,
+            // Callers repeat whatever was `Interrupted`.
+            Canceled | Io => Std::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -142,5 +167,16 @@ mod tests {
         let error = Error::os("open a socket", io::Error::from_raw_os_error(libc::EMFILE));
         assert_eq!(error.kind(), ErrorKind::Exhausted);
         assert!(error.to_string().contains("ulimit -n"), "{error}");
+    }
+
+    #[test]
+    fn an_io_error_keeps_the_kind_and_the_words() {
+        let error = io::Error::from(error!(TimedOut, "late"));
+        assert_eq!(error.kind(), io::ErrorKind::TimedOut);
+        assert_eq!(error.to_string(), "late");
+        assert_eq!(
+            error.downcast::<Error>().unwrap().kind(),
+            ErrorKind::TimedOut
+        );
     }
 }

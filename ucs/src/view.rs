@@ -172,6 +172,16 @@ impl<'a> ViewMut<'a> {
         self.copy(from, Use::Private)
     }
 
+    /// [`ViewMut::stream_from`] for one of the pieces of a transfer of `total` bytes.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn stream_piece(self, from: View<'_>, total: usize) -> usize {
+        match copy::outgrows_cache(total) {
+            true => self.copy_past_cache(from),
+            false => self.stream_from(from),
+        }
+    }
+
     #[inline(always)]
     fn copy(self, from: View<'_>, usage: Use) -> usize {
         let len = self.len().min(from.len);

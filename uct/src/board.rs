@@ -206,8 +206,10 @@ impl Neighbour {
 
 #[cold]
 fn wipe(bytes: ViewMut<'_>) {
-    // SAFETY: a view is writable for its length.
-    unsafe { bytes.as_ptr().write_bytes(0, bytes.len()) };
+    static ZEROES: [u8; 4096] = [0; 4096];
+    for at in (0..bytes.len()).step_by(ZEROES.len()) {
+        bytes.skip(at).copy_from(ZEROES[..].into());
+    }
 }
 
 /// Says why this process could not read another of its user's that is not its descendant.

@@ -1,7 +1,9 @@
 //! What operations read from and write into: borrowed for blocking calls and scopes, owned for requests.
 
+use crate::memory::region::read_only;
 use crate::raw::{Buffer, Span};
-use crate::{Pack, Region, Result, Unpack};
+use crate::{Pack, Pod, Region, Result, Unpack};
+use bytemuck::{cast_slice, cast_slice_mut};
 use std::io::{IoSlice, IoSliceMut};
 use std::marker::PhantomData;
 use std::mem::transmute;
@@ -60,33 +62,83 @@ impl<'a> Destination<'a> {
     }
 }
 
-macro_rules! from_bytes {
-    ($([$($generics:tt)*] $bytes:ty),+) => {$(
-        impl<'a, $($generics)*> From<&'a $bytes> for Source<'a> {
-            #[inline(always)]
-            fn from(bytes: &'a $bytes) -> Self {
-                // SAFETY: the bytes are borrowed for `'a`, and no operation outlives that.
-                Self(unsafe { Buffer::flat(bytes.as_ptr(), bytes.len()) }, PhantomData)
-            }
-        }
+impl<'a> From<&'a [u8]> for Source<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a [u8]) -> Self {
+        // SAFETY: the bytes are borrowed for `'a`, and no operation outlives that.
+        Self(
+            unsafe { Buffer::flat(bytes.as_ptr(), bytes.len()) },
+            PhantomData,
+        )
+    }
+}
 
-        impl<'a, $($generics)*> From<&'a mut $bytes> for Destination<'a> {
+impl<'a> From<&'a mut [u8]> for Destination<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a mut [u8]) -> Self {
+        let len = bytes.len();
+        // SAFETY: the bytes are borrowed exclusively for `'a`.
+        Self(
+            unsafe { Buffer::flat(bytes.as_mut_ptr(), len) },
+            PhantomData,
+        )
+    }
+}
+
+/// Elements of any [`Pod`] type as a buffer: a borrowed slice, array or vector, or for a request a
+/// `Vec<T>`, `Box<[T]>` or `Arc<[T]>`. They travel in host byte order, and lengths still count bytes.
+///
+/// ```
+/// use ucp::Typed;
+///
+/// let worker = ucp::Context::new()?.worker()?;
+/// let receive = worker.start_recv(1, Typed(vec![0.0; 2]));
+/// worker.connect(worker.address())?.send(1, Typed(&[0.5, 1.5]))?;
+/// assert_eq!(receive.wait().1.0, [0.5, 1.5]);
+/// # Ok::<(), ucp::Error>(())
+/// ```
+///
+/// A request cannot borrow:
+///
+/// ```compile_fail,E0277
+/// # fn f(worker: ucp::Worker) {
+/// let mut values = [0.0; 2];
+/// worker.start_recv(1, ucp::Typed(&mut values));
+/// # }
+/// ```
+///
+/// And a peer may send any bits:
+///
+/// ```compile_fail,E0277
+/// # fn f(worker: ucp::Worker) {
+/// worker.recv(1, ucp::Typed(&mut [true; 2]));
+/// # }
+/// ```
+// Without the wrapper, the elements of `&[1, 2, 3]` would no longer be inferred to be bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Typed<B>(pub B);
+
+macro_rules! borrowed {
+    ($buffer:ident: $([$($generics:tt)*] $type:ty = |$this:ident| $bytes:expr),+) => {$(
+        impl<'a, $($generics)*> From<$type> for $buffer<'a> {
             #[inline(always)]
-            fn from(bytes: &'a mut $bytes) -> Self {
-                let len = bytes.len();
-                // SAFETY: the bytes are borrowed exclusively for `'a`.
-                Self(unsafe { Buffer::flat(bytes.as_mut_ptr(), len) }, PhantomData)
+            fn from($this: $type) -> Self {
+                $bytes.into()
             }
         }
     )+};
 }
-from_bytes!([] [u8], [const N: usize] [u8; N], [] Vec<u8>);
-
-impl<'a> From<&'a str> for Source<'a> {
-    fn from(text: &'a str) -> Self {
-        text.as_bytes().into()
-    }
-}
+borrowed!(Source: [const N: usize] &'a [u8; N] = |a| &a[..], [] &'a Vec<u8> = |v| &v[..],
+    [] &'a Box<[u8]> = |b| &b[..], [] &'a Arc<[u8]> = |a| &a[..], [] &'a Arc<Vec<u8>> = |a| &a[..],
+    [] &'a str = |s| s.as_bytes(), [] &'a String = |s| s.as_bytes(),
+    [T: Pod] Typed<&'a [T]> = |t| cast_slice::<T, u8>(t.0),
+    [T: Pod, const N: usize] Typed<&'a [T; N]> = |t| Typed(&t.0[..]),
+    [T: Pod] Typed<&'a Vec<T>> = |t| Typed(&t.0[..]), [T: Pod] Typed<&'a Box<[T]>> = |t| Typed(&t.0[..]));
+borrowed!(Destination: [const N: usize] &'a mut [u8; N] = |a| &mut a[..], [] &'a mut Vec<u8> = |v| &mut v[..],
+    [] &'a mut Box<[u8]> = |b| &mut b[..], [T: Pod] Typed<&'a mut [T]> = |t| cast_slice_mut::<T, u8>(t.0),
+    [T: Pod, const N: usize] Typed<&'a mut [T; N]> = |t| Typed(&mut t.0[..]),
+    [T: Pod] Typed<&'a mut Vec<T>> = |t| Typed(&mut t.0[..]),
+    [T: Pod] Typed<&'a mut Box<[T]>> = |t| Typed(&mut t.0[..]));
 
 impl<'a> From<&'a [IoSlice<'_>]> for Source<'a> {
     fn from(slices: &'a [IoSlice<'_>]) -> Self {
@@ -132,8 +184,22 @@ impl<'a> From<&'a RegionPart> for Source<'a> {
 impl<'a> From<&'a RegionPart> for Destination<'a> {
     #[inline]
     fn from(part: &'a RegionPart) -> Self {
-        // A region is never borrowed as a slice, so it can be written through a shared reference.
-        Self(Source::from(part).0, PhantomData)
+        struct Refusal;
+        impl Unpack for Refusal {
+            fn capacity(&self) -> usize {
+                usize::MAX
+            }
+
+            fn unpack(&mut self, _: usize, _: &[u8]) -> Result<()> {
+                Err(read_only())
+            }
+        }
+        match part.region.check_writable() {
+            // A region is never borrowed as a slice, so it can be written through a shared reference.
+            Ok(()) => Self(Source::from(part).0, PhantomData),
+            // It has no size, so nothing is allocated.
+            Err(_) => Self::unpacked(Box::leak(Box::new(Refusal))),
+        }
     }
 }
 
@@ -152,14 +218,14 @@ pub unsafe trait OwnedSource: Send + 'static {
 /// # Safety
 /// As [`OwnedSource`].
 pub unsafe trait OwnedDestination: Send + 'static {
-    /// Its room. For a vector that is its length, which does not change.
+    /// Its room. For a vector or a `BytesMut` that is its length, which does not change.
     fn destination(&mut self) -> Destination<'_>;
 }
 
 macro_rules! owned {
-    ($trait:ident::$method:ident -> $output:ident: $($type:ty = |$this:ident| $bytes:expr),+) => {$(
+    ($trait:ident::$method:ident -> $output:ident: $([$($generics:tt)*] $type:ty = |$this:ident| $bytes:expr),+) => {$(
         // SAFETY: the bytes lie outside the value, where moving it leaves them.
-        unsafe impl $trait for $type {
+        unsafe impl<$($generics)*> $trait for $type {
             #[inline]
             fn $method(&mut self) -> $output<'_> {
                 let $this = self;
@@ -168,10 +234,23 @@ macro_rules! owned {
         }
     )+};
 }
-owned!(OwnedSource::source -> Source: Vec<u8> = |v| &*v, String = |s| s.as_str(), Arc<[u8]> = |a| &a[..],
-    &'static [u8] = |s| *s, RegionPart = |p| &*p, Vectored = |v| Source(v.buffer(), PhantomData));
-owned!(OwnedDestination::destination -> Destination: Vec<u8> = |v| v, RegionPart = |p| &*p,
-    Vectored = |v| Destination(v.buffer(), PhantomData));
+owned!(OwnedSource::source -> Source: [] Vec<u8> = |v| &*v, [] Box<[u8]> = |b| &*b, [] Arc<[u8]> = |a| &*a,
+    [] Arc<Vec<u8>> = |a| &*a, [] String = |s| &*s, [] &'static str = |s| *s, [] &'static [u8] = |s| *s,
+    [] RegionPart = |p| &*p, [] Vectored = |v| Source(v.buffer(), PhantomData),
+    [T: Pod + Send] Typed<Vec<T>> = |t| Typed(&t.0), [T: Pod + Send] Typed<Box<[T]>> = |t| Typed(&t.0),
+    [T: Pod + Send + Sync] Typed<Arc<[T]>> = |t| Typed(&t.0[..]));
+owned!(OwnedDestination::destination -> Destination: [] Vec<u8> = |v| v, [] Box<[u8]> = |b| b,
+    [] RegionPart = |p| &*p, [] Vectored = |v| Destination(v.buffer(), PhantomData),
+    [T: Pod + Send] Typed<Vec<T>> = |t| Typed(&mut t.0), [T: Pod + Send] Typed<Box<[T]>> = |t| Typed(&mut t.0));
+
+#[cfg(feature = "bytes")]
+const _: () = {
+    use bytes::{Bytes, BytesMut};
+    borrowed!(Source: [] &'a Bytes = |b| &b[..], [] &'a BytesMut = |b| &b[..]);
+    borrowed!(Destination: [] &'a mut BytesMut = |b| &mut b[..]);
+    owned!(OwnedSource::source -> Source: [] Bytes = |b| &*b, [] BytesMut = |b| &*b);
+    owned!(OwnedDestination::destination -> Destination: [] BytesMut = |b| b);
+};
 
 /// A scatter-gather list that a request can own.
 #[derive(Debug)]

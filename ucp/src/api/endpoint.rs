@@ -247,3 +247,18 @@ impl<M: Mode> std::fmt::Debug for Endpoint<M> {
             .finish()
     }
 }
+
+/// Clones are equal, and so is a reply endpoint that is this very one.
+impl<M: Mode> PartialEq for Endpoint<M> {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.core, &other.core) && self.id == other.id
+    }
+}
+
+impl<M: Mode> Eq for Endpoint<M> {}
+
+impl<M: Mode> std::hash::Hash for Endpoint<M> {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        (Arc::as_ptr(&self.core), self.id).hash(state);
+    }
+}

@@ -43,8 +43,13 @@ impl<M: Mode> Worker<M> {
     /// It waits only to resolve a host name. Operations queue until the listener has answered, and
     /// fail with `Rejected` or `Unreachable` if it says no or is not there; flush to find out.
     pub fn dial(&self, address: impl ToSocketAddrs) -> Result<Endpoint<M>> {
+        self.dial_as(0, address)
+    }
+
+    /// As [`Worker::dial`]; the server finds `client_id` in its [request](ConnectionRequest::client_id).
+    pub fn dial_as(&self, client_id: u64, address: impl ToSocketAddrs) -> Result<Endpoint<M>> {
         let targets = resolve(address)?;
-        Endpoint::owned(&self.core, |guard| guard.dial(targets, None, 0))
+        Endpoint::owned(&self.core, |guard| guard.dial(targets, None, client_id))
     }
 
     /// Accepts a client of any worker's listener. When either side closes such an endpoint, the

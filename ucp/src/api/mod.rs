@@ -6,6 +6,7 @@ mod ledger;
 mod listener;
 mod message;
 mod mode;
+mod owner;
 mod remote;
 mod request;
 mod scope;
@@ -15,12 +16,13 @@ mod tokio;
 mod worker;
 
 pub use buffer::{
-    Destination, OwnedDestination, OwnedSource, Packed, RegionPart, Source, Vectored,
+    Destination, OwnedDestination, OwnedSource, Packed, RegionPart, Source, Typed, Vectored,
 };
 pub use endpoint::Endpoint;
 pub use listener::Listener;
 pub use message::{Am, Message, Rendezvous};
 pub use mode::{Fits, Local, Mode, Shared};
+pub use owner::Registered;
 pub use remote::{RemoteRegion, Word};
 pub use request::{Pending, Request};
 pub use scope::{Scope, Ticket};

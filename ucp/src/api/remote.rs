@@ -72,6 +72,13 @@ pub struct RemoteRegion<M: Mode = Local> {
     key: Key,
 }
 
+impl<M: Mode> Clone for RemoteRegion<M> {
+    fn clone(&self) -> Self {
+        let (endpoint, key) = (self.endpoint.clone(), self.key.clone());
+        Self { endpoint, key }
+    }
+}
+
 impl<M: Mode> Endpoint<M> {
     /// Opens the peer's region with its [key](crate::Region::key). It does not wait for the peer.
     pub fn unpack(&self, key: &[u8]) -> Result<RemoteRegion<M>> {

@@ -141,6 +141,20 @@ pub struct Key {
     pub(crate) asked: AtomicBool,
 }
 
+impl Clone for Key {
+    fn clone(&self) -> Self {
+        let key = Self {
+            mapped: self.mapped.clone(),
+            asked: self.asked.load(Ordering::Relaxed).into(),
+            ..Self::new(self.description)
+        };
+        if self.is_direct() {
+            key.go_direct();
+        }
+        key
+    }
+}
+
 impl Key {
     const RIGHTS: [Rights; 3] = [Rights::READ, Rights::WRITE, Rights::ATOMIC];
 

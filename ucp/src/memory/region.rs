@@ -4,13 +4,15 @@ use super::key::{Description, SharedPart};
 use super::registrar::Registrar;
 use super::table::{Entry, Facts, seal, within};
 use crate::plan::Memory;
+use parking_lot::Mutex;
+use std::any::Any;
 use std::num::NonZeroU64;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering, fence};
 use ucs::memory::{Mapping, Rights, SharedFile, page_size};
 use ucs::settings::AtomicMode;
-use ucs::{Result, ViewMut, error};
+use ucs::{Result, View, ViewMut, error};
 use uct::Registration;
 
 /// How a region is made. The default gives peers every right.
@@ -64,7 +66,11 @@ pub(crate) enum Backing {
     Private {
         _data: Mapping,
     },
-    Owned(Vec<u8>),
+    /// A vector of the one value that holds the bytes, where that stays put. The lock is never taken.
+    Owned {
+        owner: Mutex<Box<dyn Any + Send>>,
+        writable: bool,
+    },
     Borrowed,
 }
 
@@ -175,6 +181,27 @@ impl Registrar {
                 Backing::allocated((data, file))?,
             )
         }
+    }
+
+    /// Makes a region of the bytes that `lend` finds in `owner`, which nothing touches from then on.
+    ///
+    /// # Safety
+    /// The bytes are valid for as long as that borrow could last, and for writing if `writable`.
+    pub unsafe fn own<O: Send + 'static>(
+        self: &Arc<Self>,
+        owner: O,
+        (mut options, writable): (RegionOptions, bool),
+        lend: impl FnOnce(&mut O) -> *mut [u8],
+    ) -> Result<Region> {
+        let mut place = vec![owner];
+        let bytes = lend(&mut place[0]);
+        if !writable {
+            options.rights &= Rights::READ;
+        }
+        let owner = Mutex::new(Box::new(place) as _);
+        let backing = Backing::Owned { owner, writable };
+        // SAFETY: the region keeps the owner in its place, and so the borrow alive.
+        unsafe { self.adopt(bytes.cast(), bytes.len(), options, backing) }
     }
 
     /// # Safety
@@ -332,7 +359,18 @@ impl Region {
         Ok(unsafe { ViewMut::from_raw(self.as_ptr().wrapping_add(offset), len) })
     }
 
-    /// Copies out from `offset`. A put that is under way may show in part.
+    /// Fails if its bytes must not change.
+    #[inline]
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        match self.0.backing {
+            Backing::Owned {
+                writable: false, ..
+            } => Err(read_only()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Copies out from `offset`. A put or another thread's write that is under way may show in part.
     #[inline]
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         let from = self.view(offset, into.len())?.view();
@@ -345,6 +383,7 @@ impl Region {
     /// Copies in at `offset`.
     #[inline]
     pub fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
+        self.check_writable()?;
         fence(Ordering::Release);
         self.view(offset, data.len())?.copy_from(data.into());
         Ok(())
@@ -357,6 +396,7 @@ impl Region {
     }
 
     fn word<T>(&self, offset: usize) -> Result<*mut T> {
+        self.check_writable()?;
         let word = self.view(offset, size_of::<T>())?.as_ptr().cast::<T>();
         if self.0.facts.atomics == AtomicMode::Device {
             return Err(error!(
@@ -389,17 +429,37 @@ impl Region {
     /// Unmaps it and returns its bytes: the vector that was registered, or else a copy. If a clone
     /// or a request still holds it, the region comes back instead.
     pub fn into_vec(self) -> Result<Vec<u8>, Self> {
-        let copy = (!matches!(self.0.backing, Backing::Owned(_))).then(|| self.to_vec());
+        let mut inner = self.unmap()?;
+        // SAFETY: the backing, which holds the bytes, is still there unless it has given its vector up.
+        let all = unsafe { View::from_raw(inner.facts.start, inner.facts.len) };
+        Ok(inner.owner().unwrap_or_else(|| all.to_vec()))
+    }
+
+    /// Unmaps it unless it has a clone, and gives its owner back if that is an `O`.
+    pub(crate) fn into_owner<O: 'static>(self) -> Result<Option<O>, Self> {
+        Ok(self.unmap()?.owner())
+    }
+
+    fn unmap(self) -> Result<Inner, Self> {
         let mut inner = Arc::try_unwrap(self.0).map_err(Self)?;
         inner.withdraw();
-        Ok(match &mut inner.backing {
-            Backing::Owned(bytes) => std::mem::take(bytes),
-            _ => copy.unwrap_or_default(),
-        })
+        Ok(inner)
     }
 }
 
+#[cold]
+pub(crate) fn read_only() -> ucs::Error {
+    error!(PermissionDenied, "the region's memory is read-only")
+}
+
 impl Inner {
+    fn owner<O: 'static>(&mut self) -> Option<O> {
+        match &mut self.backing {
+            Backing::Owned { owner, .. } => owner.get_mut().downcast_mut::<Vec<O>>()?.pop(),
+            _ => None,
+        }
+    }
+
     /// Ends every peer's access. Doing it twice is harmless.
     fn withdraw(&mut self) {
         if self.pid != std::process::id() {

@@ -190,7 +190,7 @@ impl Initiator {
         if local.has_callbacks() {
             return Err(error!(
                 Unsupported,
-                "pack and unpack callbacks work for messages, not for puts and gets"
+                "puts and gets take no pack or unpack callbacks, and a get no read-only region"
             ));
         }
         self.locate(net, at, operation, local.len())
