@@ -1,7 +1,7 @@
-/* mpi ping_pong|stream MILLISECONDS SIZE...
+/* mpi ping_pong|stream|all_reduce MILLISECONDS SIZE...
  *
- * Times two MPI ranks, and prints "SIZE NANOSECONDS" for each size: half a round trip, or a
- * message's share of a stream that is acknowledged after every window. */
+ * Times two MPI ranks, and prints "SIZE NANOSECONDS" for each size: half a round trip, a
+ * message's share of a stream that is acknowledged after every window, or one sum of doubles. */
 #define _GNU_SOURCE
 #include "timing.h"
 
@@ -50,22 +50,28 @@ static void stream(long count)
     }
 }
 
+static void all_reduce(long count)
+{
+    while (count-- > 0)
+        MPI_Allreduce(MPI_IN_PLACE, outgoing, size / 8, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+}
+
 int main(int argc, char **argv)
 {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     check_library();
     for (int i = 3; i < argc; i++) {
-        int streams = strcmp(argv[1], "stream") == 0;
+        int streams = strcmp(argv[1], "stream") == 0, reduces = strcmp(argv[1], "all_reduce") == 0;
         size = atoi(argv[i]);
         outgoing = malloc(size);
         incoming = malloc(size);
         if (outgoing == NULL || incoming == NULL)
             MPI_Abort(MPI_COMM_WORLD, 1);
         memset(outgoing, 1, size);
-        double each = time_each(streams ? stream : ping_pong, agree, atof(argv[2]));
+        double each = time_each(streams ? stream : reduces ? all_reduce : ping_pong, agree, atof(argv[2]));
         if (rank == 0)
-            printf("%d %.2f\n", size, each / (streams ? WINDOW : 2));
+            printf("%d %.2f\n", size, each / (streams ? WINDOW : reduces ? 1 : 2));
         free(outgoing);
         free(incoming);
     }

@@ -10,7 +10,7 @@ function size_text(bytes) {
     return bytes % 1048576 == 0 ? bytes / 1048576 "M" : bytes % 1024 == 0 ? bytes / 1024 "K" : bytes
 }
 
-function is_latency(name) { return name ~ /_lat$|ping_pong/ }
+function is_latency(name) { return name ~ /_lat$|ping_pong|all_reduce/ }
 
 # What a table or a curve shows: microseconds for a latency, and else MiB/s.
 function shown(contender, name, bytes) {

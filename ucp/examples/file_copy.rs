@@ -8,7 +8,7 @@
 use std::error::Error;
 use tokio::fs::File;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use ucp::{Shared, Worker};
+use ucp::{IntoResult, Shared, Worker};
 
 const CHUNK: u64 = 1 << 20;
 
@@ -19,17 +19,15 @@ async fn send(worker: &Worker<Shared>, server: &str, path: &str) -> Result<(), B
     endpoint
         .start_stream_send(left.to_le_bytes().to_vec())
         .await
-        .0?;
+        .into_result()?;
     let mut chunk = Vec::new();
     while left > 0 {
         chunk.resize(left.min(CHUNK) as usize, 0);
         left -= file.read_exact(&mut chunk).await? as u64;
-        let sent;
-        (sent, chunk) = endpoint.start_stream_send(chunk).await;
-        sent?;
+        ((), chunk) = endpoint.start_stream_send(chunk).await.into_result()?;
     }
     // One byte comes back when the file is on the server's disk.
-    endpoint.start_stream_recv(vec![0]).await.0?;
+    endpoint.start_stream_recv(vec![0]).await.into_result()?;
     Ok(())
 }
 
@@ -37,20 +35,22 @@ async fn receive(worker: &Worker<Shared>, address: &str, path: &str) -> Result<(
     let listener = worker.listen(address)?;
     println!("listening on {}", listener.local_addr());
     let endpoint = listener.accept_async().await?;
-    let (received, mut chunk) = endpoint.start_stream_recv_all(vec![0; 8]).await;
-    received?;
+    let (_, mut chunk) = endpoint
+        .start_stream_recv_all(vec![0; 8])
+        .await
+        .into_result()?;
     let size = u64::from_le_bytes(chunk[..].try_into()?);
     let (mut file, mut left) = (File::create(path).await?, size);
     while left > 0 {
         chunk.resize(left.min(CHUNK) as usize, 0);
         let received;
-        (received, chunk) = endpoint.start_stream_recv_all(chunk).await;
-        left -= received? as u64;
+        (received, chunk) = endpoint.start_stream_recv_all(chunk).await.into_result()?;
+        left -= received as u64;
         file.write_all(&chunk).await?;
     }
     file.sync_all().await?;
     println!("received {size} bytes");
-    endpoint.start_stream_send(vec![1]).await.0?;
+    endpoint.start_stream_send(vec![1]).await.into_result()?;
     Ok(endpoint.start_close().await?)
 }
 

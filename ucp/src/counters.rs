@@ -1,4 +1,4 @@
-//! Counts what each protocol of a worker has sent.
+//! Counts what each protocol of a worker has sent, and the accesses that it has served.
 
 use crate::plan::{Operation, Protocol};
 
@@ -18,7 +18,7 @@ pub struct Count {
 
 /// The counts of one worker, by operation and protocol.
 #[derive(Clone, Debug, Default)]
-pub struct Counters([[Cell; 8]; 8]);
+pub struct Counters([[Cell; 8]; 8], [Count; 8]);
 
 /// Keeps the fast path to two additions: it leaves `fragments` to be derived.
 #[derive(Clone, Copy, Debug, Default)]
@@ -63,6 +63,20 @@ impl Counters {
         count.operations += 1;
         count.bytes = count.bytes.wrapping_add(bytes as u64);
         count.queued += u64::from(queued);
+    }
+
+    /// Counts `bytes` that were moved for a peer, and whether its operation counts with them.
+    #[inline(always)]
+    pub(crate) fn serve(&mut self, operation: Operation, bytes: usize, counts: bool) {
+        let count = &mut self.1[operation as usize];
+        count.operations += u64::from(counts);
+        count.bytes = count.bytes.wrapping_add(bytes as u64);
+    }
+
+    /// The operations and bytes of the puts, gets or atomics that the worker has served for its peers.
+    /// What a peer does by itself never reaches it: through a mapping, a single-copy read or a device.
+    pub fn served(&self, operation: Operation) -> Count {
+        self.1[operation as usize]
     }
 
     /// The count of one protocol of one operation.

@@ -56,6 +56,7 @@ pub use bytemuck::Pod;
 pub use context::{Context, ContextBuilder, LaneStatus};
 pub use counters::{Count, Counters};
 pub use memory::atomic::AtomicOp;
+pub use memory::blocks::Blocks;
 pub use memory::buffer::{Pack, Unpack};
 pub use memory::cache::{CacheStatus, UnmapEvents};
 pub use memory::region::{Region, RegionOptions};

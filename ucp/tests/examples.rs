@@ -1,20 +1,24 @@
-//! Runs the two-process examples, which are built beside this test, on `shm` and `tcp`.
+//! Runs the examples that are no jobs, which are built beside this test, on `shm` and `tcp`.
 
 use std::process::Command;
 
 const LANES: [&str; 2] = ["shm", "tcp"];
 
-fn example(name: &str, lane: &str) -> Command {
+fn program(name: &str) -> std::path::PathBuf {
     let test = std::env::current_exe().unwrap();
     let program = test.ancestors().nth(2).unwrap().join("examples").join(name);
     assert!(
         program.exists(),
-        "run `cargo build --examples` for {program:?}"
+        "run `cargo build --workspace --examples` for {program:?}"
     );
+    program
+}
+
+fn example(name: &str, lane: &str) -> Command {
     let mut command = Command::new("timeout");
     command
         .args(["-s", "KILL", "120"])
-        .arg(program)
+        .arg(program(name))
         .env("UCX_TLS", lane);
     command
 }
@@ -86,4 +90,82 @@ fn file_copy_moves_a_file_between_tokio_programs() {
         std::fs::remove_file(&copy).unwrap();
     }
     std::fs::remove_file(&original).unwrap();
+}
+
+#[test]
+fn lane_sends_a_frame_with_uct_alone() {
+    for lane in LANES {
+        let text = output_of(example("lane", lane).arg(lane));
+        assert_eq!(text, format!("42 and \"hello\" came over {lane}\n"));
+    }
+}
+
+#[cfg(feature = "tokio")]
+#[test]
+fn block_store_s_clients_outlive_a_stop_and_a_restart_of_their_server() {
+    use std::collections::HashSet;
+    use std::io::{BufRead, BufReader};
+    use std::process::{Child, Stdio};
+
+    struct Server(Child);
+    impl Drop for Server {
+        fn drop(&mut self) {
+            self.0.kill().and_then(|()| self.0.wait()).unwrap();
+        }
+    }
+
+    let path = format!(
+        "{}/blocks.{}",
+        env!("CARGO_TARGET_TMPDIR"),
+        std::process::id()
+    );
+    for lane in LANES {
+        let serve = |address: &str| {
+            let mut command = Command::new(program("block_store"));
+            command.args(["serve", address, &path]).env("UCX_TLS", lane);
+            let (mut server, mut line) = (
+                Server(command.stdout(Stdio::piped()).spawn().unwrap()),
+                String::new(),
+            );
+            BufReader::new(server.0.stdout.as_mut().unwrap())
+                .read_line(&mut line)
+                .unwrap();
+            (
+                server,
+                line.trim()
+                    .strip_prefix("listening on ")
+                    .unwrap()
+                    .to_owned(),
+            )
+        };
+        let (server, address) = serve("127.0.0.1:0");
+        let mut clients = example("block_store", lane);
+        clients
+            .args(["use", &address])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        let mut clients = clients.spawn().unwrap();
+        let mut lines = BufReader::new(clients.stdout.take().unwrap()).lines();
+        let mut until_each = |event: &str| {
+            let mut heard = HashSet::new();
+            while heard.len() < 8 {
+                let line = lines.next().expect(event).unwrap();
+                heard.extend(line.split_once(event).map(|parts| parts.0.to_owned()));
+            }
+        };
+        // SAFETY: it is our own child, and has not been waited for.
+        let signal = |signal| assert_eq!(unsafe { libc::kill(server.0.id() as i32, signal) }, 0);
+        until_each("reads its blocks");
+        signal(libc::SIGSTOP);
+        until_each("has timed out");
+        signal(libc::SIGCONT);
+        until_each("reads its blocks");
+        drop(server);
+        until_each("dials again");
+        let _server = serve(&address);
+        until_each("reads its blocks");
+        drop(clients.stdin.take());
+        assert!(clients.wait().unwrap().success());
+        std::fs::remove_file(&path).unwrap();
+    }
 }

@@ -54,6 +54,22 @@ impl Links {
         }
     }
 
+    /// Puts `id`, which is in none of the lists, behind the member `before`, or else first.
+    #[doc(hidden)]
+    pub fn insert(&mut self, list: &mut List, before: Option<Handle>, id: Handle) {
+        let after = before.map_or(list.first, |before| self.after(before));
+        let mut head = List {
+            last: before.unwrap_or(Handle::NONE),
+            ..*list
+        };
+        self.push(&mut head, id);
+        (list.first, self.0[id.index()].1) = (head.first, after);
+        match self.0.get_mut(after.index()) {
+            Some((previous, _)) => *previous = id,
+            None => list.last = id,
+        }
+    }
+
     #[cold]
     fn grow(&mut self, id: Handle, last: Handle) {
         self.0.resize(id.index(), (Handle::NONE, Handle::NONE));

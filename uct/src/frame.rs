@@ -48,6 +48,19 @@ pub trait Incoming {
     /// Moves bytes that have arrived to the start of `to` without waiting, and returns how many.
     fn read(&mut self, to: ViewMut<'_>) -> usize;
 
+    /// [`Incoming::read`] into one range after another.
+    fn read_list(&mut self, to: &[ViewMut<'_>]) -> usize {
+        let mut total = 0;
+        for &range in to {
+            let got = self.read(range);
+            total += got;
+            if got < range.len() {
+                break;
+            }
+        }
+        total
+    }
+
     /// Throws the rest of the body away, now or as it comes.
     fn discard(&mut self);
 }

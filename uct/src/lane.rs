@@ -156,6 +156,11 @@ pub unsafe trait Lane: Send {
         (Sent::Invalid, 0)
     }
 
+    /// [`Lane::send_zcopy`] for a body in pieces, of which none is empty. This default takes only the first.
+    fn send_zcopy_list(&mut self, link: Link, header: &Header, body: &[View<'_>]) -> (Sent, usize) {
+        self.send_zcopy(link, header, body.first().copied().unwrap_or(View::EMPTY))
+    }
+
     /// As [`Lane::send_bcopy`], but the device reads the body in place. Never [`Sent::Done`].
     ///
     /// # Safety

@@ -55,6 +55,13 @@ pub struct Test {
     pub title: &'static str,
 }
 
+impl Test {
+    /// Whether the pieces of `-s` are blocks, which one operation visits in a shuffled order.
+    pub fn moves_blocks(&self) -> bool {
+        self.name.ends_with("_blocks")
+    }
+}
+
 macro_rules! tests {
     ($($name:ident $layer:ident $operation:ident $pattern:ident $title:literal)+) => {
         /// Every test.
@@ -72,6 +79,8 @@ tests! {
     ucp_put_lat  Protocol Put           PingPong "put latency"
     ucp_put_bw   Protocol Put           Burst    "put bandwidth"
     ucp_get      Protocol Get           Serial   "get latency and bandwidth"
+    ucp_put_blocks Protocol Put         Burst    "put of scattered blocks"
+    ucp_get_blocks Protocol Get         Serial   "get of scattered blocks"
     ucp_add      Protocol Add           Burst    "atomic add rate"
     ucp_fadd     Protocol FetchAdd      Serial   "atomic fetch-and-add latency"
     ucp_swap     Protocol Swap          Serial   "atomic swap latency"

@@ -246,7 +246,7 @@ impl Spec {
         match self.test.layer {
             _ if self.absent_target && !one_sided => Err(error!(
                 Unsupported,
-                "-o: {name} needs its target; -o is for ucp_put_bw, ucp_get and ucp's atomics"
+                "-o: {name} needs its target; -o is for ucp_put_bw, ucp_get, their _blocks forms and ucp's atomics"
             )),
             Layer::Lane if self.lane.is_none() => refuse(format!(
                 "{name} tests one lane: name it with -x, as in -x shm (rucx_info -d lists them)"
@@ -255,6 +255,9 @@ impl Spec {
             Layer::Protocol if operation.is_atomic() && self.lists != [false; 2] => {
                 refuse(format!("{name} acts on one word, so it takes no -D iov"))
             }
+            Layer::Protocol if self.test.moves_blocks() && self.lists != [false; 2] => refuse(
+                format!("{name} makes blocks of the pieces of -s, so it takes no -D iov"),
+            ),
             Layer::Protocol if header > ucp::MAX_AM_HEADER => {
                 refuse(format!("-H {header}: at most {}", ucp::MAX_AM_HEADER))
             }
@@ -268,6 +271,24 @@ impl Spec {
             true => self.test.name.into(),
             false => self.draft.names.join("/"),
         }
+    }
+
+    /// How `-s` was read, if its comma could have been meant as part of one number.
+    pub fn reading_of_size(&self) -> Option<String> {
+        let is_a_list = self.lists != [false; 2] || self.test.moves_blocks();
+        let mut options = self.draft.given.iter();
+        let (_, text) = options.find(|it| it.0 == 's' && it.1.contains(',') && !is_a_list)?;
+        let runs = self
+            .pieces
+            .chunk_by(|a, b| a == b)
+            .map(|run| match run.len() {
+                1 => run[0].to_string(),
+                count => format!("{count} x {}", run[0]),
+            });
+        let (runs, size) = (runs.collect::<Vec<_>>().join(" + "), self.size);
+        Some(format!(
+            "-s {text} is read as a list of pieces, {runs} = {size} bytes; a comma is no decimal point"
+        ))
     }
 
     /// The bytes that a message spans, with the gaps that `-i` leaves between its pieces.

@@ -5,7 +5,8 @@ use super::side::Side;
 use crate::input::{Operation, Spec};
 use crate::measure::{Access, Bytes, Carrier, Meter, Peer, Round};
 use std::collections::VecDeque;
-use ucp::{AtomicOp, Mode, Region, RemoteRegion, Result, Word};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use ucp::{AtomicOp, Blocks, Mode, Region, RemoteRegion, Result, Word};
 
 /// An add has no completion to wait for, so a flush after this many bounds the pending queue.
 const ADDS_PER_FLUSH: u64 = 1 << 14;
@@ -16,6 +17,34 @@ pub struct Remote<M: Mode> {
     local: Buffer,
     exposed: Region,
     size: usize,
+    /// In a test of blocks, those of the message at each place.
+    blocks: Vec<Blocks>,
+}
+
+/// The pieces of each message, in an order that is the same in every run.
+fn shuffled_blocks(spec: &Spec) -> Result<Vec<Blocks>> {
+    let mut end = 0;
+    let place = |&len: &usize| {
+        end += len;
+        end - len..end
+    };
+    let mut pieces: Vec<_> = spec.pieces.iter().map(place).collect();
+    pieces.sort_by_cached_key(|piece| BuildHasherDefault::<DefaultHasher>::new().hash_one(piece));
+    let message = |start: usize| {
+        Blocks::new(
+            pieces
+                .iter()
+                .map(|it| (it.clone(), start + it.start..start + it.end)),
+        )
+    };
+    let places = if spec.test.moves_blocks() {
+        spec.places()
+    } else {
+        0
+    };
+    (0..places)
+        .map(|place| message(place * spec.size))
+        .collect()
 }
 
 impl<M: Mode> Remote<M> {
@@ -31,6 +60,7 @@ impl<M: Mode> Remote<M> {
             local,
             exposed,
             size: spec.size,
+            blocks: shuffled_blocks(spec)?,
         })
     }
 
@@ -85,6 +115,10 @@ impl<M: Mode> Access for Remote<M> {
         let (side, remote) = (&self.side, &self.remote);
         let sources = &self.local.sources(round.places());
         side.worker.scope(|scope| match *sources {
+            _ if !self.blocks.is_empty() => side.burst(scope, meter, |number| {
+                let index = round.index(number);
+                scope.put_blocks(remote, &self.blocks[index], sources.get(index))
+            }),
             // The usual case gets a loop with nothing in it but the put.
             Sources::Plain(bytes, size) if !round.verifies() => {
                 let message = &bytes[..size];
@@ -105,6 +139,20 @@ impl<M: Mode> Access for Remote<M> {
     fn get_all(&mut self, round: &Round, meter: &mut Meter<'_>) -> Result<()> {
         let (side, remote) = (&self.side, &self.remote);
         match &mut self.local {
+            Buffer::Registered(registered) if !self.blocks.is_empty() => {
+                side.worker.scope(|scope| {
+                    side.burst(scope, meter, |number| {
+                        let index = round.index(number);
+                        scope.get_blocks(remote, &self.blocks[index], &registered.parts[index])
+                    })
+                })
+            }
+            local if !self.blocks.is_empty() => meter.run(|number| {
+                let index = round.index(number);
+                local.fill(index, 0, |into| {
+                    remote.get_blocks(&self.blocks[index], into)
+                })
+            }),
             // As for puts.
             Buffer::Plain(bytes, start, size) if !round.verifies() => {
                 let message = &mut bytes[*start..][..*size];

@@ -55,6 +55,15 @@ fn ucp_tests_deliver_every_byte() {
 }
 
 #[test]
+fn scattered_blocks_deliver_every_byte() {
+    on_every_lane(
+        "ucp_put_blocks ucp_get_blocks",
+        &["-s 8", "-s 16k:9,3:300 -O 2", "-s 1k:8 -o -z"],
+    );
+    perftest("--local -t ucp_get_blocks -D iov").fails(&["ucp_get_blocks", "-D iov"]);
+}
+
+#[test]
 fn empty_messages_are_measured_too() {
     on_every_lane("ucp_put_bw ucp_get tag_lat tag_bw ucp_am_bw", &["-s 0"]);
 }

@@ -32,6 +32,18 @@ fn bad_options_are_named() {
 }
 
 #[test]
+fn a_size_with_a_comma_says_how_it_was_read() {
+    let log = |size: &str| {
+        perftest(&format!("-l -t tag_bw -n 1 -w 0 -s {size}"))
+            .succeeds()
+            .1
+    };
+    assert!(log("1,5k").contains("-s 1,5k is read as a list of pieces, 1 + 5120 = 5121 bytes"));
+    assert!(log("2:3,7").contains("3 x 2 + 7 = 13 bytes"));
+    assert_eq!([log("1536"), log("1,5k -D iov")], ["", ""]);
+}
+
+#[test]
 fn what_a_lane_lacks_is_said() {
     for (words, cause) in [
         ("-t am_lat", "name it with -x"),

@@ -6,12 +6,14 @@ use std::net::TcpListener;
 use std::process::{Command, Output, Stdio};
 
 const GATHER: &str = env!("CARGO_BIN_EXE_job-gather");
+const JACOBI: &str = env!("CARGO_BIN_EXE_job-jacobi");
 const GATHERED: &str = "[1, 1, 1, 1, 2, 2, 2, 2]\n";
 /// Each program, and how what it prints ends.
-const EXAMPLES: [(&str, &str); 3] = [
+const EXAMPLES: [(&str, &str); 4] = [
     (GATHER, GATHERED),
     (env!("CARGO_BIN_EXE_job-histogram"), " updates per second\n"),
     (env!("CARGO_BIN_EXE_job-ring-allreduce"), " MB/s\n"),
+    (JACOBI, "on 3 ranks agree with a serial run\n"),
 ];
 
 /// A command that is ended, with all that it has started, if it takes too long.
@@ -47,7 +49,7 @@ fn expect(commands: impl IntoIterator<Item = Command>, ending: &str) -> String {
 fn from_a_file(
     host: impl Fn(usize) -> (String, u16, String),
     wrapper: impl Fn(usize) -> Vec<String>,
-) -> [String; 3] {
+) -> [String; 4] {
     let hosts = [2, 0, 1].map(|rank| {
         let (hostname, port, ibdev) = host(rank);
         serde_json::json!({"hostname": hostname, "port": port, "ibdev": ibdev, "rankid": rank})
@@ -133,26 +135,49 @@ fn bad_arguments_and_variables_are_named() {
     }
 }
 
+const HYDRA: &str = "mpiexec.hydra -hosts 127.0.0.1 -localhost 127.0.0.1";
+/// PMIx's shared store crashes `mpirun` now and then.
+const OPEN_MPI: &str =
+    "env PMIX_MCA_gds=hash mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none";
+
+/// Launchers listen on every interface and dial their own host's name, so each gets a namespace.
+#[track_caller]
+fn launch(launcher: &str, program: &[&str], ending: &str) {
+    let (namespace, words) = (Namespace::create(), launcher.split(' '));
+    let words: Vec<_> = words.chain(program.iter().copied()).collect();
+    expect([command(&namespace.wrapper(), &words)], ending);
+}
+
 #[test]
-#[ignore = "needs root and mpiexec.hydra"]
-fn they_run_under_hydra() {
-    // Hydra listens on every interface, and dials its own host's name.
-    let namespace = Namespace::create();
-    let hydra = |options: &[&str], program| {
-        let local = [
-            "mpiexec.hydra",
-            "-hosts",
-            "127.0.0.1",
-            "-localhost",
-            "127.0.0.1",
-        ];
-        let words = [&local, options, &["-n", "3", program]].concat();
-        [command(&namespace.wrapper(), &words)]
-    };
+#[ignore = "needs root, mpiexec.hydra and mpirun.openmpi"]
+fn they_run_under_hydra_and_open_mpi() {
     for (program, ending) in EXAMPLES {
-        expect(hydra(&[], program), ending);
+        launch(&format!("{HYDRA} -n 3"), &[program], ending);
+        launch(&format!("{OPEN_MPI} -n 3"), &[program], ending);
     }
-    expect(hydra(&["-pmi-port"], GATHER), GATHERED);
+    launch(&format!("{HYDRA} -pmi-port -n 3"), &[GATHER], GATHERED);
+    launch(
+        &format!("{OPEN_MPI} -n 1"),
+        &[JACOBI],
+        "on 1 ranks agree with a serial run\n",
+    );
+}
+
+#[test]
+#[ignore = "needs root, mpiexec.hydra and mpirun.openmpi"]
+fn an_outer_launcher_does_not_mislead_an_inner_one() {
+    let (program, ending) = EXAMPLES[3];
+    for launchers in [
+        format!("{HYDRA} -n 1 {OPEN_MPI} -n 3"),
+        format!("{HYDRA} -pmi-port -n 1 {OPEN_MPI} -n 3"),
+        format!("{OPEN_MPI} -n 1 {HYDRA} -n 3"),
+        format!("env RANK=0 WORLD_SIZE=1 MASTER_ADDR=localhost MASTER_PORT=7000 {HYDRA} -n 3"),
+    ] {
+        launch(&launchers, &[program], ending);
+    }
+    // A script leaves the outer launcher's descriptor open.
+    let script = "for rank in 0 1 2; do RANK=$rank WORLD_SIZE=3 MASTER_ADDR=localhost MASTER_PORT=7000 $0 & done; wait";
+    launch(&format!("{HYDRA} -n 1 sh -c"), &[script, program], ending);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod departures;
 mod examples;
 mod file;
+mod numbers;
 mod operations;
 mod start;
 
@@ -72,6 +73,10 @@ macro_rules! lane {
             operations::symmetric_memory_is_reached_by_rank_and_index,
             operations::flows_arrive_in_numbered_chunks_on_independent_channels,
             operations::an_abandoned_flow_fails_its_other_side_and_spares_other_channels,
+            numbers::reductions_match_a_plain_fold_at_every_size_of_team,
+            numbers::members_that_disagree_on_a_reduction_all_fail,
+            numbers::a_death_ends_reductions_and_the_waits_for_a_word_or_a_message,
+            numbers::a_signal_follows_its_data_and_receives_run_in_the_background,
             departures::a_death_fails_the_barrier_everywhere_and_the_rest_can_go_on,
             departures::a_death_ends_every_wait_for_that_rank,
             departures::a_receive_from_anyone_hears_of_a_stranger_s_death_but_not_of_a_departure,

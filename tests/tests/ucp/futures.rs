@@ -1,12 +1,13 @@
 //! Requests as futures, and what becomes of one that is dropped, forgotten or cancelled half-way.
 
-use crate::peer::{Subject, drive, guarded, read};
+use crate::peer::{Subject, drive, read};
+use crate::stage::{Stage, at_every_stage};
 use rucx_tests::{GUARD, PATIENCE, Patience, assert_pattern, pattern};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
-use ucp::{AtomicOp, Destination, Endpoint, ErrorKind, Memory, OwnedDestination, OwnedSource};
-use ucp::{Region, RegionOptions, RemoteRegion, Request, Source, Worker};
+use ucp::{AtomicOp, Destination, ErrorKind, Memory, OwnedDestination, OwnedSource};
+use ucp::{Request, Source};
 
 pub fn every_operation_is_a_future_for_any_executor(subject: &Subject) {
     subject.pair(|peer| {
@@ -104,79 +105,6 @@ unsafe impl OwnedDestination for Tracked {
     }
 }
 
-/// Two workers that take turns when the test says so.
-struct Stage<'a> {
-    workers: [&'a Worker; 2],
-    endpoints: [Endpoint; 2],
-    region: Region,
-    remote: RemoteRegion,
-}
-
-impl<'a> Stage<'a> {
-    fn new(ours: &'a Worker, theirs: &'a Worker, len: usize) -> Self {
-        let endpoint = ours.connect(theirs.address()).unwrap();
-        let alone = ours.address() == theirs.address();
-        let back = if alone {
-            endpoint.clone()
-        } else {
-            theirs.connect(ours.address()).unwrap()
-        };
-        let region = guarded(
-            theirs.context(),
-            Memory::User,
-            len,
-            RegionOptions::default(),
-        );
-        let stage = Self {
-            remote: endpoint.unpack(&region.key()).unwrap(),
-            region,
-            workers: [ours, theirs],
-            endpoints: [endpoint, back],
-        };
-        stage.finish(stage.remote.start_get(0, vec![0])).0.unwrap();
-        stage
-    }
-
-    /// Takes `count` turns that get somewhere, and says whether the request has ended.
-    fn advance<T, B>(&self, request: &mut Request<T, B>, count: usize) -> bool {
-        let (mut turns, mut patience) = (0, Patience::new("a turn"));
-        for worker in self.workers.into_iter().cycle() {
-            if turns == count || request.is_done() {
-                break;
-            }
-            let events = worker.progress();
-            patience.turn(events);
-            turns += usize::from(events > 0);
-        }
-        request.is_done()
-    }
-
-    fn finish<T, B>(&self, mut request: Request<T, B>) -> (ucp::Result<T>, B) {
-        drive(&self.workers, "a request", || request.is_done());
-        request.wait()
-    }
-
-    fn flush(&self) {
-        let mut flush = self.endpoints[0].start_flush();
-        drive(&self.workers, "a flush", || flush.is_done());
-        flush.wait().unwrap();
-    }
-
-    fn assert_no_request_is_left(&self) {
-        drive(&self.workers, "the requests to go", || {
-            self.workers.iter().all(|worker| worker.census()[2] == 0)
-        });
-    }
-}
-
-/// Calls `case` with ever more turns, until it says that the request had ended by then.
-fn at_every_stage(subject: &Subject, mut case: impl FnMut(usize, usize) -> bool) {
-    for len in subject.sizes().into_iter().skip(1) {
-        let mut stages = (0..6).chain((3..40).map(|shift| 1 << shift));
-        assert!(stages.any(|turns| case(len, turns)));
-    }
-}
-
 pub fn a_future_may_be_dropped_at_any_stage(subject: &Subject) {
     subject.in_step(|ours, theirs| {
         let stage = Stage::new(ours, theirs, subject.large());
@@ -236,12 +164,8 @@ pub fn a_future_may_be_dropped_at_any_stage(subject: &Subject) {
             ];
             let ended = stage.advance(&mut receive, turns);
             drop(receive);
-            // The first message went with its receive, or else it is still whole.
-            let (info, next) = stage.finish(theirs.start_recv(3, vec![0; len]));
-            if info.unwrap().len == len {
-                assert_pattern(3, &next);
-                assert_eq!(stage.finish(theirs.start_recv(3, vec![0])).1, [7]);
-            }
+            assert_pattern(3, &stage.finish(theirs.start_recv(3, vec![0; len])).1);
+            assert_eq!(stage.finish(theirs.start_recv(3, vec![0])).1, [7]);
             sends
                 .into_iter()
                 .for_each(|send| stage.finish(send).0.unwrap());

@@ -4,19 +4,24 @@ mod absent;
 mod active;
 mod allocations;
 mod atomics;
+mod blocks;
 mod callbacks;
 mod endpoints;
 mod futures;
+mod giving_up;
 mod large;
 mod listeners;
 mod model;
+mod owners;
 mod parting;
 mod peer;
 mod queues;
 mod rdma;
 mod rma;
+mod servers;
 mod sizes;
 mod sleep;
+mod stage;
 mod streams;
 mod tags;
 mod threads;
@@ -45,6 +50,18 @@ macro_rules! group {
             every_atomic_matches_the_model
             the_owner_and_a_peer_lose_no_update_of_one_word
             masked_atomics_match_a_bit_by_bit_model);
+        cases!($marks blocks:
+            blocks_of_any_size_land_exactly_and_then_notify
+            the_blocks_of_two_endpoints_may_interleave
+            bad_blocks_are_refused_and_change_nothing);
+        cases!($marks owners: any_owner_is_reached_in_place_and_comes_back);
+        cases!($marks servers: a_worker_counts_the_accesses_that_it_serves);
+        cases!($marks giving_up:
+            a_receive_that_is_given_up_leaves_its_message_for_the_next
+            messages_keep_their_order_however_their_receives_are_dropped
+            a_stream_keeps_its_bytes_however_its_receives_are_dropped
+            a_blocking_receive_that_times_out_loses_nothing
+            a_get_that_is_given_up_frees_its_buffer_and_spares_its_endpoint);
         cases!($marks model: random_accesses_match_a_plain_model);
         cases!($marks tags:
             matching_follows_a_plain_model_under_random_orders
@@ -106,7 +123,10 @@ macro_rules! group {
         cases!($marks large: twenty_mebibytes_go_there_and_back);
         cases!($marks allocations: a_steady_state_allocates_nothing);
     };
-    ($marks:tt death) => { cases!($marks endpoints: a_killed_peer_fails_each_request_once); };
+    ($marks:tt death) => {
+        cases!($marks endpoints: a_killed_peer_fails_each_request_once);
+        cases!($marks servers: a_message_names_its_sender_even_after_that_has_gone);
+    };
     ($marks:tt rdma) => {
         cases!($marks rdma:
             a_buffer_inside_a_region_takes_zcopy_unregistered

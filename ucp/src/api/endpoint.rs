@@ -1,6 +1,6 @@
 //! The endpoint: its life, flush and fence, and its stream.
 
-use super::request::length;
+use super::request::{Role, length, nothing};
 use super::worker::Core;
 use super::{
     Destination, Fits, Local, Mode, OwnedDestination, OwnedSource, Pending, Request, Source,
@@ -128,6 +128,14 @@ impl<M: Mode> Endpoint<M> {
         self.core.lock().set_error_handler(self.id, handler)
     }
 
+    /// Ends with the cause once the endpoint has failed, or has been closed on this side. Any number of
+    /// these may wait, beside a handler. Dropping one loses nothing.
+    pub async fn failure(&self) -> Error {
+        let watch = |guard: &Guard<'_>, _| guard.watch_endpoint(self.id);
+        let ended = Request::<_, _, M>::filling(&self.core, Vec::new(), nothing, watch).await;
+        ended.0.err().unwrap_or_else(crate::net::closed)
+    }
+
     /// Waits until its earlier puts, gets and atomics have taken effect, and reports one that the
     /// peer refused. It does not wait for a message that awaits its receive.
     #[inline]
@@ -224,17 +232,23 @@ impl<M: Mode> Endpoint<M> {
         })
     }
 
-    /// Begins an [`Endpoint::stream_recv`].
+    /// Begins an [`Endpoint::stream_recv`]. Dropping the request gives its bytes back to the stream.
     pub fn start_stream_recv<B: OwnedDestination>(&self, into: B) -> Request<usize, B, M> {
         Request::receiving(&self.core, into, length, |guard, into| {
-            guard.stream_receive(self.id, into, 1)
+            (
+                Role::Stream(into, self.id),
+                guard.stream_receive(self.id, into, 1),
+            )
         })
     }
 
-    /// Begins an [`Endpoint::stream_recv_all`].
+    /// Begins an [`Endpoint::stream_recv_all`]. Dropping the request gives its bytes back to the stream.
     pub fn start_stream_recv_all<B: OwnedDestination>(&self, into: B) -> Request<usize, B, M> {
         Request::receiving(&self.core, into, length, |guard, into| {
-            guard.stream_receive(self.id, into, into.len())
+            (
+                Role::Stream(into, self.id),
+                guard.stream_receive(self.id, into, into.len()),
+            )
         })
     }
 }

@@ -5,7 +5,7 @@ use super::request::{Request, length};
 use super::worker::{Core, Worker};
 use super::{Endpoint, Fits, Local, Mode};
 use crate::raw::{ActiveMessage, AmSend, Buffer, EndpointId, Envelope, Guard, Started};
-use crate::{Delivery, Result};
+use crate::{Delivery, Result, WorkerId};
 use std::marker::PhantomData;
 use std::sync::{Arc, Weak};
 
@@ -170,6 +170,11 @@ pub struct Message<'a, M: Mode = Local> {
 }
 
 impl<M: Mode> Message<'_, M> {
+    /// The worker that sent it, as [`Endpoint::peer`] names that.
+    pub fn peer(&self) -> WorkerId {
+        WorkerId(self.raw.sender)
+    }
+
     /// The sender's header.
     #[inline]
     pub fn header(&self) -> &[u8] {
@@ -234,10 +239,10 @@ impl<M: Mode> Rendezvous<M> {
         Ok(core.run(|guard| self.begin(guard, into))?.length)
     }
 
-    /// Begins a [`Rendezvous::recv`].
+    /// Begins a [`Rendezvous::recv`]. Dropping the request, or giving it up, throws the data away.
     pub fn start_recv<B: OwnedDestination>(mut self, into: B) -> Request<usize, B, M> {
         let core = self.core.clone();
-        Request::receiving(&core, into, length, |guard, into| self.begin(guard, into))
+        Request::filling(&core, into, length, |guard, into| self.begin(guard, into))
     }
 }
 

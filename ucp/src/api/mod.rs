@@ -1,6 +1,7 @@
 //! The safe API: blocking calls, scopes and requests over the one core.
 
 mod buffer;
+mod drive;
 mod endpoint;
 mod ledger;
 mod listener;
@@ -11,8 +12,6 @@ mod remote;
 mod request;
 mod scope;
 mod tag;
-#[cfg(feature = "tokio")]
-mod tokio;
 mod worker;
 
 pub use buffer::{
@@ -24,7 +23,7 @@ pub use message::{Am, Message, Rendezvous};
 pub use mode::{Fits, Local, Mode, Shared};
 pub use owner::Registered;
 pub use remote::{RemoteRegion, Word};
-pub use request::{Pending, Request};
+pub use request::{IntoResult, Pending, Request};
 pub use scope::{Scope, Ticket};
 pub use tag::{Claimed, TagInfo, TagMatch};
 pub use worker::Worker;

@@ -2,8 +2,8 @@
 
 use super::request::{Pending, Request, nothing};
 use super::{Destination, Endpoint, Local, Mode, OwnedDestination, OwnedSource, Source};
-use crate::raw::{self, Buffer, Get, Key, Outcome, Place, Put, WordAtomic};
-use crate::{AtomicOp, Choice, Operation, Result, Rights};
+use crate::raw::{self, Buffer, Get, Key, MoveBlocks, Outcome, Place, Put, WordAtomic};
+use crate::{AtomicOp, Blocks, Choice, Operation, Result, Rights};
 use std::array::from_fn;
 use uct::{Atomic, Wide};
 
@@ -146,6 +146,16 @@ impl<M: Mode> RemoteRegion<M> {
         Get { at, into }
     }
 
+    pub(super) fn moving<'a>(
+        &'a self,
+        operation: Operation,
+        blocks: &'a Blocks,
+        local: Buffer,
+    ) -> MoveBlocks<'a> {
+        let (at, blocks) = (self.at(0), (operation, blocks));
+        MoveBlocks { at, blocks, local }
+    }
+
     #[inline(always)]
     pub(super) fn fetching(&self, offset: usize, word: WordAtomic) -> raw::Atomic<'_> {
         let (at, reply) = (self.at(offset), Some(Buffer::EMPTY));
@@ -201,8 +211,38 @@ impl<M: Mode> RemoteRegion<M> {
     /// Begins a [`RemoteRegion::get`].
     #[inline]
     pub fn start_get<B: OwnedDestination>(&self, offset: usize, into: B) -> Request<(), B, M> {
-        Request::receiving(&self.endpoint.core, into, nothing, |guard, into| {
+        Request::filling(&self.endpoint.core, into, nothing, |guard, into| {
             guard.start(self.getting(offset, into))
+        })
+    }
+
+    /// Writes many [`Blocks`] of `data`, which is in one piece, as one [`RemoteRegion::put`].
+    pub fn put_blocks<'a>(&self, blocks: &Blocks, data: impl Into<Source<'a>>) -> Result<()> {
+        let put = self.moving(Operation::Put, blocks, data.into().raw());
+        self.endpoint.run(put).map(drop)
+    }
+
+    /// Fills many [`Blocks`] of `into`, which is in one piece, as one [`RemoteRegion::get`].
+    pub fn get_blocks<'a>(&self, blocks: &Blocks, into: impl Into<Destination<'a>>) -> Result<()> {
+        let get = self.moving(Operation::Get, blocks, into.into().raw());
+        self.endpoint.run(get).map(drop)
+    }
+
+    /// Begins a [`RemoteRegion::put_blocks`]. Dropping the request lets it run on.
+    pub fn start_put_blocks<B: OwnedSource>(&self, blocks: &Blocks, data: B) -> Request<(), B, M> {
+        Request::sending(&self.endpoint.core, data, |guard, data| {
+            guard.start(self.moving(Operation::Put, blocks, data))
+        })
+    }
+
+    /// Begins a [`RemoteRegion::get_blocks`]. Dropping the request cancels it only if it has not begun.
+    pub fn start_get_blocks<B: OwnedDestination>(
+        &self,
+        blocks: &Blocks,
+        into: B,
+    ) -> Request<(), B, M> {
+        Request::filling(&self.endpoint.core, into, nothing, |guard, into| {
+            guard.start(self.moving(Operation::Get, blocks, into))
         })
     }
 

@@ -3,8 +3,11 @@
 use super::worker::Core;
 use super::{Local, Mode, OwnedDestination, OwnedSource};
 use crate::Result;
-use crate::raw::{Buffer, Guard, Outcome, Started, Tracked};
+use crate::raw::{
+    Buffer, EndpointId, Guard, Outcome, Precedence, Started, Tracked, is_due_to_yield,
+};
 use std::marker::PhantomData;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll};
@@ -12,23 +15,11 @@ use std::time::Instant;
 
 enum State {
     Running(Arc<Core>, Tracked),
-    Ended(Outcome),
+    /// A receive keeps its worker, to give back what it has taken.
+    Ended(Option<Arc<Core>>, Outcome),
 }
 
 impl State {
-    #[inline(always)]
-    fn begin(
-        core: &Arc<Core>,
-        buffer: Buffer,
-        begin: impl FnOnce(&Guard<'_>, Buffer) -> Started,
-    ) -> Self {
-        let guard = core.lock();
-        match begin(&guard, buffer) {
-            Started::Done(outcome) => Self::Ended(outcome),
-            Started::Pending(id) => Self::Running(core.clone(), guard.track(id)),
-        }
-    }
-
     #[inline]
     fn has_ended(&self) -> bool {
         !matches!(self, Self::Running(_, tracked) if !tracked.cell().has_ended())
@@ -36,7 +27,54 @@ impl State {
 
     #[inline(always)]
     fn take(&mut self) -> Self {
-        std::mem::replace(self, Self::Ended(Outcome::default()))
+        std::mem::replace(self, Self::Ended(None, Outcome::default()))
+    }
+}
+
+/// What giving an operation up comes to.
+#[derive(Clone, Copy)]
+pub(super) enum Role {
+    /// A send, a put or an atomic, which goes on once it has begun.
+    Sends,
+    /// A get, or the data of an active message.
+    Fills,
+    /// These two give back what they have stored in the buffer.
+    Message(Buffer, Precedence),
+    Stream(Buffer, EndpointId),
+}
+
+// SAFETY: the buffer leads into the value that its request owns, and is followed only by whoever drops that.
+unsafe impl Send for Role {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Role {}
+
+/// A value that operations point into. Moving a bare `Box` would claim that nothing does.
+struct Lender<B>(MaybeUninit<B>);
+
+impl<B> Lender<B> {
+    #[inline(always)]
+    fn new(value: B) -> Self {
+        Self(MaybeUninit::new(value))
+    }
+
+    #[inline(always)]
+    fn get(&mut self) -> &mut B {
+        // SAFETY: it is initialised until it is dropped or taken apart.
+        unsafe { self.0.assume_init_mut() }
+    }
+
+    #[inline(always)]
+    fn into_inner(self) -> B {
+        // SAFETY: as in `get`, and it is not dropped afterwards.
+        unsafe { ManuallyDrop::new(self).0.assume_init_read() }
+    }
+}
+
+impl<B> Drop for Lender<B> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: as in `get`.
+        unsafe { self.0.assume_init_drop() }
     }
 }
 
@@ -51,10 +89,18 @@ pub(super) fn length<B>(done: &Outcome, _: &B) -> usize {
 /// An operation under way that owns its buffer `B`, and gives it back with a `T` or an error.
 ///
 /// As a future it needs no particular runtime: it makes progress when polled, unless
-/// [`Worker::block_on`](super::Worker::block_on) or the tokio driver does that and lets it sleep.
+/// [`Worker::block_on`](super::Worker::block_on) or a [driver](super::Worker::drive_with) does that and lets it sleep.
+/// Now and then it yields although it has ended, so that a loop of such futures starves no other task.
 ///
-/// Dropping it is safe at any stage. A receive that has not matched is cancelled; anything else
-/// runs on, and the worker frees the buffer afterwards. Forgetting it leaks the buffer.
+/// It may be dropped at any stage, as in `select!` or under a time-out:
+///
+/// - A receive loses nothing. What it has taken is copied back, even if it had ended, and goes to the next
+///   receive. The exceptions are a message that it truncates, and whatever goes to an unpack callback.
+/// - A get is cancelled if it has not begun. Otherwise it runs on, as every send and put does, and the
+///   worker frees the buffer afterwards.
+///
+/// To avoid that copy, select on `&mut request` instead. To get the buffer back, [give it up](Request::give_up).
+/// Forgetting it leaks the buffer.
 ///
 /// ```
 /// let worker = ucp::Context::new()?.worker()?;
@@ -70,10 +116,9 @@ pub(super) fn length<B>(done: &Outcome, _: &B) -> usize {
 pub struct Request<T, B: 'static, M: Mode = Local> {
     state: State,
     /// Taken by the call that returns the result.
-    buffer: Option<B>,
+    buffer: Option<Lender<B>>,
     convert: fn(&Outcome, &B) -> T,
-    /// Whether dropping it should cancel it.
-    receives: bool,
+    role: Role,
     mode: PhantomData<M>,
 }
 
@@ -81,35 +126,66 @@ impl<B: OwnedSource, M: Mode> Request<(), B, M> {
     #[inline(always)]
     pub(super) fn sending(
         core: &Arc<Core>,
-        mut data: B,
+        data: B,
         begin: impl FnOnce(&Guard<'_>, Buffer) -> Started,
     ) -> Self {
-        let state = State::begin(core, data.source().raw(), begin);
-        Self::new(state, data, nothing, false)
+        let mut data = Lender::new(data);
+        let bytes = data.get().source().raw();
+        Self::new(core, data, nothing, |guard| {
+            (Role::Sends, begin(guard, bytes))
+        })
     }
 }
 
 impl<T, B: OwnedDestination, M: Mode> Request<T, B, M> {
     #[inline(always)]
-    pub(super) fn receiving(
+    pub(super) fn filling(
         core: &Arc<Core>,
-        mut into: B,
+        into: B,
         convert: fn(&Outcome, &B) -> T,
         begin: impl FnOnce(&Guard<'_>, Buffer) -> Started,
     ) -> Self {
-        let state = State::begin(core, into.destination().raw(), begin);
-        Self::new(state, into, convert, true)
+        Self::receiving(core, into, convert, |guard, into| {
+            (Role::Fills, begin(guard, into))
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn receiving(
+        core: &Arc<Core>,
+        into: B,
+        convert: fn(&Outcome, &B) -> T,
+        begin: impl FnOnce(&Guard<'_>, Buffer) -> (Role, Started),
+    ) -> Self {
+        let mut into = Lender::new(into);
+        let room = into.get().destination().raw();
+        Self::new(core, into, convert, |guard| begin(guard, room))
     }
 }
 
 impl<T, B: 'static, M: Mode> Request<T, B, M> {
     #[inline(always)]
-    fn new(state: State, buffer: B, convert: fn(&Outcome, &B) -> T, receives: bool) -> Self {
+    fn new(
+        core: &Arc<Core>,
+        buffer: Lender<B>,
+        convert: fn(&Outcome, &B) -> T,
+        begin: impl FnOnce(&Guard<'_>) -> (Role, Started),
+    ) -> Self {
+        let guard = core.lock();
+        let (role, started) = begin(&guard);
+        let state = match (started, role) {
+            (Started::Done(outcome), Role::Sends | Role::Fills) => State::Ended(None, outcome),
+            (Started::Done(outcome), _) => State::Ended(Some(core.clone()), outcome),
+            (Started::Pending(id), Role::Message(_, precedence)) => {
+                State::Running(core.clone(), guard.track(id, Some(precedence)))
+            }
+            (Started::Pending(id), _) => State::Running(core.clone(), guard.track(id, None)),
+        };
         Self {
             state,
             buffer: Some(buffer),
             convert,
-            receives,
+            role,
             mode: PhantomData,
         }
     }
@@ -125,12 +201,12 @@ impl<T, B: 'static, M: Mode> Request<T, B, M> {
     fn output(&mut self) -> (Result<T>, B) {
         let outcome = match self.state.take() {
             State::Running(core, tracked) => core.lock().redeem(tracked).ok(),
-            State::Ended(outcome) => Some(outcome),
+            State::Ended(_, outcome) => Some(outcome),
         };
         let (Some(outcome), Some(buffer)) = (outcome, self.buffer.take()) else {
             panic!("a request was polled after it had given its result");
         };
-        let result = outcome.into_result();
+        let (result, buffer) = (outcome.into_result(), buffer.into_inner());
         (result.map(|done| (self.convert)(&done, &buffer)), buffer)
     }
 
@@ -174,6 +250,90 @@ impl<T, B: 'static, M: Mode> Request<T, B, M> {
         }
         self.wait()
     }
+
+    /// Asks it to end early. This never waits, and fails no endpoint. Await or wait for it afterwards:
+    /// its end says that the buffer is the caller's again, and gives `Canceled` or the true outcome.
+    ///
+    /// A get or a receive ends at once, even if its peer is stopped, unless an RDMA device is writing its
+    /// buffer. A cancelled one may have written part of that, and its message goes to the next receive. A
+    /// stream receive that has some bytes ends well with those. A receive that truncates or unpacks, and
+    /// a send or a put that [`Request::cancel`] would wait for, go on.
+    ///
+    /// ```
+    /// # let worker = ucp::Context::new()?.worker()?;
+    /// let mut receive = worker.start_recv(1, vec![0; 8]);
+    /// receive.give_up();
+    /// let (result, buffer) = worker.block_on(receive);
+    /// assert_eq!((result.unwrap_err().kind(), buffer.len()), (ucp::ErrorKind::Canceled, 8));
+    /// # Ok::<(), ucp::Error>(())
+    /// ```
+    pub fn give_up(&mut self) {
+        if let State::Running(core, tracked) = &self.state {
+            let (guard, cell) = (core.lock(), tracked.cell());
+            guard.cancel(cell);
+            match self.role {
+                Role::Sends => guard.withdraw(cell),
+                Role::Fills => guard.abort(cell),
+                Role::Message(..) | Role::Stream(..) => guard.take_back(cell),
+            }
+        }
+    }
+
+    /// The rest of a drop, if there is a worker to tell.
+    #[inline(never)]
+    fn leave(&mut self, core: &Core, stage: Result<Outcome, Tracked>) {
+        let guard = core.lock();
+        let ended = stage.or_else(|tracked| {
+            // It may have inherited that of a message which was given back.
+            if let (Role::Message(_, ours), Some(latest)) =
+                (&mut self.role, tracked.cell().precedence.get())
+            {
+                *ours = latest;
+            }
+            match self.role {
+                Role::Sends => {}
+                Role::Fills => guard.cancel(tracked.cell()),
+                Role::Message(..) | Role::Stream(..) => {
+                    guard.cancel(tracked.cell());
+                    guard.take_back(tracked.cell());
+                }
+            }
+            guard.redeem(tracked)
+        });
+        match (ended, self.role) {
+            (Ok(outcome), Role::Message(from, precedence)) => {
+                guard.return_message((from, &outcome), precedence)
+            }
+            (Ok(outcome), Role::Stream(from, endpoint)) => {
+                guard.return_bytes((from, &outcome), endpoint)
+            }
+            (Ok(_), _) => {}
+            // SAFETY: the buffer came from `sending` or `receiving`, and so is `Send`.
+            (Err(tracked), _) => unsafe { guard.abandon(tracked, Box::new(self.buffer.take())) },
+        }
+    }
+}
+
+/// Turns what a [`Request`] gives into one result, for `?`. After an error the buffer is dropped.
+///
+/// ```
+/// use ucp::IntoResult;
+///
+/// let worker = ucp::Context::new()?.worker()?;
+/// worker.connect(worker.address())?.start_send(1, "ping").wait().into_result()?;
+/// let (info, buffer) = worker.block_on(worker.start_recv(1, vec![0; 8])).into_result()?;
+/// assert_eq!(&buffer[..info.len], b"ping");
+/// # Ok::<(), ucp::Error>(())
+/// ```
+pub trait IntoResult<T, B> {
+    /// The value and the buffer, or the error.
+    fn into_result(self) -> Result<(T, B)>;
+}
+
+impl<T, B> IntoResult<T, B> for (Result<T>, B) {
+    fn into_result(self) -> Result<(T, B)> {
+        Ok((self.0?, self.1))
+    }
 }
 
 impl<T, B: 'static, M: Mode> Unpin for Request<T, B, M> {}
@@ -182,7 +342,9 @@ impl<T, B: 'static, M: Mode> Future for Request<T, B, M> {
     type Output = (Result<T>, B);
 
     fn poll(mut self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Self::Output> {
-        if let State::Running(core, tracked) = &self.state {
+        if is_due_to_yield(task.waker()) {
+            return Poll::Pending;
+        } else if let State::Running(core, tracked) = &self.state {
             let guard = core.lock();
             if !tracked.cell().has_ended() {
                 return guard.not_ready(task.waker(), || guard.wake_at_end(tracked, task.waker()));
@@ -195,15 +357,13 @@ impl<T, B: 'static, M: Mode> Future for Request<T, B, M> {
 impl<T, B: 'static, M: Mode> Drop for Request<T, B, M> {
     #[inline]
     fn drop(&mut self) {
-        if let State::Running(core, tracked) = self.state.take()
-            && !core.raw.is_inherited()
-        {
-            let guard = core.lock();
-            if self.receives {
-                guard.cancel(tracked.cell());
-            }
-            // SAFETY: the buffer came from `sending` or `receiving`, and so is `Send`.
-            unsafe { guard.abandon(tracked, Box::new(self.buffer.take())) };
+        let (core, stage) = match self.state.take() {
+            State::Running(core, tracked) => (core, Err(tracked)),
+            State::Ended(Some(core), outcome) => (core, Ok(outcome)),
+            State::Ended(None, _) => return,
+        };
+        if !core.raw.is_inherited() {
+            self.leave(&core, stage);
         }
     }
 }
@@ -230,9 +390,8 @@ impl<T, M: Mode> Pending<T, M> {
         convert: fn(&Outcome, &Vec<u8>) -> T,
         begin: impl FnOnce(&Guard<'_>, Buffer) -> Started,
     ) -> Self {
-        let mut request = Request::receiving(core, vec![0; len], convert, begin);
-        request.receives = false;
-        Self(request)
+        let begin = |guard: &Guard<'_>, reply| (Role::Sends, begin(guard, reply));
+        Self(Request::receiving(core, vec![0; len], convert, begin))
     }
 
     /// As [`Request::is_done`].

@@ -5,8 +5,8 @@ use super::remote::{old_word, word_atomic};
 use super::{
     Am, Destination, Endpoint, Local, Mode, RemoteRegion, Source, TagInfo, TagMatch, Word, Worker,
 };
-use crate::raw::{Buffer, Flush, Guard, Outcome, Outgoing, Started, StreamSend};
-use crate::{AtomicOp, Result};
+use crate::raw::{Buffer, Flush, Guard, Outcome, Outgoing, Precedence, Started, StreamSend};
+use crate::{AtomicOp, Blocks, Operation, Result};
 use std::marker::PhantomData;
 use std::time::Instant;
 use ucs::error;
@@ -107,7 +107,7 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
     fn plain(&self, endpoint: &Endpoint<M>, operation: impl Outgoing) -> Result<()> {
         let guard = self.lock(endpoint)?;
         match guard.start(operation) {
-            Started::Pending(id) => self.ledger.note_plain(guard.track(id)),
+            Started::Pending(id) => self.ledger.note_plain(guard.track(id, None)),
             done => return done.detached(),
         }
         Ok(())
@@ -117,13 +117,13 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
     fn ticket<T>(
         &self,
         guard: &Guard<'_>,
-        started: Started,
+        (precedence, started): (Option<Precedence>, Started),
         convert: fn(&Outcome) -> T,
     ) -> Result<Ticket<'scope, T>> {
         let ledger = self.ledger;
         let stage = match started {
             Started::Done(outcome) => Stage::Done(outcome.into_result()?),
-            Started::Pending(id) => Stage::Noted(ledger.note_ticketed(guard.track(id))),
+            Started::Pending(id) => Stage::Noted(ledger.note_ticketed(guard.track(id, precedence))),
         };
         Ok(Ticket {
             ledger,
@@ -139,7 +139,7 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         atomic: impl Outgoing,
     ) -> Result<Ticket<'scope, W>> {
         let guard = self.lock(&remote.endpoint)?;
-        self.ticket(&guard, guard.start(atomic), old_word)
+        self.ticket(&guard, (None, guard.start(atomic)), old_word)
     }
 
     /// Waits now for the operations so far that gave no ticket, and returns the first error.
@@ -181,6 +181,42 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         into: impl Into<Destination<'scope>>,
     ) -> Result<()> {
         self.plain(&remote.endpoint, remote.getting(offset, into.into().raw()))
+    }
+
+    /// Begins a [`RemoteRegion::put_blocks`].
+    pub fn put_blocks(
+        &self,
+        remote: &RemoteRegion<M>,
+        blocks: &Blocks,
+        data: impl Into<Source<'scope>>,
+    ) -> Result<()> {
+        self.plain(
+            &remote.endpoint,
+            remote.moving(Operation::Put, blocks, data.into().raw()),
+        )
+    }
+
+    /// Begins a [`RemoteRegion::get_blocks`]. The buffer stays borrowed, though the blocks do not:
+    ///
+    /// ```compile_fail,E0503
+    /// # fn f(worker: ucp::Worker, remote: ucp::RemoteRegion, blocks: ucp::Blocks) {
+    /// let mut cache = [0; 64];
+    /// worker.scope(|scope| {
+    ///     scope.get_blocks(&remote, &blocks, &mut cache)?;
+    ///     Ok(cache[0])
+    /// });
+    /// # }
+    /// ```
+    pub fn get_blocks(
+        &self,
+        remote: &RemoteRegion<M>,
+        blocks: &Blocks,
+        into: impl Into<Destination<'scope>>,
+    ) -> Result<()> {
+        self.plain(
+            &remote.endpoint,
+            remote.moving(Operation::Get, blocks, into.into().raw()),
+        )
     }
 
     /// Begins a [`RemoteRegion::fetch`].
@@ -225,6 +261,26 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         self.plain(endpoint, endpoint.message(tag, data.into().raw(), false))
     }
 
+    /// [`Scope::send`] with a ticket, for a caller that is about to wait for it.
+    #[cfg(feature = "job")]
+    #[inline(always)]
+    pub(crate) fn send_promptly(
+        &self,
+        endpoint: &Endpoint<M>,
+        tag: u64,
+        data: &'scope [u8],
+    ) -> Result<Ticket<'scope, ()>> {
+        let (guard, message) = (
+            self.lock(endpoint)?,
+            endpoint.message(tag, Source::from(data).raw(), false),
+        );
+        self.ticket(
+            &guard,
+            (None, guard.start(crate::raw::Prompt(message))),
+            |_| (),
+        )
+    }
+
     /// Begins an [`Endpoint::send_sync`].
     pub fn send_sync(
         &self,
@@ -244,8 +300,9 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
     ) -> Result<Ticket<'scope, TagInfo>> {
         let (which, into) = (which.into(), into.into().raw());
         let guard = self.ledger.core.lock();
+        let precedence = Some(guard.precedence(which.tag, which.mask));
         let started = guard.tag_receive(which.tag, which.mask, into);
-        self.ticket(&guard, started, TagInfo::of)
+        self.ticket(&guard, (precedence, started), TagInfo::of)
     }
 
     /// Begins an [`Endpoint::send_am`].
@@ -276,7 +333,7 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
     ) -> Result<Ticket<'scope, usize>> {
         let guard = self.lock(endpoint)?;
         let started = guard.stream_receive(endpoint.id, into, unit);
-        self.ticket(&guard, started, |done| done.length)
+        self.ticket(&guard, (None, started), |done| done.length)
     }
 
     /// Begins an [`Endpoint::stream_recv`].

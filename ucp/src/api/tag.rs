@@ -1,9 +1,11 @@
 //! Tagged messages. They go to a worker, and match its receives in the order that each endpoint sent them.
 
+use super::request::Role;
 use super::worker::{Core, Worker};
 use super::{Destination, Endpoint, Local, Mode, OwnedDestination, OwnedSource, Request, Source};
-use crate::Result;
+use crate::proto::tag::Label;
 use crate::raw::{Buffer, Guard, MessageId, Outcome, SendMode, Started, TagSend};
+use crate::{Result, WorkerId};
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -36,7 +38,7 @@ impl From<u64> for TagMatch {
     }
 }
 
-/// A message's tag and length.
+/// A message's tag, length and sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TagInfo {
@@ -44,13 +46,19 @@ pub struct TagInfo {
     pub tag: u64,
     /// Its length in bytes.
     pub len: usize,
+    /// The worker that sent it, as [`Endpoint::peer`] names that.
+    pub peer: WorkerId,
 }
 
 impl TagInfo {
     #[inline]
     pub(super) fn of(done: &Outcome) -> Self {
-        let (tag, len) = (done.value, done.length);
-        Self { tag, len }
+        let (tag, len, peer) = (done.value, done.length, WorkerId(done.sender));
+        Self { tag, len, peer }
+    }
+
+    fn waiting(Label { tag, sender: peer }: Label, len: usize) -> Self {
+        Self { tag, len, peer }
     }
 }
 
@@ -112,8 +120,7 @@ impl<M: Mode> Worker<M> {
         into: impl Into<Destination<'a>>,
     ) -> Result<TagInfo> {
         let (which, into) = (which.into(), into.into().raw());
-        let done = self.core.run(|guard| which.receive(guard, into))?;
-        Ok(TagInfo::of(&done))
+        self.core.receive(|guard| which.receive(guard, into))
     }
 
     /// As [`Worker::recv`], but it is `attend` that waits, given a test for the end. If that fails
@@ -129,7 +136,9 @@ impl<M: Mode> Worker<M> {
         let guard = self.core.lock();
         let id = match which.receive(&guard, into.raw()) {
             Started::Done(outcome) => return Ok(outcome),
-            Started::Pending(id) => ledger.note_ticketed(guard.track(id)),
+            Started::Pending(id) => {
+                ledger.note_ticketed(guard.track(id, Some(crate::raw::Precedence::FIRST)))
+            }
         };
         drop(guard);
         // The helper must not match a message between the two looks.
@@ -144,7 +153,7 @@ impl<M: Mode> Worker<M> {
         Ok(ledger.redeem(id))
     }
 
-    /// Begins a [`Worker::recv`].
+    /// Begins a [`Worker::recv`]. Dropping the request gives its message to the next receive.
     #[inline]
     pub fn start_recv<B: OwnedDestination>(
         &self,
@@ -153,23 +162,27 @@ impl<M: Mode> Worker<M> {
     ) -> Request<TagInfo, B, M> {
         let which = which.into();
         Request::receiving(&self.core, into, info, |guard, into| {
-            which.receive(guard, into)
+            let role = Role::Message(into, guard.precedence(which.tag, which.mask));
+            (role, which.receive(guard, into))
         })
     }
 
     /// The oldest message that fits and has no receive yet. It makes no progress.
     pub fn probe(&self, which: impl Into<TagMatch>) -> Option<TagInfo> {
         let which = which.into();
-        let (_, tag, len) = self.core.lock().tag_probe(which.tag, which.mask, false)?;
-        Some(TagInfo { tag, len })
+        let (_, label, len) = self
+            .core
+            .lock()
+            .labelled_probe(which.tag, which.mask, false)?;
+        Some(TagInfo::waiting(label, len))
     }
 
     fn claim_in(&self, guard: &Guard<'_>, which: TagMatch) -> Option<Claimed<M>> {
-        let (id, tag, len) = guard.tag_probe(which.tag, which.mask, true)?;
+        let (id, label, len) = guard.labelled_probe(which.tag, which.mask, true)?;
         Some(Claimed {
             core: self.core.clone(),
             id: Some(id),
-            info: TagInfo { tag, len },
+            info: TagInfo::waiting(label, len),
             mode: PhantomData,
         })
     }
@@ -203,7 +216,7 @@ pub struct Claimed<M: Mode = Local> {
 }
 
 impl<M: Mode> Claimed<M> {
-    /// Its tag and length.
+    /// Its tag, length and sender.
     pub fn info(&self) -> TagInfo {
         self.info
     }
@@ -216,13 +229,18 @@ impl<M: Mode> Claimed<M> {
     /// Receives it, as [`Worker::recv`] would.
     pub fn recv<'a>(mut self, into: impl Into<Destination<'a>>) -> Result<TagInfo> {
         let (core, into) = (self.core.clone(), into.into().raw());
-        Ok(TagInfo::of(&core.run(|guard| self.begin(guard, into))?))
+        core.receive(|guard| self.begin(guard, into))
     }
 
-    /// Begins a [`Claimed::recv`].
+    /// Begins a [`Claimed::recv`]. Dropping the request gives the message to the next receive.
     pub fn start_recv<B: OwnedDestination>(mut self, into: B) -> Request<TagInfo, B, M> {
         let core = self.core.clone();
-        Request::receiving(&core, into, info, |guard, into| self.begin(guard, into))
+        Request::receiving(&core, into, info, |guard, into| {
+            let role = self
+                .id
+                .map(|id| Role::Message(into, guard.precedence_of(id)));
+            (role.unwrap_or(Role::Fills), self.begin(guard, into))
+        })
     }
 }
 

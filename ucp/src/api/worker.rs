@@ -1,7 +1,7 @@
 //! The worker: progress, sleeping, and the calls that concern all its endpoints.
 
-use super::{Endpoint, Local, Mode, Pending, Shared};
-use crate::raw::{self, Guard, Outcome, Started};
+use super::{Endpoint, Local, Mode, Pending, Shared, TagInfo};
+use crate::raw::{self, Guard, Outcome, Precedence, Started};
 use crate::{Address, Context, Counters, Error, LanePlan, Notification, Result, Signaller};
 use parking_lot::Mutex;
 use std::marker::PhantomData;
@@ -41,6 +41,13 @@ impl Core {
     #[inline(always)]
     pub fn run(&self, begin: impl FnOnce(&Guard<'_>) -> Started) -> Result<Outcome> {
         self.raw.run(|| self.deadline(), begin)
+    }
+
+    /// [`Core::run`] for a tagged receive. If it is given up, its message is the next again.
+    #[inline(always)]
+    pub fn receive(&self, begin: impl FnOnce(&Guard<'_>) -> Started) -> Result<TagInfo> {
+        let done = (self.raw).run_with(Some(Precedence::FIRST), || self.deadline(), begin)?;
+        Ok(TagInfo::of(&done))
     }
 
     /// Waits until `ready` gives a result, by the worker's time-out at the latest.
@@ -185,8 +192,9 @@ impl<M: Mode> Worker<M> {
 
     /// Limits every later blocking call and scope; `None`, the default, lets them wait for ever.
     ///
-    /// A call that runs out of time fails with `TimedOut`. If part of its operation had left by
-    /// then, its endpoint fails with it, as if closed by force.
+    /// A call that runs out of time fails with `TimedOut`. A receive loses nothing by that, as if
+    /// [given up](super::Request::give_up). If part of any other operation had left by then, its
+    /// endpoint fails with it, as if closed by force.
     pub fn set_timeout(&self, timeout: Option<Duration>) {
         let nanos = timeout.and_then(|timeout| timeout.as_nanos().try_into().ok());
         self.core.timeout.store(nanos.unwrap_or(u64::MAX), Relaxed);
@@ -244,7 +252,7 @@ impl<M: Mode> Worker<M> {
         self.core.until(|guard| guard.notification(None)).await
     }
 
-    /// What its protocols have sent so far.
+    /// What its protocols have sent so far, and what it has [served](Counters::served).
     pub fn counters(&self) -> Counters {
         self.core.lock().counters()
     }

@@ -1,9 +1,10 @@
 //! Messages by rank, singly and in batches. Those of one sender and tag keep their order.
 
 use super::Job;
-use super::peers::blame;
+use super::peers::{Peers, blame};
 use super::tag::{self, Topic};
-use crate::{Destination, OwnedSource, Request, Result, Scope, Source};
+use crate::{Destination, OwnedDestination, OwnedSource, Request, Result, Scope, Source, TagInfo};
+use std::rc::Rc;
 use ucs::error;
 
 /// The sender and length of a message.
@@ -14,6 +15,36 @@ pub struct Received {
     pub rank: usize,
     /// Its length in bytes.
     pub len: usize,
+}
+
+/// A [`Job::recv`] under way. Dropping it gives its message to the next receive, as for a [`Request`].
+#[derive(derive_more::Debug)]
+#[debug("Receiving(from rank {rank})")]
+#[must_use = "it holds the buffer"]
+pub struct Receiving<B: 'static> {
+    peers: Rc<Peers>,
+    rank: usize,
+    request: Request<TagInfo, B>,
+}
+
+impl<B> Receiving<B> {
+    /// Whether [`Receiving::wait`] would return at once. It makes progress, but does not wait.
+    pub fn test(&mut self) -> bool {
+        self.peers.poll();
+        self.request.is_done() || self.peers.gone(self.rank).is_some()
+    }
+
+    /// Waits for the message, and gives its length in bytes, or what [`Job::recv`] would fail with, and the buffer.
+    pub fn wait(mut self) -> (Result<usize>, B) {
+        let (peers, request) = (&self.peers, &mut self.request);
+        let waited = peers.wait_for(self.rank, peers.deadline(), || {
+            request.is_done().then_some(())
+        });
+        request.give_up();
+        let (info, buffer) = self.request.wait();
+        let explained = |cause| waited.err().unwrap_or_else(|| blame(self.rank)(cause));
+        (info.map(|info| info.len).map_err(explained), buffer)
+    }
 }
 
 impl Job {
@@ -53,6 +84,24 @@ impl Job {
         let which = Topic::User(tag).by(rank).into();
         let received = peers.worker.recv_attended(which, into.into(), attend)?;
         Ok(received.into_result().map_err(blame(rank))?.length)
+    }
+
+    /// Begins a [`Job::recv`], whose data then comes while this rank computes.
+    pub fn start_recv<B: OwnedDestination>(
+        &self,
+        rank: usize,
+        tag: u32,
+        into: B,
+    ) -> Result<Receiving<B>> {
+        let peers = self.peers.clone();
+        peers.check_rank(rank).and(peers.check_present())?;
+        peers.watch(rank);
+        let request = peers.worker.start_recv(Topic::User(tag).by(rank), into);
+        Ok(Receiving {
+            peers,
+            rank,
+            request,
+        })
     }
 
     /// Receives the oldest message with this tag from any rank.

@@ -2,7 +2,7 @@
 //!
 //! One call joins the job of whichever launcher started the process. A [`Job`] then offers
 //! messages by rank, barriers and other collectives on a [`Team`], [`Symmetric`] memory, and
-//! chunked flows. All of it is built on the public API of this crate, and works on every lane.
+//! chunked flows. All of it works on every lane.
 //!
 //! ```
 //! use ucp::{AtomicOp, job::Job};
@@ -21,9 +21,13 @@
 //! [time-out](Job::set_timeout), and fails if the rank that it waits for is gone. None may be made
 //! from a handler.
 
+mod call;
 mod flow;
+mod local;
 mod message;
+mod numbers;
 mod peers;
+mod signal;
 mod start;
 mod symmetric;
 mod tag;
@@ -31,7 +35,9 @@ mod team;
 
 pub use bytemuck::Pod;
 pub use flow::{Chunk, Inflow, Outflow};
-pub use message::Received;
+pub use local::Element;
+pub use message::{Received, Receiving};
+pub use numbers::{Number, ReduceOp};
 pub use start::{Host, JobBuilder, NetworkFile};
 #[cfg(fuzzing)]
 pub use start::{fuzz_network_file, fuzz_pmi, fuzz_startup};
@@ -168,6 +174,21 @@ impl Job {
     /// [`Team::broadcast`] on all ranks.
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, root: usize, value: &T) -> Result<T> {
         self.world.broadcast(root, value)
+    }
+
+    /// [`Team::all_reduce`] on all ranks.
+    pub fn all_reduce<T: Number>(&self, op: ReduceOp, data: &mut [T]) -> Result<()> {
+        self.world.all_reduce(op, data)
+    }
+
+    /// [`Team::reduce`] on all ranks.
+    pub fn reduce<T: Number>(&self, root: usize, op: ReduceOp, data: &mut [T]) -> Result<()> {
+        self.world.reduce(root, op, data)
+    }
+
+    /// [`Team::all_to_all`] on all ranks.
+    pub fn all_to_all<T: Pod>(&self, data: &[T], into: &mut [T]) -> Result<()> {
+        self.world.all_to_all(data, into)
     }
 
     /// [`Team::allocate`] on all ranks.

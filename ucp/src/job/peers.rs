@@ -72,6 +72,8 @@ pub(super) struct Peers {
     /// The first failure among the puts that are no longer listed.
     lost_put: RefCell<Option<Error>>,
     has_left: Cell<bool>,
+    /// Where reductions receive.
+    pub scratch: Cell<Vec<u64>>,
 }
 
 /// Puts `context` before the message of an error, which keeps its kind.
@@ -126,6 +128,7 @@ impl Peers {
             puts: RefCell::default(),
             lost_put: RefCell::default(),
             has_left: false.into(),
+            scratch: Cell::default(),
         });
         let (this, size) = (peers.this.clone(), peers.size());
         peers.worker.on_message(NEWS, move |message| {
@@ -259,6 +262,17 @@ impl Peers {
         self.gone(rank).filter(|_| self.all[rank].left.get())
     }
 
+    /// Why `ranks` can no longer be counted on: one has died, or all but this one are gone.
+    pub fn deserted_by(&self, ranks: &[usize]) -> Option<Error> {
+        let deaths = self.deaths.borrow();
+        if let Some(dead) = deaths.iter().find(|dead| ranks.binary_search(dead).is_ok()) {
+            return Some(error!(PeerFailed, "rank {dead} has died"));
+        }
+        let is_out = |&rank: &usize| rank == self.rank || self.gone(rank).is_some();
+        (ranks.len() > 1 && ranks.iter().all(is_out))
+            .then(|| error!(PeerFailed, "no other member is left"))
+    }
+
     pub fn is_alone(&self) -> bool {
         self.gone.get() + 1 >= self.size()
     }
@@ -332,6 +346,14 @@ impl Peers {
             if peer.greeted_us.get() {
                 self.note_death(rank);
             }
+        }
+    }
+
+    /// Makes progress once, and takes note of the ranks that have ended.
+    pub fn poll(&self) {
+        self.worker.progress();
+        if !self.departing.borrow().is_empty() {
+            self.see_off();
         }
     }
 

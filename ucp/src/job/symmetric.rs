@@ -104,7 +104,7 @@ impl<T: Pod> Symmetric<T> {
 
     /// The byte offset of `count` elements at `index`.
     #[inline]
-    fn offset(&self, index: usize, count: usize) -> Result<usize> {
+    pub(super) fn offset(&self, index: usize, count: usize) -> Result<usize> {
         let len = self.len;
         if index > len || count > len - index {
             return Err(error!(

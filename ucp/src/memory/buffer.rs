@@ -250,6 +250,15 @@ impl Buffer {
         done
     }
 
+    /// Adds its first `len` bytes to `bytes`. It has no callbacks.
+    pub(crate) fn append_to(mut self, len: usize, bytes: &mut Vec<u8>) {
+        let mut done = 0;
+        while let Some(run) = Some(self.run(done).take(len - done)).filter(|it| !it.is_empty()) {
+            run.view().append_to(bytes);
+            done += run.len();
+        }
+    }
+
     /// Stores as much of `from` at `offset` as fits.
     #[inline(always)]
     pub(crate) fn write(
@@ -379,6 +388,10 @@ impl Incoming for Piece<'_> {
 
     fn read(&mut self, to: ViewMut<'_>) -> usize {
         self.0.read(to)
+    }
+
+    fn read_list(&mut self, to: &[ViewMut<'_>]) -> usize {
+        self.0.read_list(to)
     }
 
     fn discard(&mut self) {

@@ -1,6 +1,7 @@
 //! Memory on both sides of an operation: regions, their keys, and the caller's buffers.
 
 pub(crate) mod atomic;
+pub(crate) mod blocks;
 pub(crate) mod buffer;
 pub(crate) mod cache;
 pub(crate) mod key;

@@ -27,6 +27,11 @@ pub(crate) fn message_cost(len: usize) -> usize {
     len.min(WINDOW / 2 - OVERHEAD) + OVERHEAD
 }
 
+/// The cost of a get's table of blocks.
+pub(crate) fn table_cost(len: usize) -> usize {
+    QUESTION + 2 * len
+}
+
 /// The receiver's account of one peer.
 pub(super) struct Allowance {
     left: usize,

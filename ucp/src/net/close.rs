@@ -43,6 +43,17 @@ impl Net {
         if !forced {
             self.endpoints.unclosed(endpoint)?;
             self.flush_unheard(endpoint, FlushKind::Plain)?;
+            for id in self.requests_of(endpoint) {
+                if matches!(
+                    self.requests.active(id),
+                    Some(Request {
+                        op: Op::Watching,
+                        ..
+                    })
+                ) {
+                    self.abort(id, closed());
+                }
+            }
             let has_work = |e: &Endpoint| !e.requests.is_empty() && e.failure().is_none();
             if self.endpoints.get_if(endpoint, has_work).is_some() {
                 let listener = Listener::Nobody;
@@ -95,6 +106,13 @@ impl Net {
             }
         }
         self.review(id);
+    }
+
+    /// A request that fails when the endpoint does, or is closed.
+    pub fn watch(&mut self, endpoint: EndpointId) -> Result<RequestId> {
+        self.endpoints.usable(endpoint)?;
+        self.requests.reserve()?;
+        Ok(self.adopt(endpoint, || Request::new(Op::Watching, Buffer::EMPTY)))
     }
 
     /// Refuses new operations, and books the error handler if this is the first failure.

@@ -9,6 +9,7 @@ use super::{Control, Net};
 use crate::request::PeerId;
 use crate::wire::{self, Frame, Verdict};
 use ucs::Result;
+use uct::WorkerId;
 
 /// What every peer starts with, beyond the cap.
 pub(super) const INITIAL: usize = 128 << 10;
@@ -94,24 +95,24 @@ impl Budget {
 impl Net {
     /// [`Net::charge`], if no refill is due afterwards.
     #[inline(always)]
-    pub fn charge_plenty(&mut self, id: PeerId, cost: usize) -> Option<()> {
-        let credit = &mut self.peers.get_mut(id)?.credit;
+    pub fn charge_plenty(&mut self, id: PeerId, cost: usize) -> Option<WorkerId> {
+        let Peer { credit, worker, .. } = self.peers.get_mut(id)?;
         credit.allowed = credit
             .allowed
             .checked_sub(cost)
             .filter(|&left| left >= credit.refill_below)?;
-        Some(())
+        Some(*worker)
     }
 
-    /// Charges a peer for what it has sent.
+    /// Charges a peer for what it has sent, and says who that is.
     #[inline(always)]
-    pub fn charge(&mut self, id: PeerId, cost: usize) -> Result<()> {
+    pub fn charge(&mut self, id: PeerId, cost: usize) -> Result<WorkerId> {
         self.charge_plenty(id, cost)
             .map_or_else(|| self.charge_and_refill(id, cost), Ok)
     }
 
     #[cold]
-    fn charge_and_refill(&mut self, id: PeerId, cost: usize) -> Result<()> {
+    fn charge_and_refill(&mut self, id: PeerId, cost: usize) -> Result<WorkerId> {
         let credit = self.peers.get_mut(id).map(|peer| &mut peer.credit);
         let Some(credit) = credit.filter(|credit| credit.allowed >= cost) else {
             return Err(wire::violation("more than its credit"));
@@ -119,7 +120,7 @@ impl Net {
         (credit.allowed, credit.refill_below) = (credit.allowed - cost, 0);
         // The amount is worked out in its turn, when what the peer sent has been stored.
         self.peers.post(id, Control::Refill);
-        Ok(())
+        Ok(self.peers.worker(id))
     }
 
     /// Tops the peer's credit up as far as the budget goes. `need` is what it asked for, if it did.

@@ -3,9 +3,10 @@
 use super::deferred::Deferred;
 use super::{Endpoint, Net, Notice};
 use crate::memory::buffer::Buffer;
+use crate::plan::Operation;
 use crate::request::{
-    EndpointId, Listener, Offer, Op, OperationId, PeerId, Request, RequestId, Stage, Started,
-    canceled,
+    EndpointId, Listener, Offer, Op, OperationId, Outcome, PeerId, Request, RequestId, Stage,
+    Started, canceled,
 };
 use crate::wire::Frame;
 use std::time::Instant;
@@ -20,6 +21,32 @@ impl Net {
             if request.holds == 0 {
                 self.finish(id);
             }
+        }
+    }
+
+    /// [`Net::release`] for a piece of an access. After its last, a get that notifies takes one more step.
+    pub fn release_piece(&mut self, id: RequestId) {
+        match self.requests.active(id) {
+            Some(&mut Request {
+                op: Op::Blocks(ref batch),
+                holds: 1,
+                endpoint,
+                ..
+            }) if batch.operation == Operation::Get && batch.blocks.notify.is_some() => {
+                self.repeat(endpoint, id)
+            }
+            _ => self.release(id),
+        }
+    }
+
+    /// Gives a request's cell its outcome, and lets the request go on with nobody to hear of it.
+    pub fn dismiss(&mut self, id: RequestId, outcome: Outcome) {
+        if let Some(request) = self.requests.active(id)
+            && let Listener::Cell(cell) = std::mem::replace(&mut request.listener, Listener::Nobody)
+        {
+            self.unreported = 1;
+            // SAFETY: the request was given the cell, and has it no more.
+            unsafe { self.notifier.complete(cell, outcome) };
         }
     }
 

@@ -129,7 +129,11 @@ impl Order {
             (op, Some(lost)) if request.listener == Listener::Nobody => {
                 let access = matches!(
                     op,
-                    Op::Put { .. } | Op::Get { .. } | Op::Atomic { .. } | Op::Fetching { .. }
+                    Op::Put { .. }
+                        | Op::Get { .. }
+                        | Op::Blocks(_)
+                        | Op::Atomic { .. }
+                        | Op::Fetching { .. }
                 );
                 if (access || request.awaited) && lost.kind() != ErrorKind::Canceled {
                     self.lose(lost);

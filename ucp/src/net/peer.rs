@@ -172,6 +172,12 @@ impl Peers {
         self.slots.get_mut(id.0)
     }
 
+    /// Its worker, or zero once it is gone.
+    #[inline(always)]
+    pub fn worker(&self, id: PeerId) -> WorkerId {
+        self.get(id).map_or(WorkerId(0), |peer| peer.worker)
+    }
+
     pub fn count(&self) -> usize {
         self.slots.len()
     }

@@ -66,6 +66,10 @@ pub(crate) enum Control {
         address: u64,
         reply: Reply,
     },
+    /// The bytes of the blocks that the peer's request of this name asked for.
+    Gather(u64),
+    /// Nothing, until the device has ended its reads for this receive that was given up.
+    Drain(RequestId),
     /// The bytes that a receiver pulled from this send.
     Pull(RequestId, Reply),
     /// The device's reads for this receive.
@@ -145,7 +149,7 @@ impl Net {
             request.on_peer = true;
             self.peers.request_links.push(&mut peer.requests, id.0);
         }
-        let mut nudges = !matches!(request.op, Op::StreamReceive { .. });
+        let mut nudges = !matches!(request.op, Op::StreamReceive { .. } | Op::Watching);
         if let Some(endpoint) = self.endpoints.slots.get_mut(owner.0) {
             // A peer behind a device has no board to look at.
             nudges &= !endpoint.is_native();

@@ -1,6 +1,7 @@
 //! The calls on an operation that goes on. Each names it by its cell.
 
-use super::{Completion, Guard, Notify, OperationId, Outcome};
+use super::{Completion, Guard, Notify, OperationId, Outcome, Precedence};
+use crate::request::canceled;
 use crate::worker::Core;
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -121,6 +122,26 @@ impl Guard<'_> {
         });
     }
 
+    /// Cancels a get, or the fetching of an active message's data, however far it has come. Its cell
+    /// is written once no device uses its buffer.
+    pub(crate) fn abort(&self, cell: &Completion) {
+        self.on(cell, |core, id| {
+            if let OperationId::Request(id) = id {
+                core.net.abort(id, canceled());
+            }
+        });
+    }
+
+    /// Cancels a receive that is under way, if the next one can have what is left. It is tagged if
+    /// its cell has a precedence.
+    pub(crate) fn take_back(&self, cell: &Completion) {
+        self.on(cell, |core, id| {
+            if let OperationId::Request(id) = id {
+                core.leave_receive(id, cell.precedence.get());
+            }
+        });
+    }
+
     /// Ends an operation whose cell notifies no function: at once, or when this side's device has
     /// drained it. If part of it has left, its endpoint fails too: always with `strict`, and
     /// otherwise for a stream.
@@ -130,6 +151,7 @@ impl Guard<'_> {
             return;
         }
         self.cancel(cell);
+        self.take_back(cell);
         self.on(cell, |core, id| {
             if let OperationId::Request(id) = id {
                 core.net.give_up(id, cause.clone(), strict);
@@ -156,12 +178,14 @@ impl Guard<'_> {
 
     /// Gives the operation that this guard has just begun a cell of its own.
     #[inline(always)]
-    pub(crate) fn track(&self, id: OperationId) -> Tracked {
+    pub(crate) fn track(&self, id: OperationId, precedence: Option<Precedence>) -> Tracked {
         let spare = self.worker.cells.0.borrow_mut().pop();
         let slot = spare.unwrap_or_else(|| Box::leak(Box::<Slot>::default()).into());
         // SAFETY: a spare slot's error has been taken, and only `redeem` and `abandon` let go of it.
         unsafe { self.attach(id, slot.cast(), Notify::Status) };
-        Tracked(slot)
+        let tracked = Tracked(slot);
+        tracked.cell().precedence.set(precedence);
+        tracked
     }
 
     /// The outcome of a tracked operation, if it has ended.

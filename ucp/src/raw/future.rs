@@ -2,6 +2,10 @@
 
 use super::wait::NAP;
 use super::{Guard, Worker};
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
@@ -21,6 +25,21 @@ impl Guard<'_> {
         }
         Poll::Pending
     }
+}
+
+/// Whether a future should return to its executor, even if it is ready, so that a loop of ready ones
+/// starves no other task. The executor's own budget would not do: a [`Worker::block_on`] inside one of its
+/// tasks would never get a new one.
+pub(crate) fn is_due_to_yield(waker: &Waker) -> bool {
+    /// The last few polls of so many yield. One would not be enough where a task selects among several.
+    const CYCLE: u8 = 128;
+    const YIELDING: u8 = 8;
+    thread_local!(static POLLS: Cell<u8> = const { Cell::new(0) });
+    let due = POLLS.replace((POLLS.get() + 1) % CYCLE) >= CYCLE - YIELDING;
+    if due {
+        waker.wake_by_ref();
+    }
+    due
 }
 
 /// Wakes the thread in [`Worker::block_on`].
@@ -43,13 +62,34 @@ impl Worker {
         mut ready: impl FnMut(&Guard<'_>) -> Option<Result<T>>,
     ) -> Result<T> {
         let poll = |task: &mut Context<'_>| {
+            if is_due_to_yield(task.waker()) {
+                return Poll::Pending;
+            }
             let guard = self.lock();
             match ready(&guard).or_else(|| guard.check_usable().err().map(Err)) {
                 Some(result) => Poll::Ready(result),
                 None => guard.not_ready(task.waker(), || guard.watch(task.waker())),
             }
         };
-        std::future::poll_fn(poll).await
+        poll_fn(poll).await
+    }
+
+    /// Makes progress for futures until the worker is shut down. While there is none it waits for
+    /// `readable`, which is ready once the descriptor may have become so.
+    pub(crate) async fn drive(
+        &self,
+        mut readable: impl FnMut(&mut Context<'_>) -> Poll<io::Result<()>>,
+    ) -> io::Result<()> {
+        let driving = Driving::new(self);
+        loop {
+            // The panic has been reported by its hook, and the worker has freed the handler's message.
+            match catch_unwind(AssertUnwindSafe(|| driving.turn())).unwrap_or(Next::Yield) {
+                Next::Yield => yield_now().await,
+                Next::Sleep => poll_fn(&mut readable).await?,
+                Next::Follow => poll_fn(|task| driving.poll_lead(task.waker())).await,
+                Next::Stop => return Ok(()),
+            }
+        }
     }
 
     /// Runs a future on this thread, making progress and sleeping meanwhile.
@@ -76,12 +116,24 @@ impl Worker {
     }
 }
 
+async fn yield_now() {
+    let mut yielded = false;
+    poll_fn(|task| match std::mem::replace(&mut yielded, true) {
+        true => Poll::Ready(()),
+        false => {
+            task.waker().wake_by_ref();
+            Poll::Pending
+        }
+    })
+    .await
+}
+
 /// Tells futures that somebody makes progress for them. When the last such has gone they are woken,
 /// to fend for themselves.
-pub(crate) struct Driving<'a>(&'a Worker);
+struct Driving<'a>(&'a Worker);
 
 impl<'a> Driving<'a> {
-    pub fn new(worker: &'a Worker) -> Self {
+    fn new(worker: &'a Worker) -> Self {
         let _guard = worker.lock();
         worker.waiters.drivers.update(|count| count + 1);
         Self(worker)
@@ -109,8 +161,7 @@ impl Drop for Driving<'_> {
 }
 
 /// What the driver of an event loop does after a turn.
-#[cfg(feature = "tokio")]
-pub(crate) enum Next {
+enum Next {
     Yield,
     Sleep,
     /// A blocked thread makes progress for now: wait for [`Driving::poll_lead`].
@@ -118,10 +169,9 @@ pub(crate) enum Next {
     Stop,
 }
 
-#[cfg(feature = "tokio")]
 impl Driving<'_> {
     /// Makes progress for a while, and arms the worker if there is none.
-    pub fn turn(&self) -> Next {
+    fn turn(&self) -> Next {
         /// How many turns a driver takes before it lets other tasks run.
         const BATCH: usize = 32;
         let guard = self.0.lock();
@@ -146,7 +196,7 @@ impl Driving<'_> {
     }
 
     /// Ready once no blocked thread leads.
-    pub fn poll_lead(&self, waker: &Waker) -> Poll<()> {
+    fn poll_lead(&self, waker: &Waker) -> Poll<()> {
         let guard = self.0.lock();
         guard.watch(waker);
         if self.0.waiters.led.get() {

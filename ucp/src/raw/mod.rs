@@ -24,13 +24,14 @@ pub use crate::proto::am::{ActiveMessage, send::AmSend};
 pub use crate::proto::cm::ListenerId;
 pub use crate::proto::rma::Place;
 pub use crate::proto::tag::MessageId;
+pub(crate) use crate::request::Precedence;
 pub use crate::request::{Completion, EndpointId, Notify, OperationId, Outcome, SendMode, Started};
 pub use crate::transfer::rendezvous::Envelope;
 pub(crate) use cells::Tracked;
 pub use dispatch::{ConnectionHandler, ErrorHandler, MessageHandler};
-#[cfg(feature = "tokio")]
-pub(crate) use future::{Driving, Next};
+pub(crate) use future::is_due_to_yield;
 pub use help::{check_helper, check_single_copy};
+pub(crate) use operations::MoveBlocks;
 pub use operations::{Atomic, Flush, Get, OnDevice, Outgoing, Prompt, Put, StreamSend, TagSend};
 pub use peers::EndpointInfo;
 

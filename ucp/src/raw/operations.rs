@@ -5,7 +5,7 @@ use super::{
     AmSend, Attempt, Buffer, Completion, EndpointId, Guard, Key, Notify, OperationId, Outcome,
     Place, SendMode, Started, WordAtomic,
 };
-use crate::memory::atomic::AnyAtomic;
+use crate::memory::{atomic::AnyAtomic, blocks::Blocks};
 use crate::net::Net;
 use crate::plan::{Choice, Memory, Operation};
 use crate::proto::{rma, stream, tag};
@@ -195,6 +195,24 @@ impl Outgoing for Get<'_> {
         let asked = rma::get::attempt(&mut core.net, self.into, self.at)
             .or_else(|| self.post(&mut core.net, |_| Listener::Starter));
         asked.map_or_else(|| core.initiator.get(&mut core.net, self.into, self.at), Ok)
+    }
+}
+
+/// Puts or gets many blocks.
+pub(crate) struct MoveBlocks<'a> {
+    /// What their remote offsets count from.
+    pub at: Place<'a>,
+    pub blocks: (Operation, &'a Blocks),
+    pub local: Buffer,
+}
+
+impl Outgoing for MoveBlocks<'_> {
+    fn endpoint(&self) -> EndpointId {
+        self.at.endpoint
+    }
+
+    fn enqueue(self, core: &mut Core) -> Result<RequestId> {
+        (core.initiator).move_blocks(&mut core.net, self.blocks, self.local, self.at)
     }
 }
 

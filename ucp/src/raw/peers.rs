@@ -102,6 +102,13 @@ impl Guard<'_> {
         self.request(|core| core.close(endpoint, force))
     }
 
+    /// Begins an operation that fails when the endpoint does. It opens the link, so that a death shows.
+    pub(crate) fn watch_endpoint(&self, id: EndpointId) -> Started {
+        let started = self.request(|core| core.net.watch(id));
+        self.enter(|core| core.greet(id));
+        started
+    }
+
     /// Keeps a reply endpoint until [`Guard::release`]. One that nobody keeps lasts until its other
     /// end and 64 more of that peer's have closed, or the peer fails; its error handler runs then.
     pub fn retain(&self, endpoint: EndpointId) {

@@ -1,7 +1,10 @@
 //! The calls that take what peers send: tagged messages, rendezvous data, streams and notifications.
 
-use super::{Buffer, EndpointId, Envelope, Guard, MessageId, OperationId, Started};
+use super::{
+    Buffer, EndpointId, Envelope, Guard, MessageId, OperationId, Outcome, Precedence, Started,
+};
 use crate::proto::rma::Notification;
+use crate::proto::tag::Label;
 use crate::transfer::{landing, rendezvous};
 use ucs::Result;
 
@@ -29,10 +32,49 @@ impl Guard<'_> {
     /// [`Guard::receive_claimed`] can take it from then on.
     #[inline(always)]
     pub fn tag_probe(&self, tag: u64, mask: u64, claim: bool) -> Option<(MessageId, u64, usize)> {
+        let (id, label, len) = self.labelled_probe(tag, mask, claim)?;
+        Some((id, label.tag, len))
+    }
+
+    #[inline(always)]
+    pub(crate) fn labelled_probe(
+        &self,
+        tag: u64,
+        mask: u64,
+        claim: bool,
+    ) -> Option<(MessageId, Label, usize)> {
         self.enter(
             #[inline(always)]
             |core| core.tags.probe(tag, mask, claim),
         )?
+    }
+
+    /// The precedence for a receive of `tag` under `mask` that is about to begin.
+    #[inline(always)]
+    pub(crate) fn precedence(&self, tag: u64, mask: u64) -> Precedence {
+        (self.enter(|core| core.tags.precedence(tag, mask))).unwrap_or(Precedence::FIRST)
+    }
+
+    /// The same for a claimed message.
+    pub(crate) fn precedence_of(&self, message: MessageId) -> Precedence {
+        (self.enter(|core| core.tags.precedence_of(message))).unwrap_or(Precedence::FIRST)
+    }
+
+    /// Gives back the tagged message that a receive has stored in its buffer, for the next.
+    pub(crate) fn return_message(&self, stored: (Buffer, &Outcome), precedence: Precedence) {
+        if stored.1.error.is_none() && !stored.0.has_callbacks() && self.check_usable().is_ok() {
+            self.tell(|core| {
+                let message = core.tags.take_back_whole(&mut core.net, stored, precedence);
+                core.rematch(message);
+            });
+        }
+    }
+
+    /// The same for the bytes of a stream.
+    pub(crate) fn return_bytes(&self, stored: (Buffer, &Outcome), endpoint: EndpointId) {
+        if stored.1.length > 0 && !stored.0.has_callbacks() && self.check_usable().is_ok() {
+            self.tell(|core| core.streams.take_back(&mut core.net, endpoint, stored));
+        }
     }
 
     /// Receives a claimed message.

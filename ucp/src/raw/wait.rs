@@ -3,7 +3,7 @@
 //! Of the threads that wait on one worker, one at a time sleeps on the descriptor and makes
 //! progress. The others park, and it wakes them whenever something has happened.
 
-use super::{Completion, Guard, Notify, OperationId, Outcome, Started, Worker};
+use super::{Completion, Guard, Notify, OperationId, Outcome, Precedence, Started, Worker};
 use foldhash::HashMap;
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -191,10 +191,21 @@ impl Worker {
         deadline: impl FnOnce() -> Option<Instant>,
         begin: impl FnOnce(&Guard<'_>) -> Started,
     ) -> Result<Outcome> {
+        self.run_with(None, deadline, begin)
+    }
+
+    /// [`Worker::run`] for what may be a tagged receive, which then has a `precedence`.
+    #[inline(always)]
+    pub(crate) fn run_with(
+        &self,
+        precedence: Option<Precedence>,
+        deadline: impl FnOnce() -> Option<Instant>,
+        begin: impl FnOnce(&Guard<'_>) -> Started,
+    ) -> Result<Outcome> {
         let guard = self.lock();
         match begin(&guard) {
             Started::Done(outcome) => outcome.into_result(),
-            Started::Pending(id) => self.complete(guard, id, deadline()),
+            Started::Pending(id) => self.complete(guard, id, precedence, deadline()),
         }
     }
 
@@ -203,9 +214,11 @@ impl Worker {
         &self,
         guard: Guard<'_>,
         id: OperationId,
+        precedence: Option<Precedence>,
         deadline: Option<Instant>,
     ) -> Result<Outcome> {
         let cell = Completion::default();
+        cell.precedence.set(precedence);
         // SAFETY: the cell is new, and its operation has ended by the time that this frame goes.
         unsafe { guard.attach(id, (&cell).into(), Notify::Status) };
         drop(guard);

@@ -2,10 +2,12 @@
 
 use super::RequestId;
 use std::cell::Cell;
+use std::num::NonZeroI64;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicI8, Ordering};
 use ucs::slab::Handle;
 use ucs::{Error, Result, error};
+use uct::WorkerId;
 
 /// How an operation ended.
 // With the error between them, the two numbers are never copied as one vector. Such a load cannot
@@ -17,8 +19,10 @@ pub struct Outcome {
     pub length: usize,
     /// Why it failed, if it did.
     pub error: Option<Error>,
-    /// A received message's tag, or the first word of an atomic's old value.
+    /// A received message's tag, where in their stream some bytes began, or the first word of an atomic's old value.
     pub value: u64,
+    /// The worker that sent a tagged message.
+    pub sender: u64,
 }
 
 impl Outcome {
@@ -29,6 +33,7 @@ impl Outcome {
             length,
             error,
             value,
+            sender: 0,
         }
     }
 
@@ -37,10 +42,15 @@ impl Outcome {
     pub(crate) fn received(length: usize, value: u64, room: usize) -> Self {
         let error = (length > room).then(|| truncated(length, room));
         Self {
-            length,
             error,
-            value,
+            ..Self::success(length, value)
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn sent_by(self, sender: WorkerId) -> Self {
+        let sender = sender.0;
+        Self { sender, ..self }
     }
 
     /// Itself, or its error.
@@ -97,6 +107,7 @@ impl Started {
         length: 0,
         error: None,
         value: 0,
+        sender: 0,
     });
 
     /// Lets an operation that goes on do so with nobody to hear of its end. A failed access then shows
@@ -133,6 +144,15 @@ pub enum Notify {
     Waker(Handle),
 }
 
+/// Orders the messages that receives have given back: the least is the oldest.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Precedence(pub NonZeroI64);
+
+impl Precedence {
+    /// Ahead of all that have been given back so far.
+    pub const FIRST: Self = Self(NonZeroI64::MIN);
+}
+
 /// Where an operation writes its outcome. Until the status says that it has, the rest is used only
 /// under the worker's guard. From then on the worker does not touch it.
 #[derive(Default)]
@@ -141,6 +161,9 @@ pub struct Completion {
     length: Cell<usize>,
     error: Cell<Option<Error>>,
     value: Cell<u64>,
+    pub(crate) sender: Cell<u64>,
+    /// Only a tagged receive of the safe API has one.
+    pub(crate) precedence: Cell<Option<Precedence>>,
     notify: Cell<Notify>,
     operation: Cell<Option<OperationId>>,
 }
@@ -205,6 +228,7 @@ impl Completion {
     pub fn write(&self, outcome: Outcome) {
         self.length.set(outcome.length);
         self.value.set(outcome.value);
+        self.sender.set(outcome.sender);
         if outcome.error.is_some() {
             self.error.set(outcome.error);
         }
@@ -224,6 +248,7 @@ impl Completion {
             length,
             error,
             value,
+            sender: self.sender.get(),
         }
     }
 }
@@ -251,6 +276,7 @@ impl Notifier {
         // SAFETY: a cell stays valid until its status is published, which nothing here outlasts.
         unsafe {
             if outcome.error.is_none() && self.is_ready_for(cell.as_ref()) {
+                cell.as_ref().sender.set(outcome.sender);
                 return self.succeed(cell, outcome.length, outcome.value);
             }
             let failed = outcome.error.is_some();
@@ -267,7 +293,7 @@ impl Notifier {
                 && self.due.len() < self.due.capacity())
     }
 
-    /// [`Notifier::complete`] for a success, in code that calls nothing.
+    /// [`Notifier::complete`] for a success, in code that calls nothing. It leaves the sender as it is.
     ///
     /// # Safety
     /// As there, and it is [ready](Notifier::is_ready_for).
@@ -275,7 +301,8 @@ impl Notifier {
     pub unsafe fn succeed(&mut self, cell: NonNull<Completion>, length: usize, value: u64) {
         // SAFETY: as there.
         unsafe {
-            cell.as_ref().write(Outcome::success(length, value));
+            cell.as_ref().length.set(length);
+            cell.as_ref().value.set(value);
             if cell.as_ref().succeeds_quietly() {
                 Completion::publish(cell, Completion::SUCCEEDED);
             } else if self.due.len() != self.due.capacity() {

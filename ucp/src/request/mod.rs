@@ -7,10 +7,11 @@ mod completion;
 mod table;
 
 pub use completion::{Completion, Notify, OperationId, Outcome, ReceiveId, Started};
-pub(crate) use completion::{Due, Notifier};
+pub(crate) use completion::{Due, Notifier, Precedence};
 pub(crate) use table::{Requests, out_of_memory};
 
 use crate::memory::atomic::AnyAtomic;
+use crate::memory::blocks::{Blocks, Cursor};
 use crate::memory::buffer::Buffer;
 use crate::memory::key::Mapped;
 use crate::plan::{Delivery, Operation, Protocol};
@@ -19,7 +20,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use ucs::slab::Handle;
 use ucs::{Error, ViewMut, error};
-use uct::{MemoryKey, Registration};
+use uct::{MemoryKey, Registration, WorkerId};
 
 macro_rules! ids {
     ($($(#[$doc:meta])* $name:ident;)+) => {$(
@@ -83,6 +84,18 @@ impl Remote {
     }
 }
 
+/// A put or a get of many blocks. Its request's buffer, and `remote`, start where the first of them do.
+pub(crate) struct Batch {
+    pub operation: Operation,
+    pub blocks: Blocks,
+    pub remote: Remote,
+    /// How far it has been sent or asked for, and how many blocks of a put the peer has been told of.
+    pub issued: Cursor,
+    pub described: usize,
+    /// How far the frames that answer a get have come.
+    pub landed: Cursor,
+}
+
 /// What a send that waits for its receiver has left there.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Offer {
@@ -119,6 +132,7 @@ pub(crate) enum Op {
         remote: Remote,
         facts: Option<NonZeroU64>,
     },
+    Blocks(Box<Batch>),
     /// `seen` is the word as a device's loop last saw it, if it is one.
     Atomic {
         remote: Remote,
@@ -153,6 +167,8 @@ pub(crate) enum Op {
     Deposit(Handle),
     /// Frames are filling the buffer up to `until`.
     Receiving,
+    /// The same, by way of this deposit.
+    Inheriting(RequestId),
     /// The device, or this side's CPU, is reading a rendezvous, whose sender calls it `offer`.
     Reading {
         remote: Remote,
@@ -167,6 +183,8 @@ pub(crate) enum Op {
         endpoint: EndpointId,
         forced: bool,
     },
+    /// It ends only with its endpoint.
+    Watching,
     /// It only waits for its holds.
     Waiting,
 }
@@ -295,10 +313,10 @@ impl Request {
 
     /// A receive that has matched a message of `total` bytes, and reports `value` with it.
     #[inline]
-    pub fn receiving(buffer: Buffer, total: usize, value: u64) -> Self {
+    pub fn receiving(buffer: Buffer, total: usize, value: u64, sender: WorkerId) -> Self {
         Self {
             until: total.min(buffer.len()),
-            outcome: Outcome::received(total, value, buffer.len()),
+            outcome: Outcome::received(total, value, buffer.len()).sent_by(sender),
             ..Self::new(Op::Receiving, buffer)
         }
     }

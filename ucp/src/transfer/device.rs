@@ -1,5 +1,6 @@
 //! Puts and gets that an RDMA device performs: short, bounced or registered, in fragments, over rails.
 
+use crate::memory::blocks::Block;
 use crate::net::allowance::NOTIFICATION;
 use crate::net::{Flow, Net, Outlet, Served, Step, Tools, Turn, flush::FLUSHED};
 use crate::plan::{MOST_STAGED, Operation, Protocol};
@@ -15,6 +16,8 @@ pub(crate) const FETCHED: u64 = u64::MAX - 2;
 
 /// The least that is worth a rail of its own.
 const STRIPE: usize = 32 << 10;
+/// A buffer is not registered for blocks that make up less than one part in so many of it.
+const SPARSE: usize = 4;
 
 /// Posts the next fragment of a put, a get, or the read of a rendezvous.
 fn step(
@@ -26,6 +29,10 @@ fn step(
     let (put, remote, notify) = match &request.op {
         Op::Put { remote, notify } => (true, remote, *notify),
         Op::Get { remote, .. } | Op::Reading { remote, .. } => (false, remote, None),
+        Op::Blocks(batch) => {
+            let put = batch.operation == Operation::Put;
+            (put, &batch.remote, batch.blocks.notify.filter(|_| put))
+        }
         _ => return Ok(Step::Issued),
     };
     let &Remote {
@@ -41,12 +48,30 @@ fn step(
         true => (Operation::Put, plan.device, plan.caps.put),
         false => (Operation::Get, plan.device.for_get(), plan.caps.get),
     };
-    let mut protocol = ranges.pick(len);
+    // What is left of the block under way, which is all there is unless it has several.
+    let (mut next, mut block_len, mut index) = (
+        Block {
+            local: at,
+            remote: at,
+            len: len - at,
+        },
+        len,
+        None,
+    );
+    if let Op::Blocks(batch) = &request.op
+        && let Some(rest) = batch.issued.rest(&batch.blocks.list).next()
+    {
+        (next, block_len) = (rest, batch.blocks.list[batch.issued.index].len);
+        index = Some(batch.issued.index);
+    }
+    let mut protocol = ranges.pick(block_len);
     if protocol == Protocol::Zcopy {
-        let register = || {
-            tools
-                .registrar
-                .buffer(plan, &request.buffer, !put, Rights::empty())
+        let (registrar, buffer) = (&tools.registrar, &request.buffer);
+        let register = || match index.is_some() && buffer.len() / SPARSE > len {
+            true => registrar
+                .regions
+                .covering(buffer.as_flat()?, !put, Rights::empty()),
+            false => registrar.buffer(plan, buffer, !put, Rights::empty()),
         };
         if request.registration.get_or_insert_with(register).is_none() {
             protocol = Protocol::Bcopy;
@@ -65,12 +90,13 @@ fn step(
     };
     let rails = most.min(len / STRIPE).min(out.rails()).max(1);
     let size = match protocol {
-        Protocol::Short => len.max(1),
+        Protocol::Short => block_len.max(1),
         Protocol::Zcopy => limits.zcopy.min(len.div_ceil(rails)),
         _ => limits.bcopy.min(MOST_STAGED),
     };
-    let target = out.target(at / size % rails, address.wrapping_add(at as u64), key);
-    let size = size.min(len - at);
+    let rail = index.unwrap_or(at / size) % rails;
+    let target = out.target(rail, address.wrapping_add(next.remote as u64), key);
+    let size = size.min(next.len);
     let notify = notify.filter(|_| at + size == len);
     let cost = notify.map_or(0, |_| NOTIFICATION);
     if let Some(wait) = out.lacks(cost) {
@@ -81,7 +107,10 @@ fn step(
         .map(|registration| registration.local_key());
     let taken = match pinned {
         Some(local) => {
-            let (bytes, token) = (request.buffer.run(at).take(size), Token(id.token(), PINNED));
+            let (bytes, token) = (
+                request.buffer.run(next.local).take(size),
+                Token(id.token(), PINNED),
+            );
             // SAFETY: the registration holds the buffer, and a request with a pinned hold ends only
             // when its token has completed or its link is gone.
             unsafe { out.zcopy(put.then_some(notify), &target, (bytes, local), token) }
@@ -89,10 +118,10 @@ fn step(
         None if put => {
             let data = request
                 .buffer
-                .read(at, size, id.token(), &mut tools.scratch)?;
+                .read(next.local, size, id.token(), &mut tools.scratch)?;
             out.put_copy(protocol == Protocol::Short, &target, data, notify)
         }
-        None => out.get_copy(&target, size, Token(id.token(), at as u64)),
+        None => out.get_copy(&target, size, Token(id.token(), next.local as u64)),
     };
     if !taken? {
         return Ok(Step::NoRoom);
@@ -101,6 +130,9 @@ fn step(
     request.holds += u32::from(pinned.is_some() || !put);
     // The sender of a rendezvous is let go, and drops its key, only when no read is under way.
     request.pinned += u32::from(pinned.is_some() || matches!(request.op, Op::Reading { .. }));
+    if let Op::Blocks(batch) = &mut request.op {
+        batch.issued.advance(&batch.blocks.list, size);
+    }
     tools.moved(request, size);
     Ok(if request.moved < len {
         Step::More
@@ -165,13 +197,13 @@ pub(crate) fn completed(net: &mut Net, token: Token, fetched: View<'_>) -> Optio
     }
     match (request.stage, token.1) {
         (Stage::Active, FETCHED) => return Some(id),
-        (Stage::Active, PINNED | FLUSHED) => net.release(id),
+        (Stage::Active, PINNED | FLUSHED) => net.release_piece(id),
         (Stage::Active, offset) => {
             match request
                 .buffer
                 .write(offset as usize, fetched, &mut net.tools.scratch)
             {
-                Ok(()) => net.release(id),
+                Ok(()) => net.release_piece(id),
                 Err(cause) => net.abort(id, cause),
             }
         }

@@ -30,10 +30,11 @@ pub(crate) fn expect(
     (total, value): (usize, u64),
     listener: Listener,
 ) -> RequestId {
+    let sender = net.peers.worker(peer);
     let make = || Request {
         peer,
         listener,
-        ..Request::receiving(into, total, value)
+        ..Request::receiving(into, total, value, sender)
     };
     let id = net.adopt(EndpointId::NONE, make);
     if let Listener::Cell(cell) = listener {

@@ -4,5 +4,6 @@
 pub(crate) mod device;
 pub(crate) mod eager;
 pub(crate) mod landing;
+pub(crate) mod pieces;
 pub(crate) mod rendezvous;
 pub(crate) mod single_copy;

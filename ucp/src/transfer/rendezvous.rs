@@ -35,6 +35,18 @@ impl Envelope {
     /// The sender's request, the length, the address and the device's key.
     pub(crate) const WIRE_LEN: usize = 40;
 
+    /// One whose data can only be pulled.
+    pub(crate) fn plain(peer: PeerId, offer: u64, len: usize) -> Self {
+        Self {
+            peer,
+            offer,
+            len,
+            address: 0,
+            on_board: false,
+            rails: [0; MAX_RAILS],
+        }
+    }
+
     /// How many bytes wait.
     pub fn size(&self) -> usize {
         self.len

@@ -143,6 +143,15 @@ frames! {
     32 Release {}
     /// The link stays.
     33 Keep {}
+    /// A `Put` that is not the first of its operation.
+    34 PutMore { region: u64, address: u64, endpoint: u32 }
+    /// A table of blocks for `Scattered` to fill, each as an offset from the address and a length. They
+    /// lie within `ask.len`, and `ask.last` says that an operation has no further table.
+    35 Scatter { region: u64, address: u64, ask: Ask, endpoint: u32 }
+    /// The next bytes for the latest `Scatter`.
+    36 Scattered {}
+    /// A table as in `Scatter`. `Data` answers it with the bytes of its blocks.
+    37 Gather { region: u64, address: u64, ask: Ask, token: u64 }
 }
 
 /// The most bytes in one operation.

@@ -6,7 +6,9 @@ use crate::net::Notice;
 use crate::proto::am::ActiveMessage;
 use crate::proto::cm::ListenerId;
 use crate::proto::tag::{MessageId, Taken};
-use crate::request::{Completion, EndpointId, Listener, OperationId, RequestId, Started, canceled};
+use crate::request::{
+    Completion, EndpointId, Listener, OperationId, Precedence, RequestId, Started, canceled,
+};
 use crate::transfer::rendezvous::{self, Envelope};
 use std::ptr::NonNull;
 use ucs::{Result, error};
@@ -87,6 +89,39 @@ impl Core {
             Err(cause) => Err(cause),
         };
         self.started(request)
+    }
+
+    /// Frees the buffer of a receive that is under way, and keeps the rest of its data for the next.
+    /// A tagged one has a `precedence`.
+    pub(crate) fn leave_receive(&mut self, id: RequestId, precedence: Option<Precedence>) {
+        match precedence {
+            Some(precedence) => {
+                let message = self.tags.take_back(&mut self.net, id, precedence);
+                self.rematch(message);
+            }
+            None => self.streams.leave_pull(&mut self.net, id),
+        }
+    }
+
+    /// Hands a message that has been taken back to a receive that was posted meanwhile.
+    pub(crate) fn rematch(&mut self, message: Option<MessageId>) {
+        self.net.unreported = 1;
+        let Some((message, (into, cell))) =
+            message.and_then(|id| Some((id, self.tags.take_posted(id)?)))
+        else {
+            return;
+        };
+        // SAFETY: the receive was given the cell, and has left the posted ones for good.
+        unsafe {
+            match (self.receive_message(message, into), cell) {
+                (Started::Done(outcome), Some(cell)) => self.net.notifier.complete(cell, outcome),
+                (Started::Pending(id), Some(cell)) => {
+                    self.attach(id, cell);
+                    cell.as_ref().operation().set(Some(id));
+                }
+                (_, None) => {}
+            }
+        }
     }
 
     /// Receives the data of an envelope that has waited, and reports `value` with it.

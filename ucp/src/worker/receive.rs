@@ -4,9 +4,9 @@
 
 use super::Core;
 use crate::memory::buffer::{Arrived, Piece};
-use crate::net::allowance::{ENVELOPE, NOTIFICATION, QUESTION, message_cost};
+use crate::net::allowance::{ENVELOPE, NOTIFICATION, QUESTION, message_cost, table_cost};
 use crate::net::{Control, Reply, device::WHOLE};
-use crate::proto::rma::atomic;
+use crate::proto::rma::{Table, atomic, blocks};
 use crate::request::{Op, PeerId, RequestId};
 use crate::transfer::rendezvous::{self, Envelope};
 use crate::transfer::{device, landing};
@@ -228,8 +228,12 @@ impl Core {
 
     #[inline(always)]
     fn put(&mut self, peer: PeerId, address: u64, body: View<'_>) -> bool {
-        self.target
-            .put(&mut self.net, peer, address, &mut Arrived::new(body));
+        self.target.put(
+            &mut self.net,
+            peer,
+            (address, true),
+            &mut Arrived::new(body),
+        );
         true
     }
 
@@ -264,6 +268,7 @@ impl Core {
                 }
             }
             (Op::Deposit(_), _) => self.tags.fill_deposit(net, id, body)?,
+            (Op::Blocks(_), _) if request.awaited => blocks::answered(net, id, body)?,
             (Op::Atomic { .. }, _) if request.awaited => atomic::answered(net, id, body),
             _ => return Err(landing::unasked()),
         }
@@ -282,6 +287,26 @@ impl Core {
                 }
             }
             Frame::Notify { region, value } => self.notify(peer, Some(region), value)?,
+            Frame::Scatter {
+                region,
+                address,
+                ask,
+                endpoint,
+            } => {
+                let table = Table::read(region, address, ask, body)?;
+                self.target.expect_blocks(net, peer, table, endpoint);
+            }
+            Frame::Gather {
+                region,
+                address,
+                ask,
+                token,
+            } => {
+                let table = Table::read(region, address, ask, body)?;
+                self.admit(peer, table_cost(body.len()))?;
+                self.target
+                    .asked_for_blocks(&mut self.net, peer, table, token);
+            }
             Frame::WantFile { region } => net.peers.post(peer, Control::File(region)),
             Frame::Flush { token } => net.peers.tell(peer, Frame::Ack { token }),
             Frame::Ack { token } => net.acknowledged(peer, token),
@@ -337,15 +362,24 @@ impl Core {
         self.stand_in.unblocked = true;
         let net = &mut self.net;
         match Frame::read(header) {
-            Some(Frame::Put {
-                region,
-                address,
-                endpoint,
-            }) => {
+            Some(
+                frame @ (Frame::Put {
+                    region,
+                    address,
+                    endpoint,
+                }
+                | Frame::PutMore {
+                    region,
+                    address,
+                    endpoint,
+                }),
+            ) => {
+                let first = matches!(frame, Frame::Put { .. });
                 self.target.aim(peer, region, endpoint);
-                self.target.put(net, peer, address, body);
+                self.target.put(net, peer, (address, first), body);
                 Ok(())
             }
+            Some(Frame::Scattered {}) => self.target.scatter(net, peer, body),
             Some(Frame::Data { token }) => self.data(peer, token, body),
             Some(Frame::TagFirst { tag, total }) => {
                 self.tags.arrive_first(net, peer, tag, total)?;

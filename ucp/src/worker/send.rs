@@ -21,6 +21,7 @@ impl Core {
                 _ if turn.tools.must_defer(&turn.request.buffer) => Ok(Step::Waits(Wait::Owner)),
                 Op::Put { .. } => self.initiator.step_put(turn),
                 Op::Get { .. } => rma::get::step(turn),
+                Op::Blocks(_) => self.initiator.step_blocks(turn),
                 Op::Atomic { .. } => rma::atomic::step(turn),
                 Op::Flush(_) => flush::step(turn),
                 Op::Tag { .. } => tag::send::step(turn),
@@ -43,7 +44,13 @@ impl Core {
                     region,
                     address,
                     reply,
-                } => self.target.reply(out, *region, *address, reply),
+                } => self
+                    .target
+                    .reply(out, &mut tools.counters, (*region, *address), reply),
+                Control::Gather(token) => self.target.gather(out, tools, (peer, *token)),
+                Control::Drain(id) => Ok(requests
+                    .unfinished(*id)
+                    .map_or(Served::Done, |_| Served::Stays(Flow::Idle))),
                 Control::Pull(id, reply) => rendezvous::serve(out, tools, requests, *id, reply),
                 Control::Read(id) => Ok(device::read(out, tools, requests, *id)),
                 &mut Control::Copy(id) => {

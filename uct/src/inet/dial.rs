@@ -12,7 +12,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use ucs::event::{EventSet, Interest};
-use ucs::{Detail, Error, ErrorKind, Result, View, error};
+use ucs::{Detail, Error, ErrorKind, Result, error};
 
 /// How long an address has to itself while it does not connect, and while it does not answer.
 const CONNECT_ALONE: Duration = Duration::from_millis(250);
@@ -114,7 +114,7 @@ impl Call {
         // Reading comes first: a request must not follow word that it comes too late.
         let answer = self.answer.collect(&self.socket)?;
         if answer.is_none() && self.sent < request.len() {
-            let sent = self.socket.send(&request[self.sent..], View::EMPTY);
+            let sent = self.socket.send(&request[self.sent..], &[]);
             self.sent += sent.map_err(Fault::Ended)?;
         }
         Ok(answer)

@@ -6,6 +6,7 @@ use crate::fork::Uninherited;
 use derive_more::{Deref, DerefMut};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags};
+use smallvec::SmallVec;
 use socket2::{Domain, Type};
 use std::io::{self, ErrorKind::Interrupted, ErrorKind::WouldBlock};
 use std::net::{Shutdown, SocketAddr};
@@ -19,6 +20,37 @@ pub trait Source {
     /// Moves what has arrived to `to`, which is not empty. Zero means that nothing has; the end of
     /// the stream is an error.
     fn receive(&self, to: ViewMut<'_>) -> io::Result<usize>;
+
+    /// The same into one range after another. This default fills only the first.
+    fn receive_list(&self, to: &[ViewMut<'_>]) -> io::Result<usize> {
+        self.receive(to[0])
+    }
+}
+
+/// Gives `call` a message of as many of these ranges as Linux takes.
+fn with_message<'a>(
+    ranges: impl Iterator<Item = View<'a>>,
+    call: impl FnOnce(&mut libc::msghdr) -> isize,
+) -> isize {
+    let vector = |range: View<'_>| libc::iovec {
+        iov_base: range.as_ptr().cast_mut().cast(),
+        iov_len: range.len(),
+    };
+    let ranges = ranges.take(libc::UIO_MAXIOV as usize);
+    let mut parts: SmallVec<[_; 258]> = ranges.map(vector).collect();
+    // SAFETY: `msghdr` is plain data, for which zeroes are valid.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), parts.len() as _);
+    call(&mut message)
+}
+
+/// The count that a read returned.
+#[inline]
+fn received(count: isize) -> io::Result<usize> {
+    match count {
+        0 => Err(io::ErrorKind::UnexpectedEof.into()),
+        count => moved(count),
+    }
 }
 
 /// It derefs to its place in the event set, and from there to the options that `socket2` knows.
@@ -114,30 +146,26 @@ impl Socket {
         unsafe { read_option(self.as_fd(), level, option) }.ok()
     }
 
-    /// Writes as much of the two parts as has room.
+    /// Writes as much of the parts as has room.
     #[inline]
-    pub fn send(&self, first: &[u8], second: View<'_>) -> io::Result<usize> {
+    pub fn send(&self, first: &[u8], rest: &[View<'_>]) -> io::Result<usize> {
         let fd = self.as_raw_fd();
-        if second.is_empty() {
+        if rest.is_empty() {
             // SAFETY: the descriptor is open, and the slice is readable.
             return moved(unsafe {
                 libc::send(fd, first.as_ptr().cast(), first.len(), libc::MSG_NOSIGNAL)
             });
         }
-        let mut parts = [first.into(), second].map(|part| libc::iovec {
-            iov_base: part.as_ptr().cast_mut().cast(),
-            iov_len: part.len(),
-        });
-        // SAFETY: `msghdr` is plain data, for which zeroes are valid.
-        let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
-        (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
-        // SAFETY: the descriptor is open, and the kernel only reads the two views.
-        moved(unsafe { libc::sendmsg(fd, &message, libc::MSG_NOSIGNAL) })
+        let parts = [first.into()].into_iter().chain(rest.iter().copied());
+        // SAFETY: the descriptor is open, and the kernel only reads the views.
+        moved(with_message(parts, |it| unsafe {
+            libc::sendmsg(fd, it, libc::MSG_NOSIGNAL)
+        }))
     }
 
     /// Writes a few KiB to a connection that has sent nothing yet, where they always fit.
     pub fn send_whole(&self, bytes: &[u8]) -> Result<()> {
-        match self.send(bytes, View::EMPTY) {
+        match self.send(bytes, &[]) {
             Ok(sent) if sent == bytes.len() => Ok(()),
             Ok(_) => Err(io::Error::from_raw_os_error(libc::ENOBUFS)),
             Err(cause) => Err(cause),
@@ -187,10 +215,15 @@ impl Source for Socket {
     #[inline]
     fn receive(&self, to: ViewMut<'_>) -> io::Result<usize> {
         // SAFETY: the descriptor is open, and the view is writable for its length.
-        match unsafe { libc::recv(self.as_raw_fd(), to.as_ptr().cast(), to.len(), 0) } {
-            0 => Err(io::ErrorKind::UnexpectedEof.into()),
-            count => moved(count),
-        }
+        received(unsafe { libc::recv(self.as_raw_fd(), to.as_ptr().cast(), to.len(), 0) })
+    }
+
+    fn receive_list(&self, to: &[ViewMut<'_>]) -> io::Result<usize> {
+        let parts = to.iter().map(|range| range.view());
+        // SAFETY: the descriptor is open, and each view is writable for its length.
+        received(with_message(parts, |it| unsafe {
+            libc::recvmsg(self.as_raw_fd(), it, 0)
+        }))
     }
 }
 

@@ -7,6 +7,7 @@ use super::frame::{self, Head, MAX_BCOPY, MAX_HEAD};
 use super::spares::Spares;
 use crate::inet::socket::Source;
 use crate::{Incoming, Link, Sink};
+use smallvec::SmallVec;
 use std::io;
 use ucs::{Error, ViewMut};
 
@@ -46,12 +47,17 @@ pub struct Progress {
 impl Progress {
     #[inline]
     fn pull(&mut self, source: &impl Source, to: ViewMut<'_>) -> usize {
-        let got = source.receive(to).unwrap_or_else(|cause| {
+        self.note(source.receive(to), to.len())
+    }
+
+    #[inline]
+    fn note(&mut self, read: io::Result<usize>, wanted: usize) -> usize {
+        let got = read.unwrap_or_else(|cause| {
             self.end = Some(End::Socket(cause));
             0
         });
         self.bytes += got;
-        self.dry = got < to.len();
+        self.dry = got < wanted;
         got
     }
 }
@@ -102,6 +108,24 @@ impl<S: Source> Incoming for Piece<'_, '_, S> {
             got += self.progress.pull(self.source, to.skip(got));
         }
         self.starved = got < to.len();
+        self.body.offset += got;
+        got
+    }
+
+    fn read_list(&mut self, to: &[ViewMut<'_>]) -> usize {
+        let (mut left, mut got) = (self.remaining(), 0);
+        let mut unfilled = SmallVec::<[_; 256]>::new();
+        for range in to {
+            let range = range.take(left);
+            let copied = range.copy_from((*self.batch).into());
+            (*self.batch, left, got) = (&self.batch[copied..], left - range.len(), got + copied);
+            unfilled.extend(Some(range.skip(copied)).filter(|rest| !rest.is_empty()));
+        }
+        let wanted = self.remaining() - left;
+        if got < wanted && self.progress.end.is_none() {
+            got += (self.progress).note(self.source.receive_list(&unfilled), wanted - got);
+        }
+        self.starved = got < wanted;
         self.body.offset += got;
         got
     }

@@ -157,11 +157,16 @@ unsafe impl Lane for TcpLane {
     }
 
     fn send_zcopy(&mut self, link: Link, header: &Header, body: View<'_>) -> (Sent, usize) {
-        if !(1..=MAX_ZCOPY).contains(&body.len()) {
+        self.send_zcopy_list(link, header, &[body])
+    }
+
+    fn send_zcopy_list(&mut self, link: Link, header: &Header, body: &[View<'_>]) -> (Sent, usize) {
+        let len = body.iter().fold(0, |sum, it| it.len().saturating_add(sum));
+        if !(1..=MAX_ZCOPY).contains(&len) {
             return (Sent::Invalid, 0);
         }
         let outcome = (self.traffic).send(link, |it, spares, _| {
-            it.outbox.zcopy(&it.socket, spares, header, body)
+            it.outbox.zcopy(&it.socket, spares, header, (body, len))
         });
         self.dial_if_refused(link, outcome.0);
         outcome

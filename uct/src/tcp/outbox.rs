@@ -7,7 +7,9 @@ use super::frame::{self, MAX_HEAD};
 use super::spares::Spares;
 use crate::inet::socket::Socket;
 use crate::{Header, Sent};
+use smallvec::SmallVec;
 use std::io;
+use std::ops::Range;
 use ucs::View;
 
 /// How much gathers before it is written without being asked.
@@ -23,6 +25,19 @@ pub struct Outbox {
     clogged: bool,
     /// The lane's turn at the last frame.
     turn: u64,
+}
+
+/// What lies in `range` of the bytes of `pieces`.
+fn cut<'a>(pieces: &[View<'a>], range: Range<usize>) -> impl Iterator<Item = View<'a>> {
+    let part = move |start: &mut usize, piece: &View<'a>| {
+        let at = std::mem::replace(start, *start + piece.len());
+        (at < range.end).then(|| {
+            piece
+                .take(range.end - at)
+                .skip(range.start.saturating_sub(at))
+        })
+    };
+    pieces.iter().scan(0, part).filter(|part| !part.is_empty())
 }
 
 impl Outbox {
@@ -68,22 +83,22 @@ impl Outbox {
         socket: &Socket,
         spares: &mut Spares,
         header: &Header,
-        body: View<'_>,
+        (body, len): (&[View<'_>], usize),
     ) -> io::Result<(Sent, usize)> {
-        let body = body.take(self.room(socket, body.len()));
-        if body.is_empty() {
+        let len = len.min(self.room(socket, len));
+        if len == 0 {
             return Ok((Sent::NoRoom, 0));
         }
+        let body: SmallVec<[_; 256]> = cut(body, 0..len).collect();
         spares.lend(&mut self.buffer);
-        frame::write_head(&mut self.buffer, header, body.len(), true);
-        let (copied, sent) = (self.buffer.len(), socket.send(&self.buffer, body)?);
+        frame::write_head(&mut self.buffer, header, len, true);
+        let (copied, sent) = (self.buffer.len(), socket.send(&self.buffer, &body)?);
         if sent >= copied {
             self.buffer.clear();
         }
-        body.skip(sent.saturating_sub(copied))
-            .append_to(&mut self.buffer);
+        cut(&body, sent.saturating_sub(copied)..len).for_each(|it| it.append_to(&mut self.buffer));
         self.wrote(if sent < copied { sent } else { 0 }, spares);
-        Ok((self.outcome(), body.len()))
+        Ok((self.outcome(), len))
     }
 
     /// How much of a zcopy body to send now. It is not zero while the socket counts as writable,
@@ -111,7 +126,7 @@ impl Outbox {
     #[inline]
     pub fn flush(&mut self, socket: &Socket, spares: &mut Spares) -> io::Result<()> {
         if !self.is_empty() {
-            let sent = socket.send(&self.buffer[self.sent..], View::EMPTY)?;
+            let sent = socket.send(&self.buffer[self.sent..], &[])?;
             self.wrote(sent, spares);
         }
         Ok(())

@@ -11,8 +11,8 @@ use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 use ucp::{
-    Address, Am, AtomicOp, Context, Delivery, Destination, Endpoint, ErrorKind, OwnedDestination,
-    Region, RegionOptions, RemoteRegion, Result, TagMatch, Worker, WorkerId,
+    Address, Am, AtomicOp, Blocks, Context, Delivery, Destination, Endpoint, ErrorKind,
+    OwnedDestination, Region, RegionOptions, RemoteRegion, Result, TagMatch, Worker, WorkerId,
 };
 use uct::Header;
 
@@ -20,7 +20,9 @@ const MARGIN: usize = 32;
 const UNTOUCHED: u8 = 0xAA;
 /// The kinds of frame that carry a label, whose low bits are a handler's id.
 const LABELLED: [u8; 2] = [15, 16];
-const KINDS: u8 = 35;
+/// From this kind on, a body may be a table of blocks.
+const TABLES: u8 = 35;
+const KINDS: u8 = 39;
 
 /// A buffer between guard bytes, which are checked when it is dropped.
 struct Fenced(Vec<u8>);
@@ -123,6 +125,9 @@ impl Stage<'_> {
             1 => [self.word(), self.word(), 0, 0, 0]
                 .map(u64::to_le_bytes)
                 .concat(),
+            _ if header.kind >= TABLES => [self.input.size(), self.input.size()]
+                .map(usize::to_le_bytes)
+                .concat(),
             _ => Vec::new(),
         };
         self.report(
@@ -170,6 +175,11 @@ impl Stage<'_> {
         let index = self.peers.len().checked_sub(1 + which)?;
         let (remote, data) = (&self.peers[index], || vec![choice; size]);
         let (endpoint, am) = (remote.endpoint(), Am::new(1).header(b"head").with_reply());
+        let blocks = || {
+            Blocks::strided((0..1, 0..1), (2, 1), size / 2)
+                .unwrap()
+                .notify(1)
+        };
         Some(match choice % 16 {
             0 => Box::new(endpoint.start_send(1, data())),
             1 => Box::new(endpoint.start_send_sync(1, data())),
@@ -179,7 +189,9 @@ impl Stage<'_> {
             5 => Box::new(endpoint.start_stream_recv(Fenced::new(size))),
             6 => Box::new(endpoint.start_stream_recv_all(Fenced::new(size))),
             7 => Box::new(remote.start_put_notify(0, data(), 1)),
+            8 if size % 2 == 1 => Box::new(remote.start_put_blocks(&blocks(), data())),
             8 => Box::new(remote.start_put(0, data())),
+            9 if size % 2 == 1 => Box::new(remote.start_get_blocks(&blocks(), Fenced::new(size))),
             9 => Box::new(remote.start_get(0, Fenced::new(size))),
             10 => Box::new(remote.start_fetch(size & !7, AtomicOp::Add, 1u64)),
             11 => Box::new(remote.start_masked_fetch_add(0, [1; 2], [0; 2])),

@@ -33,11 +33,74 @@ fn required<T: FromStr>(lookup: Lookup<'_>, name: &str, beside: &str, what: &str
     text.parse().map_err(|_| expected(name, &text, what))
 }
 
-pub(super) fn detect(lookup: Lookup<'_>) -> Result<Option<Way>> {
+/// Whether this process's PMI variables are older than the variables `others`: their descriptor has been
+/// closed, or its ancestors had them before they had those.
+pub(super) fn is_pmi_outer(others: [&str; 2]) -> bool {
+    /// Wrappers between a launcher and its ranks are few.
+    const ANCESTORS: usize = 16;
+    let descriptor = variable("PMI_FD").and_then(|text| text.parse::<i32>().ok());
+    // SAFETY: the call takes no pointer, and changes nothing.
+    let is_inherited = |fd| unsafe { libc::fcntl(fd, libc::F_GETFD) } == 0;
+    if descriptor.is_some_and(|fd| !is_inherited(fd)) {
+        return true;
+    }
+    let parent = |pid: &u32| {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
+    };
+    let ancestors = std::iter::successors(Some(std::os::unix::process::parent_id()), parent);
+    let environments =
+        ancestors.map_while(|pid| std::fs::read(format!("/proc/{pid}/environ")).ok());
+    let shares = |environment: Vec<u8>| {
+        let is_same = |name: &&str| {
+            let prefix = format!("{name}=");
+            let theirs = environment
+                .split(|&byte| byte == 0)
+                .find_map(|it| it.strip_prefix(prefix.as_bytes()));
+            theirs
+                == std::env::var_os(name)
+                    .as_ref()
+                    .map(|ours| ours.as_encoded_bytes())
+        };
+        (
+            ["PMI_FD", "PMI_RANK", "PMI_PORT", "PMI_ID"]
+                .iter()
+                .all(is_same),
+            others.iter().all(is_same),
+        )
+    };
+    environments
+        .take(ANCESTORS)
+        .map(shares)
+        .find(|&both| both != (true, true))
+        == Some((true, false))
+}
+
+pub(super) fn detect(
+    lookup: Lookup<'_>,
+    is_pmi_outer: fn([&str; 2]) -> bool,
+) -> Result<Option<Way>> {
     let has = |name| lookup(name).is_some();
     let count = |name, beside| required::<usize>(lookup, name, beside, "a whole number");
+    // A batch script has Slurm's variables too, though it is the only process.
+    let counts = |size| size != "SLURM_NTASKS" || has("MASTER_ADDR");
+    let names = PLACES
+        .into_iter()
+        .find(|&(rank, size)| has(rank) && has(size) && counts(size));
+    let can_meet = has("MASTER_ADDR") && has("MASTER_PORT");
+    // A wrapper may only have copied PMI's own place.
+    let is_inner = |(rank, size)| {
+        let is_copy =
+            rank == "RANK" && [rank, size].map(lookup) == ["PMI_RANK", "PMI_SIZE"].map(lookup);
+        (can_meet || has("PMIX_NAMESPACE")) && !is_copy && is_pmi_outer([rank, size])
+    };
     // The PMI variables around torchrun belong to the launcher that started torchrun itself.
-    if !has("TORCHELASTIC_RUN_ID") {
+    if (has("PMI_FD") || has("PMI_PORT"))
+        && !has("TORCHELASTIC_RUN_ID")
+        && !names.is_some_and(is_inner)
+    {
         if has("PMI_FD") {
             return Ok(Some(Way::Pmi(Server::Inherited {
                 fd: required(lookup, "PMI_FD", "PMI_FD", "a descriptor")?,
@@ -50,10 +113,7 @@ pub(super) fn detect(lookup: Lookup<'_>) -> Result<Option<Way>> {
             return Ok(Some(Way::Pmi(Server::Listening { address, id })));
         }
     }
-    // A batch script has Slurm's variables too, though it is the only process.
-    let counts = |size| size != "SLURM_NTASKS" || has("MASTER_ADDR");
-    let mut places = PLACES.into_iter();
-    let Some(names) = places.find(|&(rank, size)| has(rank) && has(size) && counts(size)) else {
+    let Some(names) = names else {
         // Half of the pair is a mistake only where a job is clearly meant.
         for (one, other) in [("RANK", "WORLD_SIZE"), ("WORLD_SIZE", "RANK")] {
             if has(one) && has("MASTER_ADDR") {
@@ -67,6 +127,9 @@ pub(super) fn detect(lookup: Lookup<'_>) -> Result<Option<Way>> {
         .map_err(|cause| error!(InvalidInput, "{} and {}: {cause}", names.0, names.1))?;
     if size == 1 {
         return Ok(Some(Way::Spawn(1)));
+    }
+    if !can_meet && has("PMIX_NAMESPACE") && lookup("PMIX_RANK") == lookup(names.0) {
+        return Ok(Some(Way::Pmix(rank, size)));
     }
     let host: String = required(lookup, "MASTER_ADDR", names.0, "a host")?;
     let port: NonZeroU16 = required(lookup, "MASTER_PORT", names.0, "a port from 1 to 65535")?;
@@ -89,7 +152,7 @@ mod tests {
             let mut pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
             pairs.find(|pair| pair.0 == name).map(|pair| pair.1.into())
         };
-        match detect(&lookup) {
+        match detect(&lookup, |_| false) {
             Ok(Some(Way::Meet(it))) => {
                 format!("{} of {} at {} {:?}", it.rank, it.size, it.host, it.ports)
             }
@@ -119,6 +182,16 @@ mod tests {
             let variables = variables.join(" ") + " MASTER_ADDR=[::1] MASTER_PORT=70";
             assert_eq!(found(&variables), expected);
         }
+    }
+
+    #[test]
+    fn open_mpi_needs_no_further_variable_but_honours_a_meeting_place() {
+        let open_mpi = "OMPI_COMM_WORLD_RANK=6 OMPI_COMM_WORLD_SIZE=7 PMIX_NAMESPACE=a PMIX_RANK=6";
+        assert_eq!(found(open_mpi), "Some(Pmix(6, 7))");
+        assert_eq!(
+            found(&format!("{open_mpi} MASTER_ADDR=a MASTER_PORT=7")),
+            "6 of 7 at a [7, 8]"
+        );
     }
 
     #[test]

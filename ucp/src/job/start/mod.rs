@@ -6,6 +6,7 @@ mod launcher;
 mod local;
 mod network;
 mod pmi;
+mod pmix;
 mod root;
 
 pub(super) use local::Children;
@@ -77,6 +78,8 @@ fn check_place(rank: usize, size: usize) -> Result<()> {
 #[derive(Clone, Debug)]
 enum Way {
     Pmi(pmi::Server),
+    /// As this rank of so many.
+    Pmix(usize, usize),
     Meet(Meeting),
     /// It starts this many ranks, less itself.
     Spawn(usize),
@@ -95,6 +98,7 @@ enum Origin {
 /// Chooses how to join a [`Job`]. By default that is the job of the process's launcher:
 ///
 /// - PMI-1, as MPICH's `mpiexec` and Slurm provide it;
+/// - PMIx, as Open MPI's `mpirun` provides it;
 /// - `RANK` and `WORLD_SIZE`, or Open MPI's or Slurm's variables, with `MASTER_ADDR` and `MASTER_PORT`.
 #[derive(Clone, Default, derive_more::Debug)]
 #[debug("JobBuilder({origin:?})")]
@@ -155,7 +159,7 @@ impl JobBuilder {
     }
 
     /// Admits only ranks that have the same secret, instead of that of `RUCX_JOB_SECRET`. It is
-    /// never sent. PMI needs none.
+    /// never sent. PMI and PMIx need none.
     pub fn secret(mut self, secret: impl Into<String>) -> Self {
         self.secret = Some(secret.into());
         self
@@ -184,6 +188,7 @@ impl JobBuilder {
         let (own, mut children) = (worker.address(), Children::default());
         let (rank, addresses) = match way {
             Way::Pmi(server) => pmi::exchange(&server, own, deadline)?,
+            Way::Pmix(rank, size) => (rank, pmix::exchange(rank, size, own, deadline)?),
             Way::Spawn(size) => (0, children.start(size, own, deadline)?),
             Way::Meet(meeting) => {
                 check_place(meeting.rank, meeting.size)?;
@@ -206,12 +211,12 @@ impl JobBuilder {
 
     /// The way in, and the RDMA device that it names.
     fn way(&self) -> Result<(Way, Option<String>)> {
-        let detect = || launcher::detect(&variable);
+        let detect = || launcher::detect(&variable, launcher::is_pmi_outer);
         let way = match &self.origin {
             Origin::Launcher => detect()?.ok_or_else(|| {
                 error!(
                     InvalidInput,
-                    "no launcher started this process; use mpiexec, srun or torchrun, or set RANK, \
+                    "no launcher started this process; use mpiexec, mpirun, srun or torchrun, or set RANK, \
                      WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
                 )
             })?,

@@ -16,6 +16,8 @@ pub struct ActiveMessage {
     pub(super) heap: Vec<u8>,
     pub(super) label: Label,
     pub(super) peer: PeerId,
+    /// It outlasts the peer.
+    pub(crate) sender: u64,
     /// Held for the message until its handler has run.
     pub(super) reply: Option<EndpointId>,
 }

@@ -143,6 +143,7 @@ impl Arrivals {
     ) -> Result<()> {
         let message = self.slot(self.mark());
         (message.label, message.peer) = (Label(label), peer);
+        message.sender = net.peers.worker(peer).0;
         fill(message);
         if !Label(label).is_bare() {
             examine(net, message)?;

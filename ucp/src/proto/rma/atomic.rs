@@ -18,7 +18,7 @@ use uct::{Atomic, Features, Incoming, Token, Wide};
 /// The channels of the peers that are made only for their devices' atomics, one for each width.
 const FIRST_RESERVED_CHANNEL: u32 = u32::MAX - 15;
 
-fn operation(atomic: &AnyAtomic) -> Operation {
+pub(super) fn operation<M>(atomic: &AnyAtomic<M>) -> Operation {
     match atomic {
         AnyAtomic::Word(_) => Operation::Atomic,
         AnyAtomic::Masked(_) => Operation::MaskedAtomic,

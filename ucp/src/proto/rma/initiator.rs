@@ -5,7 +5,7 @@ use crate::memory::buffer::Buffer;
 use crate::memory::key::{Description, Key, Mapped};
 use crate::net::{Net, PerPeer};
 use crate::plan::{LanePlan, Operation, Ranges, Way};
-use crate::request::{EndpointId, Path, PeerId, Remote};
+use crate::request::{EndpointId, Path, PeerId, Remote, RequestId};
 use crate::wire::{self, Frame};
 use foldhash::HashMap;
 use std::sync::atomic::Ordering;
@@ -28,6 +28,8 @@ pub(crate) struct Initiator {
     pub(super) mapped: Ranges,
     /// The region and the endpoint of the last `Put` frame to each peer.
     pub(super) aims: PerPeer<Option<(u64, u32)>>,
+    /// The put whose table of blocks each peer has.
+    pub(super) tables: PerPeer<RequestId>,
     wanted: PerPeer<Wanted>,
 }
 
@@ -76,6 +78,7 @@ impl Initiator {
             sweep_in: 0,
             mapped: Ranges::mapped(settings),
             aims: PerPeer::default(),
+            tables: PerPeer::default(),
             wanted: PerPeer::default(),
         }
     }
@@ -175,6 +178,7 @@ impl Initiator {
 
     pub fn forget(&mut self, peer: PeerId) {
         self.aims.take(peer);
+        self.tables.take(peer);
         self.wanted.take(peer);
     }
 

@@ -2,12 +2,15 @@
 //! that the target's worker serves.
 
 pub(crate) mod atomic;
+pub(crate) mod blocks;
 pub(crate) mod get;
 mod initiator;
 mod put;
+mod tables;
 mod target;
 
 pub(crate) use initiator::{Initiator, way};
+pub(crate) use tables::Table;
 pub use target::Notification;
 pub(crate) use target::Target;
 

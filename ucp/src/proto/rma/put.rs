@@ -131,16 +131,19 @@ impl Initiator {
                     request
                         .buffer
                         .read(request.moved, most, id.token(), &mut tools.scratch)?;
-                let Some(sent) = out.data(
-                    protocol,
-                    Frame::Put {
+                let frame = match request.moved {
+                    0 => Frame::Put {
                         region,
                         address,
                         endpoint,
                     },
-                    body,
-                )?
-                else {
+                    _ => Frame::PutMore {
+                        region,
+                        address,
+                        endpoint,
+                    },
+                };
+                let Some(sent) = out.data(protocol, frame, body)? else {
                     return Ok(Step::NoRoom);
                 };
                 *self.aims.entry(sender.peer()) = Some((region, endpoint));
@@ -151,14 +154,20 @@ impl Initiator {
                 }
             }
         }
-        if let Some(value) = notify {
-            let frame = Frame::Notify { region, value };
-            if let Some(wait) = out.paid(NOTIFICATION, frame, View::EMPTY)? {
-                return Ok(wait);
-            }
-            sender.order.sent_unconfirmed();
-        }
-        out.hold_until_written(*id, request);
-        Ok(Step::Issued)
+        conclude(turn, region, notify)
     }
+}
+
+/// The last step of an access: its notification, and the wait for the lane to write its frames.
+#[inline(always)]
+pub(super) fn conclude(turn: &mut Turn<'_>, region: u64, notify: Option<u32>) -> Result<Step> {
+    if let Some(value) = notify {
+        let frame = Frame::Notify { region, value };
+        if let Some(wait) = turn.out.paid(NOTIFICATION, frame, View::EMPTY)? {
+            return Ok(wait);
+        }
+        turn.endpoint.order.sent_unconfirmed();
+    }
+    turn.out.hold_until_written(turn.id, turn.request);
+    Ok(Step::Issued)
 }

@@ -3,10 +3,13 @@
 //! After a put or a get the worker stays in the region, so that a run of them needs one fence.
 //! [`Target::leave`] must come before anything that can block or call the user.
 
+use super::tables::Tables;
+use crate::counters::Counters;
 use crate::memory::registrar::Registrar;
 use crate::memory::table::Access;
 use crate::net::allowance::NOTIFICATION;
 use crate::net::{Control, Flow, Net, Outlet, PerPeer, Reply, Served, opposite};
+use crate::plan::Operation;
 use crate::request::{EndpointId, PeerId};
 use crate::wire::{self, Frame};
 use std::sync::Arc;
@@ -17,7 +20,7 @@ use ucs::settings::AtomicMode;
 use ucs::{ErrorKind, Result, View};
 use uct::{Incoming, WorkerId};
 
-/// Word that a put has arrived whole.
+/// Word that a put has arrived whole, or that a get of [blocks](crate::Blocks::notify) has been read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Notification {
@@ -30,8 +33,9 @@ pub struct Notification {
 }
 
 pub(crate) struct Target {
-    registrar: Arc<Registrar>,
-    access: Access,
+    pub(super) registrar: Arc<Registrar>,
+    pub(super) access: Access,
+    pub(super) tables: PerPeer<Tables>,
     /// The region and the endpoint of each peer's last `Put` frame.
     aims: PerPeer<(u64, u32)>,
     notifications: Queue<(Notification, PeerId)>,
@@ -40,7 +44,7 @@ pub(crate) struct Target {
 
 /// Tells the initiator's endpoint of an access that failed, once for a run of them.
 #[cold]
-fn refuse(net: &mut Net, peer: PeerId, number: u32, cause: ErrorKind) {
+pub(super) fn refuse(net: &mut Net, peer: PeerId, number: u32, cause: ErrorKind) {
     net.peers.tell_once(
         peer,
         Frame::Fault {
@@ -56,6 +60,7 @@ impl Target {
             registrar: registrar.clone(),
             access: registrar.regions.access(),
             aims: PerPeer::default(),
+            tables: PerPeer::default(),
             notifications: Queue::default(),
             by_source: Chains::default(),
         }
@@ -68,6 +73,7 @@ impl Target {
 
     pub fn forget(&mut self, peer: PeerId) {
         self.aims.take(peer);
+        self.tables.take(peer);
     }
 
     /// The peer's puts go to this region from now on, and come for this endpoint.
@@ -76,9 +82,16 @@ impl Target {
         *self.aims.entry(peer) = (region, endpoint);
     }
 
-    /// Stores what has arrived of a put.
+    /// Stores what has arrived of a frame of a put, which may be its `first`.
     #[inline(always)]
-    pub fn put(&mut self, net: &mut Net, peer: PeerId, address: u64, body: &mut impl Incoming) {
+    pub fn put(
+        &mut self,
+        net: &mut Net,
+        peer: PeerId,
+        (address, first): (u64, bool),
+        body: &mut impl Incoming,
+    ) {
+        let first = first && body.offset() == 0;
         let (region, number) = self.aims.get(peer).copied().unwrap_or_default();
         let (address, len) = (address.wrapping_add(body.offset() as u64), body.remaining());
         // A fence at the initiator relies on frames taking effect in order.
@@ -88,7 +101,10 @@ impl Target {
             .enter(&self.registrar.regions, region, address, len, Rights::WRITE)
         {
             Ok(entered) => {
-                body.read(entered.bytes);
+                let got = body.read(entered.bytes);
+                net.tools
+                    .counters
+                    .serve(Operation::Put, got, first && got > 0);
                 entered.linger();
             }
             Err(cause) => {
@@ -104,8 +120,8 @@ impl Target {
     pub fn reply(
         &mut self,
         out: &mut Outlet<'_>,
-        region: u64,
-        address: u64,
+        counters: &mut Counters,
+        (region, address): (u64, u64),
         reply: &mut Reply,
     ) -> Result<Served> {
         let &mut Reply { token, ask, left } = reply;
@@ -133,6 +149,7 @@ impl Target {
         };
         entered.linger();
         reply.left -= sent;
+        counters.serve(Operation::Get, sent, reply.left == 0);
         Ok(if reply.left == 0 {
             Served::Done
         } else {
@@ -174,6 +191,11 @@ impl Target {
             // SAFETY: the bytes are aligned, and entered for the atomic's width.
             Ok(unsafe { atomic.perform(entered.bytes.as_ptr()) })
         });
+        if old.is_ok() {
+            net.tools
+                .counters
+                .serve(super::atomic::operation(&atomic), width, true);
+        }
         match (old, fetch) {
             (Ok(old), true) => net.peers.post(peer, Control::Value { token, old, width }),
             (Ok(_), false) => {}

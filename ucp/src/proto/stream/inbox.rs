@@ -1,12 +1,12 @@
 //! The reading side of one stream: what has come, and the receives that wait for it.
 
 use crate::memory::buffer::{Arrived, Buffer, append};
-use crate::net::{Net, OVERHEAD, allowance::ENVELOPE};
-use crate::request::{EndpointId, Op, Request, RequestId};
+use crate::net::{Net, OVERHEAD, Tools, allowance::ENVELOPE};
+use crate::request::{EndpointId, Op, Outcome, Request, RequestId, canceled};
 use crate::transfer::landing::absorb;
 use crate::transfer::rendezvous::{self, Envelope};
 use crate::wire::Frame;
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use ucs::{Error, ErrorKind, Result};
 use uct::Incoming;
 
@@ -39,8 +39,13 @@ pub(super) struct Inbox {
     unread: u128,
     /// Oldest first. Some may have ended meanwhile.
     receives: VecDeque<RequestId>,
-    /// The receive that pulls from an envelope for [`Inbox::take`], and the bytes that it fills.
-    pulling: Option<(RequestId, Vec<u8>)>,
+    /// The receive that pulls from an envelope for nobody yet, the bytes that it fills, and how many
+    /// segments belong before those.
+    pulling: Option<(RequestId, Vec<u8>, usize)>,
+    /// How many bytes have been handed to receives.
+    position: u64,
+    /// By position, bytes that were given back while a later receive still had its own.
+    returned: BTreeMap<u64, Vec<u8>>,
 }
 
 /// Completes a receive that is full or, if the stream is `dry`, has something and ends on its unit.
@@ -119,6 +124,66 @@ impl Inbox {
         None
     }
 
+    /// Hands a receive the next `len` bytes.
+    fn assign(&mut self, request: &mut Request, had: usize, len: usize) {
+        if had == 0 {
+            request.outcome.value = self.position;
+        }
+        self.position = self.position.wrapping_add(len as u64);
+    }
+
+    fn fill(&mut self, request: &mut Request, body: &mut impl Incoming, tools: &mut Tools) {
+        let had = request.moved;
+        absorb(request, body, tools);
+        self.assign(request, had, request.moved - had);
+    }
+
+    /// Takes back the bytes that began at `position`.
+    pub fn take_back(&mut self, net: &mut Net, position: u64, bytes: Vec<u8>) {
+        self.returned.insert(position, bytes);
+        self.rewind(net, false);
+    }
+
+    /// Makes the next bytes those that were given back, as far as none that follow them is still out.
+    /// With `all` a new receive shows that those will stay out.
+    pub fn rewind(&mut self, net: &mut Net, all: bool) {
+        while let Some(last) = self.returned.last_entry()
+            && (all || last.key().wrapping_add(last.get().len() as u64) == self.position)
+        {
+            let bytes = last.remove();
+            if !all {
+                self.position = self.position.wrapping_sub(bytes.len() as u64);
+            }
+            self.pulling.iter_mut().for_each(|pull| pull.2 += 1);
+            self.put_back(net, Segment::Bytes { bytes, read: 0 });
+        }
+    }
+
+    /// Ends a receive that is pulling with what it has, unless there is no other place for the rest.
+    pub fn leave_pull(&mut self, net: &mut Net, id: RequestId) {
+        let plain = |it: &&mut Request| it.outcome.error.is_none() && !it.buffer.has_callbacks();
+        let Some(request) = net.requests.active(id).filter(plain) else {
+            return;
+        };
+        let rest = request.until - request.moved;
+        let Ok(mut bytes) = net.tools.pool.take(rest) else {
+            return;
+        };
+        bytes.resize(rest, 0);
+        let outcome = match std::mem::take(&mut request.moved) {
+            0 => canceled().into(),
+            had => Outcome::success(had, request.outcome.value),
+        };
+        // SAFETY: the inbox keeps the bytes until the receive has ended, and ends that before it goes.
+        (request.buffer, request.until) = (unsafe { Buffer::flat(bytes.as_mut_ptr(), rest) }, rest);
+        (self.pulling, self.position) = (
+            Some((id, bytes, 0)),
+            self.position.wrapping_sub(rest as u64),
+        );
+        net.dismiss(id, outcome);
+        self.rewind(net, false);
+    }
+
     /// Queues a receive of at least one multiple of `unit` bytes.
     pub fn post(
         &mut self,
@@ -146,7 +211,7 @@ impl Inbox {
     pub fn store(&mut self, net: &mut Net, body: &mut impl Incoming) -> Result<()> {
         while let Some(id) = self.next_receive(net) {
             if let Some(request) = net.requests.active(id) {
-                absorb(request, body, &mut net.tools);
+                self.fill(request, body, &mut net.tools);
             }
             if !conclude(net, id, true) || body.remaining() == 0 {
                 return Ok(());
@@ -178,7 +243,7 @@ impl Inbox {
             match (self.pop(net), net.requests.active(id)) {
                 (Some(Segment::Bytes { bytes, read }), Some(request)) => {
                     let mut body = Arrived::new(bytes[read..].into());
-                    absorb(request, &mut body, &mut net.tools);
+                    self.fill(request, &mut body, &mut net.tools);
                     match bytes.len() - body.remaining() {
                         read if read < bytes.len() => {
                             self.put_back(net, Segment::Bytes { bytes, read })
@@ -192,6 +257,7 @@ impl Inbox {
                     if let Op::StreamReceive { pulling, .. } = &mut request.op {
                         *pulling = true;
                     }
+                    self.assign(request, request.moved, len);
                     envelope.len -= len;
                     rendezvous::pull(net, id, &envelope, len, envelope.len == 0);
                     if envelope.len > 0 {
@@ -224,8 +290,10 @@ impl Inbox {
             *pulling = false;
         }
         conclude(net, id, false);
-        if let Some((_, bytes)) = self.pulling.take_if(|(puller, _)| *puller == id) {
-            self.put_back(net, Segment::Bytes { bytes, read: 0 });
+        if let Some((_, bytes, ahead)) = self.pulling.take_if(|(puller, ..)| *puller == id) {
+            let segment = self.count(net, Segment::Bytes { bytes, read: 0 });
+            self.segments
+                .insert(ahead.min(self.segments.len()), segment);
         }
     }
 
@@ -241,7 +309,7 @@ impl Inbox {
                 // SAFETY: the inbox keeps the bytes until the receive has ended, and ends that before it goes.
                 let into = unsafe { Buffer::flat(bytes.as_mut_ptr(), len) };
                 let id = self.post(net, owner, into, len)?;
-                self.pulling = Some((id, bytes));
+                self.pulling = Some((id, bytes, 0));
                 self.advance(net);
                 net.requests.started(id).detached().map(|()| None)
             }

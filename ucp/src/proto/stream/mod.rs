@@ -5,7 +5,7 @@ pub(crate) mod send;
 
 use crate::memory::buffer::Buffer;
 use crate::net::{Net, OVERHEAD, closed};
-use crate::request::{EndpointId, PeerId, RequestId};
+use crate::request::{EndpointId, Op, Outcome, PeerId, Request, RequestId};
 use crate::transfer::rendezvous::Envelope;
 use crate::wire;
 use foldhash::HashMap;
@@ -85,6 +85,7 @@ impl Streams {
         unit: usize,
     ) -> Result<RequestId> {
         self.change(net, id, |inbox, net| {
+            inbox.rewind(net, true);
             // Taking the start of an element would make the receive wait for its end.
             let into = match inbox.unread() / unit * unit {
                 0 => into,
@@ -121,6 +122,7 @@ impl Streams {
         }
         let left = body.remaining();
         net.charge(peer, before - left + if left == 0 { OVERHEAD } else { 0 })
+            .map(drop)
     }
 
     pub fn arrive_envelope(&mut self, net: &mut Net, number: u32, envelope: Envelope) {
@@ -136,6 +138,44 @@ impl Streams {
     /// The receive of the endpoint `id` has got all that it pulled.
     pub fn pulled(&mut self, net: &mut Net, id: EndpointId, receive: RequestId) {
         self.change(net, id, |inbox, net| inbox.pulled(net, receive));
+    }
+
+    /// Ends a receive that is pulling with what it has. The rest comes to its inbox.
+    pub fn leave_pull(&mut self, net: &mut Net, receive: RequestId) {
+        if let Some(&mut Request {
+            op: Op::StreamReceive { pulling: true, .. },
+            endpoint,
+            ..
+        }) = net.requests.active(receive)
+        {
+            self.change(net, endpoint, |inbox, net| inbox.leave_pull(net, receive));
+        }
+    }
+
+    /// Takes back the bytes that a receive has stored in `from`.
+    pub fn take_back(
+        &mut self,
+        net: &mut Net,
+        id: EndpointId,
+        (from, outcome): (Buffer, &Outcome),
+    ) {
+        if !self.is_used(id) {
+            return;
+        }
+        match net.tools.pool.take(outcome.length) {
+            Ok(mut bytes) => {
+                from.append_to(outcome.length, &mut bytes);
+                self.change(net, id, |inbox, net| {
+                    inbox.take_back(net, outcome.value, bytes)
+                });
+                net.unreported = 1;
+            }
+            // The reader could not tell that bytes are missing.
+            Err(cause) => {
+                self.end(net, id, &cause);
+                net.fail_endpoint(id, &cause);
+            }
+        }
     }
 
     /// The writer has closed its end.

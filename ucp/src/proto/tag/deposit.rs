@@ -1,6 +1,6 @@
 //! Takes the data of an envelope that no receive has matched, so that its sender can close.
 
-use super::{Message, Place, Tags, Taken, gone};
+use super::{Label, Message, Place, Tags, Taken, gone};
 use crate::memory::buffer::Buffer;
 use crate::net::{Net, allowance::ENVELOPE};
 use crate::request::{EndpointId, Listener, Op, PeerId, Request, RequestId};
@@ -87,12 +87,12 @@ pub(super) fn take(
     net: &mut Net,
     (envelope, bytes, request): (Envelope, Vec<u8>, RequestId),
     into: Buffer,
-    tag: u64,
+    Label { tag, sender }: Label,
 ) -> Result<Taken> {
     if bytes.len() == envelope.len {
         let outcome = landing::store(into, bytes[..].into(), tag, &mut net.tools.scratch);
         net.tools.pool.give(bytes);
-        return Ok(Taken::Whole(outcome));
+        return Ok(Taken::Whole(outcome.sent_by(sender)));
     }
     net.requests.active(request).ok_or_else(gone)?;
     let receive = landing::expect(
@@ -104,6 +104,9 @@ pub(super) fn take(
     );
     landing::absorb_arrived(net, receive, bytes[..].into());
     net.listen(request, Listener::Group(receive));
+    if let Some(heir) = net.requests.active(receive) {
+        heir.op = Op::Inheriting(request);
+    }
     net.tools.pool.give(bytes);
     Ok(Taken::Partly(receive))
 }

@@ -4,6 +4,7 @@
 
 mod deposit;
 mod posted;
+mod returned;
 pub(crate) mod send;
 mod unexpected;
 
@@ -20,6 +21,7 @@ use std::ptr::NonNull;
 use ucs::slab::Handle;
 use ucs::{Error, Result, View, error};
 use uct::Incoming;
+pub(crate) use unexpected::Label;
 use unexpected::{Message, Unexpected};
 
 /// Names a message that waits for its receive.
@@ -125,16 +127,16 @@ impl Tags {
         self.unexpected.find(tag, mask).map(MessageId)
     }
 
-    /// The same, with its tag and length. With `claim` nothing finds it from then on.
+    /// The same, with its label and length. With `claim` nothing finds it from then on.
     #[inline(always)]
-    pub fn probe(&mut self, tag: u64, mask: u64, claim: bool) -> Option<(MessageId, u64, usize)> {
+    pub fn probe(&mut self, tag: u64, mask: u64, claim: bool) -> Option<(MessageId, Label, usize)> {
         let id = self.unexpected.find(tag, mask)?;
         if claim {
             self.unexpected.claim(id);
         }
         self.unexpected
             .describe(id)
-            .map(|(tag, len)| (MessageId(id), tag, len))
+            .map(|(label, len)| (MessageId(id), label, len))
     }
 
     /// Posts a receive if no message waits at all, and nothing has to grow.
@@ -195,44 +197,39 @@ impl Tags {
     }
 
     #[inline(always)]
-    fn keep(&mut self, net: &mut Net, tag: u64, message: Message) -> Handle {
+    fn keep(&mut self, net: &mut Net, label: Label, message: Message) -> Handle {
         net.budget.hold(message.footprint());
-        self.unexpected.push(tag, message)
+        self.unexpected.push(label, message)
     }
 
     #[inline(always)]
-    fn remove(&mut self, net: &mut Net, id: Handle) -> Option<(u64, Message)> {
-        let (tag, message) = self.unexpected.remove(id)?;
+    fn remove(&mut self, net: &mut Net, id: Handle) -> Option<(Label, Message)> {
+        let (label, message) = self.unexpected.remove(id)?;
         net.budget.free(message.footprint());
         if let Message::Envelope(envelope) = &message {
             net.hand_over(envelope.peer, ENVELOPE);
         }
-        Some((tag, message))
+        Some((label, message))
     }
 
     /// Receives a message that has arrived, or begun to.
     #[inline(always)]
     pub fn take(&mut self, net: &mut Net, id: MessageId, into: Buffer) -> Result<Taken> {
-        let (tag, peer, bytes, total, sync) = match self.remove(net, id.0).ok_or_else(gone)? {
-            (tag, Message::Envelope(envelope)) => return Ok(Taken::Envelope(envelope, tag)),
-            (tag, Message::Deposit(deposit)) => return deposit::take(net, *deposit, into, tag),
-            (
-                tag,
-                Message::Eager {
-                    peer,
-                    bytes,
-                    total,
-                    sync,
-                },
-            ) => (tag, peer, bytes, total, sync),
+        let (label @ Label { tag, sender }, message) = self.remove(net, id.0).ok_or_else(gone)?;
+        let (peer, bytes, total, sync) = match message {
+            Message::Envelope(envelope) => return Ok(Taken::Envelope(envelope, tag)),
+            Message::Deposit(deposit) => return deposit::take(net, *deposit, into, label),
+            Message::Eager {
+                peer,
+                bytes,
+                total,
+                sync,
+            } => (peer, bytes, total, sync),
         };
         let taken = match bytes.len() == total {
-            true => Ok(Taken::Whole(landing::store(
-                into,
-                bytes[..].into(),
-                tag,
-                &mut net.tools.scratch,
-            ))),
+            true => Ok(Taken::Whole(
+                landing::store(into, bytes[..].into(), tag, &mut net.tools.scratch).sent_by(sender),
+            )),
             false => self.take_over(net, peer, &bytes, into, (total, tag)),
         };
         net.tools.pool.give(bytes);
@@ -278,11 +275,14 @@ impl Tags {
         // SAFETY: a cell is valid until its status is published.
         let ready = net.notifier.is_ready_for(unsafe { cell.as_ref() });
         ready.then_some(())?;
-        net.charge_plenty(net.peers.heard_on(link), body.len() + OVERHEAD)?;
+        let sender = net.charge_plenty(net.peers.heard_on(link), body.len() + OVERHEAD)?;
         let more = found.remove();
         into.take(body.len()).copy_from(body);
         // SAFETY: the receive was given the cell, and has left the posted ones for good.
-        unsafe { net.notifier.succeed(cell, body.len(), tag) };
+        unsafe {
+            cell.as_ref().sender.set(sender.0);
+            net.notifier.succeed(cell, body.len(), tag);
+        }
         Some(more)
     }
 
@@ -296,15 +296,15 @@ impl Tags {
         body: View<'_>,
         sync: Option<u64>,
     ) -> Result<bool> {
-        net.charge(peer, body.len() + OVERHEAD)?;
+        let sender = net.charge(peer, body.len() + OVERHEAD)?;
         let Some(receive) = self.posted.take(tag) else {
-            return self.keep_whole(net, peer, tag, body, sync);
+            return self.keep_whole(net, peer, Label { tag, sender }, body, sync);
         };
         if net.tools.must_defer(&receive.buffer) {
             receive.stage(net, peer, tag, body);
         } else {
             let outcome = landing::store(receive.buffer, body, tag, &mut net.tools.scratch);
-            receive.complete(net, outcome);
+            receive.complete(net, outcome.sent_by(sender));
         }
         if let Some(token) = sync {
             net.peers.tell(peer, Frame::Ack { token });
@@ -317,7 +317,7 @@ impl Tags {
         &mut self,
         net: &mut Net,
         peer: PeerId,
-        tag: u64,
+        label: Label,
         body: View<'_>,
         sync: Option<u64>,
     ) -> Result<bool> {
@@ -326,7 +326,7 @@ impl Tags {
         body.append_to(&mut bytes);
         self.keep(
             net,
-            tag,
+            label,
             Message::Eager {
                 peer,
                 bytes,
@@ -348,7 +348,7 @@ impl Tags {
         if self.fragments.place(peer).is_some() {
             return Ok(());
         }
-        net.charge(peer, total.saturating_add(OVERHEAD))?;
+        let sender = net.charge(peer, total.saturating_add(OVERHEAD))?;
         let place = match self.posted.take(tag) {
             Some(receive) => Place::Receive(landing::expect(
                 net,
@@ -362,7 +362,7 @@ impl Tags {
                 let (bytes, sync) = (net.tools.pool.take(total)?, None);
                 Place::Unexpected(self.keep(
                     net,
-                    tag,
+                    Label { tag, sender },
                     Message::Eager {
                         peer,
                         bytes,
@@ -405,7 +405,8 @@ impl Tags {
             None => {
                 self.unexpected.reserve(true)?;
                 net.keep(envelope.peer, ENVELOPE);
-                self.keep(net, tag, Message::Envelope(envelope));
+                let sender = net.peers.worker(envelope.peer);
+                self.keep(net, Label { tag, sender }, Message::Envelope(envelope));
             }
         }
         Ok(())

@@ -4,12 +4,15 @@
 //! index is kept up until none is left. So reading many in any order costs the same for each.
 
 use crate::net::OVERHEAD;
-use crate::request::{PeerId, RequestId, out_of_memory};
+use crate::request::{PeerId, Precedence, RequestId, out_of_memory};
 use crate::transfer::rendezvous::Envelope;
 use foldhash::HashMap;
+use std::collections::BTreeMap;
+use std::num::NonZeroI64;
 use ucs::Result;
 use ucs::list::{Chains, Links, List};
 use ucs::slab::{Handle, Slab};
+use uct::WorkerId;
 
 /// How many are looked at without an index.
 const NEAR: usize = 8;
@@ -51,9 +54,18 @@ impl Message {
     }
 }
 
+/// What a receive learns of a message, besides its length.
+#[derive(Clone, Copy)]
+pub(crate) struct Label {
+    pub tag: u64,
+    pub sender: WorkerId,
+}
+
 struct Entry {
-    tag: u64,
+    label: Label,
     claimed: bool,
+    /// Only one that a receive has given back has this.
+    precedence: Option<Precedence>,
     message: Message,
 }
 
@@ -67,6 +79,10 @@ pub(super) struct Unexpected {
     offers: HashMap<(PeerId, u64), Handle>,
     /// A new index would cost as much as the largest backlog that there has ever been.
     spare: Vec<Chains<u64>>,
+    /// Those that have been given back, which stand before all the others.
+    returned: BTreeMap<Precedence, Handle>,
+    /// How many precedences have been handed out.
+    clock: i64,
 }
 
 impl Unexpected {
@@ -79,21 +95,64 @@ impl Unexpected {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, tag: u64, message: Message) -> Handle {
+    pub fn push(&mut self, label: Label, message: Message) -> Handle {
         let (offer, claimed) = (message.offer(), false);
         let id = self.entries.insert(Entry {
-            tag,
+            label,
             claimed,
+            precedence: None,
             message,
         });
         self.links.push(&mut self.arrivals, id);
         for (mask, index) in &mut self.indexes {
-            index.push(tag & *mask, id);
+            index.push(label.tag & *mask, id);
         }
         if let Some(offer) = offer {
             self.offers.insert(offer, id);
         }
         id
+    }
+
+    /// The precedence for a receive that is about to take the message `id`, or else to wait for one.
+    #[inline]
+    pub fn precedence(&mut self, id: Option<Handle>) -> Precedence {
+        self.clock += 1;
+        let inherited = id.and_then(|id| self.entries.get(id)?.precedence);
+        inherited.unwrap_or(NonZeroI64::new(self.clock).map_or(Precedence::FIRST, Precedence))
+    }
+
+    #[inline]
+    pub fn has_returned(&self) -> bool {
+        !self.returned.is_empty()
+    }
+
+    /// Moves the newest message to its place among those that have been given back. The indexes
+    /// cannot take it there, and are made anew on demand.
+    pub fn promote(&mut self, id: Handle, mut precedence: Precedence) {
+        if precedence == Precedence::FIRST {
+            let first = self
+                .returned
+                .keys()
+                .next()
+                .map_or(0, |it| it.0.get().min(0));
+            precedence = NonZeroI64::new(first.saturating_sub(1)).map_or(precedence, Precedence);
+        }
+        let before = self
+            .returned
+            .range(..precedence)
+            .next_back()
+            .map(|it| *it.1);
+        self.links.unlink(&mut self.arrivals, id);
+        self.links.insert(&mut self.arrivals, before, id);
+        self.returned.insert(precedence, id);
+        self.entries
+            .get_mut(id)
+            .map(|it| it.precedence.insert(precedence));
+        self.drop_indexes();
+    }
+
+    fn drop_indexes(&mut self) {
+        (self.spare).extend(self.indexes.drain(..).map(|(_, index)| index));
     }
 
     /// Whether no unclaimed message waits.
@@ -113,7 +172,7 @@ impl Unexpected {
     #[inline(always)]
     fn search(&mut self, mut id: Handle, tag: u64, mask: u64) -> Option<Handle> {
         for _ in 0..NEAR {
-            if (self.entries.get(id)?.tag ^ tag) & mask == 0 {
+            if (self.entries.get(id)?.label.tag ^ tag) & mask == 0 {
                 return Some(id);
             }
             id = self.links.after(id);
@@ -129,7 +188,7 @@ impl Unexpected {
             let mut index = self.spare.pop().unwrap_or_default();
             index.clear();
             for id in self.links.iter(self.arrivals) {
-                index.push(self.entries.get(id)?.tag & mask, id);
+                index.push(self.entries.get(id)?.label.tag & mask, id);
             }
             self.indexes.insert(0, (mask, index));
         }
@@ -153,24 +212,26 @@ impl Unexpected {
         entry.claimed = true;
         self.links.unlink(&mut self.arrivals, id);
         for (mask, index) in &mut self.indexes {
-            index.unlink(entry.tag & *mask, id);
-        }
-        if self.arrivals.is_empty() && !self.indexes.is_empty() {
-            self.spare
-                .extend(self.indexes.drain(..).map(|(_, index)| index));
+            index.unlink(entry.label.tag & *mask, id);
         }
         if let Some(offer) = entry.message.offer() {
             self.offers.remove(&offer);
         }
+        if let Some(precedence) = entry.precedence {
+            self.returned.remove(&precedence);
+        }
+        if self.arrivals.is_empty() && !self.indexes.is_empty() {
+            self.drop_indexes();
+        }
     }
 
-    /// A message's tag and whole length.
+    /// A message's label and whole length.
     #[inline]
-    pub fn describe(&self, id: Handle) -> Option<(u64, usize)> {
+    pub fn describe(&self, id: Handle) -> Option<(Label, usize)> {
         self.entries.get(id).map(|entry| match entry.message {
-            Message::Eager { total, .. } => (entry.tag, total),
-            Message::Envelope(envelope) => (entry.tag, envelope.len),
-            Message::Deposit(ref deposit) => (entry.tag, deposit.0.len),
+            Message::Eager { total, .. } => (entry.label, total),
+            Message::Envelope(envelope) => (entry.label, envelope.len),
+            Message::Deposit(ref deposit) => (entry.label, deposit.0.len),
         })
     }
 
@@ -188,10 +249,10 @@ impl Unexpected {
     }
 
     #[inline(always)]
-    pub fn remove(&mut self, id: Handle) -> Option<(u64, Message)> {
+    pub fn remove(&mut self, id: Handle) -> Option<(Label, Message)> {
         self.claim(id);
         self.entries
             .remove(id)
-            .map(|entry| (entry.tag, entry.message))
+            .map(|entry| (entry.label, entry.message))
     }
 }
