@@ -47,6 +47,7 @@ fn serial() -> Vec<f64> {
 
 fn main() -> ucp::Result<()> {
     let job = Job::from_args(3)?;
+    job.set_timeout(Some(std::time::Duration::from_secs(60)));
     let (rank, size) = (job.rank(), job.size());
     assert!(size <= SIDE - 2, "each rank needs a row");
     // A band's row 0 is the halo above it, and its row `rows + 1` the one below.

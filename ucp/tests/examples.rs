@@ -103,7 +103,7 @@ fn lane_sends_a_frame_with_uct_alone() {
 #[cfg(feature = "tokio")]
 #[test]
 fn block_store_s_clients_outlive_a_stop_and_a_restart_of_their_server() {
-    use std::collections::HashSet;
+    use std::collections::HashMap;
     use std::io::{BufRead, BufReader};
     use std::process::{Child, Stdio};
 
@@ -146,11 +146,17 @@ fn block_store_s_clients_outlive_a_stop_and_a_restart_of_their_server() {
             .stdout(Stdio::piped());
         let mut clients = clients.spawn().unwrap();
         let mut lines = BufReader::new(clients.stdout.take().unwrap()).lines();
+        let mut latest = HashMap::new();
         let mut until_each = |event: &str| {
-            let mut heard = HashSet::new();
-            while heard.len() < 8 {
+            while latest
+                .values()
+                .filter(|it: &&String| it.starts_with(event))
+                .count()
+                < 8
+            {
                 let line = lines.next().expect(event).unwrap();
-                heard.extend(line.split_once(event).map(|parts| parts.0.to_owned()));
+                let (client, news) = line.split_at("client 0 ".len());
+                latest.insert(client.to_owned(), news.to_owned());
             }
         };
         // SAFETY: it is our own child, and has not been waited for.

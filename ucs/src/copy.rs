@@ -174,6 +174,18 @@ pub(crate) enum Use {
     Private,
     /// They are to be left in memory, not in this CPU's cache.
     PastCache,
+    /// The same, for a caller that follows several such copies with one [`end_streaming`].
+    Streaming,
+}
+
+/// Orders the copies that went past the cache before what follows.
+#[inline]
+pub(crate) fn end_streaming() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has it.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
 }
 
 /// # Safety
@@ -203,7 +215,7 @@ unsafe fn long(from: *const u8, to: *mut u8, len: usize, usage: Use) {
     let (loops, streams) = match usage {
         Use::Shared => (tricks.contains(Tricks::LOOP_SHARED), false),
         Use::Private if !outgrows_cache(len) => (tricks.contains(Tricks::LOOP_PRIVATE), false),
-        Use::Private | Use::PastCache => (true, true),
+        Use::Private | Use::PastCache | Use::Streaming => (true, true),
     };
     // SAFETY: the caller vouches for both ranges, and the loop runs only with AVX2 and no overlap.
     unsafe {
@@ -216,7 +228,9 @@ unsafe fn long(from: *const u8, to: *mut u8, len: usize, usage: Use) {
             _ => memmove(from, to, len),
         }
     }
-    let _ = streams;
+    if streams && usage != Use::Streaming {
+        end_streaming();
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -262,9 +276,6 @@ mod x86 {
                     false => step!("vmovdqa"),
                 }
                 at += STEP;
-            }
-            if STREAM {
-                _mm_sfence();
             }
             // Without this, libc's SSE instructions would pay for the upper halves.
             _mm256_zeroupper();

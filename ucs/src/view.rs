@@ -172,14 +172,21 @@ impl<'a> ViewMut<'a> {
         self.copy(from, Use::Private)
     }
 
-    /// [`ViewMut::stream_from`] for one of the pieces of a transfer of `total` bytes.
+    /// [`ViewMut::stream_from`] for a transfer of `total` bytes in many pieces.
     #[doc(hidden)]
-    #[inline(always)]
-    pub fn stream_piece(self, from: View<'_>, total: usize) -> usize {
-        match copy::outgrows_cache(total) {
-            true => self.copy_past_cache(from),
-            false => self.stream_from(from),
+    #[inline]
+    pub fn stream_all(pieces: impl Iterator<Item = (Self, View<'a>)>, total: usize) {
+        let usage = match copy::outgrows_cache(total) {
+            true => Use::Streaming,
+            false => Use::Private,
+        };
+        let mut pieces = pieces.peekable();
+        while let Some((to, from)) = pieces.next() {
+            // The CPU cannot foresee where the next one lies.
+            pieces.peek().inspect(|next| next.1.prefetch());
+            to.copy(from, usage);
         }
+        copy::end_streaming();
     }
 
     #[inline(always)]

@@ -182,7 +182,18 @@ pub fn a_signal_follows_its_data_and_receives_run_in_the_background(lane: &str) 
         );
         job.set_timeout(Some(rucx_tests::PATIENCE));
         job.barrier().unwrap();
-        if me == 0 {
+        if me == 1 {
+            drop(job.start_send(0, 3, vec![1; 8 << 20]).unwrap());
+        } else {
+            // It comes, though its sender leaves at once.
+            assert_eq!(
+                job.start_recv(1, 3, vec![0; 8 << 20])
+                    .unwrap()
+                    .wait()
+                    .0
+                    .unwrap(),
+                8 << 20
+            );
             assert_fails(
                 signals.wait_until(0, |it| it == 0),
                 PeerFailed,

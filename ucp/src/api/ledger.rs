@@ -2,27 +2,18 @@
 
 use super::worker::Core;
 use crate::Result;
-use crate::raw::{Outcome, Tracked};
+use crate::raw::{Book, Outcome, Tracked};
 use std::cell::{Cell, RefCell, RefMut};
-use std::collections::VecDeque;
 use std::time::Instant;
 use ucs::error;
-use ucs::list::Queue;
 use ucs::slab::Handle;
-
-/// Each is oldest first.
-#[derive(Default)]
-pub(crate) struct Book {
-    plain: VecDeque<Tracked>,
-    ticketed: Queue<Tracked>,
-}
 
 pub(super) struct Ledger<'a> {
     pub core: &'a Core,
     /// Unless one was given, it is fixed by the first wait.
     deadline: Cell<Option<Instant>>,
     /// There is none until an operation has gone on.
-    book: RefCell<Option<Book>>,
+    book: RefCell<Option<Box<Book>>>,
 }
 
 /// An operation that has left the book. It is given up unless it is waited for to the end.
@@ -51,15 +42,15 @@ impl<'a> Ledger<'a> {
 
     #[inline(always)]
     fn book(&self) -> RefMut<'_, Book> {
-        let spare = || self.core.spare_books.lock().pop().unwrap_or_default();
+        let open = || self.core.lock().open_book();
         RefMut::map(self.book.borrow_mut(), |book| {
-            book.get_or_insert_with(spare)
+            &mut **book.get_or_insert_with(open)
         })
     }
 
     #[inline(always)]
     fn take(&self, take: impl FnOnce(&mut Book) -> Option<Tracked>) -> Option<Tracked> {
-        self.book.borrow_mut().as_mut().and_then(take)
+        self.book.borrow_mut().as_deref_mut().and_then(take)
     }
 
     #[inline(always)]
@@ -136,7 +127,7 @@ impl Drop for Ledger<'_> {
             while let left @ Some(_) = book.plain.pop_front().or_else(|| book.ticketed.pop()) {
                 drop(Awaited(self.core, left));
             }
-            self.core.spare_books.lock().push(book);
+            self.core.lock().shelve(book);
         }
     }
 }

@@ -90,12 +90,14 @@ pub(super) fn length<B>(done: &Outcome, _: &B) -> usize {
 ///
 /// As a future it needs no particular runtime: it makes progress when polled, unless
 /// [`Worker::block_on`](super::Worker::block_on) or a [driver](super::Worker::drive_with) does that and lets it sleep.
-/// Now and then it yields although it has ended, so that a loop of such futures starves no other task.
+/// Now and then a first poll yields although it has ended, so that a loop of such futures starves no other task.
 ///
 /// It may be dropped at any stage, as in `select!` or under a time-out:
 ///
 /// - A receive loses nothing. What it has taken is copied back, even if it had ended, and goes to the next
-///   receive. The exceptions are a message that it truncates, and whatever goes to an unpack callback.
+///   receive: take the result of one whose data has been used. The exceptions are a message that it
+///   truncates, and whatever goes to an unpack callback. A message waits again ahead of all that no
+///   receive has matched. A stream keeps its order unless a later receive of it is kept.
 /// - A get is cancelled if it has not begun. Otherwise it runs on, as every send and put does, and the
 ///   worker frees the buffer afterwards.
 ///
@@ -119,6 +121,8 @@ pub struct Request<T, B: 'static, M: Mode = Local> {
     buffer: Option<Lender<B>>,
     convert: fn(&Outcome, &B) -> T,
     role: Role,
+    /// Whether it has never been polled, or asked if it has ended.
+    fresh: bool,
     mode: PhantomData<M>,
 }
 
@@ -186,6 +190,7 @@ impl<T, B: 'static, M: Mode> Request<T, B, M> {
             buffer: Some(buffer),
             convert,
             role,
+            fresh: true,
             mode: PhantomData,
         }
     }
@@ -193,6 +198,7 @@ impl<T, B: 'static, M: Mode> Request<T, B, M> {
     /// Whether it has ended. It makes no progress.
     #[inline]
     pub fn is_done(&mut self) -> bool {
+        self.fresh = false;
         self.state.has_ended()
     }
 
@@ -342,7 +348,7 @@ impl<T, B: 'static, M: Mode> Future for Request<T, B, M> {
     type Output = (Result<T>, B);
 
     fn poll(mut self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Self::Output> {
-        if is_due_to_yield(task.waker()) {
+        if std::mem::take(&mut self.fresh) && is_due_to_yield(task.waker()) {
             return Poll::Pending;
         } else if let State::Running(core, tracked) = &self.state {
             let guard = core.lock();

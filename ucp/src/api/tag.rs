@@ -4,7 +4,7 @@ use super::request::Role;
 use super::worker::{Core, Worker};
 use super::{Destination, Endpoint, Local, Mode, OwnedDestination, OwnedSource, Request, Source};
 use crate::proto::tag::Label;
-use crate::raw::{Buffer, Guard, MessageId, Outcome, SendMode, Started, TagSend};
+use crate::raw::{Buffer, Guard, MessageId, Outcome, Precedence, SendMode, Started, TagSend};
 use crate::{Result, WorkerId};
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -136,9 +136,7 @@ impl<M: Mode> Worker<M> {
         let guard = self.core.lock();
         let id = match which.receive(&guard, into.raw()) {
             Started::Done(outcome) => return Ok(outcome),
-            Started::Pending(id) => {
-                ledger.note_ticketed(guard.track(id, Some(crate::raw::Precedence::FIRST)))
-            }
+            Started::Pending(id) => ledger.note_ticketed(guard.track(id, Some(Precedence::FIRST))),
         };
         drop(guard);
         // The helper must not match a message between the two looks.
@@ -178,10 +176,12 @@ impl<M: Mode> Worker<M> {
     }
 
     fn claim_in(&self, guard: &Guard<'_>, which: TagMatch) -> Option<Claimed<M>> {
+        let precedence = guard.precedence(which.tag, which.mask);
         let (id, label, len) = guard.labelled_probe(which.tag, which.mask, true)?;
         Some(Claimed {
             core: self.core.clone(),
             id: Some(id),
+            precedence,
             info: TagInfo::waiting(label, len),
             mode: PhantomData,
         })
@@ -211,6 +211,7 @@ impl<M: Mode> Worker<M> {
 pub struct Claimed<M: Mode = Local> {
     core: Arc<Core>,
     id: Option<MessageId>,
+    precedence: Precedence,
     info: TagInfo,
     mode: PhantomData<M>,
 }
@@ -236,10 +237,10 @@ impl<M: Mode> Claimed<M> {
     pub fn start_recv<B: OwnedDestination>(mut self, into: B) -> Request<TagInfo, B, M> {
         let core = self.core.clone();
         Request::receiving(&core, into, info, |guard, into| {
-            let role = self
-                .id
-                .map(|id| Role::Message(into, guard.precedence_of(id)));
-            (role.unwrap_or(Role::Fills), self.begin(guard, into))
+            (
+                Role::Message(into, self.precedence),
+                self.begin(guard, into),
+            )
         })
     }
 }

@@ -3,7 +3,6 @@
 use super::{Endpoint, Local, Mode, Pending, Shared, TagInfo};
 use crate::raw::{self, Guard, Outcome, Precedence, Started};
 use crate::{Address, Context, Counters, Error, LanePlan, Notification, Result, Signaller};
-use parking_lot::Mutex;
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -16,8 +15,6 @@ pub(crate) struct Core {
     pub owner: Weak<Owner>,
     /// In nanoseconds; `u64::MAX` is none.
     timeout: AtomicU64,
-    /// The books of scopes that have ended, for the next ones.
-    pub spare_books: Mutex<Vec<super::ledger::Book>>,
 }
 
 impl Core {
@@ -118,7 +115,6 @@ impl<M: Mode> Worker<M> {
                 raw,
                 owner,
                 timeout,
-                spare_books: Mutex::default(),
             }))
         }));
         // SAFETY: it lies in an `Arc`, which its owner holds until that has shut it down.

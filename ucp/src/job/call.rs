@@ -7,7 +7,7 @@
 use super::Team;
 use super::peers::{self, Sending, blame};
 use super::tag::{Topic, any_step};
-use crate::{Error, ErrorKind, Result};
+use crate::{Endpoint, Error, ErrorKind, Result};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use ucs::error;
@@ -173,27 +173,36 @@ impl<'a> Call<'a> {
         receive: Option<(usize, &mut [u8])>,
     ) -> Result<()> {
         let (team, peers) = (self.team, &*self.team.peers);
+        peers.check_present()?;
         let mut abandoned = false;
         let result = peers.worker.scope(|scope| {
-            let start = |(to, data)| {
-                Some((
-                    to,
-                    scope
-                        .send_promptly(peers.endpoint(to).ok()?, self.tag(peers.rank), data)
-                        .ok()?,
-                ))
-            };
-            let sent = send.and_then(start);
+            let mut awaited = None;
             if let Some((from, into)) = receive {
                 peers.watch(from);
                 let (len, ticket) = (into.len(), scope.recv(any_step(team.id, from), into));
-                let ticket = ticket.map_err(|cause| self.misfit(from, cause))?;
-                if !self.wait(from, || {
-                    ticket
-                        .is_done()
-                        .then_some(true)
-                        .or_else(|| team.has_lost(from).then_some(false))
-                })? {
+                awaited = Some((from, len, ticket.map_err(|cause| self.misfit(from, cause))?));
+            }
+            // As in `send`, this member does not miss one that it cannot send to.
+            let unless_lost = |to, cause| match peers.endpoint(to).and_then(Endpoint::check) {
+                Ok(()) => Err(blame(to)(cause)),
+                Err(_) => Ok(()),
+            };
+            let mut sending = None;
+            if let Some((to, data)) = send {
+                let tag = self.tag(peers.rank);
+                match peers
+                    .endpoint(to)
+                    .and_then(|it| scope.send_promptly(it, tag, data))
+                {
+                    Ok(ticket) => sending = Some((to, ticket)),
+                    Err(cause) => unless_lost(to, cause)?,
+                }
+            }
+            if let Some((from, len, ticket)) = awaited {
+                self.wait(from, || {
+                    (ticket.is_done() || team.has_lost(from)).then_some(())
+                })?;
+                if !ticket.is_done() {
                     return Err(self.loss(from));
                 }
                 let info = ticket.wait().map_err(|cause| self.misfit(from, cause))?;
@@ -201,17 +210,17 @@ impl<'a> Call<'a> {
                     return Err(self.mismatch(from));
                 }
             }
-            let Some((to, ticket)) = sent else {
+            let Some((to, ticket)) = sending else {
                 return Ok(());
             };
             if !ticket.is_done() {
                 self.wait(to, || (ticket.is_done() || team.has_lost(to)).then_some(()))?;
             }
-            // As in `send`, this member does not miss the other. Only a scope that fails gives a send up.
-            abandoned = !ticket.is_done() || peers.endpoint(to)?.check().is_err();
+            // Only a scope that fails gives a send up.
+            abandoned = !ticket.is_done();
             match abandoned {
                 true => Err(error!(Canceled, "rank {to} is lost")),
-                false => ticket.wait().map_err(blame(to)),
+                false => ticket.wait().or_else(|cause| unless_lost(to, cause)),
             }
         });
         if abandoned { Ok(()) } else { result }

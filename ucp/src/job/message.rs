@@ -3,7 +3,9 @@
 use super::Job;
 use super::peers::{Peers, blame};
 use super::tag::{self, Topic};
-use crate::{Destination, OwnedDestination, OwnedSource, Request, Result, Scope, Source, TagInfo};
+use crate::{
+    Destination, ErrorKind, OwnedDestination, OwnedSource, Request, Result, Scope, Source, TagInfo,
+};
 use std::rc::Rc;
 use ucs::error;
 
@@ -28,7 +30,7 @@ pub struct Receiving<B: 'static> {
 }
 
 impl<B> Receiving<B> {
-    /// Whether [`Receiving::wait`] would return at once. It makes progress, but does not wait.
+    /// Whether the message has come, or its rank is gone. It makes progress, but does not wait.
     pub fn test(&mut self) -> bool {
         self.peers.poll();
         self.request.is_done() || self.peers.gone(self.rank).is_some()
@@ -40,8 +42,14 @@ impl<B> Receiving<B> {
         let waited = peers.wait_for(self.rank, peers.deadline(), || {
             request.is_done().then_some(())
         });
-        request.give_up();
-        let (info, buffer) = self.request.wait();
+        // What a rank that has left was sending still arrives.
+        if waited
+            .as_ref()
+            .is_err_and(|cause| cause.kind() == ErrorKind::TimedOut)
+        {
+            request.give_up();
+        }
+        let (info, buffer) = self.request.cancel();
         let explained = |cause| waited.err().unwrap_or_else(|| blame(self.rank)(cause));
         (info.map(|info| info.len).map_err(explained), buffer)
     }

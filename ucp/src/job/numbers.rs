@@ -14,7 +14,7 @@ use ucs::error;
 /// From so many bytes, halving saves more than its further rounds cost.
 const LARGE: usize = 32 << 10;
 /// A large reduction goes piece by piece, so that each is combined and handed out while it is in the cache.
-const PIECE: usize = 512 << 10;
+const PIECE: usize = 128 << 10;
 
 /// How a reduction combines two numbers. Integers wrap. Of floats, `Min` and `Max` pass over a NaN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -100,6 +100,11 @@ impl Team {
             }
             let block =
                 |place: usize| place % size * (len / size)..(place % size + 1) * (len / size);
+            // One that broke the team earlier has told only those a power of two away, who here tell all.
+            if size > 4 {
+                self.distances()
+                    .try_for_each(|it| call.round(it, &[]).map(drop))?;
+            }
             into[block(place)].copy_from_slice(&data[block(place)]);
             (1..size).try_for_each(|distance| {
                 let send = (

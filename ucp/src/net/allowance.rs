@@ -11,7 +11,7 @@ use crate::wire::{self, Frame};
 use ucs::Result;
 
 /// What every peer starts with, and is topped up to once it has spent half.
-pub(super) const WINDOW: usize = 4 << 20;
+pub(crate) const WINDOW: usize = 4 << 20;
 /// The costs of a get or a fetching atomic; of an envelope or a reply endpoint; and of a notification.
 pub(crate) const QUESTION: usize = OVERHEAD;
 pub(crate) const ENVELOPE: usize = 2 * OVERHEAD;
@@ -27,9 +27,9 @@ pub(crate) fn message_cost(len: usize) -> usize {
     len.min(WINDOW / 2 - OVERHEAD) + OVERHEAD
 }
 
-/// The cost of a get's table of blocks.
-pub(crate) fn table_cost(len: usize) -> usize {
-    QUESTION + 2 * len
+/// The cost of a get's table of `count` blocks.
+pub(crate) fn table_cost(count: usize) -> usize {
+    QUESTION + 32 * count
 }
 
 /// The receiver's account of one peer.

@@ -5,8 +5,10 @@ use crate::request::canceled;
 use crate::worker::Core;
 use std::any::Any;
 use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::ptr::NonNull;
 use std::task::Waker;
+use ucs::list::Queue;
 use ucs::{Error, Result};
 
 /// A cell on the heap, and what its operation's end is to free if nobody waits for that any more.
@@ -34,9 +36,17 @@ impl Tracked {
     }
 }
 
-/// The slots that no operation uses.
+/// The operations of a scope, each kind oldest first.
 #[derive(Default)]
-pub(super) struct Spares(RefCell<Vec<NonNull<Slot>>>);
+pub(crate) struct Book {
+    pub plain: VecDeque<Tracked>,
+    pub ticketed: Queue<Tracked>,
+}
+
+/// The slots that no operation uses, and the books of scopes that have ended.
+#[derive(Default)]
+#[expect(clippy::vec_box, reason = "a book changes hands with every scope")]
+pub(super) struct Spares(RefCell<Vec<NonNull<Slot>>>, RefCell<Vec<Box<Book>>>);
 
 impl Drop for Spares {
     fn drop(&mut self) {
@@ -174,6 +184,18 @@ impl Guard<'_> {
         };
         outcome.error = outcome.error.map(blame);
         cell.write(outcome);
+    }
+
+    /// An empty book.
+    #[inline]
+    pub(crate) fn open_book(&self) -> Box<Book> {
+        self.worker.cells.1.borrow_mut().pop().unwrap_or_default()
+    }
+
+    /// Keeps an empty book for the next scope.
+    #[inline]
+    pub(crate) fn shelve(&self, book: Box<Book>) {
+        self.worker.cells.1.borrow_mut().push(book);
     }
 
     /// Gives the operation that this guard has just begun a cell of its own.

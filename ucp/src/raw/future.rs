@@ -27,11 +27,11 @@ impl Guard<'_> {
     }
 }
 
-/// Whether a future should return to its executor, even if it is ready, so that a loop of ready ones
+/// Whether a future's first poll should return to its executor, even if it is ready, so that a loop of ready ones
 /// starves no other task. The executor's own budget would not do: a [`Worker::block_on`] inside one of its
 /// tasks would never get a new one.
 pub(crate) fn is_due_to_yield(waker: &Waker) -> bool {
-    /// The last few polls of so many yield. One would not be enough where a task selects among several.
+    /// The last few of so many futures yield. One would not be enough where a task selects among several.
     const CYCLE: u8 = 128;
     const YIELDING: u8 = 8;
     thread_local!(static POLLS: Cell<u8> = const { Cell::new(0) });
@@ -61,8 +61,9 @@ impl Worker {
         &self,
         mut ready: impl FnMut(&Guard<'_>) -> Option<Result<T>>,
     ) -> Result<T> {
+        let mut fresh = true;
         let poll = |task: &mut Context<'_>| {
-            if is_due_to_yield(task.waker()) {
+            if std::mem::take(&mut fresh) && is_due_to_yield(task.waker()) {
                 return Poll::Pending;
             }
             let guard = self.lock();

@@ -27,7 +27,7 @@ pub use crate::proto::tag::MessageId;
 pub(crate) use crate::request::Precedence;
 pub use crate::request::{Completion, EndpointId, Notify, OperationId, Outcome, SendMode, Started};
 pub use crate::transfer::rendezvous::Envelope;
-pub(crate) use cells::Tracked;
+pub(crate) use cells::{Book, Tracked};
 pub use dispatch::{ConnectionHandler, ErrorHandler, MessageHandler};
 pub(crate) use future::is_due_to_yield;
 pub use help::{check_helper, check_single_copy};

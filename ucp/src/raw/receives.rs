@@ -55,11 +55,6 @@ impl Guard<'_> {
         (self.enter(|core| core.tags.precedence(tag, mask))).unwrap_or(Precedence::FIRST)
     }
 
-    /// The same for a claimed message.
-    pub(crate) fn precedence_of(&self, message: MessageId) -> Precedence {
-        (self.enter(|core| core.tags.precedence_of(message))).unwrap_or(Precedence::FIRST)
-    }
-
     /// Gives back the tagged message that a receive has stored in its buffer, for the next.
     pub(crate) fn return_message(&self, stored: (Buffer, &Outcome), precedence: Precedence) {
         if stored.1.error.is_none() && !stored.0.has_callbacks() && self.check_usable().is_ok() {

@@ -48,7 +48,10 @@ pub(crate) fn send(
         }
         _ => out.data_list(frame, &pieces)?,
     };
-    Ok(sent.inspect(|&sent| cursor.advance(list, sent)))
+    cursor.advance(list, sent.unwrap_or(0));
+    // The CPU cannot foresee where the next block lies.
+    (cursor.rest(list).next()).inspect(|next| memory.skip(next.local).take(next.len).prefetch());
+    Ok(sent)
 }
 
 /// Stores what has arrived of `body`, for which the blocks have room, and returns how much that was.
@@ -63,6 +66,12 @@ pub(crate) fn fill(
         }
         pieces.push(memory.skip(block.local).take(block.len.min(wanted)));
         wanted = wanted.saturating_sub(block.len);
+    }
+    if let Some(next) = list.get(cursor.index + pieces.len()) {
+        let start = memory.skip(next.local).take(next.len.min(1024));
+        (0..start.len())
+            .step_by(64)
+            .for_each(|at| ucs::prefetch_for_write(start.skip(at).as_ptr()));
     }
     let got = body.read_list(&pieces);
     cursor.advance(list, got);

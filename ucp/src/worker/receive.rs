@@ -4,7 +4,7 @@
 
 use super::Core;
 use crate::memory::buffer::{Arrived, Piece};
-use crate::net::allowance::{ENVELOPE, NOTIFICATION, QUESTION, message_cost, table_cost};
+use crate::net::allowance::{ENVELOPE, NOTIFICATION, QUESTION, message_cost};
 use crate::net::{Control, Reply, device::WHOLE};
 use crate::proto::rma::{Table, atomic, blocks};
 use crate::request::{Op, PeerId, RequestId};
@@ -303,9 +303,9 @@ impl Core {
                 token,
             } => {
                 let table = Table::read(region, address, ask, body)?;
-                self.admit(peer, table_cost(body.len()))?;
+                self.admit(peer, table.cost())?;
                 self.target
-                    .asked_for_blocks(&mut self.net, peer, table, token);
+                    .asked_for_blocks(&mut self.net, peer, table, token)?;
             }
             Frame::WantFile { region } => net.peers.post(peer, Control::File(region)),
             Frame::Flush { token } => net.peers.tell(peer, Frame::Ack { token }),

@@ -118,6 +118,8 @@ fn talk(rank: usize, size: usize, own: &Address, all_came: impl FnOnce()) -> Res
             address
         };
         let addresses = (0..size).map(get).collect();
+        // As Open MPI's own ranks do, none leaves while another is still reading.
+        call!(pmix.PMIx_Fence(null() => *const Process, 0 => usize, null() => *const Info, 0 => usize))?;
         call!(pmix.PMIx_Finalize(null() => *const Info, 0 => usize)).and(addresses)
     }
 }

@@ -87,14 +87,15 @@ impl Initiator {
         if let (Op::Blocks(batch), Some(memory)) = (&mut request.op, memory)
             && let Some(region) = batch.remote.mapped(batch.blocks.remote.len())
         {
-            for block in batch.blocks.list.iter() {
+            let pieces = batch.blocks.list.iter().map(|block| {
                 let here = memory.skip(block.local).take(block.len);
                 let there = region.skip(block.remote).take(block.len);
                 match batch.operation {
-                    Operation::Put => there.stream_piece(here.view(), size),
-                    _ => here.stream_piece(there.view(), size),
-                };
-            }
+                    Operation::Put => (there, here.view()),
+                    _ => (here, there.view()),
+                }
+            });
+            ViewMut::stream_all(pieces, size);
             batch.issued.index = batch.blocks.list.len();
             request.tally.kind = Some((batch.operation, self.mapped.for_get().pick(size)));
             tools.moved(request, size);
@@ -196,7 +197,7 @@ fn ask(
         token,
     };
     let body = table.as_flattened().as_flattened();
-    if let Some(wait) = out.paid(table_cost(body.len()), frame, body.into())? {
+    if let Some(wait) = out.paid(table_cost(table.len()), frame, body.into())? {
         return Ok(wait);
     }
     batch.issued.index += table.len();

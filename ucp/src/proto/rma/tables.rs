@@ -2,6 +2,7 @@
 
 use super::target::{Target, refuse};
 use crate::memory::blocks::{Block, Cursor};
+use crate::net::allowance::{WINDOW, table_cost};
 use crate::net::{Control, Flow, Net, Outlet, Served, Tools};
 use crate::plan::Operation;
 use crate::request::PeerId;
@@ -33,9 +34,15 @@ pub(super) struct Tables {
     put: (Table, u32),
     /// One for each [`Control::Gather`] in its queue.
     gets: VecDeque<Table>,
+    /// What those have cost of its allowance.
+    cost: usize,
 }
 
 impl Table {
+    pub fn cost(&self) -> usize {
+        table_cost(self.list.len())
+    }
+
     pub fn read(region: u64, address: u64, ask: Ask, body: View<'_>) -> Result<Self> {
         let damaged = || wire::violation("a damaged table of blocks");
         if !body.len().is_multiple_of(16) || !(1..=MOST_BLOCKS).contains(&(body.len() / 16)) {
@@ -101,9 +108,22 @@ impl Target {
     }
 
     /// The peer's request `token` asks for these blocks.
-    pub fn asked_for_blocks(&mut self, net: &mut Net, peer: PeerId, table: Table, token: u64) {
-        self.tables.entry(peer).gets.push_back(table);
+    pub fn asked_for_blocks(
+        &mut self,
+        net: &mut Net,
+        peer: PeerId,
+        table: Table,
+        token: u64,
+    ) -> Result<()> {
+        let tables = self.tables.entry(peer);
+        tables.cost += table.cost();
+        // A top-up waits behind the answers, and a peer that has not waited for it could fill memory.
+        if tables.cost > 2 * WINDOW {
+            return Err(wire::violation("more than its allowance"));
+        }
+        tables.gets.push_back(table);
         net.peers.post(peer, Control::Gather(token));
+        Ok(())
     }
 
     /// Sends the next fragment of the answer.
@@ -113,7 +133,7 @@ impl Target {
         tools: &mut Tools,
         (peer, token): (PeerId, u64),
     ) -> Result<Served> {
-        let gets = &mut self.tables.entry(peer).gets;
+        let Tables { gets, cost, .. } = self.tables.entry(peer);
         let Some(table) = gets.front_mut() else {
             return Ok(Served::Done);
         };
@@ -146,6 +166,7 @@ impl Target {
             (None, _) => Served::Stays(Flow::NoRoom),
             (_, 1..) => Served::Stays(Flow::Moved),
             _ => {
+                *cost -= table.cost();
                 gets.pop_front();
                 Served::Done
             }

@@ -218,6 +218,8 @@ impl Inbox {
             }
         }
         let room = match self.segments.back() {
+            // The bytes that are being pulled come between.
+            _ if (self.pulling.as_ref()).is_some_and(|pull| pull.2 >= self.segments.len()) => 0,
             Some(Segment::Bytes { bytes, .. }) => bytes.capacity() - bytes.len(),
             _ => 0,
         };
@@ -239,6 +241,15 @@ impl Inbox {
 
     /// Moves segments into the receives.
     pub fn advance(&mut self, net: &mut Net) {
+        // A pull for nobody has failed, and its endpoint with it. The stream ends at that gap.
+        if let Some((.., ahead)) = self
+            .pulling
+            .take_if(|pull| net.requests.active(pull.0).is_none())
+        {
+            let kept = Vec::from_iter((0..ahead).map_while(|_| self.pop(net)));
+            self.discard(net);
+            (kept.into_iter().rev()).for_each(|segment| self.put_back(net, segment));
+        }
         while let Some(id) = self.next_receive(net) {
             match (self.pop(net), net.requests.active(id)) {
                 (Some(Segment::Bytes { bytes, read }), Some(request)) => {
@@ -326,6 +337,10 @@ impl Inbox {
         self.receives
             .drain(..)
             .for_each(|id| net.abort(id, cause.clone()));
+        self.discard(net);
+    }
+
+    fn discard(&mut self, net: &mut Net) {
         while let Some(segment) = self.pop(net) {
             if let Segment::Envelope(envelope) = segment {
                 refuse(net, &envelope);

@@ -30,11 +30,6 @@ impl Tags {
         self.unexpected.precedence(found.flatten())
     }
 
-    /// The same for a message that has been claimed.
-    pub fn precedence_of(&mut self, id: MessageId) -> Precedence {
-        self.unexpected.precedence(Some(id.0))
-    }
-
     /// A copy of the first `len` of a message's `total` bytes.
     fn copy(&mut self, net: &mut Net, from: Buffer, len: usize, total: usize) -> Option<Vec<u8>> {
         let room = (self.unexpected.reserve(true)).and_then(|()| net.tools.pool.take(total));
@@ -155,7 +150,7 @@ impl Tags {
         let receive = self.posted.take(self.unexpected.describe(id.0)?.0.tag)?;
         if let Some(cell) = receive.cell {
             // SAFETY: a cell is valid until its status is published.
-            (unsafe { cell.as_ref() }.precedence).set(Some(self.precedence_of(id)));
+            (unsafe { cell.as_ref() }.precedence).set(Some(self.unexpected.precedence(Some(id.0))));
         }
         Some((receive.buffer, receive.cell))
     }

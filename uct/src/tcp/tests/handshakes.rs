@@ -165,7 +165,7 @@ fn both_sides_learn_of_another_wire_version() {
     let (mut stream, _) = newer.answer(|| a.turn());
     stream.write_all(b"rucx\x09").unwrap();
     let text = a.failure(link, || ()).to_string();
-    let names_both = text.contains("version 9") && text.contains("version 3");
+    let names_both = text.contains("version 9") && text.contains("version 4");
     assert!(names_both, "{text}");
 }
 
