@@ -54,7 +54,6 @@ impl Traffic {
         self.scan(sink)
     }
 
-    /// When one word is all that waits, nothing has to be remembered across the call of the sink.
     #[inline(always)]
     fn scan(&mut self, sink: &mut dyn Sink) -> usize {
         let mut first = None;
@@ -70,13 +69,14 @@ impl Traffic {
             return self.outbound.idle(&mut self.links);
         };
         self.outbound.prefetch.on_arrival();
-        if !from.ring.has_frame_after(frame)
-            && let Some((kind, word, body)) = from.ring.take_word(frame)
-        {
-            sink.word(from.link, kind, word, body);
-            return 1;
+        let Some((kind, word, body)) = from.ring.take_word(frame) else {
+            return self.drain(sink);
+        };
+        // The sender may have taken the next slot's line, so that is read only if more is wanted.
+        match sink.word(from.link, kind, word, body) && from.ring.peek().is_some() {
+            true => 1 + self.drain(sink),
+            false => 1,
         }
-        self.drain(sink)
     }
 
     /// A busy ring's turn ends when it gives credit for slots.

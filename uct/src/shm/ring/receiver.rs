@@ -67,11 +67,6 @@ impl Receiver {
         is_new.then_some(control)
     }
 
-    #[inline(always)]
-    pub fn has_frame_after(&self, frame: Control) -> bool {
-        self.slot_after(frame.sequence()).1
-    }
-
     /// Finds a sequence number that would leave the ring looking empty for ever.
     pub fn check(&self) -> Result<()> {
         let found = self.slot_after(self.consumed).0.sequence();
