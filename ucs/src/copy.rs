@@ -9,6 +9,9 @@ use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering::Relaxed};
 /// From here libc may use `rep movsb`, which on most CPUs is erratic on lines that another CPU wrote.
 const LOOP_FROM: usize = 2 << 10;
 
+/// How far ahead of a copy lines are fetched.
+pub(crate) const PREFETCH: usize = 1024;
+
 static TRICKS: AtomicU16 = AtomicU16::new(0);
 static STREAM_FROM: AtomicUsize = AtomicUsize::new(usize::MAX);
 
@@ -137,7 +140,7 @@ pub fn prefetch_for_write(place: *const u8) {
 #[inline(always)]
 pub(crate) fn prefetch(start: *const u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    for at in (0..len.min(x86::PREFETCH)).step_by(64) {
+    for at in (0..len.min(PREFETCH)).step_by(64) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: a prefetch cannot fault.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(at).cast()) };
@@ -235,10 +238,10 @@ unsafe fn long(from: *const u8, to: *mut u8, len: usize, usage: Use) {
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
+    use super::PREFETCH;
     use std::arch::{asm, x86_64::*};
 
     const STEP: usize = 128;
-    pub const PREFETCH: usize = 1024;
 
     /// # Safety
     /// The CPU has AVX2, and the ranges are valid, apart and longer than 64 bytes.

@@ -161,6 +161,14 @@ impl<'a> ViewMut<'a> {
         self.copy(from, Use::Shared)
     }
 
+    /// Hints that its first bytes are about to be written.
+    #[doc(hidden)]
+    #[inline]
+    pub fn prefetch(self) {
+        let lines = (0..self.len().min(copy::PREFETCH)).step_by(64);
+        lines.for_each(|at| copy::prefetch_for_write(self.skip(at).as_ptr()));
+    }
+
     /// [`ViewMut::copy_from`] that leaves the bytes in memory rather than in this CPU's cache.
     pub fn copy_past_cache(self, from: View<'_>) -> usize {
         self.copy(from, Use::PastCache)
@@ -183,7 +191,16 @@ impl<'a> ViewMut<'a> {
         let mut pieces = pieces.peekable();
         while let Some((to, from)) = pieces.next() {
             // The CPU cannot foresee where the next one lies.
-            pieces.peek().inspect(|next| next.1.prefetch());
+            if let Some(&(to, from)) = pieces.peek() {
+                from.prefetch();
+                // Only whole lines can go past the cache.
+                let end = to.as_ptr().wrapping_add(to.len());
+                for edge in [to.as_ptr(), end] {
+                    if usage == Use::Private || !edge.addr().is_multiple_of(64) {
+                        copy::prefetch_for_write(edge);
+                    }
+                }
+            }
             to.copy(from, usage);
         }
         copy::end_streaming();

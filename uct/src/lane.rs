@@ -156,9 +156,15 @@ pub unsafe trait Lane: Send {
         (Sent::Invalid, 0)
     }
 
-    /// [`Lane::send_zcopy`] for a body in pieces, of which none is empty. This default takes only the first.
-    fn send_zcopy_list(&mut self, link: Link, header: &Header, body: &[View<'_>]) -> (Sent, usize) {
-        self.send_zcopy(link, header, body.first().copied().unwrap_or(View::EMPTY))
+    /// Sends a frame with the start of a body in pieces, of which none is empty, and returns how much that was.
+    /// It is [`Lane::send_zcopy`] where the lane has that, and otherwise the body fits `send.bcopy`. This
+    /// default takes the first piece.
+    fn send_list(&mut self, link: Link, header: &Header, body: &[View<'_>]) -> (Sent, usize) {
+        let first = body.first().copied().unwrap_or(View::EMPTY);
+        match self.caps().send.zcopy {
+            0 => (self.send_bcopy(link, header, first), first.len()),
+            _ => self.send_zcopy(link, header, first),
+        }
     }
 
     /// As [`Lane::send_bcopy`], but the device reads the body in place. Never [`Sent::Done`].

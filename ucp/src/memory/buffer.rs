@@ -368,6 +368,15 @@ impl Incoming for Arrived<'_> {
         len
     }
 
+    fn read_list(&mut self, to: &[ViewMut<'_>]) -> usize {
+        let read = |(index, &range)| {
+            to.get(index + 1)
+                .inspect(|next: &&ViewMut<'_>| next.prefetch());
+            self.read(range)
+        };
+        to.iter().enumerate().map(read).sum()
+    }
+
     #[inline(always)]
     fn discard(&mut self) {
         self.rest = View::EMPTY;

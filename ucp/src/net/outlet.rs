@@ -138,9 +138,9 @@ impl Outlet<'_> {
         Ok(taken(self.peer.note(sent, self.gathering))?.then_some(len.min(body.len())))
     }
 
-    /// [`Outlet::data`] by zcopy, for a body in pieces.
+    /// [`Outlet::data`] for a body in pieces, by zcopy if the lane has that.
     pub fn data_list(&mut self, frame: Frame, body: &[View<'_>]) -> Result<Option<usize>> {
-        let (sent, len) = (self.lane).send_zcopy_list(self.peer.out.link, &frame.header(), body);
+        let (sent, len) = (self.lane).send_list(self.peer.out.link, &frame.header(), body);
         let len = len.min(body.iter().map(|piece| piece.len()).sum());
         Ok(taken(self.peer.note(sent, self.gathering))?.then_some(len))
     }

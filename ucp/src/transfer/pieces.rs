@@ -26,6 +26,7 @@ pub(crate) fn send(
     let protocol = out.plan.reply_protocol(left);
     let mut room = out.plan.frame_size(protocol, left);
     let mut pieces = SmallVec::<[View<'_>; MOST_BLOCKS]>::new();
+    let takes_lists = protocol == Protocol::Zcopy || out.plan.caps.send.zcopy == 0;
     let is_small = |block: &Block| block.len < STAGED_BELOW;
     let stages = cursor.rest(list).take(2).filter(is_small).count() == 2;
     if stages {
@@ -35,10 +36,13 @@ pub(crate) fn send(
         let piece = memory.skip(block.local).take(block.len.min(room));
         pieces.push(piece);
         room -= piece.len();
-        if room == 0 || !(stages || protocol == Protocol::Zcopy) {
+        if room == 0 || !(stages || takes_lists) {
             break;
         }
     }
+    // The CPU cannot foresee where the next block lies.
+    (list.get(cursor.index + pieces.len()))
+        .inspect(|next| memory.skip(next.local).take(next.len).prefetch());
     let sent = match pieces[..] {
         [only] => out.data(protocol, frame, only)?,
         _ if stages => {
@@ -49,8 +53,6 @@ pub(crate) fn send(
         _ => out.data_list(frame, &pieces)?,
     };
     cursor.advance(list, sent.unwrap_or(0));
-    // The CPU cannot foresee where the next block lies.
-    (cursor.rest(list).next()).inspect(|next| memory.skip(next.local).take(next.len).prefetch());
     Ok(sent)
 }
 
@@ -67,12 +69,8 @@ pub(crate) fn fill(
         pieces.push(memory.skip(block.local).take(block.len.min(wanted)));
         wanted = wanted.saturating_sub(block.len);
     }
-    if let Some(next) = list.get(cursor.index + pieces.len()) {
-        let start = memory.skip(next.local).take(next.len.min(1024));
-        (0..start.len())
-            .step_by(64)
-            .for_each(|at| ucs::prefetch_for_write(start.skip(at).as_ptr()));
-    }
+    (list.get(cursor.index + pieces.len()))
+        .inspect(|next| memory.skip(next.local).take(next.len).prefetch());
     let got = body.read_list(&pieces);
     cursor.advance(list, got);
     got

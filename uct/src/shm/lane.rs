@@ -165,6 +165,19 @@ unsafe impl Lane for Shm {
         }
     }
 
+    fn send_list(&mut self, link: Link, header: &Header, body: &[View<'_>]) -> (Sent, usize) {
+        let (outbound, links) = self.traffic.sending();
+        match (
+            body,
+            body.iter().fold(0, |sum, it| it.len().saturating_add(sum)),
+        ) {
+            ([first, more @ ..], ..=CHUNK) => {
+                outbound.send_list(links, link, header, (*first, more))
+            }
+            _ => (Sent::Invalid, 0),
+        }
+    }
+
     fn send_file(&mut self, link: Link, name: u64, file: &SharedFile) -> Sent {
         let (outbound, links) = self.traffic.sending();
         outbound.send_file(links, link, name, file)

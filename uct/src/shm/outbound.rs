@@ -78,21 +78,36 @@ impl Outbound {
     /// Sends a frame of any size that the lane takes.
     #[inline(never)]
     pub fn send(&mut self, links: &mut Links, link: Link, header: &Header, body: View<'_>) -> Sent {
+        self.send_list(links, link, header, (body, &[])).0
+    }
+
+    /// The same with `more` behind `body` if that gets a chunk, and says how many bytes went.
+    #[inline(always)]
+    pub fn send_list(
+        &mut self,
+        links: &mut Links,
+        link: Link,
+        header: &Header,
+        (body, more): (View<'_>, &[View<'_>]),
+    ) -> (Sent, usize) {
         let Some(connection) = links.get_mut(link).filter(|it| it.is_open()) else {
-            return refusal(links, link);
+            return (refusal(links, link), 0);
         };
         if connection.tx.is_none() {
-            return self.send_first(links, link, header, body);
+            return (self.send_first(links, link, header, body), body.len());
         }
         let has_chunks =
             |it: &ChunkPool| connection.our_pool == it.generation && it.available() > 0;
         if body.len() > SPILL_UP_TO && !self.pool.as_ref().is_some_and(has_chunks) {
             self.find_chunks(links, link);
         }
-        match links.get_mut(link).map(|it| self.write(it, header, body)) {
-            Some(Ok(must_announce)) => self.wrote(must_announce, links, link),
-            Some(Err(lack)) => self.blocked.refuse(links, link, lack),
-            None => Sent::Invalid,
+        match links
+            .get_mut(link)
+            .map(|it| self.write(it, header, (body, more)))
+        {
+            Some(Ok((must_announce, len))) => (self.wrote(must_announce, links, link), len),
+            Some(Err(lack)) => (self.blocked.refuse(links, link, lack), 0),
+            None => (Sent::Invalid, 0),
         }
     }
 
@@ -144,14 +159,14 @@ impl Outbound {
         lack.map_or(Sent::Done, |lack| self.blocked.refuse(links, link, lack))
     }
 
-    /// Writes a frame, and says whether it must be announced.
+    /// Writes a frame, and says whether it must be announced, and its length.
     #[inline(always)]
     fn write(
         &mut self,
         to: &mut Connection,
         header: &Header,
-        body: View<'_>,
-    ) -> Result<bool, Lack> {
+        (body, more): (View<'_>, &[View<'_>]),
+    ) -> Result<(bool, usize), Lack> {
         let link = to.link();
         let ring = to.tx.as_mut().ok_or(Lack::Unannounced)?;
         if !ring.has_slot() {
@@ -161,7 +176,7 @@ impl Outbound {
             return Err(Lack::Ring(ring.consumed()));
         }
         self.prefetch_slot(ring);
-        let mut chunk = None;
+        let (mut chunk, mut len) = (None, body.len());
         if let (true, Some(pool)) = (body.len() > SPILL_UP_TO, &mut self.pool)
             && to.our_pool == pool.generation
         {
@@ -171,12 +186,13 @@ impl Outbound {
                 pool.collect(&mut to.loans, ring);
             }
             if to.loans.len() < SHARE {
-                chunk = pool.lend(link, &mut to.distance, body);
+                chunk = pool.lend(link, &mut to.distance, body, more);
             }
         }
         if let Some(chunk) = chunk {
             to.loans.push_back((ring.sent(), chunk));
-            ring.write_pooled(header, body.len(), to.our_pool, chunk);
+            len += more.iter().map(|piece| piece.len()).sum::<usize>();
+            ring.write_pooled(header, len, to.our_pool, chunk);
         } else if body.len() <= ring::inline_limit(header) {
             ring.write_inline(header, body);
         } else if !ring.write_spilled(header, body)
@@ -184,10 +200,10 @@ impl Outbound {
         {
             return Err(Lack::Ring(ring.consumed()));
         }
-        if body.len() > ring::SHORT {
-            self.prefetch.on_body(link, ring, body.len(), self.tricks);
+        if len > ring::SHORT {
+            self.prefetch.on_body(link, ring, len, self.tricks);
         }
-        Ok(ring.must_announce())
+        Ok((ring.must_announce(), len))
     }
 
     /// Makes the pool, passes it to the peer, and collects what other links no longer need. If any

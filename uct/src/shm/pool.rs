@@ -79,15 +79,25 @@ impl ChunkPool {
         old.count() >= CHUNKS / 2 + self.available()
     }
 
-    /// Copies `body` into a free chunk, which is lent to `link`.
-    pub fn lend(&mut self, link: Link, distance: &mut Distance, body: View<'_>) -> Option<u8> {
+    /// Copies `body` and `more` into a free chunk, which is lent to `link`.
+    pub fn lend(
+        &mut self,
+        link: Link,
+        distance: &mut Distance,
+        body: View<'_>,
+        more: &[View<'_>],
+    ) -> Option<u8> {
         let chunk = self.free.pop_back()?;
         self.loans_made += 1;
         self.borrowers[usize::from(chunk)] = (link, self.loans_made);
-        let to = self.area.write(usize::from(chunk) * CHUNK, CHUNK);
-        match self.tricks.contains(Tricks::BYPASS_CACHE) {
-            true => distance.copy(to, body),
-            false => _ = to.copy_from(body),
+        let mut to = self.area.write(usize::from(chunk) * CHUNK, CHUNK);
+        for (index, &piece) in [body].iter().chain(more).enumerate() {
+            more.get(index).inspect(|next| next.prefetch());
+            match self.tricks.contains(Tricks::BYPASS_CACHE) {
+                true => distance.copy(to, piece),
+                false => _ = to.copy_from(piece),
+            }
+            to = to.skip(piece.len());
         }
         Some(chunk)
     }

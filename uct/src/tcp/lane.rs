@@ -157,10 +157,10 @@ unsafe impl Lane for TcpLane {
     }
 
     fn send_zcopy(&mut self, link: Link, header: &Header, body: View<'_>) -> (Sent, usize) {
-        self.send_zcopy_list(link, header, &[body])
+        self.send_list(link, header, &[body])
     }
 
-    fn send_zcopy_list(&mut self, link: Link, header: &Header, body: &[View<'_>]) -> (Sent, usize) {
+    fn send_list(&mut self, link: Link, header: &Header, body: &[View<'_>]) -> (Sent, usize) {
         let len = body.iter().fold(0, |sum, it| it.len().saturating_add(sum));
         if !(1..=MAX_ZCOPY).contains(&len) {
             return (Sent::Invalid, 0);

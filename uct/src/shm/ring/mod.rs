@@ -169,7 +169,12 @@ mod tests {
             let (header, body) = (Header::new(round, []), [round; 1500]);
             tx.write_inline(&header, body[..8].into());
             assert!(tx.write_spilled(&header, body[..].into()));
-            let chunk = pool.lend(crate::Link(0), &mut Default::default(), body[..].into());
+            let chunk = pool.lend(
+                crate::Link(0),
+                &mut Default::default(),
+                body[..].into(),
+                &[],
+            );
             loans.push_back((tx.sent(), chunk.unwrap()));
             tx.write_pooled(&header, body.len(), 1, loans[0].1);
             for (len, held) in [(8, 1), (body.len(), 1), (body.len(), 0)] {

@@ -119,7 +119,11 @@ impl Receiver {
                 self.area.read(SPILL_AT + place % SPILL, len)
             }
             (POOLED, place) if usize::from(place as u8) < CHUNKS => match pool(place as u64 >> 8) {
-                Some(pool) => pool.read(usize::from(place as u8) * CHUNK, len),
+                Some(pool) => {
+                    // The next slot comes while this body is copied.
+                    self.area.read(slot_at(control.sequence()), LINE).prefetch();
+                    pool.read(usize::from(place as u8) * CHUNK, len)
+                }
                 None => return Step::NeedsPool,
             },
             _ => return Step::Damaged,
