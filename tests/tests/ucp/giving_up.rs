@@ -215,3 +215,54 @@ fn a_claimed_message_comes_back_ahead_of_a_deep_backlog() {
         );
     }
 }
+
+#[test]
+fn a_later_write_neither_passes_an_abandoned_pull_nor_hides_its_failure() {
+    const LEN: usize = 32 << 20;
+    let subject = Subject::new("shm", rucx_tests::Layout::Processes);
+    subject
+        .with("MAX_UNEXPECTED", "64K")
+        .in_step(|ours, theirs| {
+            for fails in [false, true] {
+                let (stage, all) = (Stage::new(ours, theirs, 8), pattern(7, LEN + 8));
+                let [writer, reader] = &stage.endpoints;
+                let large = writer.start_stream_send(all[..LEN].to_vec());
+                drive(&stage.workers, "its envelope", || {
+                    reader.stream_waiting() == LEN
+                });
+                // What is left of the bytes that came at once is taken by the receive that is dropped.
+                let mut read = Vec::new();
+                while theirs.unexpected_bytes() > 40 << 10 {
+                    read.extend(reader.start_stream_recv_all(vec![0; 1000]).wait().1);
+                }
+                drop(reader.start_stream_recv_all(vec![0; LEN - read.len()]));
+                let (kept, small) = (
+                    reader.stream_waiting(),
+                    writer.start_stream_send(all[LEN..].to_vec()),
+                );
+                drive(&stage.workers, "the later write", || {
+                    reader.stream_waiting() > kept
+                });
+                assert_eq!(
+                    reader.stream_waiting(),
+                    kept + 8,
+                    "the pull has ended too soon"
+                );
+                if fails {
+                    writer.clone().force_close();
+                    drive(&stage.workers, "the failure", || reader.check().is_err());
+                }
+                let wanted = if fails { kept } else { LEN + 8 - read.len() };
+                read.extend(
+                    stage
+                        .finish(reader.start_stream_recv_all(vec![0; wanted]))
+                        .into_result()
+                        .unwrap()
+                        .1,
+                );
+                assert!(all.starts_with(&read));
+                assert!(!fails || reader.stream_recv(&mut [0; 8]).is_err());
+                drop((stage.finish(large), stage.finish(small)));
+            }
+        });
+}

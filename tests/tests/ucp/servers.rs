@@ -182,6 +182,30 @@ fn a_loop_of_ready_futures_starves_no_timer() {
 }
 
 #[test]
+fn a_request_that_is_not_new_never_yields() {
+    let worker = worker(&Context::new().unwrap());
+    let (endpoint, task) = (
+        worker.connect(worker.address()).unwrap(),
+        &mut std::task::Context::from_waker(Waker::noop()),
+    );
+    let mut receives: Vec<_> = (0..256).map(|_| worker.start_recv(1, vec![0])).collect();
+    assert!(
+        receives
+            .iter_mut()
+            .all(|it| pin!(it).poll(task).is_pending())
+    );
+    for receive in receives {
+        let mut send = endpoint.start_send(1, "x");
+        worker.progress();
+        assert!(
+            send.is_done()
+                && pin!(send).poll(task).is_ready()
+                && pin!(receive).poll(task).is_ready()
+        );
+    }
+}
+
+#[test]
 fn a_handler_s_panic_loses_its_message_but_not_the_driver() {
     on_tokio(async {
         let worker = Context::new().unwrap().shared_worker().unwrap();

@@ -261,26 +261,6 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         self.plain(endpoint, endpoint.message(tag, data.into().raw(), false))
     }
 
-    /// [`Scope::send`] with a ticket, for a caller that is about to wait for it.
-    #[cfg(feature = "job")]
-    #[inline(always)]
-    pub(crate) fn send_promptly(
-        &self,
-        endpoint: &Endpoint<M>,
-        tag: u64,
-        data: &'scope [u8],
-    ) -> Result<Ticket<'scope, ()>> {
-        let (guard, message) = (
-            self.lock(endpoint)?,
-            endpoint.message(tag, Source::from(data).raw(), false),
-        );
-        self.ticket(
-            &guard,
-            (None, guard.start(crate::raw::Prompt(message))),
-            |_| (),
-        )
-    }
-
     /// Begins an [`Endpoint::send_sync`].
     pub fn send_sync(
         &self,

@@ -4,6 +4,8 @@ use super::request::Role;
 use super::worker::{Core, Worker};
 use super::{Destination, Endpoint, Local, Mode, OwnedDestination, OwnedSource, Request, Source};
 use crate::proto::tag::Label;
+#[cfg(feature = "job")]
+use crate::raw::Completion;
 use crate::raw::{Buffer, Guard, MessageId, Outcome, Precedence, SendMode, Started, TagSend};
 use crate::{Result, WorkerId};
 use std::marker::PhantomData;
@@ -91,6 +93,19 @@ impl<M: Mode> Endpoint<M> {
             .map(drop)
     }
 
+    /// Begins an [`Endpoint::send`], which lasts for as long as `attend` waits for its cell.
+    #[cfg(feature = "job")]
+    #[inline(always)]
+    pub(crate) fn attend_send<T>(
+        &self,
+        tag: u64,
+        data: &[u8],
+        attend: impl FnOnce(&Completion) -> T,
+    ) -> T {
+        let message = crate::raw::Prompt(self.message(tag, Source::from(data).raw(), false));
+        (self.core.raw).attend(None, |guard| guard.start(message), attend)
+    }
+
     /// Begins an [`Endpoint::send`].
     #[inline]
     pub fn start_send<B: OwnedSource>(&self, tag: u64, data: B) -> Request<(), B, M> {
@@ -123,6 +138,19 @@ impl<M: Mode> Worker<M> {
         self.core.receive(|guard| which.receive(guard, into))
     }
 
+    /// Begins a [`Worker::recv`], which lasts for as long as `attend` waits for its cell.
+    #[cfg(feature = "job")]
+    #[inline(always)]
+    pub(crate) fn attend_recv<T>(
+        &self,
+        which: TagMatch,
+        into: Destination<'_>,
+        attend: impl FnOnce(&Completion) -> T,
+    ) -> T {
+        let begin = |guard: &Guard<'_>| which.receive(guard, into.raw());
+        self.core.raw.attend(Some(Precedence::FIRST), begin, attend)
+    }
+
     /// As [`Worker::recv`], but it is `attend` that waits, given a test for the end. If that fails
     /// before a message has matched, so does this. A failed receive's outcome still has its tag.
     #[cfg(feature = "job")]
@@ -132,23 +160,20 @@ impl<M: Mode> Worker<M> {
         into: Destination<'_>,
         attend: impl FnOnce(&dyn Fn() -> bool) -> Result<(), E>,
     ) -> Result<Outcome, E> {
-        let ledger = super::ledger::Ledger::new(&self.core, None);
-        let guard = self.core.lock();
-        let id = match which.receive(&guard, into.raw()) {
-            Started::Done(outcome) => return Ok(outcome),
-            Started::Pending(id) => ledger.note_ticketed(guard.track(id, Some(Precedence::FIRST))),
-        };
-        drop(guard);
-        // The helper must not match a message between the two looks.
-        if let (Err(cause), _guard) = (attend(&|| ledger.has_ended(id)), self.core.lock())
-            && !ledger.has_ended(id)
-        {
-            ledger.cancel(id);
-            if ledger.has_ended(id) {
-                return Err(cause);
+        self.attend_recv(which, into, |cell| {
+            // The helper must not match a message between the two looks.
+            if !cell.has_ended()
+                && let (Err(cause), guard) = (attend(&|| cell.has_ended()), self.core.lock())
+                && !cell.has_ended()
+            {
+                guard.cancel(cell);
+                if cell.has_ended() {
+                    return Err(cause);
+                }
             }
-        }
-        Ok(ledger.redeem(id))
+            self.core.raw.await_end(cell, self.core.deadline());
+            Ok(cell.take())
+        })
     }
 
     /// Begins a [`Worker::recv`]. Dropping the request gives its message to the next receive.

@@ -7,13 +7,17 @@
 use super::Team;
 use super::peers::{self, Sending, blame};
 use super::tag::{Topic, any_step};
-use crate::{Endpoint, Error, ErrorKind, Result};
+use crate::raw::Completion;
+use crate::{Error, ErrorKind, Result};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use ucs::error;
 
 /// How long a collective that has failed waits for word of it to leave.
 const PARTING: Duration = Duration::from_millis(100);
+
+/// For so many turns a member waits for a step without looking whether its partner is lost.
+const BRIEFLY: usize = 64;
 
 #[derive(Clone, Copy, derive_more::Debug)]
 pub(super) enum Collective {
@@ -174,56 +178,63 @@ impl<'a> Call<'a> {
     ) -> Result<()> {
         let (team, peers) = (self.team, &*self.team.peers);
         peers.check_present()?;
-        let mut abandoned = false;
-        let result = peers.worker.scope(|scope| {
-            let mut awaited = None;
-            if let Some((from, into)) = receive {
-                peers.watch(from);
-                let (len, ticket) = (into.len(), scope.recv(any_step(team.id, from), into));
-                awaited = Some((from, len, ticket.map_err(|cause| self.misfit(from, cause))?));
+        let Some((from, into)) = receive else {
+            return self.while_sending(send, |_| Ok(()));
+        };
+        peers.watch(from);
+        let len = into.len();
+        peers
+            .worker
+            .attend_recv(any_step(team.id, from), into.into(), |cell| {
+                self.while_sending(send, |this| {
+                    if !this.ends(cell, from)? {
+                        return Err(this.loss(from));
+                    }
+                    let step = cell
+                        .take()
+                        .into_result()
+                        .map_err(|cause| this.misfit(from, cause))?;
+                    match (step.value, step.length) == (this.tag(from), len) {
+                        true => Ok(()),
+                        false => Err(this.mismatch(from)),
+                    }
+                })
+            })
+    }
+
+    /// As in [`Call::send`], this member does not miss one that it cannot send to.
+    #[inline(always)]
+    fn while_sending(
+        &mut self,
+        send: Option<(usize, &[u8])>,
+        work: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let peers = &self.team.peers;
+        let Some((to, data, Ok(endpoint))) = send.map(|(to, data)| (to, data, peers.endpoint(to)))
+        else {
+            return work(self);
+        };
+        endpoint.attend_send(self.tag(peers.rank), data, |cell| {
+            work(self)?;
+            match self.ends(cell, to)?.then(|| cell.take().error).flatten() {
+                Some(cause) if endpoint.check().is_ok() => Err(blame(to)(cause)),
+                _ => Ok(()),
             }
-            // As in `send`, this member does not miss one that it cannot send to.
-            let unless_lost = |to, cause| match peers.endpoint(to).and_then(Endpoint::check) {
-                Ok(()) => Err(blame(to)(cause)),
-                Err(_) => Ok(()),
-            };
-            let mut sending = None;
-            if let Some((to, data)) = send {
-                let tag = self.tag(peers.rank);
-                match peers
-                    .endpoint(to)
-                    .and_then(|it| scope.send_promptly(it, tag, data))
-                {
-                    Ok(ticket) => sending = Some((to, ticket)),
-                    Err(cause) => unless_lost(to, cause)?,
-                }
+        })
+    }
+
+    /// Waits until a step has ended or its partner is lost, and says which.
+    #[inline(always)]
+    fn ends(&self, cell: &Completion, partner: usize) -> Result<bool> {
+        for _ in 0..BRIEFLY {
+            if cell.has_ended() {
+                return Ok(true);
             }
-            if let Some((from, len, ticket)) = awaited {
-                self.wait(from, || {
-                    (ticket.is_done() || team.has_lost(from)).then_some(())
-                })?;
-                if !ticket.is_done() {
-                    return Err(self.loss(from));
-                }
-                let info = ticket.wait().map_err(|cause| self.misfit(from, cause))?;
-                if (info.tag, info.len) != (self.tag(from), len) {
-                    return Err(self.mismatch(from));
-                }
-            }
-            let Some((to, ticket)) = sending else {
-                return Ok(());
-            };
-            if !ticket.is_done() {
-                self.wait(to, || (ticket.is_done() || team.has_lost(to)).then_some(()))?;
-            }
-            // Only a scope that fails gives a send up.
-            abandoned = !ticket.is_done();
-            match abandoned {
-                true => Err(error!(Canceled, "rank {to} is lost")),
-                false => ticket.wait().or_else(|cause| unless_lost(to, cause)),
-            }
-        });
-        if abandoned { Ok(()) } else { result }
+            self.team.peers.worker.progress();
+        }
+        self.wait(partner, || {
+            (cell.has_ended() || self.team.has_lost(partner)).then(|| cell.has_ended())
+        })
     }
 
     /// Why a receive from `rank` has failed.

@@ -139,7 +139,7 @@ impl Reduction<'_, '_> {
         let form = u8::from(large) << 6 | (op as u8) << 4 | T::CODE;
         let collective = root.map_or(Collective::AllReduce(form), |_| Collective::Reduce(form));
         let (place, width) = (
-            (team.place + size - root.unwrap_or(0)) % size,
+            root.map_or(team.place, |root| (team.place + size - root) % size),
             1 << size.ilog2(),
         );
         let mut words = team.peers.scratch.take();
@@ -191,7 +191,7 @@ impl Reduction<'_, '_> {
 
     fn rank(&self, place: usize) -> usize {
         let ranks = self.call.team.ranks();
-        ranks[(place + self.root.unwrap_or(0)) % ranks.len()]
+        ranks[self.root.map_or(place, |root| (place + root) % ranks.len())]
     }
 
     #[inline]

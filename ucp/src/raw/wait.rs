@@ -77,14 +77,15 @@ impl Drop for Lead<'_> {
     }
 }
 
-/// Takes a cell and a borrowed buffer back from their operation if a wait unwinds.
+/// Takes a cell and a borrowed buffer back from their operation if that has not ended.
 struct Reclaim<'a>(&'a Worker, &'a Completion);
 
 impl Drop for Reclaim<'_> {
+    #[inline(always)]
     fn drop(&mut self) {
-        self.0
-            .lock()
-            .reclaim(self.1, &error!(Canceled, "the call was abandoned"), false);
+        if !self.1.has_ended() {
+            (self.0.lock()).reclaim(self.1, &error!(Canceled, "the call was abandoned"), false);
+        }
     }
 }
 
@@ -222,10 +223,30 @@ impl Worker {
         // SAFETY: the cell is new, and its operation has ended by the time that this frame goes.
         unsafe { guard.attach(id, (&cell).into(), Notify::Status) };
         drop(guard);
-        let reclaim = Reclaim(self, &cell);
+        let _reclaim = Reclaim(self, &cell);
         self.await_end(&cell, deadline);
-        std::mem::forget(reclaim);
         cell.take().into_result()
+    }
+
+    /// As [`Worker::run_with`], but it is `attend` that waits, given the cell. Afterwards the operation is given up.
+    #[cfg(feature = "job")]
+    #[inline(always)]
+    pub(crate) fn attend<T>(
+        &self,
+        precedence: Option<Precedence>,
+        begin: impl FnOnce(&Guard<'_>) -> Started,
+        attend: impl FnOnce(&Completion) -> T,
+    ) -> T {
+        let (cell, guard) = (Completion::default(), self.lock());
+        cell.precedence.set(precedence);
+        match begin(&guard) {
+            Started::Done(outcome) => cell.write(outcome),
+            // SAFETY: as in `complete`.
+            Started::Pending(id) => unsafe { guard.attach(id, (&cell).into(), Notify::Status) },
+        }
+        drop(guard);
+        let _reclaim = Reclaim(self, &cell);
+        attend(&cell)
     }
 
     /// Returns once the cell has ended. At the deadline its operation is given up.
