@@ -18,7 +18,7 @@ const FROM_BELOW: usize = 1;
 
 /// A hot border around an uneven inside.
 fn initial(row: usize, column: usize) -> f64 {
-    match row % (SIDE - 1) == 0 || column % (SIDE - 1) == 0 {
+    match [row, column].iter().any(|&it| it == 0 || it == SIDE - 1) {
         true => 100.0,
         false => ((7 * row + 13 * column) % 50) as f64,
     }

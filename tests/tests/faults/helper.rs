@@ -76,7 +76,8 @@ pub fn one_progress_call_after_a_pause_delivers_what_has_arrived(lane: Lane) {
             side.rank.barrier();
             if !side.is_first() {
                 endpoint.send(number, &[1]).unwrap();
-                side.linger(Duration::from_millis(5));
+                // The longer pause lets a busy link go quiet.
+                side.linger(Duration::from_millis(if number % 3 == 2 { 40 } else { 5 }));
             }
             side.rank.barrier();
             side.worker.progress();

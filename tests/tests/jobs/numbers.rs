@@ -13,8 +13,9 @@ pub fn reductions_match_a_plain_fold_at_every_size_of_team(lane: &str) {
         };
         for size in (job.rank() + 1)..=6 {
             let team = job.team(0..size).unwrap();
-            let folds: [(_, fn(i64, i64) -> i64); 4] = [
-                (Sum, |a, b| a + b),
+            let add: fn(i64, i64) -> i64 = |a, b| a + b;
+            let folds = [
+                (Sum, add),
                 (Product, |a, b| a * b),
                 (Min, i64::min),
                 (Max, i64::max),

@@ -411,6 +411,10 @@ impl<T, M: Mode> Pending<T, M> {
     }
 
     /// As [`Request::wait_until`].
+    #[expect(
+        clippy::result_large_err,
+        reason = "it is no error, but the request itself"
+    )]
     pub fn wait_until(self, deadline: Instant) -> Result<Result<T>, Self> {
         Ok(self.0.wait_until(deadline).map_err(Self)?.0)
     }

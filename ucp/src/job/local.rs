@@ -29,9 +29,10 @@ impl<T: Pod> Element<T> {
     /// Its value.
     #[inline(always)]
     pub fn get(&self) -> T {
-        // SAFETY: it has the size and the alignment of that atomic.
         match Self::WORD {
+            // SAFETY: it has the size and the alignment of that atomic.
             4 => cast(unsafe { AtomicU32::from_ptr(self.0.get().cast()) }.load(Relaxed)),
+            // SAFETY: the same.
             8 => cast(unsafe { AtomicU64::from_ptr(self.0.get().cast()) }.load(Relaxed)),
             _ => {
                 let mut value = T::zeroed();
@@ -44,9 +45,10 @@ impl<T: Pod> Element<T> {
     /// Stores a value.
     #[inline(always)]
     pub fn set(&self, value: T) {
-        // SAFETY: as in `get`.
         match Self::WORD {
+            // SAFETY: as in `get`.
             4 => unsafe { AtomicU32::from_ptr(self.0.get().cast()) }.store(cast(value), Relaxed),
+            // SAFETY: the same.
             8 => unsafe { AtomicU64::from_ptr(self.0.get().cast()) }.store(cast(value), Relaxed),
             _ => _ = self.view().copy_from(bytes_of(&value).into()),
         }

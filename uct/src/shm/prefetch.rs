@@ -65,12 +65,21 @@ impl Prefetch {
         }
     }
 
-    /// Notes a frame that is about to be delivered. If it was awaited, an answer is likely to follow.
+    /// Notes a frame that is about to be delivered, and says whether it is the first since one was sent.
+    /// If it was awaited, an answer is likely to follow.
     #[inline(always)]
-    pub fn on_arrival(&mut self) {
-        if let Last::Expects(slot) = std::mem::take(&mut self.last) {
-            ucs::prefetch_for_write(std::ptr::without_provenance(slot));
+    pub fn on_arrival(&mut self) -> bool {
+        match self.last {
+            Last::Received => return false,
+            Last::Expects(slot) => ucs::prefetch_for_write(std::ptr::without_provenance(slot)),
+            _ => {}
         }
+        self.last = Last::Received;
+        true
+    }
+
+    pub fn forget_sending(&mut self) {
+        self.last = Last::Received;
     }
 
     #[inline(always)]

@@ -54,6 +54,7 @@ impl Traffic {
         self.scan(sink)
     }
 
+    /// When one word is all that is delivered, nothing has to be remembered across the call of the sink.
     #[inline(always)]
     fn scan(&mut self, sink: &mut dyn Sink) -> usize {
         let mut first = None;
@@ -68,15 +69,15 @@ impl Traffic {
         let Some((from, frame)) = first else {
             return self.outbound.idle(&mut self.links);
         };
-        self.outbound.prefetch.on_arrival();
-        let Some((kind, word, body)) = from.ring.take_word(frame) else {
-            return self.drain(sink);
-        };
-        // The sender may have taken the next slot's line, so that is read only if more is wanted.
-        match sink.word(from.link, kind, word, body) && from.ring.peek().is_some() {
-            true => 1 + self.drain(sink),
-            false => 1,
+        // In an exchange the peer has taken the next slot's line already, and a look would hold this frame up.
+        let is_answer = self.outbound.prefetch.on_arrival();
+        if (is_answer || !from.ring.has_frame_after(frame))
+            && let Some((kind, word, body)) = from.ring.take_word(frame)
+        {
+            sink.word(from.link, kind, word, body);
+            return 1;
         }
+        self.drain(sink)
     }
 
     /// A busy ring's turn ends when it gives credit for slots.
@@ -146,6 +147,8 @@ impl Traffic {
 
     /// Does what is due at `now`.
     pub fn tick(&mut self, now: Instant) {
+        // A caller that has been away gets all that waits.
+        self.outbound.prefetch.forget_sending();
         self.outbound.blocked.tick(&mut self.links, now);
         if let Some((link, cause)) = self.inbound.review(now) {
             self.links.end(link, cause);

@@ -228,6 +228,8 @@ impl Traffic {
     /// Lets quiet links cool, and dooms those behind a cut network.
     pub fn tick(&mut self, now: Instant) {
         for link in self.hot.tick(now).into_iter().flatten() {
+            // The set has been asked in this turn already, and did not speak for it.
+            self.unannounced.insert(link);
             self.rewatch(link, |it| it.read_directly = false);
         }
         if now >= self.next_exam {

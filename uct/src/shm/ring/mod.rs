@@ -66,9 +66,9 @@ const_assert!(PLACE_AT + 8 <= LINE && CHUNK <= u16::MAX as usize);
 
 pub type RingArea = Area<RING_SIZE>;
 
-/// The first word of a slot.
+/// The first word of a slot, and where that lies.
 #[derive(Clone, Copy)]
-pub struct Control(u64);
+pub struct Control(u64, usize);
 
 pub const SPILLED: u8 = 0x10;
 pub const POOLED: u8 = 0x20;

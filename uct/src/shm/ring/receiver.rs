@@ -56,7 +56,7 @@ impl Receiver {
 
     #[inline(always)]
     fn slot_after(&self, count: u32) -> (Control, bool) {
-        let control = Control(self.area.word(slot_at(count)).load(Acquire));
+        let control = Control(self.area.word(slot_at(count)).load(Acquire), slot_at(count));
         (control, control.sequence() == count.wrapping_add(1))
     }
 
@@ -65,6 +65,11 @@ impl Receiver {
     pub fn peek(&self) -> Option<Control> {
         let (control, is_new) = self.slot_after(self.consumed);
         is_new.then_some(control)
+    }
+
+    #[inline(always)]
+    pub fn has_frame_after(&self, frame: Control) -> bool {
+        self.slot_after(frame.sequence()).1
     }
 
     /// Finds a sequence number that would leave the ring looking empty for ever.
@@ -92,7 +97,8 @@ impl Receiver {
             return None;
         }
         let len = frame.word_len()?;
-        let slot = slot_at(std::mem::replace(&mut self.consumed, frame.sequence()));
+        let slot = frame.1;
+        self.consumed = frame.sequence();
         let (word, body) = (self.area.word(slot + 8), self.area.read(slot + 16, len));
         Some((frame.unpack().0, word.load(Relaxed), body))
     }
