@@ -24,3 +24,21 @@ fn random_frames_end_at_most_their_own_pair() {
         }
     });
 }
+
+#[test]
+fn a_peer_that_asks_for_blocks_and_reads_no_answer_is_dropped() {
+    const GATHER: u8 = 37;
+    let puppet = puppet::Puppet::new(script::PEER.worker());
+    let worker = script::context(&puppet, "128M").worker().unwrap();
+    let endpoint = worker.connect(&script::PEER).unwrap();
+    puppet.wire().room = Some(0);
+    let table = [0u64, 1].map(u64::to_le_bytes).concat().repeat(256);
+    let dropped = (0..2000).position(|token| {
+        let frame =
+            puppet::Report::Frame(uct::Header::new(GATHER, [1, 0, 1, token]), table.clone());
+        puppet.wire().reports.entry(0).or_default().push_back(frame);
+        worker.progress();
+        endpoint.check().is_err()
+    });
+    assert_eq!(dropped, Some((8 << 20) / (256 + 32 * 256)));
+}

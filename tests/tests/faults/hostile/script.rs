@@ -67,7 +67,7 @@ impl Input<'_> {
     }
 }
 
-fn context(puppet: &Puppet, cap: &str) -> Context {
+pub fn context(puppet: &Puppet, cap: &str) -> Context {
     let builder = Context::builder().settings(ucp::Settings::default());
     let builder = builder
         .set("MAX_UNEXPECTED", cap)
@@ -75,7 +75,7 @@ fn context(puppet: &Puppet, cap: &str) -> Context {
     builder.build().unwrap()
 }
 
-static PEER: LazyLock<Address> = LazyLock::new(|| {
+pub static PEER: LazyLock<Address> = LazyLock::new(|| {
     let worker = context(&Puppet::new(WorkerId(0)), "inf").worker();
     worker.unwrap().address().clone()
 });
