@@ -166,7 +166,8 @@ pub fn active_messages_without_a_handler_are_bounded(lane: Lane) {
         );
     };
     flood(lane, sender, |side, _| {
-        growth(side, 0, 32 << 20);
+        side.until("the flood", || side.worker.unexpected_bytes() >= 32 << 20);
+        growth(side, 0, 0);
         assert!(side.worker.unexpected_bytes() < 40 << 20);
         let (check, count) = counter();
         side.worker.on_message(1, check).unwrap();

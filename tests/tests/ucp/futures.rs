@@ -164,7 +164,9 @@ pub fn a_future_may_be_dropped_at_any_stage(subject: &Subject) {
             ];
             let ended = stage.advance(&mut receive, turns);
             drop(receive);
-            assert_pattern(3, &stage.finish(theirs.start_recv(3, vec![0; len])).1);
+            if !ended {
+                assert_pattern(3, &stage.finish(theirs.start_recv(3, vec![0; len])).1);
+            }
             assert_eq!(stage.finish(theirs.start_recv(3, vec![0])).1, [7]);
             sends
                 .into_iter()

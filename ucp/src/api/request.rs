@@ -36,7 +36,7 @@ impl State {
 pub(super) enum Role {
     /// A send, a put or an atomic, which goes on once it has begun.
     Sends,
-    /// A get, or the data of an active message.
+    /// A get, the data of an active message, or whatever the caller knows to have ended.
     Fills,
     /// These two give back what they have stored in the buffer.
     Message(Buffer, Precedence),
@@ -95,7 +95,7 @@ pub(super) fn length<B>(done: &Outcome, _: &B) -> usize {
 /// It may be dropped at any stage, as in `select!` or under a time-out:
 ///
 /// - A receive loses nothing. What it has taken is copied back, even if it had ended, and goes to the next
-///   receive: take the result of one whose data has been used. The exceptions are a message that it
+///   receive. The exceptions are one whose end [`Request::is_done`] has reported, a message that it
 ///   truncates, and whatever goes to an unpack callback. A message waits again ahead of all that no
 ///   receive has matched. A stream keeps its order unless a later receive of it is kept.
 /// - A get is cancelled if it has not begun. Otherwise it runs on, as every send and put does, and the
@@ -195,11 +195,15 @@ impl<T, B: 'static, M: Mode> Request<T, B, M> {
         }
     }
 
-    /// Whether it has ended. It makes no progress.
+    /// Whether it has ended. It makes no progress. Once it has said so, a receive keeps what it has taken.
     #[inline]
     pub fn is_done(&mut self) -> bool {
         self.fresh = false;
-        self.state.has_ended()
+        let ended = self.state.has_ended();
+        if ended {
+            self.role = Role::Fills;
+        }
+        ended
     }
 
     /// It has ended.

@@ -31,6 +31,7 @@ pub struct Receiving<B: 'static> {
 
 impl<B> Receiving<B> {
     /// Whether the message has come, or its rank is gone. It makes progress, but does not wait.
+    /// A message that it has reported is not given back.
     pub fn test(&mut self) -> bool {
         self.peers.poll();
         self.request.is_done() || self.peers.gone(self.rank).is_some()

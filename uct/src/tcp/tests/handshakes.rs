@@ -159,7 +159,7 @@ fn a_hello_for_another_port_of_the_same_worker_is_not_taken() {
 fn both_sides_learn_of_another_wire_version() {
     let ([mut a, b], newer) = (Node::two(), Mock::new());
     let answer = last_words(&visit(a.port(), b"rucx\x09"), || a.turn());
-    assert!(answer.starts_with(b"rucx\x03"));
+    assert!(answer.starts_with(b"rucx\x04"));
     let link = a.link_via(&b.me, newer.address());
     assert_eq!(a.offer(link, b"x"), Sent::NoRoom);
     let (mut stream, _) = newer.answer(|| a.turn());
@@ -195,9 +195,9 @@ fn text_silence_and_oversized_frames_end_only_their_connection() {
     friend.say(link, b"x", &mut node);
     for (said, answer) in [
         (&b"G"[..], vec![]),
-        (b"rucx\x03\x00\xff\xff", vec![]),
+        (b"rucx\x04\x00\xff\xff", vec![]),
         (b"", Kind::Again.with(&[])),
-        (b"rucx\x03", Kind::Again.with(&[])),
+        (b"rucx\x04", Kind::Again.with(&[])),
     ] {
         let stranger = visit(node.port(), said);
         assert_eq!(last_words(&stranger, || node.turn()), answer);
