@@ -151,6 +151,15 @@ impl<M: Mode> Worker<M> {
         self.core.raw.attend(Some(Precedence::FIRST), begin, attend)
     }
 
+    /// Asks a send to end early, as [`Request::give_up`] does.
+    #[cfg(feature = "job")]
+    #[cold]
+    pub(crate) fn recall(&self, cell: &Completion) {
+        let guard = self.core.lock();
+        guard.cancel(cell);
+        guard.withdraw(cell);
+    }
+
     /// As [`Worker::recv`], but it is `attend` that waits, given a test for the end. If that fails
     /// before a message has matched, so does this. A failed receive's outcome still has its tag.
     #[cfg(feature = "job")]

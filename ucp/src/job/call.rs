@@ -215,7 +215,12 @@ impl<'a> Call<'a> {
             return work(self);
         };
         endpoint.attend_send(self.tag(peers.rank), data, |cell| {
-            work(self)?;
+            if let Err(cause) = work(self) {
+                // Giving it up under a device that reads it would break the link between two survivors.
+                peers.worker.recall(cell);
+                _ = self.ends(cell, to);
+                return Err(cause);
+            }
             match self.ends(cell, to)?.then(|| cell.take().error).flatten() {
                 Some(cause) if endpoint.check().is_ok() => Err(blame(to)(cause)),
                 _ => Ok(()),

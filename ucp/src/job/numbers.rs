@@ -75,7 +75,8 @@ impl Team {
     /// let mut totals = [1.0, 0.5];
     /// job.all_reduce(ReduceOp::Sum, &mut totals)?;
     /// assert_eq!(totals[0], job.size() as f64);
-    /// # job.finish()
+    /// # job.finish()?;
+    /// # Ok::<(), ucp::Error>(())
     /// ```
     pub fn all_reduce<T: Number>(&self, op: ReduceOp, data: &mut [T]) -> Result<()> {
         Reduction::run(self, None, op, data)
