@@ -1,6 +1,6 @@
 //! Many ranges of a local buffer, each paired with one of a peer's region.
 
-use crate::wire::MAX_LENGTH;
+use super::MAX_LENGTH;
 use std::ops::Range;
 use std::sync::Arc;
 use ucs::{Result, error};

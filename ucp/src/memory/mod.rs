@@ -9,3 +9,6 @@ pub(crate) mod pool;
 pub(crate) mod region;
 pub(crate) mod registrar;
 pub(crate) mod table;
+
+/// The most bytes in one operation. A frame keeps two flags beside a length.
+pub(crate) const MAX_LENGTH: usize = (1 << 62) - 1;

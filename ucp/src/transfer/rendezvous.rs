@@ -6,12 +6,13 @@
 //! what has not been revoked: the bytes may have changed, and a dead key would end the link.
 
 use super::{landing, single_copy};
+use crate::memory::MAX_LENGTH;
 use crate::memory::buffer::Buffer;
 use crate::net::allowance::ENVELOPE;
 use crate::net::{Control, Flow, Net, Outlet, Reply, Served, Step, Tools, Turn};
 use crate::plan::Protocol;
 use crate::request::{Listener, Offer, Op, Path, PeerId, Remote, Request, RequestId, Requests};
-use crate::wire::{self, Ask, Frame, MAX_LENGTH};
+use crate::wire::{self, Ask, Frame};
 use ucs::memory::Rights;
 use ucs::{Detail, ErrorKind, Result, View, error};
 use uct::{MAX_RAILS, MemoryKey};

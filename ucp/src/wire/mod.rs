@@ -5,6 +5,7 @@
 
 pub(crate) mod atomic;
 
+use crate::memory::MAX_LENGTH;
 use ucs::{Error, ErrorKind, View, ViewMut, error};
 use uct::Header;
 
@@ -153,9 +154,6 @@ frames! {
     /// A table as in `Scatter`. `Data` answers it with the bytes of its blocks.
     37 Gather { region: u64, address: u64, ask: Ask, token: u64 }
 }
-
-/// The most bytes in one operation.
-pub(crate) const MAX_LENGTH: usize = (1 << 62) - 1;
 
 /// Refuses a message that frames cannot describe.
 pub(crate) fn check_length(len: usize) -> ucs::Result<()> {

@@ -168,7 +168,7 @@ fn table(batch: &Batch, room: usize) -> (Ask, SmallVec<[[[u8; 8]; 2]; MOST_BLOCK
         .map(|it| wire::encode([it.remote as u64, it.len as u64]))
         .collect();
     let ask = Ask {
-        len: batch.blocks.remote.len().min(wire::MAX_LENGTH),
+        len: batch.blocks.remote.len().min(crate::memory::MAX_LENGTH),
         zcopy: false,
         last: batch.described < list.len() && batch.issued.index + table.len() == list.len(),
     };
