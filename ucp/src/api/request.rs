@@ -254,9 +254,7 @@ impl<T, B: 'static, M: Mode> Request<T, B, M> {
     /// A send that its receiver's RDMA device may be reading waits for that peer's answer.
     pub fn cancel(self) -> (Result<T>, B) {
         if let State::Running(core, tracked) = &self.state {
-            let guard = core.lock();
-            guard.cancel(tracked.cell());
-            guard.withdraw(tracked.cell());
+            core.lock().withdraw(tracked.cell());
         }
         self.wait()
     }
@@ -280,7 +278,6 @@ impl<T, B: 'static, M: Mode> Request<T, B, M> {
     pub fn give_up(&mut self) {
         if let State::Running(core, tracked) = &self.state {
             let (guard, cell) = (core.lock(), tracked.cell());
-            guard.cancel(cell);
             match self.role {
                 Role::Sends => guard.withdraw(cell),
                 Role::Fills => guard.abort(cell),
@@ -303,10 +300,7 @@ impl<T, B: 'static, M: Mode> Request<T, B, M> {
             match self.role {
                 Role::Sends => {}
                 Role::Fills => guard.cancel(tracked.cell()),
-                Role::Message(..) | Role::Stream(..) => {
-                    guard.cancel(tracked.cell());
-                    guard.take_back(tracked.cell());
-                }
+                Role::Message(..) | Role::Stream(..) => guard.take_back(tracked.cell()),
             }
             guard.redeem(tracked)
         });

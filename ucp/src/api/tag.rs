@@ -103,7 +103,9 @@ impl<M: Mode> Endpoint<M> {
         attend: impl FnOnce(&Completion) -> T,
     ) -> T {
         let message = crate::raw::Prompt(self.message(tag, Source::from(data).raw(), false));
-        (self.core.raw).attend(None, |guard| guard.start(message), attend)
+        let guard = self.core.lock();
+        let started = guard.start(message);
+        self.core.raw.attend(guard, started, None, attend)
     }
 
     /// Begins an [`Endpoint::send`].
@@ -147,17 +149,16 @@ impl<M: Mode> Worker<M> {
         into: Destination<'_>,
         attend: impl FnOnce(&Completion) -> T,
     ) -> T {
-        let begin = |guard: &Guard<'_>| which.receive(guard, into.raw());
-        self.core.raw.attend(Some(Precedence::FIRST), begin, attend)
+        let guard = self.core.lock();
+        let started = which.receive(&guard, into.raw());
+        (self.core.raw).attend(guard, started, Some(Precedence::FIRST), attend)
     }
 
     /// Asks a send to end early, as [`Request::give_up`] does.
     #[cfg(feature = "job")]
     #[cold]
     pub(crate) fn recall(&self, cell: &Completion) {
-        let guard = self.core.lock();
-        guard.cancel(cell);
-        guard.withdraw(cell);
+        self.core.lock().withdraw(cell);
     }
 
     /// As [`Worker::recv`], but it is `attend` that waits, given a test for the end. If that fails

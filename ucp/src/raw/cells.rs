@@ -1,7 +1,7 @@
 //! The calls on an operation that goes on. Each names it by its cell.
 
 use super::{Completion, Guard, Notify, OperationId, Outcome, Precedence};
-use crate::request::canceled;
+use crate::request::{RequestId, canceled};
 use crate::worker::Core;
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -122,33 +122,33 @@ impl Guard<'_> {
         own.into_iter().for_each(|due| self.notify_now(due));
     }
 
-    /// Cancels a send that waits for its receive, unless the receiver has begun to take it. If a
-    /// device serves its data, it ends only when the receiver has answered.
-    pub(crate) fn withdraw(&self, cell: &Completion) {
+    /// [`Guard::cancel`], and `further` for a request that this has not ended.
+    fn cancel_or(&self, cell: &Completion, further: impl FnOnce(&mut Core, RequestId)) {
+        self.cancel(cell);
         self.on(cell, |core, id| {
             if let OperationId::Request(id) = id {
-                core.net.withdraw(id);
+                further(core, id);
             }
         });
+    }
+
+    /// [`Guard::cancel`], also for a send that waits for its receive, unless the receiver has begun
+    /// to take it. If a device serves its data, it ends only when the receiver has answered.
+    pub(crate) fn withdraw(&self, cell: &Completion) {
+        self.cancel_or(cell, |core, id| core.net.withdraw(id));
     }
 
     /// Cancels a get, or the fetching of an active message's data, however far it has come. Its cell
     /// is written once no device uses its buffer.
     pub(crate) fn abort(&self, cell: &Completion) {
-        self.on(cell, |core, id| {
-            if let OperationId::Request(id) = id {
-                core.net.abort(id, canceled());
-            }
-        });
+        self.cancel_or(cell, |core, id| core.net.abort(id, canceled()));
     }
 
-    /// Cancels a receive that is under way, if the next one can have what is left. It is tagged if
-    /// its cell has a precedence.
+    /// [`Guard::cancel`], also for a receive that is under way, if the next one can have what is left.
+    /// It is tagged if its cell has a precedence.
     pub(crate) fn take_back(&self, cell: &Completion) {
-        self.on(cell, |core, id| {
-            if let OperationId::Request(id) = id {
-                core.leave_receive(id, cell.precedence.get());
-            }
+        self.cancel_or(cell, |core, id| {
+            core.leave_receive(id, cell.precedence.get())
         });
     }
 
@@ -160,7 +160,6 @@ impl Guard<'_> {
         if cell.has_ended() {
             return;
         }
-        self.cancel(cell);
         self.take_back(cell);
         self.on(cell, |core, id| {
             if let OperationId::Request(id) = id {

@@ -218,30 +218,26 @@ impl Worker {
         precedence: Option<Precedence>,
         deadline: Option<Instant>,
     ) -> Result<Outcome> {
-        let cell = Completion::default();
-        cell.precedence.set(precedence);
-        // SAFETY: the cell is new, and its operation has ended by the time that this frame goes.
-        unsafe { guard.attach(id, (&cell).into(), Notify::Status) };
-        drop(guard);
-        let _reclaim = Reclaim(self, &cell);
-        self.await_end(&cell, deadline);
-        cell.take().into_result()
+        self.attend(guard, Started::Pending(id), precedence, |cell| {
+            self.await_end(cell, deadline);
+            cell.take().into_result()
+        })
     }
 
-    /// As [`Worker::run_with`], but it is `attend` that waits, given the cell. Afterwards the operation is given up.
-    #[cfg(feature = "job")]
+    /// Lets `attend` wait, given its cell, for what `guard` has just begun. Afterwards the operation is given up.
     #[inline(always)]
     pub(crate) fn attend<T>(
         &self,
+        guard: Guard<'_>,
+        started: Started,
         precedence: Option<Precedence>,
-        begin: impl FnOnce(&Guard<'_>) -> Started,
         attend: impl FnOnce(&Completion) -> T,
     ) -> T {
-        let (cell, guard) = (Completion::default(), self.lock());
+        let cell = Completion::default();
         cell.precedence.set(precedence);
-        match begin(&guard) {
+        match started {
             Started::Done(outcome) => cell.write(outcome),
-            // SAFETY: as in `complete`.
+            // SAFETY: the cell is new, and its operation has ended by the time that this frame goes.
             Started::Pending(id) => unsafe { guard.attach(id, (&cell).into(), Notify::Status) },
         }
         drop(guard);
