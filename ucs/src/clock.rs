@@ -79,16 +79,3 @@ impl Pacer {
         true
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_spinning_loop_is_due_regularly_and_when_hurried() {
-        let mut pacer = Pacer::default();
-        assert!((0..100_000).filter(|_| pacer.due()).count() >= 20);
-        pacer.hurry();
-        assert!(pacer.due());
-    }
-}

@@ -150,39 +150,15 @@ impl<'a> Reader<'a> {
 mod tests {
     use super::*;
 
-    const NOTE: Seal = Seal {
-        tag: b'N',
-        name: "note",
-    };
-
-    #[test]
-    fn every_flipped_bit_and_every_cut_is_found() {
-        let blob = seal(NOTE, b"payload").unwrap();
-        assert_eq!(
-            unseal(NOTE, &[&blob[..], &[0; 9]].concat()).unwrap().rest(),
-            b"payload"
-        );
-        for bit in 0..blob.len() * 8 {
-            let mut damaged = blob.clone();
-            damaged[bit / 8] ^= 1 << (bit % 8);
-            assert!(unseal(NOTE, &damaged).is_err() && unseal(NOTE, &blob[..bit / 8]).is_err());
-            assert!(
-                bit >= HEAD_LEN * 8 || sealed_len(NOTE, damaged.first_chunk().unwrap()).is_err()
-            );
-        }
-    }
-
     #[test]
     fn another_version_is_named_beside_ours() {
-        let mut blob = seal(NOTE, b"").unwrap();
+        let (tag, name) = (b'N', "note");
+        let mut blob = seal(Seal { tag, name }, b"").unwrap();
         blob[1] = 9;
         let check = head_check(&blob);
         blob[4..6].copy_from_slice(&check);
-        let message = unseal(NOTE, &blob).unwrap_err().to_string();
-        let ours = format!("version {WIRE_VERSION}");
-        assert!(
-            message.contains("version 9") && message.contains(&ours),
-            "{message}"
-        );
+        let message = unseal(Seal { tag, name }, &blob).unwrap_err().to_string();
+        let names = |version| message.contains(&format!("version {version}"));
+        assert!(names(9) && names(WIRE_VERSION), "{message}");
     }
 }

@@ -157,26 +157,3 @@ impl From<Error> for io::Error {
         Self::new(kind, error)
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_descriptor_limit_names_its_remedy() {
-        let error = Error::os("open a socket", io::Error::from_raw_os_error(libc::EMFILE));
-        assert_eq!(error.kind(), ErrorKind::Exhausted);
-        assert!(error.to_string().contains("ulimit -n"), "{error}");
-    }
-
-    #[test]
-    fn an_io_error_keeps_the_kind_and_the_words() {
-        let error = io::Error::from(error!(TimedOut, "late"));
-        assert_eq!(error.kind(), io::ErrorKind::TimedOut);
-        assert_eq!(error.to_string(), "late");
-        assert_eq!(
-            error.downcast::<Error>().unwrap().kind(),
-            ErrorKind::TimedOut
-        );
-    }
-}

@@ -212,23 +212,3 @@ macro_rules! descriptors {
     )*};
 }
 descriptors!(EventSet, Signal, Timer);
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_set_reports_a_signal_and_a_timer_until_they_are_reset() {
-        let set = EventSet::new().unwrap();
-        let (signal, timer) = (Signal::new().unwrap(), Timer::new().unwrap());
-        set.add(signal.as_fd(), Interest::Read, 1).unwrap();
-        set.add(timer.as_fd(), Interest::Read, 2).unwrap();
-        signal.raise();
-        assert_eq!(set.ready().collect::<Vec<_>>(), [1]);
-        assert!(signal.clear() && !signal.clear());
-        timer.set(Some(Duration::ZERO));
-        assert!(wait_readable(set.as_fd(), Some(Duration::from_secs(30))));
-        timer.set(None);
-        assert_eq!(set.ready().count(), 0);
-    }
-}

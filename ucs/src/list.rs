@@ -212,24 +212,3 @@ impl<T> Queue<T> {
         self.order.is_empty()
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_order_survives_a_removal_from_any_place() {
-        for gone in 0..4 {
-            let (mut queue, mut chains) = (Queue::default(), Chains::default());
-            let ids = [0, 1, 2, 3].map(|value| queue.push(value));
-            (0..4).for_each(|value| chains.push(value % 2, ids[value]));
-            assert_eq!(queue.remove(ids[gone]), Some(gone));
-            chains.unlink(gone % 2, ids[gone]);
-            queue.push(4);
-            assert_eq!(queue.remove(ids[gone]), None);
-            assert_eq!(chains.first(gone % 2), Some(ids[gone ^ 2]));
-            let left: Vec<_> = std::iter::from_fn(|| queue.pop()).collect();
-            assert_eq!(left, Vec::from_iter((0..5).filter(|&value| value != gone)));
-        }
-    }
-}

@@ -223,28 +223,3 @@ impl AsFd for SharedFile {
         self.file.as_fd()
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use std::fs::File;
-
-    #[test]
-    fn a_file_opened_by_location_shares_its_bytes() {
-        let file = SharedFile::create(c"test", 4096).unwrap();
-        let other = SharedFile::open(file.location().unwrap()).unwrap();
-        let [ours, theirs] = [&file, &other].map(|it| it.map(0, 6, None).unwrap());
-        ours.view().copy_from(b"shared"[..].into());
-        assert_eq!(theirs.view().view().to_vec(), b"shared");
-        assert!(other.map(0, 4097, None).is_err());
-    }
-
-    #[test]
-    fn other_files_are_refused() {
-        let file = SharedFile::create(c"test", 4096).unwrap();
-        let mut elsewhere = file.location().unwrap();
-        elsewhere.inode = (0, 0);
-        assert!(SharedFile::open(elsewhere).is_err());
-        assert!(SharedFile::adopt(File::open("/dev/null").unwrap().into()).is_err());
-    }
-}

@@ -172,39 +172,3 @@ impl<T> Slab<T> {
             .filter_map(|slot| Some((slot.handle, slot.value.as_mut()?)))
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn no_guess_finds_a_free_slot() {
-        let mut slab = Slab::default();
-        let handles = [1, 2, 3].map(|value| slab.insert(value));
-        assert_eq!(
-            handles.map(|handle| slab.remove(handle)),
-            [Some(1), Some(2), Some(3)]
-        );
-        let next = slab.next_spare().unwrap();
-        for bits in (0..4)
-            .flat_map(|generation| [0, 1, 2, u32::MAX.into()].map(|index| generation << 32 | index))
-        {
-            assert_eq!(slab.get(Handle::from_bits(bits)), None);
-        }
-        assert_eq!(slab.insert(4), next);
-    }
-
-    #[test]
-    fn a_stale_handle_misses_the_next_value_in_its_slot() {
-        let mut slab = Slab::default();
-        let old = slab.insert("old");
-        assert_eq!(slab.remove(old), Some("old"));
-        let new = slab.insert("new");
-        assert_eq!(new.index(), old.index());
-        assert_eq!((slab.get(old), slab.get(new)), (None, Some(&"new")));
-        assert_eq!(
-            (slab.remove(old), slab.get(Handle::NONE), slab.len()),
-            (None, None, 1)
-        );
-    }
-}

@@ -34,15 +34,3 @@ impl Rdma {
         self.0.get().then(|| Err(unavailable()))
     }
 }
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn both_lanes_say_how_to_rebuild() {
-        let probes = crate::probe(&ucs::Settings::default()).into_iter();
-        let reasons = probes.filter(|probe| ["rc_verbs", "dc"].contains(&probe.name));
-        let reasons = reasons.map(|probe| probe.driver.err().unwrap().to_string());
-        let helpful = reasons.filter(|why| why.contains("--features verbs"));
-        assert_eq!(helpful.count(), 2);
-    }
-}

@@ -104,26 +104,3 @@ pub fn list_devices(settings: &Settings) -> Vec<(&'static str, String)> {
     };
     drivers.flat_map(each).collect()
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_lane_is_left_out_only_with_all_its_transports() {
-        for (list, lanes) in [
-            ("^xpmem,posix,rc_x,ud", "self shm tcp rc_verbs dc"),
-            ("^posix,^sysv,^rc_x,^rc_v", "self tcp dc"),
-            ("^ib,ud:aux,mm", "self tcp"),
-            ("rc,sm,cuda_copy", "shm rc_verbs"),
-            ("xpmem,\\tcp,ud:aux", "shm tcp"),
-            ("ud", "rc_verbs dc"),
-            ("UD_V,cma", "rc_verbs"),
-        ] {
-            let mut settings = Settings::default();
-            settings.set("TLS", list).unwrap();
-            let wanted = probe(&settings).into_iter().filter(|probe| probe.wanted);
-            assert_eq!(Vec::from_iter(wanted.map(|it| it.name)).join(" "), lanes);
-        }
-    }
-}

@@ -1,33 +1,18 @@
-//! What the tests of the lanes share: waiting, a sink that keeps all it hears, and bare sockets.
+//! What the tests of the lanes' insides share: waiting, and a sink that keeps all it hears.
 
-use crate::inet::socket::Socket;
 use crate::{Header, Incoming, Link, Sink, Token, WorkerId};
-use std::io::{Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
-use ucs::event::EventSet;
 use ucs::memory::SharedFile;
-use ucs::{Error, ErrorKind, View, ViewMut};
-
-pub const DEADLINE: Duration = Duration::from_secs(60);
-
-/// Calls `poll` until it gives a value.
-#[track_caller]
-pub fn wait_for<T>(mut poll: impl FnMut() -> Option<T>) -> T {
-    let start = Instant::now();
-    for turn in 0u64.. {
-        if let Some(value) = poll() {
-            return value;
-        }
-        assert!(start.elapsed() < DEADLINE, "waited in vain");
-        std::thread::sleep(Duration::from_micros((turn / 8).min(1000)));
-    }
-    unreachable!("the deadline comes first")
-}
+use ucs::{Error, ErrorKind, View};
 
 #[track_caller]
 pub fn wait_until(mut holds: impl FnMut() -> bool) {
-    wait_for(|| holds().then_some(()));
+    let (start, mut turns) = (Instant::now(), 0);
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(60), "waited in vain");
+        std::thread::sleep(Duration::from_micros((turns / 8).min(1000)));
+        turns += 1;
+    }
 }
 
 /// Checks an error's kind, and that its message has these words.
@@ -35,77 +20,6 @@ pub fn wait_until(mut holds: impl FnMut() -> bool) {
 pub fn assert_says(cause: &Error, kind: ErrorKind, words: &str) {
     let says = cause.to_string().contains(words);
     assert!(cause.kind() == kind && says, "{cause:?}");
-}
-
-/// A bare connection that has said `bytes`.
-pub fn visit(address: SocketAddr, bytes: &[u8]) -> TcpStream {
-    let mut stream = TcpStream::connect(address).unwrap();
-    stream.write_all(bytes).unwrap();
-    stream.set_read_timeout(Some(DEADLINE)).unwrap();
-    stream
-}
-
-/// All that comes until the other side hangs up, while `turn` keeps that side going.
-#[track_caller]
-pub fn last_words(mut stream: &TcpStream, mut turn: impl FnMut()) -> Vec<u8> {
-    let mut words = Vec::new();
-    stream.set_nonblocking(true).unwrap();
-    wait_until(|| {
-        turn();
-        !(stream.read_to_end(&mut words)).is_err_and(|e| e.kind() == std::io::ErrorKind::WouldBlock)
-    });
-    words
-}
-
-/// A port that refuses connections, and the socket that keeps it so.
-pub fn closed_port() -> (SocketAddr, Socket) {
-    let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-    let socket = Socket::new(any_port, &EventSet::new().unwrap().into()).unwrap();
-    socket.bind(&any_port.into()).unwrap();
-    (socket.local_addr().unwrap(), socket)
-}
-
-/// A bare port on loopback.
-pub struct Mock(TcpListener);
-
-impl Mock {
-    pub fn new() -> Self {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-        listener.set_nonblocking(true).unwrap();
-        Self(listener)
-    }
-
-    pub fn address(&self) -> SocketAddr {
-        self.0.local_addr().unwrap()
-    }
-
-    pub fn try_accept(&self) -> Option<TcpStream> {
-        Some(self.0.accept().ok()?.0)
-    }
-
-    /// The next connection and the payload of its request, while `turn` keeps the dialler going.
-    pub fn answer(&self, mut turn: impl FnMut()) -> (TcpStream, Vec<u8>) {
-        let mut stream = wait_for(|| {
-            turn();
-            self.try_accept()
-        });
-        stream.set_nonblocking(true).unwrap();
-        let mut request = [0; 256];
-        let len = wait_for(|| {
-            turn();
-            stream.read(&mut request).ok()
-        });
-        (stream, request[8..len].to_vec())
-    }
-}
-
-/// What a sink does with a zcopy body.
-#[derive(Clone, Copy, Default)]
-pub enum Appetite {
-    #[default]
-    Read,
-    Ignore,
-    Unmapped,
 }
 
 /// All that a lane has reported.
@@ -117,11 +31,7 @@ pub struct Heard {
     pub rooms: Vec<Link>,
     pub downs: Vec<(Link, Error)>,
     pub frames: Vec<(Link, u8, Vec<u64>, Vec<u8>)>,
-    /// The bodies of all frames and pieces.
-    pub bytes: Vec<u8>,
     pub files: Vec<(u64, SharedFile)>,
-    pub written: usize,
-    pub appetite: Appetite,
 }
 
 impl Sink for Heard {
@@ -138,25 +48,14 @@ impl Sink for Heard {
     fn frame(&mut self, link: Link, header: &Header, body: View<'_>) {
         let words = header.used().to_vec();
         self.frames.push((link, header.kind, words, body.to_vec()));
-        body.append_to(&mut self.bytes);
         self.order.push('f');
     }
 
-    fn piece(&mut self, _: Link, _: &Header, body: &mut dyn Incoming) {
-        let mut part = vec![0; body.remaining().min(256 << 10)];
-        let got = match self.appetite {
-            Appetite::Read => body.read((&mut part[..]).into()),
-            Appetite::Ignore => 0,
-            // SAFETY: only the kernel meets the pointer, since the tests that ask for this have
-            // emptied the batch first.
-            Appetite::Unmapped => body.read(unsafe { ViewMut::from_raw(8 as *mut u8, 8) }),
-        };
-        self.bytes.extend_from_slice(&part[..got]);
+    fn piece(&mut self, _: Link, header: &Header, _: &mut dyn Incoming) {
+        panic!("{header:?} came in pieces");
     }
 
-    fn written(&mut self, _: Link) {
-        self.written += 1;
-    }
+    fn written(&mut self, _: Link) {}
 
     fn completed(&mut self, token: Token, _: View<'_>) {
         panic!("{token:?} completed");

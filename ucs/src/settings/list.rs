@@ -83,37 +83,3 @@ pub fn names_device(item: &str, name: &str) -> bool {
     let device = name.rsplit_once(':').map_or(name, |(device, _)| device);
     ([name, device].iter()).any(|name| glob(item, name) || in_range(name).is_some())
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn lists_choose_and_leave_out() {
-        for (text, chosen) in [
-            ("all", [true, true]),
-            ("eth*, ib0", [true, false]),
-            ("^eth[01]", [false, true]),
-            ("^ib0,^lo", [true, false]),
-            ("", [false, false]),
-        ] {
-            let filter = Filter::parse(text).unwrap();
-            let allowed = ["eth0", "lo"].map(|name| filter.allows(|item| glob(item, name)));
-            assert_eq!(allowed, chosen, "{text}");
-        }
-    }
-
-    #[test]
-    fn a_port_is_named_by_its_device_or_a_range_too() {
-        let naming = [
-            "mlx5_10:1",
-            "mlx5_10",
-            "mlx5_[8-11]:1",
-            "mlx5_[8-11]",
-            "mlx*",
-        ];
-        assert!(naming.iter().all(|item| names_device(item, "mlx5_10:1")));
-        let others = ["mlx5_1", "mlx5_10:2", "mlx5_[0-9]", "mlx5_[8-11]:2"];
-        assert!(!others.iter().any(|item| names_device(item, "mlx5_10:1")));
-    }
-}

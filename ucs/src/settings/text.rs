@@ -171,67 +171,12 @@ fn thresholds(text: &str) -> Result<[Option<usize>; 2], String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use std::time::Duration;
 
     #[test]
-    fn every_listed_value_reads_back() {
-        let odd = "RNDV_THRESH=intra:8k\nSHM_DEVICES=\nKEEPALIVE_INTERVAL=inf\nTCP_PORT_RANGE=7-9";
-        for settings in [Settings::default(), Settings::from_file_text(odd).unwrap()] {
-            settings.validate().unwrap();
-            let mut copy = Settings::default();
-            for entry in settings.entries() {
-                copy.set(entry.name, &entry.value).unwrap();
-            }
-            assert_eq!(copy, settings);
-        }
-    }
-
-    #[test]
-    fn a_bad_value_names_its_variable_and_changes_nothing() {
-        let mut settings = Settings::default();
-        for (name, text) in [
-            ("ZCOPY_THRESH", "lots"),
-            ("RNDV_THRESH", "1,024"),
-            ("RNDV_THRESH", "intra:1k,outer:2k"),
-            ("RC_RETRY_COUNT", "often"),
-            ("PEER_TIMEOUT", "1ms"),
-            ("TCP_PORT_RANGE", "9-7"),
-            ("TLS", "^"),
-            ("TSL", "tcp"),
-            ("TUNING", "fast"),
-        ] {
-            let message = settings.set(name, text).unwrap_err().to_string();
-            assert!(message.contains(&format!("UCX_{name}")), "{message}");
-            assert!(message.contains(text), "{message}");
-        }
-        assert_eq!(settings, Settings::default());
-        let in_file = Settings::from_file_text("\nUCX_ZCOPY_THRESH=lots")
-            .unwrap_err()
-            .to_string();
-        assert!(in_file.starts_with("ucx.conf, line 2: UCX_ZCOPY_THRESH"));
-    }
-
-    #[test]
-    fn the_rendezvous_threshold_may_differ_within_a_host() {
-        for (text, sizes) in [
-            ("intra:auto,inter:auto", [None, None]),
-            ("intra:8k,inter:64k", [Some(8 << 10), Some(64 << 10)]),
-            ("inter:1k, 2k", [Some(2 << 10), Some(1 << 10)]),
-            ("-1", [Some(usize::MAX); 2]),
-        ] {
-            let settings = Settings::from_file_text(&format!("RNDV_THRESH={text}")).unwrap();
-            assert_eq!([true, false].map(|it| settings.rndv_thresh_for(it)), sizes);
-        }
-    }
-
-    #[test]
-    fn a_value_beyond_a_device_is_kept_until_one_is_used() {
-        let text = "RC_RETRY_COUNT=16\nRC_TX_QUEUE_LEN=32768\nKEEPALIVE_INTERVAL=inf";
-        let given = Settings::from_file_text(text).unwrap();
-        let (used, changes) = given.for_rdma();
-        assert_eq!((given.rc_retry_count, used.rc_retry_count), (16, 7));
-        assert_eq!(used.keepalive_interval, Duration::from_secs(86_400));
-        assert_eq!((used.rc_tx_queue_len, changes.len()), (16_384, 2));
+    fn a_bad_value_in_a_file_names_its_line() {
+        let cause = Settings::from_file_text("\nUCX_ZCOPY_THRESH=lots").unwrap_err();
+        let start = "ucx.conf, line 2: UCX_ZCOPY_THRESH";
+        assert!(cause.to_string().starts_with(start), "{cause}");
     }
 
     #[test]

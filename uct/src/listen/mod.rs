@@ -6,8 +6,6 @@
 
 mod acceptor;
 mod dialler;
-#[cfg(test)]
-mod tests;
 
 pub use acceptor::{Acceptor, Caller};
 pub use dialler::{Answer, Dialler};

@@ -2,9 +2,6 @@
 //!
 //! A frame comes back on the link that it was sent on. Once the queue has grown, nothing is allocated.
 
-#[cfg(test)]
-mod tests;
-
 use crate::links::LinkTable;
 use crate::room::RoomReports;
 use crate::{Armed, Caps, Device, Driver, Features, Header};

@@ -135,3 +135,12 @@ impl HotSockets {
         }
     }
 }
+
+#[test]
+fn polls_go_dormant_without_traffic() {
+    let (mut hot, start) = (HotSockets::default(), Instant::now());
+    hot.heard(Link(3));
+    assert!(hot.tick(start) == [None; 2] && hot.is_awake());
+    let cooled = hot.tick(start + Duration::from_millis(50));
+    assert!(cooled == [Some(Link(3)), None] && !hot.is_awake());
+}

@@ -20,8 +20,6 @@ mod outbox;
 mod reach;
 mod setup;
 mod spares;
-#[cfg(test)]
-mod tests;
 mod traffic;
 
 use crate::{Driver, Identity};
@@ -39,7 +37,7 @@ pub(crate) fn driver(settings: Settings) -> Result<Arc<dyn Driver>> {
 }
 
 /// A lane on all interfaces, for another lane to set its own links up through.
-#[cfg(any(test, feature = "verbs", feature = "verbs-dlopen"))]
+#[cfg(any(feature = "verbs", feature = "verbs-dlopen"))]
 pub(crate) fn side_channel(owner: &Identity, settings: &Settings) -> Result<Box<dyn crate::Lane>> {
     let mut settings = settings.clone();
     settings.net_devices = ucs::settings::Filter::default();

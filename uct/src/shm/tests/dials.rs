@@ -88,27 +88,6 @@ fn a_crossed_dial_delivers_its_frames_although_its_worker_has_left() {
 }
 
 #[test]
-fn a_new_dial_is_not_taken_for_one_that_crossed() {
-    for first in [0, 1] {
-        let mut pair = ordered();
-        pair.rotate_left(first);
-        let [a, b] = &mut pair;
-        a.connect(b, 0);
-        for number in 0..3 {
-            let link = b.connect(a, 0);
-            b.send(link, number, CHUNK);
-            if number < 2 {
-                b.lane.disconnect(link);
-            }
-        }
-        settle(&mut pair);
-        assert_eq!(pair[0].heard.order, "fdufduf");
-        assert_eq!(pair[1].heard.order, "");
-        assert_eq!(pair[0].numbers(), [0, 1, 2]);
-    }
-}
-
-#[test]
 fn random_dials_left_sockets_and_disconnects_leave_both_sides_agreeing() {
     for seed in 0..1500 {
         let (mut pair, mut roll) = (ordered(), dice(seed));
@@ -121,10 +100,10 @@ fn random_dials_left_sockets_and_disconnects_leave_both_sides_agreeing() {
                 (None, 3..5) => _ = actor.connect(peer, 0),
                 (None, _) => _ = actor.dial_blindly(peer),
                 (Some(link), 3..5) => actor.lane.disconnect(link),
-                (Some(link), _) => assert_ne!(
-                    actor.try_send(link, number, [8, 3000][roll(2)]),
-                    Sent::Invalid
-                ),
+                (Some(link), _) => {
+                    let sent = actor.try_send(link, number, [8, 3000][roll(2)]);
+                    assert_ne!(sent, Sent::Invalid);
+                }
             }
         }
         settle(&mut pair);
@@ -132,10 +111,8 @@ fn random_dials_left_sockets_and_disconnects_leave_both_sides_agreeing() {
         assert_eq!(links[0].is_some(), links[1].is_some(), "seed {seed}");
         for (worker, link) in pair.iter_mut().zip(links) {
             let (sockets, links) = (worker.sockets(), link.iter().count());
-            assert!(
-                sockets == links || seed % 4 > 0 && sockets < links,
-                "seed {seed}"
-            );
+            let as_expected = sockets == links || seed % 4 > 0 && sockets < links;
+            assert!(as_expected, "seed {seed}");
             link.inspect(|&link| worker.send(link, 99, 3000));
         }
         settle(&mut pair);

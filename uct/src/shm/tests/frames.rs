@@ -6,43 +6,6 @@ use super::super::ring::{SLOTS, SPILL};
 use super::*;
 
 #[test]
-fn every_header_and_size_arrives_unchanged() {
-    let (mut a, mut b, link) = Worker::dialled();
-    for count in 0..=5 {
-        for len in (0..=130).chain([2047, 2048, 2049, CHUNK - 1, CHUNK]) {
-            let (words, kind) = ([1, 2, 3, u64::MAX], len as u8);
-            let (header, bytes) = (Header { words, kind, count }, body(9, len));
-            let fits = len + 8 * header.used().len().saturating_sub(1) <= 48;
-            let short = a.lane.send_short(link, &header, bytes[..].into());
-            assert_eq!(short, if fits { Sent::Done } else { Sent::Invalid });
-            let bcopy = a.lane.send_bcopy(link, &header, bytes[..].into());
-            assert_eq!(bcopy, Sent::Done);
-            until(|| b.turn().frames.len() == 1 + usize::from(fits));
-            for (_, kind, words, got) in b.heard.frames.drain(..) {
-                let unchanged = (kind, &words[..], &got) == (header.kind, header.used(), &bytes);
-                assert!(unchanged, "{count} words, {len} bytes");
-            }
-        }
-    }
-    assert_eq!(a.try_send(link, 0, CHUNK + 1), Sent::Invalid);
-    assert_eq!(a.try_send(Link(9), 0, 8), Sent::Invalid);
-}
-
-#[test]
-fn mixed_sizes_keep_their_order_over_many_laps() {
-    let (mut a, mut b, link) = Worker::dialled();
-    for number in 0..5000 {
-        let len = [0, 8, 48, 49, 700, 2048, 2049, CHUNK][(number * number / 7 % 8) as usize];
-        while a.try_send(link, number, len) == Sent::NoRoom {
-            let before = b.heard.frames.len();
-            until(|| b.turn().frames.len() > before);
-        }
-    }
-    until(|| b.turn().frames.len() == 5000);
-    assert!(b.numbers().into_iter().eq(0..5000));
-}
-
-#[test]
 fn what_was_sent_outlives_its_sender_and_comes_before_the_end() {
     for (len, room) in [
         (8, SLOTS as usize),

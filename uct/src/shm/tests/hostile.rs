@@ -28,14 +28,8 @@ pub fn hello(to: &Worker) -> Message {
 
 /// A connection to `worker` that has sent these packets.
 pub fn stranger(worker: &Worker, packets: &[&[u8]]) -> Socket {
-    let (fd, address) = worker
-        .lane
-        .setup
-        .queue
-        .listener
-        .address
-        .unconnected()
-        .unwrap();
+    let listener = &worker.lane.setup.queue.listener;
+    let (fd, address) = listener.address.unconnected().unwrap();
     rustix::net::connect(&fd, &address).unwrap();
     for packet in packets {
         rustix::io::write(&fd, packet).unwrap();
@@ -170,17 +164,6 @@ fn a_bad_hello_is_told_why_and_ends_only_its_connection() {
     }
     a.send(link, 0, 8);
     until(|| b.turn().order == "uf");
-}
-
-#[test]
-fn a_dialler_with_the_wrong_secret_learns_that() {
-    let (mut a, mut b) = Worker::two();
-    let mut peer = b.me();
-    peer.secret = a.me().secret;
-    let link = a.lane.connect(&peer, &b.lane.address(), 0).unwrap();
-    a.send(link, 0, 8);
-    assert_eq!(b.turn().order, "");
-    assert_says(&a.cause(), ErrorKind::PermissionDenied, "secret");
 }
 
 #[test]

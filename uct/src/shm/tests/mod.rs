@@ -38,12 +38,8 @@ impl Worker {
     fn with_timeout(handshake: Duration) -> Self {
         let mut settings = ucs::Settings::default();
         settings.handshake_timeout = handshake;
-        let lane = Shm::open(
-            &Identity::generate().unwrap(),
-            &settings,
-            Default::default(),
-        );
-        let lane = lane.unwrap();
+        let owner = Identity::generate().unwrap();
+        let lane = Shm::open(&owner, &settings, Default::default()).unwrap();
         let heard = Heard::default();
         Self { lane, heard }
     }
@@ -70,12 +66,9 @@ impl Worker {
         self.lane.setup.home.owner
     }
 
-    fn try_connect(&mut self, peer: &Self, channel: u32) -> ucs::Result<Link> {
-        self.lane.connect(&peer.me(), &peer.lane.address(), channel)
-    }
-
     fn connect(&mut self, peer: &Self, channel: u32) -> Link {
-        self.try_connect(peer, channel).unwrap()
+        let link = self.lane.connect(&peer.me(), &peer.lane.address(), channel);
+        link.unwrap()
     }
 
     fn connection(&mut self, link: Link) -> &mut Connection {

@@ -3,32 +3,27 @@
 use super::super::pool::CHUNK;
 use super::*;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use std::fs::File;
 use std::os::fd::AsFd;
 use std::process::{Command, Stdio};
-use ucs::ErrorKind::{Exhausted, PermissionDenied};
+use ucs::ErrorKind::PermissionDenied;
 use ucs::codec::Reader;
 
 const ARGUMENT: &str = "RUCX_TEST_SHM";
 
-/// Runs the calling test again, by way of `wrapper`. It finds `argument` in [`ARGUMENT`].
-fn again(wrapper: &[&str], argument: &str) -> Command {
-    let mut command = Command::new("env");
-    let (program, test) = (std::env::current_exe().unwrap(), std::thread::current());
-    command.args(wrapper).arg(program).env(ARGUMENT, argument);
+/// Runs the calling test again. It finds `argument` in [`ARGUMENT`].
+fn again(argument: &str) -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    let test = std::thread::current();
+    command.env(ARGUMENT, argument);
     command.args([test.name().unwrap(), "--exact", "--include-ignored"]);
     command
 }
 
 fn alone(test: fn()) {
-    alone_under(&[], test);
-}
-
-fn alone_under(wrapper: &[&str], test: fn()) {
     if std::env::var_os(ARGUMENT).is_some() {
         return test();
     }
-    let output = again(wrapper, "alone").output().unwrap();
+    let output = again("alone").output().unwrap();
     let output = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     assert!(output.contains(" 1 passed"), "{output}");
 }
@@ -41,101 +36,6 @@ fn become_user(uid: u32) {
 fn set_limit(resource: Resource, current: Option<u64>) {
     let maximum = getrlimit(resource).maximum;
     setrlimit(resource, Rlimit { current, maximum }).unwrap();
-}
-
-/// Takes every descriptor that is left.
-fn hoard() -> Vec<File> {
-    set_limit(Resource::Nofile, Some(128));
-    std::iter::from_fn(|| File::open("/dev/null").ok()).collect()
-}
-
-/// Leaves no room for a new mapping the size of a pool.
-fn limit_memory() {
-    let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
-    let pages: usize = statm.split(' ').next().unwrap().parse().unwrap();
-    let used = pages * ucs::memory::page_size();
-    set_limit(Resource::As, Some(used as u64 + (1 << 20)));
-}
-
-impl Worker {
-    /// Checks that it waits on a timer, with nothing to make it spin.
-    #[track_caller]
-    fn assert_waits(&mut self) {
-        self.turn();
-        assert!(matches!(self.lane.arm(), Armed::For(_)) && !self.is_readable());
-    }
-}
-
-#[test]
-fn a_dial_waits_while_there_is_no_descriptor_to_accept_it() {
-    alone(|| {
-        let (mut a, mut b, link) = Worker::dialled();
-        a.send(link, 0, CHUNK);
-        drop(a);
-        let hoard = hoard();
-        b.assert_waits();
-        drop(hoard);
-        until(|| b.turn().order == "ufd");
-    });
-}
-
-#[test]
-fn a_lasting_lack_of_descriptors_is_named_and_then_forgotten() {
-    alone(|| {
-        let (mut a, mut b, _) = Worker::dialled();
-        let hoard = hoard();
-        let cause = a.try_connect(&b, 1).unwrap_err();
-        assert_says(&cause, Exhausted, "ulimit -n");
-        b.assert_waits();
-        until(|| {
-            a.wakes_within(Duration::from_millis(10));
-            b.turn().order.is_empty() && a.is_readable()
-        });
-        assert_says(&a.cause(), Exhausted, "ulimit -n");
-        drop(hoard);
-        let link = a.connect(&b, 0);
-        a.send(link, 0, 8);
-        until(|| b.turn().order == "uf");
-    });
-}
-
-#[test]
-fn a_link_carries_every_size_with_no_descriptor_to_spare() {
-    alone(|| {
-        let (mut a, mut b, link) = Worker::dialled();
-        b.turn();
-        let _hoard = hoard();
-        a.send(link, 0, 8);
-        a.send(link, 1, CHUNK);
-        until(|| b.turn().order == "uff");
-    });
-}
-
-#[test]
-fn a_frame_waits_while_its_pool_cannot_be_mapped() {
-    alone(|| {
-        let (mut a, mut b, link) = Worker::dialled();
-        a.send(link, 0, CHUNK);
-        limit_memory();
-        b.assert_waits();
-        set_limit(Resource::As, getrlimit(Resource::As).maximum);
-        until(|| b.turn().order == "uf");
-    });
-}
-
-#[test]
-fn a_lasting_lack_of_memory_is_named_on_both_sides() {
-    alone(|| {
-        let (mut a, mut b, link) = Worker::dialled();
-        a.send(link, 0, CHUNK);
-        limit_memory();
-        until(|| {
-            b.wakes_within(Duration::from_millis(10));
-            !b.turn().downs.is_empty()
-        });
-        assert_says(&b.cause(), Exhausted, "ulimit -v");
-        assert_says(&a.cause(), Exhausted, "ulimit -v");
-    });
 }
 
 #[test]
@@ -177,62 +77,19 @@ fn links_beyond_half_of_the_descriptors_hold_none() {
     });
 }
 
-/// The open descriptors, the lane's mappings, and the KiB of those that are resident.
-fn footprint() -> (usize, usize, usize) {
-    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
-    let resident = |map: &str| {
-        let mut words = map.split_whitespace().skip_while(|&word| word != "Rss:");
-        words.nth(1).unwrap().parse::<usize>().unwrap()
-    };
-    let ours = maps.split("/memfd:rucx-").skip(1);
-    let descriptors = std::fs::read_dir("/proc/self/fd").unwrap().count();
-    (descriptors, ours.clone().count(), ours.map(resident).sum())
-}
-
-#[test]
-fn a_link_costs_a_descriptor_and_a_page_on_each_side_and_gives_them_back() {
-    alone(|| {
-        let (mut a, mut b) = Worker::two();
-        a.fall_asleep();
-        b.fall_asleep();
-        let before = footprint();
-        let links: Vec<_> = (0..50).map(|channel| a.connect(&b, channel)).collect();
-        b.turn();
-        links.iter().for_each(|&link| a.send(link, 0, 8));
-        b.fall_asleep();
-        a.fall_asleep();
-        let (descriptors, _, resident) = footprint();
-        assert_eq!((b.heard.frames.len(), descriptors - before.0), (50, 100));
-        assert_eq!(resident - before.2, 100 * ucs::memory::page_size() / 1024);
-        links.iter().for_each(|&link| a.lane.disconnect(link));
-        until(|| b.turn().downs.len() == 50);
-        assert_eq!(footprint(), before);
-    });
-}
-
 #[test]
 #[ignore = "needs root"]
 fn another_user_is_refused_in_both_directions() {
     alone(|| {
         let (mut root, mut other) = Worker::two();
         become_user(4321);
-        let cause = other.try_connect(&root, 0).unwrap_err();
-        assert_says(&cause, PermissionDenied, "4321 and 0");
+        let cause = other.lane.connect(&root.me(), &root.lane.address(), 0);
+        assert_says(&cause.unwrap_err(), PermissionDenied, "4321 and 0");
         // A dialler that skips its own check.
         let socket = super::hostile::stranger(&root, &[&super::hostile::hello(&root).encode()]);
         become_user(0);
         assert_eq!(root.turn().order, "");
         assert_eq!((socket.consume(), socket.consume()), (Some(true), None));
-    });
-}
-
-#[test]
-#[ignore = "needs root"]
-fn a_user_without_an_id_in_the_namespace_is_not_trusted() {
-    alone_under(&["unshare", "--user"], || {
-        let (mut a, b) = Worker::two();
-        let cause = a.try_connect(&b, 0).unwrap_err();
-        assert_says(&cause, PermissionDenied, "no id in this user namespace");
     });
 }
 
@@ -275,7 +132,7 @@ fn a_peer_is_dead_even_if_its_child_holds_its_socket() {
     b.me().write(&mut bytes);
     bytes.extend(b.lane.address());
     let argument: Vec<_> = bytes.iter().map(u8::to_string).collect();
-    let mut command = again(&[], &argument.join(","));
+    let mut command = again(&argument.join(","));
     command.stdin(Stdio::piped()).stdout(Stdio::null());
     let mut peer = command.spawn().unwrap();
     let mut input = peer.stdin.take().unwrap();

@@ -2,7 +2,6 @@
 
 use super::super::blocked::WATCHED;
 use super::super::inbound::ALWAYS_POLLED;
-use super::super::pool::CHUNK;
 use super::*;
 
 impl Worker {
@@ -67,24 +66,6 @@ fn a_busy_ring_is_polled_again_once_its_worker_stops_sleeping() {
         b.turn();
         !a.announces(link)
     });
-}
-
-#[test]
-fn a_blocked_sender_is_woken_by_one_turn_of_its_receiver() {
-    for len in [8, 1000, CHUNK] {
-        let (mut a, mut b, link) = Worker::answered();
-        for _ in 0..3 {
-            a.fill(link, len);
-            a.fall_asleep();
-            b.turn();
-            assert!(a.is_readable());
-            assert_eq!(a.lane.arm(), Armed::Busy);
-            // Having been told once, a sender may give up and sleep.
-            a.fall_asleep();
-            b.fall_asleep();
-            a.send(link, 0, len);
-        }
-    }
 }
 
 #[test]

@@ -1,12 +1,16 @@
 //! Acceptors and diallers in one process, facing each other or a bare socket.
 
-use super::*;
-use crate::tests::*;
+use crate::bare::{Kind, Mock, closed_port, last_words, visit};
+use rucx_tests::{PATIENCE, wait_for, wait_until};
 use std::io::Write;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 use ucs::event::wait_readable;
-use ucs::{ErrorKind, Settings};
+use ucs::{ErrorKind, Result, Settings};
+use uct::listen::{Acceptor, Answer, Caller, Dialler};
+
+/// The longest greeting or reply.
+const MAX_PAYLOAD: usize = 8 << 10;
 
 fn bind(address: impl Into<SocketAddr>) -> Result<Acceptor> {
     let mut settings = Settings::default();
@@ -23,7 +27,7 @@ fn dial(targets: &[SocketAddr], greeting: &[u8]) -> Dialler {
 }
 
 fn meet(acceptor: &mut Acceptor, dialler: &mut Dialler) -> Caller {
-    wait_for(|| {
+    wait_for("the other side", || {
         assert!(dialler.poll().is_none());
         acceptor.poll()
     })
@@ -31,8 +35,8 @@ fn meet(acceptor: &mut Acceptor, dialler: &mut Dialler) -> Caller {
 
 /// The outcome, sleeping as a worker would.
 fn outcome(dialler: &mut Dialler) -> Result<Answer> {
-    wait_for(|| {
-        wait_readable(dialler.descriptor(), dialler.wake_in().or(Some(DEADLINE)));
+    wait_for("the other side", || {
+        wait_readable(dialler.descriptor(), dialler.wake_in().or(Some(PATIENCE)));
         dialler.poll()
     })
 }
@@ -47,7 +51,7 @@ fn the_largest_greeting_and_reply_arrive_with_both_addresses() {
     let source = Some(([127, 0, 0, 2], 0).into());
     let (targets, greeting) = (vec![acceptor.local_addr()], vec![1; MAX_PAYLOAD]);
     let mut dialler = Dialler::start(targets, source, greeting, &Settings::default()).unwrap();
-    assert!(wait_readable(acceptor.descriptor(), Some(DEADLINE)));
+    assert!(wait_readable(acceptor.descriptor(), Some(PATIENCE)));
     let caller = meet(&mut acceptor, &mut dialler);
     let ends = (caller.peer_addr(), caller.local_addr());
     assert_eq!(caller.greeting(), [1; MAX_PAYLOAD]);
@@ -124,7 +128,9 @@ fn strangers_are_dropped_while_a_caller_may_wait_for_its_answer() {
 fn a_silent_connection_sets_the_acceptors_timer() {
     let mut acceptor = server();
     let _silent = visit(acceptor.local_addr(), b"");
-    wait_until(|| acceptor.poll().is_none() && acceptor.wake_in().is_some());
+    wait_until("the other side", || {
+        acceptor.poll().is_none() && acceptor.wake_in().is_some()
+    });
 }
 
 #[test]
@@ -140,7 +146,7 @@ fn too_much_to_say_and_a_client_that_left_are_errors() {
         assert_eq!(cause.kind(), ErrorKind::InvalidInput);
     }
     assert_eq!(failure(dialler), ErrorKind::Rejected);
-    wait_until(|| {
+    wait_until("the other side", || {
         let caller = meet(&mut acceptor, &mut dial(&targets, b""));
         (caller.accept(b"")).is_err_and(|cause| cause.kind() == ErrorKind::PeerFailed)
     });

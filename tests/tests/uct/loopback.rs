@@ -1,10 +1,11 @@
-use super::*;
-use crate::tests::Heard;
-use ucs::ErrorKind;
+//! The `self` lane.
+
+use crate::heard::Heard;
+use ucs::{ErrorKind, Settings, View};
+use uct::{Armed, Header, Identity, Lane, Sent};
 
 fn open() -> (Box<dyn Lane>, Identity) {
-    let owner = Identity::generate().unwrap();
-    (driver().open(&owner).unwrap(), owner)
+    crate::node::open("self", Settings::default())
 }
 
 #[test]
@@ -21,7 +22,7 @@ fn only_its_own_worker_is_reached_and_only_with_the_secret() {
 fn a_full_queue_is_busy_until_a_poll_empties_it() {
     let ((mut lane, owner), mut heard) = (open(), Heard::default());
     let link = lane.connect(&owner, &[], 0).unwrap();
-    for (len, room) in [(0, MAX_FRAMES), (BCOPY, MAX_BYTES / BCOPY)] {
+    for (len, room) in [(0, 512), (32 << 10, 4)] {
         let body = |n: usize| vec![n as u8; len];
         let mut send = |n| lane.send_bcopy(link, &Header::new(1, [n as u64]), body(n)[..].into());
         assert_eq!((0..=room).find(|&n| send(n) == Sent::NoRoom), Some(room));

@@ -1,10 +1,16 @@
-//! How links open, and who is kept out.
+//! How `tcp` links open, and who is kept out.
 
-use super::*;
-use crate::Secret;
-use crate::accept::Listener;
-use crate::inet::port::Port;
-use ucs::ErrorKind;
+use crate::bare::{Kind, Mock, closed_port, last_words, visit};
+use crate::heard::assert_says;
+use crate::node::{Node, wire};
+use rucx_tests::wait_until;
+use std::io::Write;
+use std::time::{Duration, Instant};
+use ucs::{ErrorKind, Settings};
+use uct::{Armed, Identity, Secret, Sent, WorkerId};
+
+/// How many silent connections a port keeps.
+const MAX_SILENT: usize = 128;
 
 #[test]
 fn the_first_send_dials_and_the_link_works_both_ways() {
@@ -25,7 +31,7 @@ fn crossing_dials_make_one_link_in_any_order_of_turns() {
         let [mut a, mut b] = Node::two();
         let links = [a.link_to(&b), b.link_to(&a)];
         let (mut nodes, mut sent) = ([a, b], [false; 2]);
-        wait_until(|| {
+        wait_until("the other side", || {
             let side = random.usize(..2);
             if random.bool() {
                 nodes[side].turn();
@@ -90,7 +96,7 @@ fn a_new_dial_replaces_a_link_whose_end_never_came() {
     assert_eq!(last_words(&late_copy, || node.turn())[5], Kind::Again as u8);
     assert_eq!(node.log.order, "u");
     let mut serials = 6..;
-    wait_until(|| {
+    wait_until("the other side", || {
         let _new = visit(node.port(), &node.hello(1, serials.next().unwrap()));
         node.turn();
         node.log.order == "udu"
@@ -150,9 +156,9 @@ fn a_recorded_hello_opens_no_second_link_however_many_have_come_since() {
 
 #[test]
 fn a_hello_for_another_port_of_the_same_worker_is_not_taken() {
-    let b = Node::new();
-    let elsewhere = Hello::check(&b.hello(1, 1)[8..], &b.me, b.port().port() ^ 1);
-    assert_eq!(elsewhere, Err(Kind::Elsewhere));
+    let mut b = Node::new();
+    let stray = visit(b.port(), &b.hello_at(b.port().port() ^ 1, 1, 1));
+    assert_eq!(last_words(&stray, || b.turn()), Kind::Elsewhere.with(&[]));
 }
 
 #[test]
@@ -218,7 +224,9 @@ fn a_hello_that_waited_for_a_busy_acceptor_is_still_admitted() {
     let mut stream = visit(node.port(), b"");
     node.turn();
     stream.write_all(&node.hello(1, 1)).unwrap();
-    wait_until(|| node.lane.arm() == Armed::For(Duration::ZERO));
+    wait_until("the other side", || {
+        node.lane.arm() == Armed::For(Duration::ZERO)
+    });
     node.lane.service(&mut node.log, false);
     assert_eq!(node.log.order, "u");
 }
@@ -227,7 +235,7 @@ fn a_hello_that_waited_for_a_busy_acceptor_is_still_admitted() {
 fn silent_connections_are_capped_and_keep_nobody_out() {
     let [mut node, mut friend] = Node::two();
     let silent = |_| visit(node.port(), b"");
-    let crowd: Vec<_> = (0..=Port::MAX_SILENT).map(silent).collect();
+    let crowd: Vec<_> = (0..=MAX_SILENT).map(silent).collect();
     let start = Instant::now();
     assert_eq!(last_words(&crowd[0], || node.turn()), Kind::Again.with(&[]));
     assert!(start.elapsed() < Settings::default().handshake_timeout);

@@ -1,8 +1,13 @@
-//! How frames move over an open link, and how it ends.
+//! How frames move over an open `tcp` link, and how it ends.
 
-use super::*;
-use crate::tcp::hot::HotSockets;
-use ucs::ErrorKind;
+use crate::heard::Appetite;
+use crate::node::{HEADER, Node, wire};
+use rucx_tests::{PATIENCE, wait_for, wait_until};
+use std::io::Write;
+use std::time::{Duration, Instant};
+use ucs::event::wait_readable;
+use ucs::{ErrorKind, View};
+use uct::{Armed, Link, Sent};
 
 fn open_pair() -> (Node, Link, Node) {
     let [mut a, mut b] = Node::two();
@@ -22,7 +27,7 @@ fn noise(len: usize) -> Vec<u8> {
 /// Sends until the link has had no room for a while, and returns how many bytes it took.
 fn fill(node: &mut Node, link: Link, zcopy: bool) -> usize {
     let (body, mut total) = (vec![7; 30_000], 0);
-    wait_for(|| {
+    wait_for("the other side", || {
         loop {
             let (sent, len) = match zcopy {
                 true => node.lane.send_zcopy(link, &HEADER, body[..].into()),
@@ -59,7 +64,7 @@ fn a_mixed_stream_arrives_intact_also_from_the_worker_itself() {
         let (peer, port) = (target.me, target.port());
         let link = a.link_via(&peer, port);
         let (mut random, mut rest) = (fastrand::Rng::with_seed(5), &data[..]);
-        wait_until(|| {
+        wait_until("the other side", || {
             while !rest.is_empty() {
                 let len = random.usize(1..=1 << random.clone().u32(..22));
                 let body = &rest[..len.min(rest.len())];
@@ -88,7 +93,7 @@ fn a_full_link_sleeps_and_is_woken_by_room() {
         assert!(!a.lane.is_delivered(link));
         let awake = || wait_readable(a.lane.descriptor().unwrap(), Some(Duration::ZERO));
         b.until(|_| awake());
-        wait_until(|| {
+        wait_until("the other side", || {
             a.turn();
             b.turn();
             b.log.bytes.len() == total && a.lane.is_delivered(link)
@@ -96,7 +101,7 @@ fn a_full_link_sleeps_and_is_woken_by_room() {
         assert!(zcopy || a.log.written > 0);
         // The room may have come after the last turn, and is still to be announced once.
         a.turn();
-        wait_until(|| a.lane.arm() == Armed::Idle);
+        wait_until("the other side", || a.lane.arm() == Armed::Idle);
         assert!(!a.wakes_within(Duration::from_millis(20)));
     }
 }
@@ -121,16 +126,7 @@ fn a_link_that_was_spun_on_still_wakes_a_sleeper() {
     assert_ne!(b.lane.arm(), Armed::Busy);
     assert_eq!((0..2000).map(|_| b.lane.poll(&mut b.log)).sum::<usize>(), 0);
     assert_eq!(a.offer(link, b"x"), Sent::Done);
-    assert!(wait_readable(b.lane.descriptor().unwrap(), Some(DEADLINE)));
-}
-
-#[test]
-fn polls_go_dormant_without_traffic() {
-    let (mut hot, start) = (HotSockets::default(), Instant::now());
-    hot.heard(Link(3));
-    assert!(hot.tick(start) == [None; 2] && hot.is_awake());
-    let cooled = hot.tick(start + Duration::from_millis(50));
-    assert!(cooled == [Some(Link(3)), None] && !hot.is_awake());
+    assert!(wait_readable(b.lane.descriptor().unwrap(), Some(PATIENCE)));
 }
 
 #[test]
@@ -140,7 +136,7 @@ fn service_brings_back_a_link_that_went_dormant() {
     (0..2000).for_each(|_| b.turn());
     b.until(|_| start.elapsed() > Duration::from_millis(100));
     assert_eq!(a.offer(link, b"x"), Sent::Done);
-    assert!(wait_readable(b.lane.descriptor().unwrap(), Some(DEADLINE)));
+    assert!(wait_readable(b.lane.descriptor().unwrap(), Some(PATIENCE)));
     assert_eq!(b.lane.poll(&mut b.log), 0);
     assert_eq!(b.lane.service(&mut b.log, true), 1);
 }
@@ -153,7 +149,9 @@ fn what_the_peer_sent_is_delivered_although_our_write_fails_first() {
     assert_eq!(unread, Sent::Done);
     stream.write_all(&wire(b"bye", 3, false)).unwrap();
     drop(stream);
-    wait_until(|| node.offer(link, &[0; 9000]) == Sent::NoRoom);
+    wait_until("the other side", || {
+        node.offer(link, &[0; 9000]) == Sent::NoRoom
+    });
     node.until(|log| log.order == "ufd");
     assert_eq!(node.log.downs[0].1.kind(), ErrorKind::PeerFailed);
     assert_eq!(node.offer(link, b""), Sent::Invalid);
@@ -164,7 +162,7 @@ fn a_dropped_lane_delivers_its_frames_while_the_peer_writes_to_it() {
     let (mut a, link, mut b) = open_pair();
     let (total, back) = (fill(&mut a, link, true), b.log.ups[0]);
     let dropping = std::thread::spawn(move || drop(a));
-    wait_until(|| {
+    wait_until("the other side", || {
         let _ = b.offer(back, b"never read");
         b.turn();
         !b.log.downs.is_empty()
@@ -180,7 +178,7 @@ fn a_sink_that_reads_nothing_holds_up_no_call_and_loses_nothing() {
     node.log.appetite = Appetite::Ignore;
     let frames = [wire(b"ab", 2, true), wire(b"c", 1, false)].concat();
     stream.write_all(&frames).unwrap();
-    wait_until(|| {
+    wait_until("the other side", || {
         node.lane.poll(&mut node.log) + node.lane.service(&mut node.log, true) == 0
             && node.lane.arm() == Armed::Busy
     });
