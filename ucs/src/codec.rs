@@ -76,9 +76,8 @@ pub fn sealed_len(kind: Seal, head: &[u8; HEAD_LEN]) -> Result<usize> {
 #[doc(hidden)]
 pub fn unseal(kind: Seal, bytes: &[u8]) -> Result<Reader<'_>> {
     let len = sealed_len(kind, &Reader::new(kind.name, bytes).array()?)?;
-    let (covered, crc) = Reader::new(kind.name, bytes)
-        .bytes(len)?
-        .split_at(len - CRC_LEN);
+    let whole = Reader::new(kind.name, bytes).bytes(len)?;
+    let (covered, crc) = whole.split_at(len - CRC_LEN);
     if crc != crc32fast::hash(covered).to_le_bytes() {
         return Err(error!(
             Malformed,

@@ -3,9 +3,10 @@
 use crate::{Error, Result};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::process::{Resource, getrlimit};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,6 +25,13 @@ fn wait(fd: BorrowedFd<'_>, flags: PollFlags, timeout: Option<Duration>) -> bool
 /// whether it is readable.
 pub fn wait_readable(fd: BorrowedFd<'_>, timeout: Option<Duration>) -> bool {
     wait(fd, PollFlags::IN, timeout)
+}
+
+/// Whether one in `share` of the process's descriptors may have been free when `fd` was made. The kernel
+/// hands out the lowest.
+pub fn leaves_free(fd: BorrowedFd<'_>, share: u64) -> bool {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    (fd.as_raw_fd() as u64) < limit - limit / share
 }
 
 /// What to watch a descriptor for. Errors and hang-ups are always reported.

@@ -3,7 +3,7 @@
 //! A shared file cannot shrink, so a mapping of it never raises `SIGBUS`, and it has no name, so
 //! it ends with the last process that holds it.
 
-use crate::event::failed;
+use crate::event::{failed, leaves_free};
 use crate::{Error, Result, ViewMut, error};
 use rustix::fs::{self, FileType, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::process::{Resource, getrlimit};
@@ -192,11 +192,10 @@ impl SharedFile {
         })
     }
 
-    /// Whether a quarter of the process's descriptors may still be free. The kernel hands out the lowest.
+    /// Whether a quarter of the process's descriptors may still be free.
     #[doc(hidden)]
     pub fn leaves_descriptors(&self) -> bool {
-        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        (self.file.as_raw_fd() as u64) < limit - limit / 4
+        leaves_free(self.as_fd(), 4)
     }
 
     /// Its size in bytes.

@@ -69,11 +69,9 @@ impl Held {
         for (text, emit) in self.lines {
             emit(format_args!("{text}"));
         }
-        if self.dropped > 0 {
-            tracing::warn!(
-                "{} more lines of the helper thread were dropped",
-                self.dropped
-            );
+        let dropped = self.dropped;
+        if dropped > 0 {
+            tracing::warn!("{dropped} more lines of the helper thread were dropped");
         }
     }
 }

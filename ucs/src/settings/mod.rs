@@ -22,7 +22,7 @@ use crate::{Result, error};
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
-use value::{Bounded, Value};
+use value::{Bounded, Value, within};
 
 /// One setting as a listing shows it.
 #[derive(Clone, Debug)]
@@ -36,7 +36,7 @@ pub struct Entry {
     pub meaning: String,
 }
 
-/// A value outside `[low, high]` is an error. One outside `as [low, high]` is cut when an RDMA device is used.
+/// A time outside `[low, high]` is an error. A value outside `as [low, high]` is cut when an RDMA device is used.
 macro_rules! settings {
     ($($(#[doc = $doc:literal])+ $field:ident: $type:ty $([$low:expr, $high:expr])? $(as [$least:expr, $most:expr])? = $name:literal, $default:literal;)+) => {
         /// The settings of a context. `None` stands for `auto`, and `usize::MAX` or `Duration::MAX` for `inf`.
@@ -70,7 +70,7 @@ macro_rules! settings {
             fn assign(&mut self, name: &str, text: Option<&str>) -> Result<(), String> {
                 $(if name == $name {
                     let value: $type = Value::parse(text.unwrap_or($default))?;
-                    $(value.within($low, $high)?;)?
+                    $(within(value, $low, $high)?;)?
                     self.$field = value;
                 })+
                 Ok(())
@@ -78,7 +78,7 @@ macro_rules! settings {
 
             /// Checks values that were assigned to fields directly.
             pub fn validate(&self) -> Result<()> {
-                $($(self.$field.within($low, $high).map_err(|why| error!(InvalidInput, "{}: {why}", $name))?;)?)+
+                $($(within(self.$field, $low, $high).map_err(|why| error!(InvalidInput, "{}: {why}", $name))?;)?)+
                 Ok(())
             }
 

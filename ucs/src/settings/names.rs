@@ -63,10 +63,8 @@ pub(super) fn suggestion(name: &str) -> String {
 /// What to say of a variable that looks like a setting and is none.
 pub(super) fn complaint(name: &str) -> Option<String> {
     // `UCX_MPI_TLS` is meant for the context whose prefix is `MPI`.
-    let (_, unprefixed) = name
-        .strip_prefix("UCX_")?
-        .split_once('_')
-        .unwrap_or_default();
+    let bare = name.strip_prefix("UCX_")?;
+    let (_, unprefixed) = bare.split_once('_').unwrap_or_default();
     let known = is_of_ucx(name) || ours(name).or_else(|| ours(&full(unprefixed))).is_some();
     (!known).then(|| format!("{name} is no setting and is ignored{}", suggestion(name)))
 }
@@ -77,19 +75,12 @@ mod tests {
 
     #[test]
     fn only_a_misspelt_name_draws_a_complaint_which_suggests_the_nearest() {
-        for (typed, meant) in [
-            ("UCX_TSL", "UCX_TLS"),
-            ("UCX_RNDV_SHEME", "UCX_RNDV_SCHEME"),
-        ] {
-            assert!(complaint(typed).unwrap().ends_with(meant));
-        }
-        let ours = ["UCX_TLS", "UCX_MPI_TLS", "UCX_RC_MLX5_TIMEOUT", "PATH"];
-        let theirs = [
-            "UCX_MEMTYPE_CACHE",
-            "UCX_CUDA_IPC_CACHE",
-            "UCX_CM_REUSEADDR",
-        ];
-        for name in ours.into_iter().chain(theirs) {
+        assert!(complaint("UCX_TSL").unwrap().ends_with("UCX_TLS"));
+        let longer = complaint("UCX_RNDV_SHEME").unwrap();
+        assert!(longer.ends_with("UCX_RNDV_SCHEME"));
+        let ours = "UCX_TLS UCX_MPI_TLS UCX_RC_MLX5_TIMEOUT PATH";
+        let theirs = "UCX_MEMTYPE_CACHE UCX_CUDA_IPC_CACHE UCX_CM_REUSEADDR";
+        for name in ours.split(' ').chain(theirs.split(' ')) {
             assert_eq!(complaint(name), None);
         }
     }

@@ -64,11 +64,10 @@ impl Settings {
     }
 
     fn pass_over(&mut self, name: String, text: &str, origin: &str) {
-        match names::is_of_ucx(&name) {
-            true => _ = self.idle.insert(name, text.into()),
-            false => {
-                (self.complaints).extend(names::complaint(&name).map(|it| [origin, &it].concat()))
-            }
+        if names::is_of_ucx(&name) {
+            self.idle.insert(name, text.into());
+        } else if let Some(complaint) = names::complaint(&name) {
+            self.complaints.push(format!("{origin}{complaint}"));
         }
     }
 
@@ -118,11 +117,8 @@ impl Settings {
     /// The text of the setting `name`, if that is a threshold with two values.
     pub(super) fn both_thresholds(&self, name: &str) -> Option<String> {
         let intra = self.rndv_thresh_intra.filter(|_| name == RNDV_THRESH)?;
-        Some(format!(
-            "intra:{},inter:{}",
-            intra.show(),
-            self.rndv_thresh.show()
-        ))
+        let (intra, inter) = (intra.show(), self.rndv_thresh.show());
+        Some(format!("intra:{intra},inter:{inter}"))
     }
 
     /// The settings of UCX's that were given and mean nothing here, with their texts.
@@ -142,10 +138,8 @@ impl Settings {
         if self.warn_unused_env_vars {
             self.complaints.iter().for_each(|it| warn_once(it));
         }
-        for name in self
-            .unknown_transports()
-            .filter(|_| self.warn_invalid_config)
-        {
+        let unknown = self.unknown_transports();
+        for name in unknown.filter(|_| self.warn_invalid_config) {
             warn_once(&format!("UCX_TLS names {name}, which is no transport"));
         }
     }
@@ -153,12 +147,11 @@ impl Settings {
 
 /// The two sizes of `8k`, `intra:8k,inter:64k` or `auto,inter:64k`.
 fn thresholds(text: &str) -> Result<[Option<usize>; 2], String> {
+    const KEYS: [&str; 3] = ["intra", "inter", ""];
     let mut given = [None; 3];
     for item in text.to_lowercase().split(',') {
         let (key, size) = item.split_once(':').unwrap_or(("", item));
-        let place = ["intra", "inter", ""]
-            .iter()
-            .position(|it| *it == key.trim());
+        let place = KEYS.iter().position(|it| *it == key.trim());
         let place = place.ok_or("expected a size, or the like of intra:8k,inter:64k")?;
         if given[place].replace(Value::parse(size.trim())?).is_some() {
             return Err("expected one size for intra and one for inter".into());

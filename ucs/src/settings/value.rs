@@ -11,7 +11,6 @@ pub(super) trait Value: Sized {
 }
 
 pub(super) trait Bounded {
-    fn within(&self, low: u32, high: u32) -> Result<(), String>;
     fn cut(&self, low: u32, high: u32) -> Self;
 }
 
@@ -254,33 +253,23 @@ impl Value for LevelFilter {
 }
 
 impl Bounded for u32 {
-    fn within(&self, low: u32, high: u32) -> Result<(), String> {
-        let fits = (low..=high).contains(self).then_some(());
-        fits.ok_or_else(|| format!("expected {low} to {high}"))
-    }
-
     fn cut(&self, low: u32, high: u32) -> Self {
         (*self).clamp(low, high)
     }
 }
 
-impl Bounded for Duration {
-    fn within(&self, low: u32, high: u32) -> Result<(), String> {
-        let range = Self::from_secs(low.into())..=Self::from_secs(high.into());
-        let fits = range.contains(self).then_some(());
-        fits.ok_or_else(|| format!("expected {low} to {high} seconds"))
-    }
+pub(super) fn within(time: Duration, low: u32, high: u32) -> Result<(), String> {
+    let fits = (time.cut(low, high) == time).then_some(());
+    fits.ok_or_else(|| format!("expected {low} to {high} seconds"))
+}
 
+impl Bounded for Duration {
     fn cut(&self, low: u32, high: u32) -> Self {
         (*self).clamp(Self::from_secs(low.into()), Self::from_secs(high.into()))
     }
 }
 
 impl<T: Bounded> Bounded for Option<T> {
-    fn within(&self, low: u32, high: u32) -> Result<(), String> {
-        self.iter().try_for_each(|value| value.within(low, high))
-    }
-
     fn cut(&self, low: u32, high: u32) -> Self {
         self.as_ref().map(|value| value.cut(low, high))
     }

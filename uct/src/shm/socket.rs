@@ -11,12 +11,11 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, Shutdown, SocketType};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
-use rustix::process::{Resource, getrlimit};
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use ucs::event::{EventSet, Watched, failed};
+use ucs::event::{EventSet, Watched, failed, leaves_free};
 use ucs::memory::SharedFile;
 use ucs::{Error, ErrorKind, Result, error};
 
@@ -85,10 +84,9 @@ impl Socket {
         }
     }
 
-    /// Whether half of the process's descriptors were in use when it was made. The kernel hands out the lowest.
+    /// Whether half of the process's descriptors were in use when it was made.
     pub fn is_scarce(&self) -> bool {
-        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        self.as_raw_fd() as u64 >= limit / 2
+        !leaves_free(self.as_fd(), 2)
     }
 
     /// Takes nothing more, if the peer can be told. What it has sent is still to be read.
