@@ -4,6 +4,7 @@
 //! Peers can write all of it. That can slow the worker down, or change the outcome of its messages
 //! to other peers, and nothing more.
 
+use rustix::thread::{CapabilitySet, capabilities};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
@@ -91,10 +92,8 @@ impl Board {
     /// Lets a peer claim the buffer that `token` stands for, if there is a place for that. No two
     /// offers that stand may share the low half of their tokens, which should be small.
     pub fn offer(&self, token: u64) -> bool {
-        let place = self.words.offer(token);
-        place
-            .inspect(|(place, top)| place.store(top | OPEN, Release))
-            .is_some()
+        let open = |(place, top): &(&AtomicU64, u64)| place.store(top | OPEN, Release);
+        self.words.offer(token).inspect(open).is_some()
     }
 
     /// Ends an offer unless a peer has claimed it, and says whether it has ended.
@@ -161,20 +160,14 @@ impl Neighbour {
     /// Fills `into` from `address`, and says whether the word at `witness` held `seal` afterwards.
     /// If not, the bytes were not the peer's to give any more, and `into` is zeroed.
     pub fn read(&mut self, address: u64, into: ViewMut<'_>, (witness, seal): (u64, u64)) -> bool {
-        let mut found = [0; 8];
-        match read_process(
-            self.pid,
-            [(address, into), (witness, found[..].as_mut().into())],
-        ) {
+        let (mut found, pid) = ([0; 8], self.pid);
+        let parts = [(address, into), (witness, found[..].as_mut().into())];
+        match read_process(pid, parts) {
             Ok(true) if u64::from_ne_bytes(found) == seal => return true,
             Ok(_) => wipe(into),
             Err(cause) if matches!(cause.raw_os_error(), Some(libc::EFAULT | libc::ESRCH)) => {}
             Err(cause) => {
-                ucs::log!(
-                    DEBUG,
-                    "process {} cannot be read directly: {cause}",
-                    self.pid
-                );
+                ucs::log!(DEBUG, "process {pid} cannot be read directly: {cause}");
                 self.pid = 0;
             }
         }
@@ -215,17 +208,13 @@ fn wipe(bytes: ViewMut<'_>) {
 /// Says why this process could not read another of its user's that is not its descendant.
 pub fn check_single_copy() -> Result<()> {
     let (from, mut into) = ([1u8], [0]);
-    let part = (
-        from.as_ptr().expose_provenance() as u64,
-        into[..].as_mut().into(),
-    );
+    let address = from.as_ptr().expose_provenance() as u64;
+    let part = (address, into[..].as_mut().into());
     read_process(std::process::id() as i32, [part])
         .map_err(|cause| Error::os("call process_vm_readv", cause))?;
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
-    let may_trace = rustix::thread::capabilities(None).is_ok_and(|sets| {
-        sets.effective
-            .contains(rustix::thread::CapabilitySet::SYS_PTRACE)
-    });
+    let may_trace =
+        capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::SYS_PTRACE));
     match scope.trim() {
         "" | "0" => Ok(()),
         "1" | "2" if may_trace => Ok(()),

@@ -2,8 +2,9 @@
 
 use crate::{Identity, Lane, MemoryKey};
 use std::sync::Arc;
-use ucs::Result;
 use ucs::memory::Rights;
+use ucs::settings::Filter;
+use ucs::{Result, error};
 
 /// A device as listings show it.
 #[derive(Clone, Debug, Default)]
@@ -65,7 +66,7 @@ pub unsafe trait Domain: Send + Sync {
     /// registration holds pages rather than addresses, and is harmless once they have been unmapped.
     #[doc(hidden)]
     fn cache_allowance(&self) -> Result<usize> {
-        Err(ucs::error!(Unsupported, "the devices do not pin pages"))
+        Err(error!(Unsupported, "the devices do not pin pages"))
     }
 }
 
@@ -106,6 +107,12 @@ impl<F: Fn(&Identity) -> Result<Box<dyn Lane>> + Send + Sync> Driver for Builtin
     fn open(&self, owner: &Identity) -> Result<Box<dyn Lane>> {
         self.3(owner)
     }
+}
+
+/// An error unless the list in `setting` has `allowed` the lane.
+pub(crate) fn check_listed(allowed: bool, setting: &str, list: &Filter) -> Result<()> {
+    let left_out = || error!(Unsupported, "left out by {setting}={list}");
+    allowed.then_some(()).ok_or_else(left_out)
 }
 
 /// The RDMA ports that the kernel lists.

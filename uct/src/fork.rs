@@ -67,14 +67,11 @@ extern "C" fn in_child() {
         let open = || libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0);
         let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
         let mut nowhere = open();
-        if let (..0, Some(libc::EMFILE), Some(first)) = (
-            nowhere,
-            io::Error::last_os_error().raw_os_error(),
-            marked
-                .clone()
-                .next()
-                .filter(|&fd| limit.is_none_or(|it| (fd as u64) < it)),
-        ) {
+        if nowhere < 0
+            && io::Error::last_os_error().raw_os_error() == Some(libc::EMFILE)
+            && let Some(first) = marked.clone().next()
+            && limit.is_none_or(|it| (first as u64) < it)
+        {
             libc::close(first);
             nowhere = open();
         }
@@ -98,34 +95,22 @@ extern "C" fn in_child() {
 /// Nothing relies on what those hold. A device's are the parent's doorbells and queues, whichever library made them.
 unsafe fn blank_mappings(files: &[(u64, u64)]) {
     let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+    let number = |text: &str| usize::from_str_radix(text, 16).ok();
+    let pair = |text: &str, mark| {
+        let (first, second) = text.split_once(mark)?;
+        number(first).zip(number(second))
+    };
     let range_of = |line: &str| {
-        let pair = |text: &str, mark| {
-            let (first, second) = text.split_once(mark)?;
-            usize::from_str_radix(first, 16)
-                .ok()
-                .zip(usize::from_str_radix(second, 16).ok())
-        };
         let mut columns = line.split(' ');
         let (range, (major, minor)) = (pair(columns.next()?, '-')?, pair(columns.nth(2)?, ':')?);
         let device = rustix::fs::makedev(major as u32, minor as u32);
         (files.contains(&(device, columns.next()?.parse().ok()?))).then_some(range)
     };
     for (start, end) in String::from_utf8_lossy(&maps).lines().filter_map(range_of) {
-        let (access, kind) = (
-            libc::PROT_READ | libc::PROT_WRITE,
-            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
-        );
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let kind = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
         // SAFETY: the caller gives the range up, and it stays mapped.
-        unsafe {
-            libc::mmap(
-                start as _,
-                end - start,
-                access,
-                kind | libc::MAP_FIXED,
-                -1,
-                0,
-            )
-        };
+        unsafe { libc::mmap(start as _, end - start, access, kind, -1, 0) };
     }
 }
 

@@ -91,6 +91,12 @@ impl<T> LinkTable<T> {
         (0..self.bound()).map(Link)
     }
 
+    /// The same from `start` on, and then those before it.
+    pub fn numbers_from(&self, start: u32) -> impl Iterator<Item = Link> + use<T> {
+        let start = start.min(self.bound());
+        (start..self.bound()).chain(0..start).map(Link)
+    }
+
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
         self.slots.iter_mut().filter_map(|slot| slot.0.as_mut())
     }

@@ -1,10 +1,10 @@
 //! Makes the drivers of both RDMA lanes, on ports that are opened when the first is asked for.
 
-use crate::Driver;
+use crate::driver::{Driver, check_listed};
 use crate::verbs::Fabric;
 use std::cell::OnceCell;
 use std::sync::Arc;
-use ucs::{Result, Settings, error};
+use ucs::{Result, Settings};
 
 pub(crate) struct Rdma {
     /// Within what devices take.
@@ -25,10 +25,8 @@ impl Rdma {
 
     pub fn driver(&self, lane: &str) -> Result<Arc<dyn Driver>> {
         let settings = self.settings.clone();
-        let fabric = self
-            .fabric
-            .get_or_init(|| Fabric::open(&settings))
-            .clone()?;
+        let fabric = self.fabric.get_or_init(|| Fabric::open(&settings));
+        let fabric = fabric.clone()?;
         self.cuts.iter().for_each(|cut| ucs::log::warn_once(cut));
         if lane == "dc" {
             return crate::dc::driver(fabric, settings);
@@ -37,13 +35,7 @@ impl Rdma {
         let asks = |transport| settings.lanes.is_explicit() && settings.allows_transport(transport);
         let direct = settings.allows_transport("rc_mlx5") || asks("ud_mlx5");
         let portable = settings.allows_transport("rc_verbs") || settings.lanes.is_explicit();
-        let left_out = || {
-            Err(error!(
-                Unsupported,
-                "left out by UCX_TLS={}", settings.lanes
-            ))
-        };
-        let allowed = [direct, portable].map(|it| if it { Ok(()) } else { left_out() });
+        let allowed = [direct, portable].map(|it| check_listed(it, "UCX_TLS", &settings.lanes));
         crate::rc_verbs::driver(fabric, settings, allowed)
     }
 

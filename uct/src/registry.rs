@@ -1,10 +1,11 @@
 //! The lanes of this build, and which of them the settings and the machine allow.
 
-use crate::driver::{Driver, listed_ports};
+use crate::driver::{Driver, check_listed, listed_ports};
 use crate::rdma::Rdma;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use ucs::settings::{Filter, glob, names_device};
-use ucs::{Result, Settings, error};
+use ucs::{Result, Settings};
 
 /// One lane of rucx, and its driver or the reason that there is none.
 #[non_exhaustive]
@@ -38,22 +39,16 @@ pub fn probe(settings: &Settings) -> Vec<Probe> {
         let allows = |names: &[&str]| names.iter().any(|it| settings.allows_transport(it));
         let wanted = allows(transports) || (settings.lanes.is_explicit() && allows(stands_in));
         let on_memory = |setting, devices: &Filter| {
-            let left_out = || error!(Unsupported, "left out by {setting}={devices}");
-            let allowed = devices.allows(|item| glob(item, "memory"));
-            allowed.then_some(()).ok_or_else(left_out)
+            check_listed(devices.allows(|it| glob(it, "memory")), setting, devices)
         };
-        let driver = match name {
-            _ if !wanted => Err(error!(
-                Unsupported,
-                "left out by UCX_TLS={}", settings.lanes
-            )),
+        let driver = check_listed(wanted, "UCX_TLS", &settings.lanes).and_then(|()| match name {
             "self" => on_memory("UCX_SELF_DEVICES", &settings.self_devices)
                 .map(|()| crate::loopback::driver()),
             "shm" => on_memory("UCX_SHM_DEVICES", &settings.shm_devices)
                 .map(|()| crate::shm::driver(settings.clone())),
             "tcp" => crate::tcp::driver(settings.clone()),
             _ => rdma.driver(name),
-        };
+        });
         Probe {
             name,
             wanted,
@@ -72,13 +67,9 @@ fn warn_of_absent_devices(chosen: &Filter, ports: Option<Result<Vec<String>>>) {
     let ports = ports.unwrap_or_else(|| Ok(listed_ports()));
     let why = (ports.as_ref().err()).map_or(String::new(), |why| format!(" ({why})"));
     let interfaces = if_addrs::get_if_addrs().into_iter().flatten();
-    let mut present = Vec::from_iter(
-        interfaces
-            .map(|it| it.name)
-            .chain(ports.unwrap_or_default()),
-    );
-    present.sort();
-    present.dedup();
+    let names = interfaces.map(|it| it.name);
+    let present = BTreeSet::from_iter(names.chain(ports.unwrap_or_default()));
+    let present = Vec::from_iter(present);
     for item in chosen.items() {
         if !present.iter().any(|name| names_device(item, name)) {
             let present = present.join(", ");
@@ -92,12 +83,8 @@ fn warn_of_absent_devices(chosen: &Filter, ports: Option<Result<Vec<String>>>) {
 /// Each lane that works here on each of its devices, whichever of them the settings choose.
 pub fn list_devices(settings: &Settings) -> Vec<(&'static str, String)> {
     let mut all = settings.clone();
-    [
-        all.lanes,
-        all.net_devices,
-        all.shm_devices,
-        all.self_devices,
-    ] = Default::default();
+    (all.lanes, all.net_devices) = Default::default();
+    (all.shm_devices, all.self_devices) = Default::default();
     let drivers = probe(&all).into_iter().flat_map(|probe| probe.driver);
     let each = |driver: Arc<dyn Driver>| {
         (driver.devices().into_iter()).map(move |device| (driver.name(), device.name))

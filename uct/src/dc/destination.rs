@@ -20,13 +20,8 @@ pub(super) struct Paths(Mutex<foldhash::HashMap<Remote, Weak<Path>>>);
 type Remote = (u16, [u8; 16], bool);
 
 fn find_path(recipe: &Recipe, to: &PortAddress) -> Result<Arc<Path>> {
-    let known = || {
-        recipe
-            .known
-            .0
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-    };
+    let Paths(paths) = &recipe.known;
+    let known = || paths.lock().unwrap_or_else(PoisonError::into_inner);
     let (remote, port) = ((to.lid.get(), to.gid, to.needs_gid), &recipe.port);
     if let Some(path) = known().get(&remote).and_then(Weak::upgrade) {
         return Ok(path);
@@ -34,12 +29,8 @@ fn find_path(recipe: &Recipe, to: &PortAddress) -> Result<Arc<Path>> {
     // SAFETY: the protection domain is live, and the handle is new.
     let handle = resolve(|| unsafe {
         let create = || sys::ibv_create_ah(port.domain(), &mut recipe.paths.path(port, to));
-        Owned::new(
-            sys::ibv_destroy_ah,
-            "find a path to the peer from",
-            &port.name,
-            create,
-        )
+        let action = "find a path to the peer from";
+        Owned::new(sys::ibv_destroy_ah, action, &port.name, create)
     })?;
     let vector = recipe.mlx5.address_vector(&handle)?;
     let (path, mut known) = (Arc::new(Path { handle, vector }), known());

@@ -49,7 +49,7 @@ mod tests {
     use crate::verbs::Aim;
     use crate::verbs::mlx5::comparison::{Circuit, compare_failures, compare_requests};
 
-    fn circuit(queues: &PortQueues, depth: u32, settings: &ucs::Settings) -> Circuit {
+    fn circuit(queues: &PortQueues, depth: u32, settings: &ucs::Settings) -> (QueuePair, Circuit) {
         let (port, key) = (&queues.port, 0x0123_4567_89ab_cdef);
         let recipe = Arc::new(Recipe {
             mlx5: Mlx5::for_port(port).unwrap(),
@@ -61,12 +61,12 @@ mod tests {
         let target = target::create(&recipe, queues, key).unwrap();
         let mut to = Destination::new(recipe.clone(), port.address, target.number(), key);
         to.prepare().unwrap();
-        Circuit {
-            pair: recipe.create(queues, depth, true).unwrap(),
+        let circuit = Circuit {
             aim: Some(Aim { ..*to.aim() }),
             receiver: target.number(),
             _rest: Box::new((to, target)),
-        }
+        };
+        (recipe.create(queues, depth, true).unwrap(), circuit)
     }
 
     #[test]

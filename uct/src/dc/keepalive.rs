@@ -66,17 +66,12 @@ impl Keepalive {
             self.choose(engine, sink);
         }
         for (link, awaited) in self.due.drain(..AT_ONCE.min(self.due.len())) {
-            if let Some(peer) = engine
-                .links
-                .get_mut(link)
-                .filter(|it| it.route.started && !it.gone)
-            {
+            let peer = engine.links.get_mut(link);
+            if let Some(peer) = peer.filter(|it| it.route.started && !it.gone) {
                 let silence = &mut peer.route.silence;
                 silence.probed_at = silence.rounds;
-                match awaited
-                    && silence.rounds >= self.ask_after
-                    && !replace(&mut silence.asked, true)
-                {
+                let is_overdue = awaited && silence.rounds >= self.ask_after;
+                match is_overdue && !replace(&mut silence.asked, true) {
                     true => peer.route.due = Some(Word::Question),
                     false => peer.route.probe_due = true,
                 }
@@ -86,9 +81,8 @@ impl Keepalive {
     }
 
     fn choose(&mut self, engine: &mut Engine, sink: &mut dyn Sink) {
-        let (bound, mut idle) = (engine.links.bound(), Vec::new());
-        let start = self.cursor.min(bound);
-        for link in (start..bound).chain(0..start).map(Link) {
+        let mut idle = Vec::new();
+        for link in engine.links.numbers_from(self.cursor) {
             let peer = engine.links.get_mut(link);
             let Some(peer) = peer.filter(|peer| peer.route.started && !peer.gone) else {
                 continue;

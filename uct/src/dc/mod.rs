@@ -55,12 +55,11 @@ fn prove(fabric: &Arc<Fabric>, settings: &Settings, direct: bool) -> Result<(Arc
 /// The driver, on those ports that have DC and pass its self-check, if any do.
 pub(crate) fn driver(fabric: Arc<Fabric>, settings: Settings) -> Result<Arc<dyn Driver>> {
     let prove = |port, direct| prove(&fabric.only(port), &settings, direct);
-    let (proved, why) = match Method::prove_direct(&fabric, &settings, |port| prove(port, true)) {
-        Ok(all) => (Vec::from_iter(all.into_iter().map(Ok)), None),
-        Err(why) => (
-            fabric.all().map(|port| prove(port, false)).collect(),
-            Some(why),
-        ),
+    let direct = Method::prove_direct(&fabric, &settings, |port| prove(port, true));
+    let why = direct.as_ref().err().cloned();
+    let proved: Vec<_> = match direct {
+        Ok(all) => all.into_iter().map(Ok).collect(),
+        Err(_) => fabric.all().map(|port| prove(port, false)).collect(),
     };
     let method = Method {
         direct: why.is_none(),
@@ -74,15 +73,12 @@ pub(crate) fn driver(fabric: Arc<Fabric>, settings: Settings) -> Result<Arc<dyn 
                 (device.facts).push(("read depth", recipe.read_depth.to_string()));
                 devices.push(device);
             }
-            Err(why) => refusals.push((
-                why.kind(),
-                format!("DC does not work on {}: {why}", port.name),
-            )),
+            Err(why) => refusals.push(format!("DC does not work on {}: {why}", port.name)),
         }
     }
-    let reasons = Vec::from_iter(refusals.iter().map(|it| it.1.as_str())).join("; ");
-    match refusals.first() {
-        Some(&(kind, _)) if devices.is_empty() => return Err(Error::new(kind, reasons)),
+    let reasons = refusals.join("; ");
+    match proved.iter().find_map(|it| it.as_ref().err()) {
+        Some(first) if devices.is_empty() => return Err(Error::new(first.kind(), reasons)),
         Some(_) => ucs::log!(INFO, "{reasons}"),
         None => {}
     }

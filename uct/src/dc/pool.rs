@@ -201,9 +201,8 @@ impl InitiatorPool {
         self.turn += 1;
         let mut unused = Vec::new();
         self.granted.retain(|&(link, rail)| {
-            let queue = engine
-                .grant(link, rail)
-                .and_then(|on| engine.queue(on.queue));
+            let held = engine.grant(link, rail);
+            let queue = held.and_then(|on| engine.queue(on.queue));
             let idle = queue.is_some_and(|queue| queue.is_idle() && queue.port == self.port);
             let Some(peer) = engine.links.get(link).filter(|_| idle) else {
                 return false;

@@ -115,9 +115,8 @@ impl Sessions {
         };
         let (link, destinations) = (engine.links.vacant(), rails.ends.iter().map(destination));
         let session = Session::new(link, peer, channel, destinations.collect())?;
-        engine
-            .links
-            .add(link, keyed.then_some(session.key()), session);
+        let key = keyed.then_some(session.key());
+        engine.links.add(link, key, session);
         engine.join(link, lane, &rails);
         Ok(link)
     }
@@ -206,13 +205,10 @@ impl Sessions {
                 self.pool(port).leave_line(engine, link, rail);
             }
             let key = engine.peer(link).route.key();
-            match self.leaving.remove(&key) {
-                Some(count @ 2..) => drop(self.leaving.insert(key, count - 1)),
-                _ => engine
-                    .links
-                    .find(key)
-                    .into_iter()
-                    .for_each(|next| engine.wake(next)),
+            if let Some(count @ 2..) = self.leaving.remove(&key) {
+                self.leaving.insert(key, count - 1);
+            } else if let Some(next) = engine.links.find(key) {
+                engine.wake(next);
             }
             engine.remove(link, false);
         }
@@ -387,13 +383,10 @@ impl Transport for Sessions {
     #[inline]
     fn poll(&mut self, engine: &mut Engine, _sink: &mut dyn Sink) -> usize {
         for port in 0..self.pools.len() {
-            let unused = self.pools[port]
-                .as_mut()
-                .map(|pool| pool.take_unused(engine));
-            unused
-                .into_iter()
-                .flatten()
-                .for_each(|link| self.tidy(engine, link));
+            let pool = self.pools[port].as_mut();
+            for link in pool.map_or(Vec::new(), |pool| pool.take_unused(engine)) {
+                self.tidy(engine, link);
+            }
         }
         0
     }

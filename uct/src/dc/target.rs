@@ -45,14 +45,11 @@ impl Address {
 /// An error unless the two ports can do DC with each other. An initiator serves all peers, so
 /// nothing can be agreed with one.
 pub(super) fn check_alike(ours: &PortAddress, theirs: &PortAddress) -> Result<()> {
-    let (what, ours, theirs) = match (ours.mtu_bytes(), theirs.mtu_bytes()) {
-        (a, b) if a != b => ("MTU", a, b),
-        _ if ours.read_depth == theirs.read_depth => return Ok(()),
-        _ => (
-            "read depth",
-            ours.read_depth.into(),
-            theirs.read_depth.into(),
-        ),
+    let depths: (usize, usize) = (ours.read_depth.into(), theirs.read_depth.into());
+    let (what, (ours, theirs)) = match (ours.mtu_bytes(), theirs.mtu_bytes()) {
+        mtus if mtus.0 != mtus.1 => ("MTU", mtus),
+        _ if depths.0 != depths.1 => ("read depth", depths),
+        _ => return Ok(()),
     };
     Err(error!(
         Unreachable,
@@ -62,10 +59,8 @@ pub(super) fn check_alike(ours: &PortAddress, theirs: &PortAddress) -> Result<()
 
 /// A target in RTR, which is when it gets its number.
 pub(super) fn create(recipe: &Recipe, queues: &PortQueues, access_key: u64) -> Result<QueuePair> {
-    let Recipe {
-        mlx5, port, paths, ..
-    } = recipe;
-    let target = mlx5.create(queues, 0, Role::Target(access_key))?;
+    let (port, paths) = (&recipe.port, &recipe.paths);
+    let target = recipe.mlx5.create(queues, 0, Role::Target(access_key))?;
     target.open_to_peers()?;
     let mask = Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_MIN_RNR_TIMER | Mask::IBV_QP_AV;
     target.change(sys::ibv_qp_state::IBV_QPS_RTR, mask, |attributes| {

@@ -127,10 +127,8 @@ impl Attempt {
     }
 
     fn start(&mut self, request: &Request) {
-        self.stage = match request
-            .open(self.target)
-            .map(|it| Call::new(it, self.target))
-        {
+        let opened = request.open(self.target);
+        self.stage = match opened.map(|it| Call::new(it, self.target)) {
             Ok(Ok(call)) => Stage::Calling(call),
             Ok(Err(cause)) => self.after_end(cause, request, Instant::now()),
             Err(cause) => Stage::Failed(cause),
@@ -203,14 +201,12 @@ impl Attempt {
                 self.hang_ups += 1;
                 self.rest(now)
             }
-            _ if self.hang_ups > 0 => Stage::Failed(hung_up()),
+            _ if self.hang_ups > 0 => {
+                Stage::Failed(error!(PeerFailed, "it hung up during the handshake"))
+            }
             _ => Stage::Failed(failure(cause)),
         }
     }
-}
-
-fn hung_up() -> Error {
-    error!(PeerFailed, "it hung up during the handshake")
 }
 
 impl Dial {

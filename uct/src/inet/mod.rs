@@ -8,6 +8,7 @@ pub mod port;
 pub mod socket;
 pub mod timeout;
 
+use if_addrs::{IfAddr, Interface};
 use std::time::{Duration, Instant};
 use std::{fmt, io, net::IpAddr};
 use ucs::{Error, error};
@@ -23,6 +24,14 @@ pub fn share_prefix(one: IpAddr, other: IpAddr, prefix: u32) -> bool {
         (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros() >= prefix,
         (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros() >= prefix,
         _ => false,
+    }
+}
+
+/// How many bits of an interface's address name its subnet.
+pub fn prefix_len(interface: &Interface) -> u8 {
+    match &interface.addr {
+        IfAddr::V4(address) => address.prefixlen,
+        IfAddr::V6(address) => address.prefixlen,
     }
 }
 

@@ -44,6 +44,7 @@ impl Listener for Port {
     }
 
     fn hear(&self, (mut socket, mut request): Self::Silent, last: bool) -> Hearing<Self> {
+        let at = self.address;
         match request.collect(&socket) {
             Ok(None) if !last && socket.watch(Interest::Read, TOKEN).is_ok() => {
                 return Hearing::Silent((socket, request));
@@ -57,18 +58,12 @@ impl Listener for Port {
                 return Hearing::Arrived((socket, whole.payload));
             }
             Err(Fault::Version(cause)) => {
-                let warn = || {
-                    ucs::log!(
-                        WARN,
-                        "turned a connection to {} away: {cause}",
-                        self.address
-                    )
-                };
+                let warn = || ucs::log!(WARN, "turned a connection to {at} away: {cause}");
                 self.version_warning.call_once(warn);
                 // Any message of ours shows the dialler our version.
                 dismiss(socket, Kind::Elsewhere, &[]);
             }
-            Err(fault) => ucs::log!(DEBUG, "dropped a stranger at {}: {fault:?}", self.address),
+            Err(fault) => ucs::log!(DEBUG, "dropped a stranger at {at}: {fault:?}"),
         }
         Hearing::Gone
     }

@@ -187,10 +187,8 @@ impl Transport for Connections {
         let theirs = LaneAddress::read(&mut address)?;
         let rails = rails_to(engine, &theirs)?;
         let len = address.u32()? as usize;
-        let link = self
-            .side
-            .woken()
-            .connect(peer, address.bytes(len)?, channel)?;
+        let side_address = address.bytes(len)?;
+        let link = self.side.woken().connect(peer, side_address, channel)?;
         if engine.links.get(link).is_none() {
             engine.links.add(link, None, Connection::default());
         }

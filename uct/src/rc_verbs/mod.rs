@@ -8,7 +8,7 @@ mod pair;
 mod side;
 
 use crate::verbs::{Fabric, Method, Proof, Widths, mlx5::Mlx5};
-use crate::{Driver, Identity};
+use crate::{Driver, Identity, driver::builtin};
 use connections::Connections;
 use std::sync::Arc;
 use ucs::{Result, Settings};
@@ -41,10 +41,5 @@ pub(crate) fn driver(
         let make = |engine: &mut _| Connections::new(engine, owner, &settings);
         method.open_somehow((&fabric, owner.id, &settings), make)
     };
-    Ok(crate::driver::builtin(
-        "rc_verbs",
-        devices,
-        Some(domain),
-        open,
-    ))
+    Ok(builtin("rc_verbs", devices, Some(domain), open))
 }

@@ -76,21 +76,19 @@ mod tests {
         Circuit, check_last_receives, compare_failures, compare_requests,
     };
 
-    fn circuit(queues: &PortQueues, depth: u32, settings: &ucs::Settings) -> Circuit {
+    fn circuit(queues: &PortQueues, depth: u32, settings: &ucs::Settings) -> (QueuePair, Circuit) {
         let [pair, other] = [(); 2].map(|()| create(queues, depth, mlx5::INLINE).unwrap().0);
-        let (ports, paths) = (
-            (&*queues.port, &queues.port.address),
-            PathSettings::new(settings),
-        );
+        let ports = (&*queues.port, &queues.port.address);
+        let paths = PathSettings::new(settings);
         for (from, to) in [(&pair, &other), (&other, &pair)] {
             connect(from, ports, to.number(), (0, 0), &paths).unwrap();
         }
-        Circuit {
-            pair,
+        let circuit = Circuit {
             aim: None,
             receiver: other.number(),
             _rest: Box::new(other),
-        }
+        };
+        (pair, circuit)
     }
 
     #[test]

@@ -48,10 +48,8 @@ pub fn shares_only_ipc() -> bool {
 /// Removes the names that killed workers have left. A new one may be about to be listened on.
 pub fn sweep() {
     for entry in std::fs::read_dir(FOLDER).into_iter().flatten().flatten() {
-        let age = entry
-            .metadata()
-            .and_then(|it| it.modified())
-            .map(|it| it.elapsed());
+        let modified = entry.metadata().and_then(|it| it.modified());
+        let age = modified.map(|it| it.elapsed());
         if entry.file_name().to_string_lossy().starts_with(PREFIX)
             && matches!(age, Ok(Ok(age)) if age > Duration::from_secs(60))
             && let (Ok(fd), Ok(name)) = (socket(), SocketAddrUnix::new(entry.path()))

@@ -110,11 +110,8 @@ impl Label {
     }
 
     pub fn header(self) -> Header {
-        let (words, kind, count) = (
-            self.words,
-            self.kind,
-            self.count.min(Header::MAX_WORDS as u8),
-        );
+        let Self { words, kind, .. } = self;
+        let count = self.count.min(Header::MAX_WORDS as u8);
         Header { words, kind, count }
     }
 }

@@ -78,11 +78,10 @@ fn shared<T>(
 
 impl Processes {
     pub fn new(descriptors: Arc<Descriptors>) -> Self {
-        let (by_pid, made) = (HashMap::default(), 0);
         Self {
             descriptors,
-            by_pid,
-            made,
+            by_pid: HashMap::default(),
+            made: 0,
         }
     }
 

@@ -207,11 +207,8 @@ impl Setup {
         }
         // The end whose dial we adopted is gone, and a later one took ours.
         let socket = connection.wire.sockets.remove(index);
-        turn_away(
-            socket,
-            hello,
-            connection.wire.doubt.get_or_insert_with(gone),
-        );
+        let cause = connection.wire.doubt.get_or_insert_with(gone);
+        turn_away(socket, hello, cause);
         Look::Dropped
     }
 }

@@ -92,12 +92,9 @@ impl Setup {
         for _ in 0..=2 * BACKLOG / accept::BATCH {
             if !self.queue.admit() {
                 return false;
-            } else if self
-                .queue
-                .arrivals
-                .back()
-                .is_some_and(|it| it.0.is_scarce())
-            {
+            }
+            let newest = self.queue.arrivals.back();
+            if newest.is_some_and(|it| it.0.is_scarce()) {
                 break;
             }
         }
@@ -128,11 +125,8 @@ impl Setup {
         sink: &mut dyn Sink,
     ) -> usize {
         let (mut reported, mut dialled) = (0, self.queue.is_due(now));
-        for token in readable
-            .then(|| self.home.events.ready())
-            .into_iter()
-            .flatten()
-        {
+        let ready = readable.then(|| self.home.events.ready());
+        for token in ready.into_iter().flatten() {
             match u32::try_from(token) {
                 Ok(link) => reported += self.attend(traffic, Link(link), sink),
                 Err(_) if token == accept::TOKEN => dialled = true,
@@ -144,10 +138,8 @@ impl Setup {
             }
         }
         if now >= self.next_probe.0 {
-            self.next_probe = (
-                now + PROBE_EVERY,
-                probe(&mut traffic.links, self.next_probe.1, sink),
-            );
+            let next = probe(&mut traffic.links, self.next_probe.1, sink);
+            self.next_probe = (now + PROBE_EVERY, next);
         }
         if now >= self.next_retry {
             self.next_retry = now + RETRY / 2;
@@ -173,10 +165,8 @@ impl Setup {
     pub fn wake_at(&self, links: &Links) -> Option<Instant> {
         let retry = (!links.retrying.is_empty()).then(|| Instant::now() + RETRY);
         let probe = links.any_bare.then_some(self.next_probe.0);
-        [retry, probe, self.queue.wake_at()]
-            .into_iter()
-            .flatten()
-            .min()
+        let timers = [retry, probe, self.queue.wake_at()];
+        timers.into_iter().flatten().min()
     }
 
     /// The next connection that waits and has said hello, whatever the queue's state.
@@ -244,9 +234,8 @@ impl Setup {
             } else {
                 // The answer to our own dial shows whether this one crossed it.
                 reported += self.attend(traffic, link, sink);
-                traffic
-                    .links
-                    .update(link, |it| self.place_first(it, &hello));
+                let links = &mut traffic.links;
+                links.update(link, |it| self.place_first(it, &hello));
             }
             reported += self.attend(traffic, link, sink) + traffic.report_ends(sink);
         }
@@ -280,11 +269,8 @@ fn probe(links: &mut Links, start: u32, sink: &mut dyn Sink) -> u32 {
     if !std::mem::take(&mut links.any_bare) {
         return start;
     }
-    let (bound, mut next, mut left) = (links.bound(), start, PROBES);
-    for link in (start.min(bound)..bound)
-        .chain(0..start.min(bound))
-        .map(Link)
-    {
+    let (mut next, mut left) = (start, PROBES);
+    for link in links.numbers_from(start) {
         links.update(link, |connection| {
             if connection.wire.sockets.is_empty() && left > 0 && sink.awaits(link) {
                 (connection.wire.owes, next, left) = (true, link.0 + 1, left - 1);

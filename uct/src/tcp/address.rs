@@ -3,8 +3,8 @@
 //! An address is the port (2 bytes), a count, and each IP address as its length and its bytes.
 
 use super::reach::{Reach, with_gateways};
-use crate::{Device, Host, inet::share_prefix};
-use if_addrs::IfAddr;
+use crate::inet::{prefix_len, share_prefix};
+use crate::{Device, Host};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use ucs::codec::Reader;
 use ucs::settings::{Filter, names_device};
@@ -51,10 +51,7 @@ impl Interfaces {
         let interface = |(_, it): (_, &if_addrs::Interface)| Interface {
             name: it.name.clone(),
             ip: it.ip(),
-            prefix: match &it.addr {
-                IfAddr::V4(address) => address.prefixlen,
-                IfAddr::V6(address) => address.prefixlen,
-            },
+            prefix: prefix_len(it),
             chosen: filter.allows(|item| names_device(item, &it.name)),
         };
         Ok(Self(ranked.into_iter().map(interface).collect()))

@@ -64,17 +64,8 @@ pub enum Verdict {
 impl Hello {
     fn fields(&self) -> [U64; 7] {
         let (target, dialler, channel) = (self.target.0, self.dialler.0, self.channel.into());
-        let (port, epoch) = (self.port.into(), self.epoch);
-        [
-            target,
-            dialler,
-            channel,
-            self.serial,
-            self.refuses,
-            port,
-            epoch,
-        ]
-        .map(U64::new)
+        let (serial, refuses, port) = (self.serial, self.refuses, self.port.into());
+        [target, dialler, channel, serial, refuses, port, self.epoch].map(U64::new)
     }
 
     fn signature(&self, secret: Secret, kind: Kind, serial: u64) -> Secret {

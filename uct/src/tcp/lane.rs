@@ -57,7 +57,7 @@ impl TcpLane {
         let listener = listen(&settings.tcp_port_range, &events)?;
         let queue = Port::queue(listener, Kind::Hello, settings)?;
         Ok(Self {
-            setup: Setup::new(*owner, events, queue),
+            setup: Setup::new(*owner, queue),
             traffic: Traffic::new(PeerTimeout::new(settings.peer_timeout)),
             interfaces,
             caps: Caps {
@@ -207,7 +207,7 @@ unsafe impl Lane for TcpLane {
         if !self.traffic.arm() {
             return Armed::Busy;
         }
-        let opening = Armed::until(self.setup.wake_at(&mut self.traffic));
+        let opening = Armed::until(self.setup.wake_at(&self.traffic));
         opening.and(Armed::until(self.traffic.wake_at()))
     }
 

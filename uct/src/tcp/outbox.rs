@@ -31,11 +31,8 @@ pub struct Outbox {
 fn cut<'a>(pieces: &[View<'a>], range: Range<usize>) -> impl Iterator<Item = View<'a>> {
     let part = move |start: &mut usize, piece: &View<'a>| {
         let at = std::mem::replace(start, *start + piece.len());
-        (at < range.end).then(|| {
-            piece
-                .take(range.end - at)
-                .skip(range.start.saturating_sub(at))
-        })
+        let skipped = range.start.saturating_sub(at);
+        (at < range.end).then(|| piece.take(range.end - at).skip(skipped))
     };
     pieces.iter().scan(0, part).filter(|part| !part.is_empty())
 }

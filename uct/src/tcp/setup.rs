@@ -41,8 +41,8 @@ pub struct Setup {
 }
 
 /// When a link that is not open yet needs attention, even if no event says so.
-fn due_at(traffic: &mut Traffic, link: Link) -> Option<Instant> {
-    match &traffic.links.get_mut(link)?.state {
+fn due_at(traffic: &Traffic, link: Link) -> Option<Instant> {
+    match &traffic.links.get(link)?.state {
         State::Dialling(dialling) => dialling.dial.wake_at(),
         State::Failing(_, at) => Some(*at),
         _ => None,
@@ -50,10 +50,10 @@ fn due_at(traffic: &mut Traffic, link: Link) -> Option<Instant> {
 }
 
 impl Setup {
-    pub fn new(owner: Identity, events: Arc<EventSet>, queue: AcceptQueue<Port>) -> Self {
+    pub fn new(owner: Identity, queue: AcceptQueue<Port>) -> Self {
         Self {
             owner,
-            events,
+            events: queue.listener.events().clone(),
             queue,
             serial: 0,
             heard: Memory::default(),
@@ -64,7 +64,6 @@ impl Setup {
     /// Dials, if the link has only been recorded so far.
     #[cold]
     pub fn start(&mut self, traffic: &mut Traffic, link: Link) {
-        let timeout = traffic.timeout;
         let Some(entry) = traffic.links.get_mut(link) else {
             return;
         };
@@ -73,7 +72,7 @@ impl Setup {
         };
         if entry.peer == self.owner.id {
             entry.state = (self.mirror())
-                .and_then(|socket| Connection::new(socket, link, entry.peer, timeout))
+                .and_then(|socket| Connection::new(socket, link, entry.peer, traffic.timeout))
                 .map_or_else(|cause| State::Failing(cause, Instant::now()), State::Open);
             traffic.room.gain(link);
             self.set_timer(traffic, link);
@@ -183,7 +182,7 @@ impl Setup {
         self.set_timer(traffic, link);
     }
 
-    fn set_timer(&mut self, traffic: &mut Traffic, link: Link) {
+    fn set_timer(&mut self, traffic: &Traffic, link: Link) {
         self.timers
             .extend(due_at(traffic, link).map(|at| (at, link.0)));
     }
@@ -191,16 +190,16 @@ impl Setup {
     /// Accepts dials, answers the hellos that have arrived, and returns how many things it reported.
     pub fn admit(&mut self, traffic: &mut Traffic, sink: &mut dyn Sink) -> usize {
         let mut reports = 0;
+        let port = self.queue.listener.address.port();
         self.queue.admit();
         while let Some((socket, payload)) = self.queue.arrivals.pop_front() {
-            let hello =
-                match Hello::check(&payload, &self.owner, self.queue.listener.address.port()) {
-                    Ok(hello) => hello,
-                    Err(answer) => {
-                        dismiss(socket, answer, &[]);
-                        continue;
-                    }
-                };
+            let hello = match Hello::check(&payload, &self.owner, port) {
+                Ok(hello) => hello,
+                Err(answer) => {
+                    dismiss(socket, answer, &[]);
+                    continue;
+                }
+            };
             let answer = self.decide(traffic, &hello, sink, &mut reports);
             let number = match answer {
                 Kind::Stale => self.heard.epoch,
@@ -266,7 +265,7 @@ impl Setup {
     }
 
     fn wake(&mut self, traffic: &mut Traffic, link: Link, sink: &mut dyn Sink) -> usize {
-        let failure = |traffic: &mut Traffic| match &traffic.links.get_mut(link)?.state {
+        let failure = |traffic: &Traffic| match &traffic.links.get(link)?.state {
             State::Failing(cause, _) => Some(cause.clone()),
             _ => None,
         };
@@ -284,13 +283,13 @@ impl Setup {
     }
 
     /// When [`Setup::tick`] has work.
-    pub fn wake_at(&mut self, traffic: &mut Traffic) -> Option<Instant> {
+    pub fn wake_at(&mut self, traffic: &Traffic) -> Option<Instant> {
         let timer = self.next_timer(traffic).map(|(at, _)| at);
         timer.into_iter().chain(self.queue.wake_at()).min()
     }
 
     /// The earliest timer that still stands.
-    fn next_timer(&mut self, traffic: &mut Traffic) -> Option<(Instant, u32)> {
+    fn next_timer(&mut self, traffic: &Traffic) -> Option<(Instant, u32)> {
         while let Some(&(at, link)) = self.timers.first()
             && due_at(traffic, Link(link)) != Some(at)
         {

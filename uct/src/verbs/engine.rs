@@ -98,9 +98,8 @@ impl<R: Route> Engine<R> {
         peer.masked_widths = theirs.masked_widths;
         self.in_use = ends.fold(self.in_use, |most, it| most.max(usize::from(it.0) + 1));
         let receives = self.receives_per_link();
-        self.queues.ports[usize::from(rails.ends[0].0)]
-            .receives
-            .claim(receives);
+        let first = &mut self.queues.ports[usize::from(rails.ends[0].0)];
+        first.receives.claim(receives);
     }
 
     /// Marks a link as gone, and returns whether it was so already and why it had failed.
@@ -119,9 +118,8 @@ impl<R: Route> Engine<R> {
     pub fn remove(&mut self, link: Link, torn: bool) -> Option<Peer<R>> {
         let (peer, receives) = (self.links.remove(link)?, self.receives_per_link());
         if let Some(rail) = peer.rails.first() {
-            self.queues.ports[usize::from(rail.ends.0)]
-                .receives
-                .claim(i32::from(torn) - receives);
+            let first = &mut self.queues.ports[usize::from(rail.ends.0)];
+            first.receives.claim(i32::from(torn) - receives);
         }
         Some(peer)
     }
@@ -256,18 +254,11 @@ impl<R: Route> Engine<R> {
     fn read_beacon(&mut self, on: Grant, waiter: Waiter) -> bool {
         let (into, key) = (self.beacon.get(1).as_ptr(), self.beacon.key);
         self.post(on, (Needs::new(false, false), self.queues.direct), |way| {
-            let from = (
-                way.peer.beacon.0,
-                way.peer.beacon.1[usize::from(way.ends.1)],
-            );
+            let (address, keys) = way.peer.beacon;
+            let from = (address, keys[usize::from(way.ends.1)]);
+            let record = Record::new(waiter, Token::default());
             // SAFETY: our beacon is a registered word, and outlives the queue pairs.
-            unsafe {
-                way.read(
-                    from,
-                    (View::from_raw(into, 8), &key),
-                    Record::new(waiter, Token::default()),
-                )
-            }
+            unsafe { way.read(from, (View::from_raw(into, 8), &key), record) }
         })
     }
 

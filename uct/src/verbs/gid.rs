@@ -112,11 +112,7 @@ pub(super) fn choose(
 mod tests {
     use super::*;
 
-    fn chosen(name: &str, text: &str) -> Result<u8> {
-        chosen_for(name, text, |_| true)
-    }
-
-    fn chosen_for(name: &str, text: &str, ours: fn(IpAddr) -> bool) -> Result<u8> {
+    fn chosen(name: &str, text: &str, ours: fn(IpAddr) -> bool) -> Result<u8> {
         let entries = [
             ("fe80::1", Network::RoceV1),
             ("fe80::1", Network::RoceV2),
@@ -125,13 +121,10 @@ mod tests {
             ("::ffff:192.0.2.1", Network::RoceV2),
             ("::ffff:198.51.100.1", Network::RoceV2),
         ];
-        let entry = |((text, network), index): ((&str, Network), u8)| {
-            let value = text.parse::<Ipv6Addr>().unwrap().octets();
-            Gid {
-                index,
-                value,
-                network,
-            }
+        let entry = |((text, network), index): ((&str, Network), u8)| Gid {
+            index,
+            value: text.parse::<Ipv6Addr>().unwrap().octets(),
+            network,
         };
         let table: Vec<_> = entries.into_iter().zip(0..).map(entry).collect();
         let mut settings = Settings::default();
@@ -147,17 +140,17 @@ mod tests {
             ("^0.0.0.0/0", 3),
             ("fe80::/10", 1),
         ] {
-            let found = chosen("IB_ROCE_SUBNETS", subnets).unwrap();
+            let found = chosen("IB_ROCE_SUBNETS", subnets, |_| true).unwrap();
             assert_eq!(found, index, "{subnets}");
         }
-        assert_eq!(chosen("IB_GID_INDEX", "2").unwrap(), 2);
+        assert_eq!(chosen("IB_GID_INDEX", "2", |_| true).unwrap(), 2);
     }
 
     #[test]
     fn an_address_of_this_namespace_comes_before_those_of_others() {
         let ours = |address| address == IpAddr::from([198, 51, 100, 1]);
-        assert_eq!(chosen_for("IB_ROCE_SUBNETS", "all", ours).unwrap(), 5);
-        assert_eq!(chosen_for("IB_ROCE_SUBNETS", "all", |_| false).unwrap(), 4);
+        assert_eq!(chosen("IB_ROCE_SUBNETS", "all", ours).unwrap(), 5);
+        assert_eq!(chosen("IB_ROCE_SUBNETS", "all", |_| false).unwrap(), 4);
     }
 
     #[test]
@@ -168,7 +161,7 @@ mod tests {
             ("IB_ROCE_SUBNETS", "192.0.2.0/33"),
             ("IB_ROCE_SUBNETS", "^eth0"),
         ] {
-            let cause = chosen(name, text).unwrap_err();
+            let cause = chosen(name, text, |_| true).unwrap_err();
             assert!(cause.to_string().contains(name), "{text}");
         }
     }

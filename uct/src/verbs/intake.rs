@@ -100,11 +100,8 @@ impl<T: Transport, const DIRECT: bool> Intake<'_, T, DIRECT> {
                     self.receives.recycle(at.buffer, DIRECT);
                     View::from_raw(room, len as usize)
                 };
-                return self.received(
-                    sender_of(self.index, at.pair),
-                    (Label(label), message),
-                    pause,
-                );
+                let sender = sender_of(self.index, at.pair);
+                return self.received(sender, (Label(label), message), pause);
             }
             Completion::Notice(at, value) if !T::Route::SHARED => {
                 if let Some(link) = self.links.senders.get(sender_of(self.index, at.pair)) {
@@ -118,12 +115,8 @@ impl<T: Transport, const DIRECT: bool> Intake<'_, T, DIRECT> {
             Completion::Spoilt(at, status) => {
                 // Only a connected pair says whose it was.
                 if !T::Route::SHARED {
-                    lose_receive(
-                        self.links,
-                        sender_of(self.index, at.pair),
-                        status,
-                        self.port,
-                    );
+                    let sender = sender_of(self.index, at.pair);
+                    lose_receive(self.links, sender, status, self.port);
                 }
                 at.buffer
             }
@@ -295,10 +288,8 @@ fn nonsense() -> Error {
 #[cold]
 fn explain(status: Status::Type, port: &Port) -> Error {
     events::read(port);
-    let change = port
-        .health
-        .change()
-        .map(|change| format!("; {} {change}", port.name));
+    let change = port.health.change();
+    let change = change.map(|change| format!("; {} {change}", port.name));
     match status {
         Status::IBV_WC_RETRY_EXC_ERR => error!(
             PeerFailed,

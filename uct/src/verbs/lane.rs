@@ -67,10 +67,8 @@ impl<T: Transport, const DIRECT: bool> VerbsLane<T, DIRECT> {
             bytes_per_ns: 12,
             ..Caps::default()
         };
-        caps.features.set(
-            Features::ATOMICS,
-            ports.iter().all(|it| it.port.has_atomics()),
-        );
+        let has_atomics = ports.iter().all(|it| it.port.has_atomics());
+        caps.features.set(Features::ATOMICS, has_atomics);
         transport.describe(&mut caps);
         Ok(Self {
             transport,
@@ -282,13 +280,8 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
     fn devices(&self, link: Link) -> Vec<String> {
         let peer = self.engine.links.get(link);
         let rails = peer.iter().flat_map(|it| it.rails.iter().take(it.striped));
-        let port = |index| {
-            self.engine.queues.ports[usize::from(index)]
-                .port
-                .name
-                .clone()
-        };
-        rails.map(|rail| port(rail.ends.0)).collect()
+        let ports = rails.map(|rail| &self.engine.queues.ports[usize::from(rail.ends.0)]);
+        ports.map(|it| it.port.name.clone()).collect()
     }
 
     fn rails(&self, link: Link) -> usize {
@@ -374,14 +367,9 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
         }
         let (rail, into) = ((from.link, from.rail), (into.view(), &key));
         self.attempt(rail, Needs::new(false, false), Sent::Later, move |way| {
+            let from = remote((from.address, &from.key), way.ends.1);
             // SAFETY: the caller keeps `into` registered and valid until the token completes.
-            unsafe {
-                way.read(
-                    remote((from.address, &from.key), way.ends.1),
-                    into,
-                    Record::new(Waiter::Reader, token),
-                )
-            }
+            unsafe { way.read(from, into, Record::new(Waiter::Reader, token)) }
         })
     }
 
@@ -439,10 +427,8 @@ unsafe impl<T: Transport, const DIRECT: bool> Lane for VerbsLane<T, DIRECT> {
             {
                 return Sent::NoRoom;
             }
-            let Rail {
-                asked, confirmed, ..
-            } = self.engine.peer(link).rails[rail];
-            (*wanted, settled) = (asked, settled && asked == confirmed);
+            let rail = &self.engine.peer(link).rails[rail];
+            (*wanted, settled) = (rail.asked, settled && rail.asked == rail.confirmed);
         }
         if settled {
             return Sent::Done;

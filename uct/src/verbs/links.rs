@@ -124,10 +124,8 @@ impl<R> Peer<R> {
     /// Takes the oldest flush, if all its confirmations have come.
     pub(super) fn next_flushed(&mut self) -> Option<Token> {
         let mut rails = self.rails.iter().zip(self.flushes.front()?.1);
-        rails
-            .all(|(rail, wanted)| rail.confirmed >= wanted)
-            .then_some(())?;
-        Some(self.flushes.pop_front()?.0)
+        let confirmed = rails.all(|(rail, wanted)| rail.confirmed >= wanted);
+        confirmed.then(|| Some(self.flushes.pop_front()?.0))?
     }
 
     /// Whether it is about to be reported down.

@@ -107,11 +107,8 @@ impl<T> Drop for Owned<T> {
         }
         // SAFETY: the object is live and ours.
         if let Err(cause) = status(unsafe { (self.destroy)(self.raw()) }) {
-            ucs::log!(
-                WARN,
-                "cannot destroy an {}: {cause}",
-                std::any::type_name::<T>()
-            );
+            let kind = std::any::type_name::<T>();
+            ucs::log!(WARN, "cannot destroy an {kind}: {cause}");
         }
     }
 }
@@ -130,15 +127,12 @@ impl ThreadDomain {
         // wrappers of `rdma-sys` do not find it. Both objects are new.
         unsafe {
             let offset = std::mem::offset_of!(sys::verbs_context, context);
-            let calls = context
-                .wrapping_byte_sub(offset)
-                .cast::<sys::verbs_context>();
-            let calls = (
-                (*calls).alloc_td,
-                (*calls).dealloc_td,
-                (*calls).alloc_parent_domain,
-            );
-            let (Some(create), Some(destroy), Some(join)) = calls else {
+            let all: *mut sys::verbs_context = context.wrapping_byte_sub(offset).cast();
+            let (Some(create), Some(destroy), Some(join)) = (
+                (*all).alloc_td,
+                (*all).dealloc_td,
+                (*all).alloc_parent_domain,
+            ) else {
                 return Err(error!(Unsupported, "{} has no thread domains", port.name));
             };
             let create = || create(context, &mut sys::ibv_td_init_attr::zeroed());

@@ -16,10 +16,8 @@ pub(crate) struct PathSettings {
 
 /// The code for the nearest wait of 4.096 us times a power of two.
 fn timeout_code(wait: Duration) -> u8 {
-    (wait.as_secs_f64() / 4.096e-6)
-        .log2()
-        .round()
-        .clamp(1.0, 31.0) as u8
+    let steps = wait.as_secs_f64() / 4.096e-6;
+    steps.log2().round().clamp(1.0, 31.0) as u8
 }
 
 /// Makes a call in which the kernel looks a RoCE peer's MAC address up. That gives up after a

@@ -80,10 +80,8 @@ fn choose_pkey(
         Some(wanted) => u16::try_from(wanted).map(partition) == Ok(partition(key)),
         None => partition(key) != 0,
     };
-    let table: Vec<_> = (0..).zip(table).filter(|&(_, key)| suits(key)).collect();
-    let best = table
-        .into_iter()
-        .min_by_key(|(_, key)| key & FULL_MEMBER == 0);
+    let suitable = (0..).zip(table).filter(|&(_, key)| suits(key));
+    let best = suitable.min_by_key(|(_, key)| key & FULL_MEMBER == 0);
     let wanted = wanted.map_or(String::new(), |key| format!(" for UCX_IB_PKEY={key:#x}"));
     best.ok_or_else(|| error!(NoDevice, "{port} has no partition key{wanted}"))
 }
@@ -118,21 +116,12 @@ impl Port {
             return Err(error!(NoDevice, "{name} is not active"));
         }
         let read = |file: String| std::fs::read_to_string(format!("{path}/{file}")).ok();
-        let (table, interfaces) = (
-            gid::table(&context, number, state.gid_tbl_len),
-            interface::all(),
-        );
-        let interface = |address| interface::find(&interfaces, address);
-        let gid = gid::choose(
-            &name,
-            &table,
-            |address| interface(address).is_some(),
-            settings,
-        )?;
-        let (ethernet, v2) = (
-            gid.network != Network::InfiniBand,
-            gid.network == Network::RoceV2,
-        );
+        let table = gid::table(&context, number, state.gid_tbl_len);
+        let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+        let interface = |address| interfaces.iter().find(|it| it.ip() == address);
+        let gid = gid::choose(&name, &table, |it| interface(it).is_some(), settings)?;
+        let ethernet = gid.network != Network::InfiniBand;
+        let v2 = gid.network == Network::RoceV2;
         let interface = interface(gid::ip(gid.value)).filter(|_| ethernet);
         let pkeys = (0..state.pkey_tbl_len).map(|index| {
             let text = read(format!("ports/{number}/pkeys/{index}")).unwrap_or_default();
@@ -166,10 +155,10 @@ impl Port {
             speed: ((megabits(state.active_speed, state.active_width) / 100) as u16).into(),
             name: (siphasher::sip::SipHasher13::new().hash(name.as_bytes()) as u16).into(),
             network: gid.network,
-            prefix: interface.map_or(0, |it| it.prefix),
+            prefix: interface.map_or(0, crate::inet::prefix_len),
             routed: match settings.ib_roce_reachability {
                 Reachability::All => ethernet,
-                Reachability::Route => v2 && interface.is_none_or(|it| it.is_routed()),
+                Reachability::Route => v2 && interface.is_none_or(interface::is_routed),
                 _ => false,
             },
             far: false,
@@ -234,15 +223,11 @@ impl Port {
         let address = &self.address;
         let node = self.numa_node.map_or("unknown".into(), |it| it.to_string());
         let gigabits = f64::from(address.speed.get()) / 10.0;
+        let key = ("partition key", format!("{:#06x}", address.pkey.get()));
+        let class = ("traffic class", self.traffic_class.to_string());
         let (link_layer, class) = match address.network {
-            Network::InfiniBand => (
-                "InfiniBand",
-                ("partition key", format!("{:#06x}", address.pkey.get())),
-            ),
-            _ => (
-                "Ethernet",
-                ("traffic class", self.traffic_class.to_string()),
-            ),
+            Network::InfiniBand => ("InfiniBand", key),
+            _ => ("Ethernet", class),
         };
         let facts = vec![
             ("link layer", link_layer.into()),

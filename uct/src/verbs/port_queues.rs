@@ -73,11 +73,8 @@ impl PortQueues {
     /// The protection domain, the completion queue and the shared receive queue, for making queue pairs.
     pub fn raw_queues(&self) -> (*mut sys::ibv_pd, *mut sys::ibv_cq, *mut sys::ibv_srq) {
         let domain = (self.thread_domain.as_ref()).map_or(self.port.domain(), ThreadDomain::raw);
-        (
-            domain,
-            self.completions.queue.raw(),
-            self.receives.queue.raw(),
-        )
+        let (completions, receives) = (&self.completions.queue, &self.receives.queue);
+        (domain, completions.raw(), receives.raw())
     }
 
     /// On the direct path, the ring of a new pair that was made with these queues.

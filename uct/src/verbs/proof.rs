@@ -113,12 +113,8 @@ impl Proof {
     ) -> Result<Vec<u8>> {
         let address = self.lane.address();
         let link = self.lane.connect(&self.owner, &address, self.channel)?;
-        let target = Target {
-            link,
-            rail: 0,
-            address: self.memory.get(0).as_ptr() as u64,
-            key: self.memory.registration.remote_key(),
-        };
+        let key = self.memory.registration.remote_key();
+        let target = Target::first_rail(link, self.memory.get(0).as_ptr() as u64, &key);
         let (start, mut sent) = (Instant::now(), Sent::NoRoom);
         loop {
             let late = start.elapsed() > TIMEOUT;
@@ -192,10 +188,10 @@ fn masked_cases(width: usize) -> Vec<Atomic> {
     let noise =
         |seed: u64| [1, 3, 5, 7].map(|odd: u64| seed.wrapping_mul(odd).rotate_left(odd as u32 * 8));
     let compare_mask = noise(0x0f0f_33cc_00ff_5a01);
-    let (swap, swap_mask) = (noise(0x9e37_79b9_7f4a_7c15), noise(0xff00_f0f0_a5c3_0ff1));
+    let (bits, swap_mask) = (noise(0x9e37_79b9_7f4a_7c15), noise(0xff00_f0f0_a5c3_0ff1));
     // It differs from the value wherever the mask says not to look.
     let matching: Wide = std::array::from_fn(|at| START[at] ^ !compare_mask[at]);
-    let swap = |compare| Atomic::MaskedCompareSwap {
+    let swap = |compare, compare_mask, swap| Atomic::MaskedCompareSwap {
         width,
         compare,
         compare_mask,
@@ -209,14 +205,8 @@ fn masked_cases(width: usize) -> Vec<Atomic> {
     };
     let ripple = [0x0200_0000_0000_0001, 0x100, 0x20_0000, 0];
     let mut cases = vec![
-        swap(matching),
-        Atomic::MaskedCompareSwap {
-            width,
-            compare: [0; 4],
-            compare_mask: [0; 4],
-            swap: ripple,
-            swap_mask,
-        },
+        swap(matching, compare_mask, bits),
+        swap([0; 4], [0; 4], ripple),
         add(swap_mask, [u64::MAX; 4]),
         add(ripple, [0; 4]),
         add(ripple, [1 << 63, 0, 0, 0]),
@@ -226,7 +216,7 @@ fn masked_cases(width: usize) -> Vec<Atomic> {
     cases.extend((0..width / 8).map(|word| {
         let mut compare = matching;
         compare[word] ^= 1 << compare_mask[word].trailing_zeros();
-        swap(compare)
+        swap(compare, compare_mask, bits)
     }));
     cases
 }

@@ -41,9 +41,8 @@ impl Needs {
     /// One request.
     #[inline(always)]
     pub const fn new(bounce: bool, credit: bool) -> Self {
-        let slots = 1;
         Self {
-            slots,
+            slots: 1,
             bounce,
             credit,
         }

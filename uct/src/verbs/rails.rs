@@ -29,10 +29,8 @@ impl Rails {
             // A link of a worker to itself has one queue pair for each rail.
             let others = (0u8..).zip(&theirs.ports);
             for (j, other) in others.filter(|&(j, _)| i == j || ours.worker != theirs.worker) {
-                match one
-                    .way_to(other)
-                    .and_then(|way| allows(one, other).map(|()| way))
-                {
+                let way = one.way_to(other);
+                match way.and_then(|way| allows(one, other).map(|()| way)) {
                     Ok(routed) => {
                         let class = (one.class().max(other.class()), routed);
                         let far = u8::from(one.far) + u8::from(other.far);
@@ -97,10 +95,8 @@ mod tests {
         assert_eq!(choose(&[a, b], &[a, b]).unwrap(), [(0, 0), (1, 1)]);
         assert_eq!(choose(&[a, b], &[b, a]).unwrap(), [(0, 1), (1, 0)]);
         assert_eq!(choose(&[a, b], &[port(0, 5), b]).unwrap(), [(1, 1)]);
-        let slow = PortAddress {
-            speed: 250.into(),
-            ..b
-        };
+        let speed = 250.into();
+        let slow = PortAddress { speed, ..b };
         assert_eq!(choose(&[a, slow], &[a, slow]).unwrap(), [(0, 0)]);
         let far = |port| PortAddress { far: true, ..port };
         assert_eq!(choose(&[a, far(b)], &[b, far(a)]).unwrap()[0], (0, 0));
@@ -115,26 +111,17 @@ mod tests {
             pkey: key.into(),
             ..port(0, 0)
         };
-        let v1 = PortAddress {
-            network: Network::RoceV1,
-            ..roce(one, true)
-        };
+        let (v2, ipv6) = (roce(one, true), roce("2001:db8::1", true));
+        let network = Network::RoceV1;
+        let v1 = PortAddress { network, ..v2 };
         for (ours, theirs, reason) in [
             (port(0, 0), port(0, 1), "subnets"),
             (keyed(0x7fff), keyed(0x7fff), "UCX_IB_PKEY"),
             (keyed(0x8001), keyed(0x8002), "UCX_IB_PKEY"),
-            (
-                port(0, 0),
-                roce(one, true),
-                "InfiniBand does not reach RoCE v2",
-            ),
-            (v1, roce(one, true), "RoCE v1 does not reach RoCE v2"),
-            (
-                roce(one, true),
-                roce("2001:db8::1", true),
-                "UCX_IB_GID_INDEX",
-            ),
-            (roce(one, true), roce(other, false), "no route"),
+            (port(0, 0), v2, "InfiniBand does not reach RoCE v2"),
+            (v1, v2, "RoCE v1 does not reach RoCE v2"),
+            (v2, ipv6, "UCX_IB_GID_INDEX"),
+            (v2, roce(other, false), "no route"),
         ] {
             let cause = choose(&[ours], &[theirs]).unwrap_err();
             assert!(cause.to_string().contains(reason), "{cause}");
@@ -164,19 +151,11 @@ mod tests {
             let (there, mut back) = (choose(&ours, &theirs), choose(&theirs, &ours));
             (back.iter_mut().flat_map(|it| &mut it.ends)).for_each(|it| *it = (it.1, it.0));
             assert_eq!(there, back);
-            assert_eq!(
-                there.is_some_and(|it| it.ends.iter().any(|ends| ends.1 == 0)),
-                ours.ports
-                    .iter()
-                    .any(|it| it.way_to(&theirs.ports[0]).is_ok())
-            );
-            assert!(
-                choose(&ours, &ours)
-                    .unwrap()
-                    .ends
-                    .iter()
-                    .all(|(i, j)| i == j)
-            );
+            let reaches_first = |it: &PortAddress| it.way_to(&theirs.ports[0]).is_ok();
+            let has_first = there.is_some_and(|it| it.ends.iter().any(|ends| ends.1 == 0));
+            assert_eq!(has_first, ours.ports.iter().any(reaches_first));
+            let to_itself = choose(&ours, &ours).unwrap();
+            assert!(to_itself.ends.iter().all(|(i, j)| i == j));
         }
     }
 }

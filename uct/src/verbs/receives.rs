@@ -118,9 +118,7 @@ impl ReceiveQueue {
     #[inline(always)]
     pub unsafe fn room(&self, number: u32) -> *mut u8 {
         // SAFETY: the device knows only those that exist.
-        unsafe { self.buffers.get_unchecked(number) }
-            .bytes()
-            .as_ptr()
+        unsafe { self.buffers.get_unchecked(number).bytes().as_ptr() }
     }
 
     /// Gives a buffer back. It keeps its bytes until [`Self::publish`], which must follow.

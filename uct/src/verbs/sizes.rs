@@ -105,12 +105,11 @@ mod tests {
 
     #[test]
     fn a_lane_with_its_send_queues_stays_within_three_eighths_of_the_limit() {
-        let (receives, bounces, depth, sends) = (4096, 4096, 256, 4096);
         let asked = Sizes {
-            receives,
-            bounces,
-            depth,
-            sends,
+            receives: 4096,
+            bounces: 4096,
+            depth: 256,
+            sends: 4096,
         };
         for limit in [1 << 20, 8 << 20, 50_000_000, 64 << 20] {
             let sizes = asked.within(limit);

@@ -67,10 +67,8 @@ impl<R: Route> Way<'_, R> {
             Purpose::Control => 0,
             _ => std::mem::take(&mut self.peer.owed),
         };
-        let (signature, words) = (
-            R::SHARED.then(|| self.peer.route.signature()),
-            header.used(),
-        );
+        let signature = R::SHARED.then(|| self.peer.route.signature());
+        let words = header.used();
         let label = Label::new(purpose, header, credits);
         if matches!(purpose, Purpose::Frame | Purpose::Notice) {
             self.spend_credit();
@@ -103,10 +101,8 @@ impl<R: Route> Way<'_, R> {
                 return self.post(work, Record::default());
             }
             let (piece, record) = self.bounce_with(prefix, body);
-            self.post(
-                Work::new(verb, (0, 0), Data::Registered(piece, None)),
-                record,
-            )
+            let work = Work::new(verb, (0, 0), Data::Registered(piece, None));
+            self.post(work, record)
         }
     }
 
@@ -162,11 +158,8 @@ impl<R: Route> Way<'_, R> {
             let Some(value) = notify.filter(|_| R::SHARED) else {
                 return Ok(());
             };
-            self.send(
-                (Purpose::Notice, &Header::new(0, [value.into()])),
-                View::EMPTY,
-                false,
-            )
+            let header = Header::new(0, [value.into()]);
+            self.send((Purpose::Notice, &header), View::EMPTY, false)
         }
     }
 

@@ -60,10 +60,8 @@ impl<'a> Work<'a> {
 /// The address and the key of a peer's memory, for its device of `port`.
 #[inline(always)]
 pub(super) fn remote((address, key): (u64, &MemoryKey), port: u8) -> (u64, u32) {
-    (
-        address.wrapping_add(key.shift),
-        key.rails[usize::from(port) % crate::MAX_RAILS],
-    )
+    let value = key.rails[usize::from(port) % crate::MAX_RAILS];
+    (address.wrapping_add(key.shift), value)
 }
 
 /// Where a request goes, if its queue pair serves many peers: for the device, and for libmlx5.

@@ -24,11 +24,11 @@ use ucs::slab::{Handle, Slab};
 use ucs::{Settings, View};
 
 const DEPTH: u32 = 4;
+const PATIENCE: Duration = Duration::from_secs(30);
 const SPAN: usize = 2 * BUFFER;
 
-/// A queue pair whose requests come back to its own port's queues.
+/// How the requests of a queue pair come back to its own port's queues.
 pub(crate) struct Circuit {
-    pub pair: QueuePair,
     pub aim: Option<Aim>,
     /// The number of the pair that receives.
     pub receiver: u32,
@@ -36,8 +36,8 @@ pub(crate) struct Circuit {
     pub _rest: Box<dyn Any>,
 }
 
-/// Makes a circuit of this depth.
-pub(crate) type Connect = fn(&PortQueues, u32, &Settings) -> Circuit;
+/// Makes a pair of this depth, and its circuit.
+pub(crate) type Connect = fn(&PortQueues, u32, &Settings) -> (QueuePair, Circuit);
 
 /// A completion, without what differs between two sets of queues.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,9 +54,7 @@ struct Side {
     sends: Slab<SendQueue>,
     handle: Handle,
     blocks: Blocks,
-    aim: Option<Aim>,
-    receiver: u32,
-    _rest: Box<dyn Any>,
+    circuit: Circuit,
     queues: PortQueues,
     direct: bool,
 }
@@ -65,31 +63,20 @@ impl Side {
     fn new(bench: &Bench, connect: Connect, direct: bool) -> Self {
         let sizes = Sizes::new(&bench.fabric, &bench.settings);
         let mut queues = PortQueues::new(&bench.fabric, 0, &sizes, direct).unwrap();
-        let Circuit {
-            pair,
-            aim,
-            receiver,
-            _rest,
-        } = connect(&queues, DEPTH, &bench.settings);
+        let (pair, circuit) = connect(&queues, DEPTH, &bench.settings);
         let (mlx5, number) = (Mlx5::for_port(&queues.port).unwrap(), pair.number());
         // SAFETY: all stay together. The first ring is only looked at.
-        let (view, ring) = unsafe {
-            (
-                SendRing::new(mlx5, &pair, DEPTH, &Register::default()),
-                queues.ring_of(&pair, DEPTH),
-            )
-        };
+        let view = unsafe { SendRing::new(mlx5, &pair, DEPTH, &Register::default()) };
+        // SAFETY: as above.
+        let ring = unsafe { queues.ring_of(&pair, DEPTH) };
         let mut sends = Slab::default();
         let handle = sends.insert(SendQueue::new((pair, ring.unwrap()), 0, None, DEPTH));
         queues.pairs.insert(number.into(), handle);
-        let blocks = view.unwrap().blocks;
         Self {
             sends,
             handle,
-            blocks,
-            aim,
-            receiver,
-            _rest,
+            blocks: view.unwrap().blocks,
+            circuit,
             queues,
             direct,
         }
@@ -100,31 +87,22 @@ impl Side {
     }
 
     fn post(&mut self, work: &Work<'_>, signalled: bool) {
-        let (queue, signal) = (
-            self.sends.get_mut(self.handle),
-            signalled.then(Record::default),
-        );
-        let (who, what) = ((self.handle, self.direct), (work, self.aim.as_ref()));
+        let queue = self.sends.get_mut(self.handle).unwrap();
+        let (who, aim) = ((self.handle, self.direct), self.circuit.aim.as_ref());
         // SAFETY: at most two requests are outstanding, and their memory outlives the pair.
-        unsafe { queue.unwrap().post(who, what, signal) }.unwrap();
+        unsafe { queue.post(who, (work, aim), signalled.then(Record::default)) }.unwrap();
     }
 
     /// Waits for so many completions. Those of sends come first.
     fn events(&mut self, count: usize) -> Vec<Event> {
         let (mut events, start, direct) = (Vec::new(), Instant::now(), self.direct);
         while events.len() < count {
-            assert!(
-                start.elapsed() < Duration::from_secs(30),
-                "only {events:?} came"
-            );
+            assert!(start.elapsed() < PATIENCE, "only {events:?} came");
             std::thread::yield_now();
             let (any, queues) = (self.queues.poll(direct), &mut self.queues);
+            let names = (&mut queues.pairs, &self.sends);
             // SAFETY: they were made so.
-            let take = || unsafe {
-                queues
-                    .completions
-                    .take(direct, (&mut queues.pairs, &self.sends))
-            };
+            let take = || unsafe { queues.completions.take(direct, names) };
             if let Some(completion) = any.then(take).flatten() {
                 events.push(self.read(completion));
                 self.queues.completions.publish();
@@ -140,10 +118,8 @@ impl Side {
         let (at, event) = match completion {
             Completion::Sent(handle) if handle == self.handle => return Event::Sent,
             Completion::SendFailed(id, status) if id & !SILENT == own => {
-                return Event::Failed {
-                    silent: id != own,
-                    status,
-                };
+                let silent = id != own;
+                return Event::Failed { silent, status };
             }
             Completion::Message(at, label, len, held) => {
                 // SAFETY: the device has put so many bytes there.
@@ -157,7 +133,7 @@ impl Side {
             Completion::Spoilt(at, status) => (at, Event::Spoilt(status)),
             stray => panic!("{stray:?} names no queue"),
         };
-        assert_eq!(at.pair, self.receiver);
+        assert_eq!(at.pair, self.circuit.receiver);
         // SAFETY: this was its receive's completion.
         unsafe { receives.recycle(at.buffer, self.direct) };
         event
@@ -172,7 +148,8 @@ impl Side {
 
     /// The request that starts at block `first`, with its pairs' numbers checked and then cleared.
     fn request(&mut self, first: usize) -> Vec<u8> {
-        let (number, target) = (self.pair().number(), self.aim.as_ref().map(|it| it.target));
+        let number = self.pair().number();
+        let target = self.circuit.aim.as_ref().map(|it| it.target);
         let mut bytes = self.ring().to_vec();
         bytes.rotate_left(first * BLOCK);
         bytes.truncate(usize::from(bytes[7]) * 16);
@@ -215,31 +192,19 @@ impl Bench {
     }
 
     fn registered(&self, offset: usize, len: usize) -> crate::verbs::sys::ibv_sge {
-        piece(
-            self.memory.get(0).view().skip(offset).take(len),
-            &self.memory.key,
-            0,
-        )
+        let bytes = self.memory.get(0).view().skip(offset).take(len);
+        piece(bytes, &self.memory.key, 0)
     }
 
     fn work<'a>(&self, verb: Verb<'a>, offset: usize, data: Data<'a>) -> Work<'a> {
-        let (address, key) = (
-            self.memory.get(1).as_ptr(),
-            self.memory.registration.remote_key(),
-        );
-        Work::new(
-            verb,
-            remote((address as u64 + offset as u64, &key), 0),
-            data,
-        )
+        let address = self.memory.get(1).skip(offset).as_ptr() as u64;
+        let key = self.memory.registration.remote_key();
+        Work::new(verb, remote((address, &key), 0), data)
     }
 
     fn read(&self) -> Work<'static> {
-        self.work(
-            Verb::Read,
-            0,
-            Data::Registered(self.registered(SPAN - 8, 8), None),
-        )
+        let data = Data::Registered(self.registered(SPAN - 8, 8), None);
+        self.work(Verb::Read, 0, data)
     }
 }
 
@@ -280,18 +245,17 @@ pub(crate) fn compare_requests(connect: Connect, masked: bool) {
         let words = [(); Header::MAX_WORDS].map(|()| dice.u64(..));
         let prefix = match kind {
             0 => Prefix {
-                signature: sides[0].aim.as_ref().map(|_| dice.u64(..)),
+                signature: sides[0].circuit.aim.as_ref().map(|_| dice.u64(..)),
                 words: &words[..dice.usize(..=words.len())],
             },
             _ => Prefix::NONE,
         };
         let most = [40, 100, INLINE - prefix.len()][turn % 3];
-        let (inline, len) = (
-            Data::Inline(prefix, noise[1..=dice.usize(..=most)].into()),
-            dice.usize(..1 << (turn % 13)),
-        );
+        let inline = Data::Inline(prefix, noise[1..=dice.usize(..=most)].into());
+        let len = dice.usize(..1 << (turn % 13));
         let second = (kind == 1 && dice.bool()).then(|| bench.registered(5000, dice.usize(..100)));
         let registered = Data::Registered(bench.registered(dice.usize(..64), len), second);
+        let result = Data::Registered(bench.registered(64, atomic.width()), None);
         let (verb, data) = match kind {
             0 => (Verb::Send(value), inline),
             1 => (Verb::Send(value), registered),
@@ -300,61 +264,42 @@ pub(crate) fn compare_requests(connect: Connect, masked: bool) {
             4 => (Verb::WriteAndNotify(value), inline),
             5 => (Verb::WriteAndNotify(value), registered),
             6 => (Verb::Read, registered),
-            _ => (
-                Verb::Atomic(&atomic),
-                Data::Registered(bench.registered(64, atomic.width()), None),
-            ),
+            _ => (Verb::Atomic(&atomic), result),
         };
-        let (work, signalled) = (
-            bench.work(verb, 32 * dice.usize(..64), data),
-            kind == 8 || masked && kind == 7 || dice.bool(),
-        );
+        let work = bench.work(verb, 32 * dice.usize(..64), data);
+        let signalled = kind == 8 || masked && kind == 7 || dice.bool();
         let arrives = matches!(verb, Verb::Send(_) | Verb::WriteAndNotify(_));
         let [theirs, ours] = sides.each_mut().map(|side| {
-            (0..2).for_each(|half| {
-                _ = bench
-                    .memory
-                    .get(half)
-                    .copy_from(noise[half as usize * 7..].into())
-            });
+            let halves = [0, 1].map(|half| bench.memory.get(half));
+            halves[0].copy_from(noise[..].into());
+            halves[1].copy_from(noise[7..].into());
             side.ring().fill(0);
             side.post(&work, signalled);
             if !signalled {
                 side.post(&bench.read(), true);
             }
             let events = side.events(1 + usize::from(arrives));
-            (
-                side.request(first),
-                events,
-                [0, 1].map(|half| bench.memory.get(half).view().take(BUFFER).to_vec()),
-            )
+            let effect = halves.map(|half| half.view().take(BUFFER).to_vec());
+            (side.request(first), events, effect)
         });
         let what = format!("request {turn}, of kind {kind}, at block {first}");
         assert_eq!(ours.0, theirs.0, "the bytes of {what}");
         assert_eq!(ours.1, theirs.1, "the completions of {what}");
-        assert!(
-            ours.1[0] == Event::Sent && ours.2 == theirs.2,
-            "the effect of {what}"
-        );
+        assert_eq!(ours.1[0], Event::Sent, "the outcome of {what}");
+        assert!(ours.2 == theirs.2, "the effect of {what}");
         seen.insert((kind, first));
         first = (first + ours.0.len().div_ceil(BLOCK)) % blocks;
         if !signalled {
             first = (first + sides[1].request(first).len().div_ceil(BLOCK)) % blocks;
         }
     }
-    assert_eq!(
-        seen.len(),
-        9 * blocks,
-        "each kind has started at each block"
-    );
+    assert_eq!(seen.len(), 9 * blocks, "each kind starts at each block");
 }
 
 fn set_double(name: &CStr, value: impl ToString) {
     type Set = unsafe extern "C" fn(*const c_char, *const c_char) -> c_int;
-    let (process, value) = (
-        libloading::os::unix::Library::this(),
-        CString::new(value.to_string()).unwrap(),
-    );
+    let process = libloading::os::unix::Library::this();
+    let value = CString::new(value.to_string()).unwrap();
     // SAFETY: that is the function's type, and both are C strings.
     let code = unsafe {
         let set = process.get::<Set>(b"mlx5_double_set");
@@ -368,10 +313,8 @@ pub(crate) fn compare_failures(connect: Connect) {
     let bench = Bench::new();
     let failed = |silent, status| Event::Failed { silent, status };
     let flushed = || failed(false, Status::IBV_WC_WR_FLUSH_ERR);
-    for (status, silent) in [1, 2, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 16, 21]
-        .into_iter()
-        .flat_map(|it| [(it, false), (it, true)])
-    {
+    let statuses = [1, 2, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 16, 21].into_iter();
+    for (status, silent) in statuses.flat_map(|it| [(it, false), (it, true)]) {
         for mut side in bench.sides(connect) {
             for _ in 0..status {
                 side.post(&bench.read(), true);
@@ -411,17 +354,14 @@ pub(crate) fn check_last_receives(connect: fn(&PortQueues, u32, &Settings) -> Qu
     for direct in [false, true] {
         let sizes = Sizes::new(&bench.fabric, &bench.settings);
         let mut queues = Queues::new(&bench.fabric, sizes, direct).unwrap();
-        let handle = queues
-            .add(0, None, |port, depth| {
-                Ok(connect(port, depth, &bench.settings))
-            })
-            .unwrap();
+        let create = |port: &_, depth| Ok(connect(port, depth, &bench.settings));
+        let handle = queues.add(0, None, create).unwrap();
         let queue = queues.sends.get_mut(handle).unwrap();
         let work = bench.work(Verb::Send(1), 0, Data::Inline(Prefix::NONE, View::EMPTY));
         queue.pay(&mut queues.stock);
         // SAFETY: the queue is empty, and the request has no memory.
         unsafe { queue.post((handle, direct), (&work, None), Some(Record::default())) }.unwrap();
-        assert!(queues.wait_for(handle, Duration::from_secs(30)));
+        assert!(queues.wait_for(handle, PATIENCE));
         queues.destroy(handle);
         let pairs = queues.ports[0].polled.iter().filter_map(|it| match it {
             Completion::Message(at, ..) => Some(at.pair),

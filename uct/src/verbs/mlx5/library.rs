@@ -167,9 +167,8 @@ impl Mlx5 {
                 common.qp_context = context;
                 (self.create_pair)(port.context(), &mut common, &mut own)
             })?;
-            pair.builders = sends
-                .then(|| (self.builders)(pair.raw()))
-                .and_then(NonNull::new);
+            let builders = sends.then(|| (self.builders)(pair.raw()));
+            pair.builders = builders.and_then(NonNull::new);
             Ok(pair)
         }
     }

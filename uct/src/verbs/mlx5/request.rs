@@ -68,13 +68,9 @@ impl Cursor {
     #[inline(always)]
     unsafe fn push_piece(&mut self, piece: sys::ibv_sge) {
         if piece.length > 0 {
+            let length_and_key = u64::from(piece.length) << 32 | u64::from(piece.lkey);
             // SAFETY: the caller's promise; a segment does not cross a block's end.
-            unsafe {
-                self.push_segment([
-                    u64::from(piece.length) << 32 | u64::from(piece.lkey),
-                    piece.addr,
-                ])
-            };
+            unsafe { self.push_segment([length_and_key, piece.addr]) };
         }
     }
 
@@ -150,9 +146,8 @@ impl Blocks {
                 Verb::Atomic(masked) => (push_masked(&mut at, masked), 0),
             };
             control.write((opcode | u32::from(first as u16) << 8).to_be());
-            control
-                .add(2)
-                .write((u32::from(signalled) * SIGNALLED).to_be());
+            let flags = u32::from(signalled) * SIGNALLED;
+            control.add(2).write(flags.to_be());
             control.add(3).write(immediate.to_le());
             match work.data {
                 Data::Registered(first, second) => {
@@ -177,10 +172,8 @@ impl Blocks {
                 }
                 Data::Inline(..) => {}
             }
-            let segments = (at.len as u32 + 15) / 16;
-            control
-                .add(1)
-                .write(owner.0 | u32::from(segments as u8).to_be());
+            let segments = u32::from(((at.len as u32 + 15) / 16) as u8);
+            control.add(1).write(owner.0 | segments.to_be());
             ((at.len + BLOCK - 1) / BLOCK) as u32
         }
     }
