@@ -35,13 +35,13 @@ macro_rules! required {
     };
 }
 
-/// Sets a field of the struct behind a non-null pointer, if its mask asks for it.
+/// Sets each of these fields of the struct behind a non-null pointer, if its mask asks for it.
 macro_rules! answer {
-    ($attr:ident.$field:ident, $flag:expr, $value:expr) => {
+    ($($attr:ident.$field:ident, $flag:expr, $value:expr);+ $(;)?) => {$(
         if $crate::argument::has!((*$attr).field_mask, $flag) {
             (*$attr).$field = $value;
         }
-    };
+    )+};
 }
 
 /// Leaves the call with an invalid parameter if one of these pointers is null.

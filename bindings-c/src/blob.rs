@@ -6,16 +6,16 @@ use crate::boundary::{Result, invalid, report};
 use std::ffi::c_void;
 use ucs::codec::HEAD_LEN;
 
-/// A copy of `bytes` for the caller, with its length.
-pub(crate) fn lend(bytes: &[u8]) -> Result<(*mut c_void, usize)> {
+/// A copy of `items` for the caller, from `malloc`, with their number.
+pub(crate) fn lend<T: Copy>(items: &[T]) -> Result<(*mut c_void, usize)> {
     // SAFETY: the copy fills a new block of that size.
     unsafe {
-        let copy = libc::malloc(bytes.len());
+        let copy = libc::malloc(size_of_val(items));
         if copy.is_null() {
             return Err(UCS_ERR_NO_MEMORY);
         }
-        copy.cast::<u8>().copy_from(bytes.as_ptr(), bytes.len());
-        Ok((copy, bytes.len()))
+        copy.cast::<T>().copy_from(items.as_ptr(), items.len());
+        Ok((copy, items.len()))
     }
 }
 

@@ -88,27 +88,13 @@ pub unsafe extern "C" fn ucp_context_query(
     status(|| unsafe {
         not_null!(attr);
         let context = object(context)?;
-        answer!(
-            attr.request_size,
-            UCP_ATTR_FIELD_REQUEST_SIZE,
-            request::PREFIX
-        );
-        answer!(
-            attr.thread_mode,
-            UCP_ATTR_FIELD_THREAD_MODE,
-            UCS_THREAD_MODE_MULTI
-        );
-        answer!(
-            attr.memory_types,
-            UCP_ATTR_FIELD_MEMORY_TYPES,
-            1 << UCS_MEMORY_TYPE_HOST as u32
-        );
-        answer!(attr.name, UCP_ATTR_FIELD_NAME, context.name.to_field());
-        answer!(
-            attr.device_counter_size,
-            UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE,
-            0
-        );
+        answer! {
+            attr.request_size, UCP_ATTR_FIELD_REQUEST_SIZE, request::PREFIX;
+            attr.thread_mode, UCP_ATTR_FIELD_THREAD_MODE, UCS_THREAD_MODE_MULTI;
+            attr.memory_types, UCP_ATTR_FIELD_MEMORY_TYPES, 1 << UCS_MEMORY_TYPE_HOST as u32;
+            attr.name, UCP_ATTR_FIELD_NAME, context.name.to_field();
+            attr.device_counter_size, UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE, 0;
+        }
         Ok(())
     })
 }

@@ -288,27 +288,13 @@ pub unsafe extern "C" fn ucp_ep_query(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) ->
         not_null!(attr);
         let endpoint = object(ep)?;
         let _guard = endpoint.lock();
-        answer!(
-            attr.name,
-            UCP_EP_ATTR_FIELD_NAME,
-            endpoint.name.borrow().to_field()
-        );
-        answer!(
-            attr.user_data,
-            UCP_EP_ATTR_FIELD_USER_DATA,
-            endpoint.user_data.get()
-        );
         let sockets = || endpoint.info()?.sockets.ok_or(UCS_ERR_NOT_CONNECTED);
-        answer!(
-            attr.local_sockaddr,
-            UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR,
-            socket::to_c(sockets()?.0)
-        );
-        answer!(
-            attr.remote_sockaddr,
-            UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR,
-            socket::to_c(sockets()?.1)
-        );
+        answer! {
+            attr.name, UCP_EP_ATTR_FIELD_NAME, endpoint.name.borrow().to_field();
+            attr.user_data, UCP_EP_ATTR_FIELD_USER_DATA, endpoint.user_data.get();
+            attr.local_sockaddr, UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR, socket::to_c(sockets()?.0);
+            attr.remote_sockaddr, UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR, socket::to_c(sockets()?.1);
+        }
         if has!((*attr).field_mask, UCP_EP_ATTR_FIELD_TRANSPORTS) {
             list_lanes(endpoint, &raw mut (*attr).transports)?;
         }
@@ -332,11 +318,9 @@ pub unsafe extern "C" fn ucp_ep_evaluate_perf(
         let caps = plan.ok_or(UCS_ERR_NOT_CONNECTED)?.caps();
         let nanoseconds =
             f64::from(caps.latency_ns) + size as f64 / f64::from(caps.bytes_per_ns.max(1));
-        answer!(
-            attr.estimated_time,
-            UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME,
-            nanoseconds / 1e9
-        );
+        answer! {
+            attr.estimated_time, UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME, nanoseconds / 1e9;
+        }
         Ok(())
     })
 }

@@ -31,10 +31,8 @@ pub unsafe extern "C" fn ucp_ep_rkey_unpack(
         let key = endpoint.lock().unpack(endpoint.id, packed);
         let (key, context) = (key.map_err(report)?, endpoint.worker().core.context());
         let may_come = key.awaits_mapping() && raw::check_helper(context).is_ok();
-        *rkey_p = Box::into_raw(Box::new(Key(
-            key,
-            may_come.then(|| Instant::now() + FILE_WAIT),
-        )));
+        let deadline = may_come.then(|| Instant::now() + FILE_WAIT);
+        *rkey_p = Box::into_raw(Box::new(Key(key, deadline)));
         Ok(())
     })
 }

@@ -38,11 +38,9 @@ pub unsafe extern "C" fn ucp_lib_query(attr: *mut ucp_lib_attr_t) -> ucs_status_
     // SAFETY: `attr` has the fields that it names.
     status(|| unsafe {
         not_null!(attr);
-        answer!(
-            attr.max_thread_level,
-            UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL,
-            UCS_THREAD_MODE_MULTI
-        );
+        answer! {
+            attr.max_thread_level, UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL, UCS_THREAD_MODE_MULTI;
+        }
         Ok(())
     })
 }

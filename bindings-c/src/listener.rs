@@ -112,11 +112,9 @@ pub unsafe extern "C" fn ucp_listener_query(
     status(|| unsafe {
         not_null!(attr);
         let address = object(listener)?.address;
-        answer!(
-            attr.sockaddr,
-            UCP_LISTENER_ATTR_FIELD_SOCKADDR,
-            socket::to_c(address)
-        );
+        answer! {
+            attr.sockaddr, UCP_LISTENER_ATTR_FIELD_SOCKADDR, socket::to_c(address);
+        }
         Ok(())
     })
 }
@@ -144,16 +142,10 @@ pub unsafe extern "C" fn ucp_conn_request_query(
     status(|| unsafe {
         not_null!(attr);
         let client = &object(conn_request)?.core;
-        answer!(
-            attr.client_address,
-            UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR,
-            socket::to_c(client.peer_addr())
-        );
-        answer!(
-            attr.client_id,
-            UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID,
-            client.client_id()
-        );
+        answer! {
+            attr.client_address, UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR, socket::to_c(client.peer_addr());
+            attr.client_id, UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID, client.client_id();
+        }
         Ok(())
     })
 }

@@ -2,6 +2,7 @@
 
 use crate::abi::{ucp_config_t, ucs_status_t};
 use crate::argument::{not_null, object, string};
+use crate::blob;
 use crate::boundary::{enter, status};
 use crate::context::transport_name;
 use crate::library::{meaning, status_number};
@@ -63,6 +64,7 @@ unsafe extern "C" fn rucx_log_write(level: c_uint, component: *const c_char, tex
 
 /// `uct_tl_resource_desc_t`.
 #[repr(C)]
+#[derive(Clone, Copy)]
 struct Resource {
     lane: [c_char; 10],
     device: [c_char; 32],
@@ -95,19 +97,12 @@ unsafe extern "C" fn rucx_list_devices(
     list: *mut *mut Resource,
     count: *mut c_uint,
 ) -> ucs_status_t {
-    // SAFETY: the settings are live, the caller offers the places, and the new array holds all.
+    // SAFETY: the settings are live, and the caller offers the places.
     status(|| unsafe {
         not_null!(list, count);
-        let mut found = Vec::new();
-        for (lane, device) in uct::list_devices(&object(config.cast_mut())?.0) {
-            found.push(Resource::new(lane, &device));
-        }
-        let array = libc::malloc(size_of_val(&found[..])).cast::<Resource>();
-        if array.is_null() {
-            return Err(ucs_status_t::UCS_ERR_NO_MEMORY);
-        }
-        array.copy_from(found.as_ptr(), found.len());
-        (*list, *count) = (array, found.len() as c_uint);
+        let devices = uct::list_devices(&object(config.cast_mut())?.0).into_iter();
+        let found = Vec::from_iter(devices.map(|(lane, device)| Resource::new(lane, &device)));
+        (*list, *count) = (blob::lend(&found)?.0.cast(), found.len() as c_uint);
         Ok(())
     })
 }

@@ -153,17 +153,11 @@ pub unsafe extern "C" fn ucp_mem_query(memh: ucp_mem_h, attr: *mut ucp_mem_attr_
     status(|| unsafe {
         not_null!(attr);
         let region = &object(memh)?.0;
-        answer!(
-            attr.address,
-            UCP_MEM_ATTR_FIELD_ADDRESS,
-            region.as_ptr().cast()
-        );
-        answer!(attr.length, UCP_MEM_ATTR_FIELD_LENGTH, region.len());
-        answer!(
-            attr.mem_type,
-            UCP_MEM_ATTR_FIELD_MEM_TYPE,
-            UCS_MEMORY_TYPE_HOST
-        );
+        answer! {
+            attr.address, UCP_MEM_ATTR_FIELD_ADDRESS, region.as_ptr().cast();
+            attr.length, UCP_MEM_ATTR_FIELD_LENGTH, region.len();
+            attr.mem_type, UCP_MEM_ATTR_FIELD_MEM_TYPE, UCS_MEMORY_TYPE_HOST;
+        }
         Ok(())
     })
 }
