@@ -87,18 +87,13 @@ fn describe(options: &Options) -> Result<String, Failure> {
         // With no lane left there is no worker, and each lane's own reason matters most.
         let context = Context::new();
         if wants('d') && options.lane.is_none() {
-            let state = |check: fn(&Context) -> ucp::Result<()>| {
+            let state = |check: fn(&Context) -> ucp::Result<String>| {
                 let checked = context.clone().and_then(|context| check(&context));
-                checked.map_or_else(|why| format!("unavailable: {why}"), |()| "on".into())
+                checked.unwrap_or_else(|why| format!("unavailable: {why}"))
             };
-            let [helper, single_copy] = [raw::check_helper, raw::check_single_copy].map(state);
-            let cache = match context
-                .clone()
-                .and_then(|context| context.registration_cache())
-            {
-                Ok(status) => format!("on, with {}", status.events),
-                Err(why) => format!("unavailable: {why}"),
-            };
+            let helper = state(|it| raw::check_helper(it).map(|()| "on".into()));
+            let single_copy = state(|it| raw::check_single_copy(it).map(|()| "on".into()));
+            let cache = state(|it| Ok(format!("on, with {}", it.registration_cache()?.events)));
             let tuning = settings.tuning();
             blocks.push(format!(
                 "tuning {tuning}\nhelper thread: {helper}\nsingle-copy reads: {single_copy}\nregistration cache: {cache}"

@@ -74,29 +74,3 @@ impl Message {
         rmp_serde::from_slice(&body).map_err(|cause| refuse(format!("malformed: {cause}")))
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn messages_read_back_and_cut_ones_are_errors() {
-        for message in [
-            Message::Test(vec![('t', "get".into()), ('✓', String::new())]),
-            Message::Address(vec![1, 2, 3]),
-            Message::Round(3..9),
-            Message::Failed("why".into()),
-            Message::Bye,
-        ] {
-            let bytes = message.encode(7).unwrap();
-            assert_eq!(Message::read(&mut &bytes[..]).unwrap(), (7, message));
-            assert!((0..bytes.len()).all(|len| Message::read(&mut &bytes[..len]).is_err()));
-        }
-    }
-
-    #[test]
-    fn an_overlong_message_is_refused_unread() {
-        let cause = Message::read(&mut &[0xff; 8][..]).unwrap_err();
-        assert!(cause.to_string().contains("too long"), "{cause}");
-    }
-}

@@ -181,15 +181,6 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_sweep_doubles_and_ends_on_its_last_size() {
-        assert_eq!(sweep("3:20").unwrap(), [3, 6, 12, 20]);
-        assert_eq!(sweep(FULL_SWEEP).unwrap().len(), 24);
-        for bad in ["0:8", "9:8", "8", "8:inf"] {
-            assert!(sweep(bad).is_err(), "{bad}");
-        }
-    }
-
-    #[test]
     fn cpu_lists_take_ranges_and_off() {
         assert_eq!(cpus("4-6,1").unwrap(), [4, 5, 6, 1]);
         assert!(cpus("off").unwrap().is_empty());

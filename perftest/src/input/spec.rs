@@ -278,13 +278,11 @@ impl Spec {
         let is_a_list = self.lists != [false; 2] || self.test.moves_blocks();
         let mut options = self.draft.given.iter();
         let (_, text) = options.find(|it| it.0 == 's' && it.1.contains(',') && !is_a_list)?;
-        let runs = self
-            .pieces
-            .chunk_by(|a, b| a == b)
-            .map(|run| match run.len() {
-                1 => run[0].to_string(),
-                count => format!("{count} x {}", run[0]),
-            });
+        let name = |run: &[usize]| match run.len() {
+            1 => run[0].to_string(),
+            count => format!("{count} x {}", run[0]),
+        };
+        let runs = self.pieces.chunk_by(|a, b| a == b).map(name);
         let (runs, size) = (runs.collect::<Vec<_>>().join(" + "), self.size);
         Some(format!(
             "-s {text} is read as a list of pieces, {runs} = {size} bytes; a comma is no decimal point"
@@ -346,29 +344,5 @@ fn rank(text: &str) -> Result<f64> {
     match text.trim().trim_end_matches('%').parse() {
         Ok(rank @ 0.0..=100.0) => Ok(rank),
         _ => expected("-R", text, "a number from 0 to 100"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn sizes_read_as_lists_repeats_and_units() {
-        assert_eq!(pieces("16,1k:2,0").unwrap(), [16, 1024, 1024, 0]);
-        for bad in ["", "8,", "1,024", "inf", "-1", "8:0", "1:4096,1"] {
-            assert!(pieces(bad).is_err(), "{bad}");
-        }
-    }
-
-    #[test]
-    fn a_later_option_undoes_what_was_lacking() {
-        let mut draft = Draft::default();
-        draft.set('t', "tag_lat").unwrap();
-        draft.set('m', "host,cuda").unwrap();
-        let kind = draft.finish().unwrap_err().kind();
-        assert_eq!(kind, ucs::ErrorKind::Unsupported);
-        draft.set('m', "host").unwrap();
-        assert_eq!(draft.finish().unwrap().size, 8);
     }
 }

@@ -6,6 +6,7 @@ use crate::input::{Operation, Spec};
 use crate::measure::{Access, Bytes, Carrier, Meter, Peer, Round};
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::ops::Range;
 use ucp::{AtomicOp, Blocks, Mode, Region, RemoteRegion, Result, Word};
 
 /// An add has no completion to wait for, so a flush after this many bounds the pending queue.
@@ -23,6 +24,9 @@ pub struct Remote<M: Mode> {
 
 /// The pieces of each message, in an order that is the same in every run.
 fn shuffled_blocks(spec: &Spec) -> Result<Vec<Blocks>> {
+    if !spec.test.moves_blocks() {
+        return Ok(Vec::new());
+    }
     let mut end = 0;
     let place = |&len: &usize| {
         end += len;
@@ -31,20 +35,11 @@ fn shuffled_blocks(spec: &Spec) -> Result<Vec<Blocks>> {
     let mut pieces: Vec<_> = spec.pieces.iter().map(place).collect();
     pieces.sort_by_cached_key(|piece| BuildHasherDefault::<DefaultHasher>::new().hash_one(piece));
     let message = |start: usize| {
-        Blocks::new(
-            pieces
-                .iter()
-                .map(|it| (it.clone(), start + it.start..start + it.end)),
-        )
+        let pair = |it: &Range<usize>| (it.clone(), start + it.start..start + it.end);
+        Blocks::new(pieces.iter().map(pair))
     };
-    let places = if spec.test.moves_blocks() {
-        spec.places()
-    } else {
-        0
-    };
-    (0..places)
-        .map(|place| message(place * spec.size))
-        .collect()
+    let starts = (0..spec.places()).map(|place| place * spec.size);
+    starts.map(message).collect()
 }
 
 impl<M: Mode> Remote<M> {

@@ -208,13 +208,3 @@ fn quoted(field: &str) -> String {
         false => field.into(),
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn fields_are_quoted() {
-        assert_eq!(["a", "a,\"b"].map(quoted), ["a", "\"a,\"\"b\""]);
-    }
-}

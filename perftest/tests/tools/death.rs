@@ -57,6 +57,8 @@ fn a_server_that_is_none_or_stops_early_is_reported() {
         (b"HTTP/1.1 400 Bad Request\r\n", "not rucx_perftest"),
         (b"rucx_perftest\0\x09\0", "version 9"),
         (GREETING, "the server went away"),
+        (&escape[..GREETING.len() + 2], "the server went away"),
+        (&escape[..escape.len() - 1], "the server went away"),
         (&oversized, "too long"),
         (b"rucx_perftest\0\x01\0", "version 1 of"),
         (&unknown, "malformed: unknown variant `Nope`"),

@@ -14,6 +14,7 @@ fn bad_options_are_named() {
         ("-l -t tag_lat -D packed", "contig or iov"),
         ("-l -t tag_lat -s 9,9 -i 8 -D iov", "-i 8"),
         ("-l -t tag_lat -m cuda", "no GPU"),
+        ("-l -t tag_lat -m host,cuda", "no GPU"),
         ("-l -t ucp_put_lat -s 0", "-s 1 or more"),
         ("-l -t ucp_fadd --sweep", "no sizes to sweep"),
         ("-l -t tag_lat --local", "either --local or -l"),
@@ -29,6 +30,30 @@ fn bad_options_are_named() {
     ] {
         perftest(words).fails(&[cause]);
     }
+}
+
+#[test]
+fn sizes_read_as_lists_repeats_units_and_sweeps() {
+    let sizes = |words: &str| {
+        let results = perftest(&format!("-l -t tag_bw -n 1 -w 0 {words}")).results();
+        Vec::from_iter(results.iter().map(|it| it["size"].as_u64().unwrap()))
+    };
+    let (_, log) = perftest("-l -t tag_bw -n 1 -s 16,1k:2,0").succeeds();
+    assert!(log.contains("16 + 2 x 1024 + 0 = 2064 bytes"), "{log}");
+    assert_eq!(sizes("--sweep=3:20"), [3, 6, 12, 20]);
+    assert_eq!(sizes("--sweep").len(), 24);
+    for bad in [" ", "8,", "1,024", "inf", "-1", "8:0", "1:4096,1"] {
+        perftest(&format!("-l -t tag_bw -s={bad}")).fails(&["-s"]);
+    }
+    for bad in ["0:8", "9:8", "8", "8:inf"] {
+        perftest(&format!("-l -t tag_bw --sweep={bad}")).fails(&["--sweep"]);
+    }
+}
+
+#[test]
+fn a_later_option_undoes_what_was_lacking() {
+    let results = perftest("-l -t tag_lat -n 1 -m host,cuda -m host").results();
+    assert_eq!(results[0]["size"], 8);
 }
 
 #[test]

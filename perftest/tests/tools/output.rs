@@ -47,6 +47,17 @@ fn csv_holds_only_its_columns_and_they_agree() {
 }
 
 #[test]
+fn csv_quotes_the_names_that_need_it() {
+    let file = Scratch::new("a\na,\"b\n");
+    let tool = perftest("-l -t tag_lat -n 1 -v -f").file("-b", &file);
+    let (csv, _) = tool.succeeds();
+    assert!(
+        csv.contains("\na,1,") && csv.contains("\n\"a,\"\"b\",1,"),
+        "{csv}"
+    );
+}
+
+#[test]
 fn with_no_test_named_put_and_get_are_swept_and_plotted() {
     let picture = Scratch::new("");
     let results = perftest("--local --sweep=8:64k -n 5")
