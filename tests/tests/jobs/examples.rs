@@ -135,6 +135,84 @@ fn bad_arguments_and_variables_are_named() {
     }
 }
 
+const PMIX: &str = "OMPI_COMM_WORLD_RANK=6 OMPI_COMM_WORLD_SIZE=7 PMIX_NAMESPACE=a PMIX_RANK=6";
+
+/// Why a program with these variables gives up at once.
+#[track_caller]
+fn refusal(variables: &str) -> String {
+    let words = format!("env RUCX_JOB_TIMEOUT=0 {variables}");
+    let words: Vec<_> = words.split(' ').chain([GATHER]).collect();
+    let output = run([command(&[], &words)]).remove(0);
+    assert_eq!(output.status.code(), Some(1), "{output:?}");
+    String::from_utf8_lossy(&output.stderr).into()
+}
+
+#[test]
+fn a_bad_or_missing_variable_of_a_launcher_is_named() {
+    for (variables, expected) in [
+        ("RANK=0 WORLD_SIZE=2", "MASTER_ADDR must be set"),
+        ("RANK=0 MASTER_ADDR=a", "WORLD_SIZE must be set"),
+        ("RANK=-1 WORLD_SIZE=2", "RANK=\"-1\": expected a whole"),
+        ("RANK=2 WORLD_SIZE=2", "no rank 2 in a job of 2"),
+        ("RANK=0 WORLD_SIZE=0", "not 0"),
+        (
+            "RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=0",
+            "MASTER_PORT=\"0\"",
+        ),
+        ("PMI_FD=5 PMI_RANK=0", "PMI_SIZE must be set"),
+    ] {
+        let refusal = refusal(variables);
+        assert!(refusal.contains(expected), "{refusal}");
+    }
+}
+
+#[test]
+fn the_innermost_launcher_wins() {
+    // Each launcher's rank lies outside its job, so the refusal shows whose was taken.
+    let ports = Ports::reserve();
+    let meeting = format!("MASTER_ADDR=[127.0.0.1] MASTER_PORT={}", ports.first);
+    let pmi = "PMI_FD=0 PMI_RANK=10 PMI_SIZE=2";
+    let torchrun = "TORCHELASTIC_RUN_ID=x RANK=11 WORLD_SIZE=8";
+    let (slurm, step) = ("SLURM_PROCID=13 SLURM_NTASKS=4", "SLURM_STEP_NUM_TASKS=5");
+    let open_mpi = "OMPI_COMM_WORLD_RANK=16 OMPI_COMM_WORLD_SIZE=7";
+    // A meeting place counts over PMIx.
+    let dialled = format!("of 7 on 127.0.0.1 (127.0.0.1:{}: ", ports.first);
+    for (variables, expected) in [
+        (&[slurm][..], "rank 13 in a job of 4"),
+        (&[slurm, step], "rank 13 in a job of 5"),
+        (&[slurm, open_mpi], "rank 16 in a job of 7"),
+        (&[pmi, torchrun], "rank 11 in a job of 8"),
+        (&[pmi, slurm], "rank 10 in a job of 2"),
+        (&[PMIX], &dialled),
+    ] {
+        let refusal = refusal(&format!("{} {meeting}", variables.join(" ")));
+        assert!(refusal.contains(expected), "{refusal}");
+    }
+}
+
+#[test]
+fn open_mpi_needs_no_further_variable() {
+    // This library cannot be loaded, so the refusal shows that PMIx was chosen.
+    let name = format!("rucx-pmix-{:x}", ucs::random::id().unwrap());
+    let folder = std::env::temp_dir().join(name);
+    std::fs::create_dir(&folder).unwrap();
+    std::fs::write(folder.join("libpmix.so.2"), "").unwrap();
+    let path = format!("LD_LIBRARY_PATH={}", folder.display());
+    let refusal = refusal(&format!("RUCX_JOB_TIMEOUT=60 {path} {PMIX}"));
+    std::fs::remove_dir_all(folder).unwrap();
+    assert!(refusal.contains("the launcher's PMIx"), "{refusal}");
+}
+
+#[test]
+fn a_batch_script_and_a_stray_variable_are_no_launcher() {
+    for words in [
+        &["env", "SLURM_PROCID=0", "SLURM_NTASKS=4", GATHER][..],
+        &["env", "RANK=captain", GATHER],
+    ] {
+        expect([command(&[], words)], GATHERED);
+    }
+}
+
 const HYDRA: &str = "mpiexec.hydra -hosts 127.0.0.1 -localhost 127.0.0.1";
 /// PMIx's shared store crashes `mpirun` now and then.
 const OPEN_MPI: &str =

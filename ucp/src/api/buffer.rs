@@ -66,10 +66,8 @@ impl<'a> From<&'a [u8]> for Source<'a> {
     #[inline(always)]
     fn from(bytes: &'a [u8]) -> Self {
         // SAFETY: the bytes are borrowed for `'a`, and no operation outlives that.
-        Self(
-            unsafe { Buffer::flat(bytes.as_ptr(), bytes.len()) },
-            PhantomData,
-        )
+        let buffer = unsafe { Buffer::flat(bytes.as_ptr(), bytes.len()) };
+        Self(buffer, PhantomData)
     }
 }
 
@@ -78,10 +76,8 @@ impl<'a> From<&'a mut [u8]> for Destination<'a> {
     fn from(bytes: &'a mut [u8]) -> Self {
         let len = bytes.len();
         // SAFETY: the bytes are borrowed exclusively for `'a`.
-        Self(
-            unsafe { Buffer::flat(bytes.as_mut_ptr(), len) },
-            PhantomData,
-        )
+        let buffer = unsafe { Buffer::flat(bytes.as_mut_ptr(), len) };
+        Self(buffer, PhantomData)
     }
 }
 

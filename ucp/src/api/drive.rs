@@ -59,18 +59,14 @@ impl<M: Mode> Worker<M> {
         let (core, mode) = (self.core.clone(), PhantomData::<M>);
         async move {
             let _mode = mode;
-            let owned = core
-                .raw
-                .descriptor()
-                .try_clone_to_owned()
-                .map_err(unwatched)?;
+            let owned = core.raw.descriptor().try_clone_to_owned();
+            let owned = owned.map_err(unwatched)?;
             // SAFETY: the descriptor is owned, and is never replaced while it is registered.
             let descriptor = unsafe { AsyncFd::register_with_interest(owned, Interest::READABLE) };
             let descriptor = &descriptor.map_err(|cause| unwatched(cause.into()))?;
             let driven = core.raw.drive(|task| {
-                descriptor
-                    .poll_read_ready(task)
-                    .map_ok(|mut it| it.clear_ready())
+                let ready = descriptor.poll_read_ready(task);
+                ready.map_ok(|mut it| it.clear_ready())
             });
             driven.await.map_err(unwatched)
         }

@@ -40,6 +40,8 @@ impl Drop for Life {
 ///
 /// When the peer dies, every outstanding and later operation fails with the cause. Clones name the
 /// same endpoint; dropping the last one closes it gracefully, as the worker makes progress.
+#[derive(derive_more::Debug)]
+#[debug("Endpoint {{ peer: {:?}, lane: {:?} }}", self.peer(), self.lane())]
 pub struct Endpoint<M: Mode = Local> {
     pub(super) core: Arc<Core>,
     pub(super) id: EndpointId,
@@ -235,30 +237,17 @@ impl<M: Mode> Endpoint<M> {
     /// Begins an [`Endpoint::stream_recv`]. Dropping the request gives its bytes back to the stream.
     pub fn start_stream_recv<B: OwnedDestination>(&self, into: B) -> Request<usize, B, M> {
         Request::receiving(&self.core, into, length, |guard, into| {
-            (
-                Role::Stream(into, self.id),
-                guard.stream_receive(self.id, into, 1),
-            )
+            let started = guard.stream_receive(self.id, into, 1);
+            (Role::Stream(into, self.id), started)
         })
     }
 
     /// Begins an [`Endpoint::stream_recv_all`]. Dropping the request gives its bytes back to the stream.
     pub fn start_stream_recv_all<B: OwnedDestination>(&self, into: B) -> Request<usize, B, M> {
         Request::receiving(&self.core, into, length, |guard, into| {
-            (
-                Role::Stream(into, self.id),
-                guard.stream_receive(self.id, into, into.len()),
-            )
+            let started = guard.stream_receive(self.id, into, into.len());
+            (Role::Stream(into, self.id), started)
         })
-    }
-}
-
-impl<M: Mode> std::fmt::Debug for Endpoint<M> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Endpoint")
-            .field("peer", &self.peer())
-            .field("lane", &self.lane())
-            .finish()
     }
 }
 

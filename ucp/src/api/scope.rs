@@ -5,7 +5,9 @@ use super::remote::{old_word, word_atomic};
 use super::{
     Am, Destination, Endpoint, Local, Mode, RemoteRegion, Source, TagInfo, TagMatch, Word, Worker,
 };
-use crate::raw::{Buffer, Flush, Guard, Outcome, Outgoing, Precedence, Started, StreamSend};
+use crate::raw::{
+    Buffer, Flush, Guard, Outcome, Outgoing, Precedence, SendMode, Started, StreamSend,
+};
 use crate::{AtomicOp, Blocks, Operation, Result};
 use std::marker::PhantomData;
 use std::time::Instant;
@@ -79,7 +81,7 @@ impl<M: Mode> Worker<M> {
     }
 
     #[inline]
-    fn scope_with<'env, R>(
+    pub(crate) fn scope_with<'env, R>(
         &'env self,
         deadline: Option<Instant>,
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env, M>) -> Result<R>,
@@ -190,10 +192,8 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         blocks: &Blocks,
         data: impl Into<Source<'scope>>,
     ) -> Result<()> {
-        self.plain(
-            &remote.endpoint,
-            remote.moving(Operation::Put, blocks, data.into().raw()),
-        )
+        let put = remote.moving(Operation::Put, blocks, data.into().raw());
+        self.plain(&remote.endpoint, put)
     }
 
     /// Begins a [`RemoteRegion::get_blocks`]. The buffer stays borrowed, though the blocks do not:
@@ -213,10 +213,8 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         blocks: &Blocks,
         into: impl Into<Destination<'scope>>,
     ) -> Result<()> {
-        self.plain(
-            &remote.endpoint,
-            remote.moving(Operation::Get, blocks, into.into().raw()),
-        )
+        let get = remote.moving(Operation::Get, blocks, into.into().raw());
+        self.plain(&remote.endpoint, get)
     }
 
     /// Begins a [`RemoteRegion::fetch`].
@@ -258,7 +256,8 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         tag: u64,
         data: impl Into<Source<'scope>>,
     ) -> Result<()> {
-        self.plain(endpoint, endpoint.message(tag, data.into().raw(), false))
+        let message = endpoint.message(tag, data.into().raw(), SendMode::Standard);
+        self.plain(endpoint, message)
     }
 
     /// Begins an [`Endpoint::send_sync`].
@@ -268,7 +267,8 @@ impl<'scope, M: Mode> Scope<'scope, '_, M> {
         tag: u64,
         data: impl Into<Source<'scope>>,
     ) -> Result<()> {
-        self.plain(endpoint, endpoint.message(tag, data.into().raw(), true))
+        let message = endpoint.message(tag, data.into().raw(), SendMode::Sync);
+        self.plain(endpoint, message)
     }
 
     /// Begins a [`Worker::recv`].

@@ -70,12 +70,7 @@ fn info<B>(done: &Outcome, _: &B) -> TagInfo {
 
 impl<M: Mode> Endpoint<M> {
     #[inline(always)]
-    pub(super) fn message(&self, tag: u64, data: Buffer, sync: bool) -> TagSend {
-        let mode = if sync {
-            SendMode::Sync
-        } else {
-            SendMode::Standard
-        };
+    pub(super) fn message(&self, tag: u64, data: Buffer, mode: SendMode) -> TagSend {
         TagSend::new(self.id, tag, data, mode)
     }
 
@@ -83,14 +78,14 @@ impl<M: Mode> Endpoint<M> {
     /// A large one, or any while the peer is over its cap, waits for its receive.
     #[inline]
     pub fn send<'a>(&self, tag: u64, data: impl Into<Source<'a>>) -> Result<()> {
-        self.run(self.message(tag, data.into().raw(), false))
-            .map(drop)
+        let message = self.message(tag, data.into().raw(), SendMode::Standard);
+        self.run(message).map(drop)
     }
 
     /// As [`Endpoint::send`], and waits until a receive has matched it.
     pub fn send_sync<'a>(&self, tag: u64, data: impl Into<Source<'a>>) -> Result<()> {
-        self.run(self.message(tag, data.into().raw(), true))
-            .map(drop)
+        let message = self.message(tag, data.into().raw(), SendMode::Sync);
+        self.run(message).map(drop)
     }
 
     /// Begins an [`Endpoint::send`], which lasts for as long as `attend` waits for its cell.
@@ -102,9 +97,9 @@ impl<M: Mode> Endpoint<M> {
         data: &[u8],
         attend: impl FnOnce(&Completion) -> T,
     ) -> T {
-        let message = crate::raw::Prompt(self.message(tag, Source::from(data).raw(), false));
+        let message = self.message(tag, Source::from(data).raw(), SendMode::Standard);
         let guard = self.core.lock();
-        let started = guard.start(message);
+        let started = guard.start(crate::raw::Prompt(message));
         self.core.raw.attend(guard, started, None, attend)
     }
 
@@ -112,14 +107,14 @@ impl<M: Mode> Endpoint<M> {
     #[inline]
     pub fn start_send<B: OwnedSource>(&self, tag: u64, data: B) -> Request<(), B, M> {
         Request::sending(&self.core, data, |guard, data| {
-            guard.start(self.message(tag, data, false))
+            guard.start(self.message(tag, data, SendMode::Standard))
         })
     }
 
     /// Begins an [`Endpoint::send_sync`].
     pub fn start_send_sync<B: OwnedSource>(&self, tag: u64, data: B) -> Request<(), B, M> {
         Request::sending(&self.core, data, |guard, data| {
-            guard.start(self.message(tag, data, true))
+            guard.start(self.message(tag, data, SendMode::Sync))
         })
     }
 }
@@ -161,28 +156,23 @@ impl<M: Mode> Worker<M> {
         self.core.lock().withdraw(cell);
     }
 
-    /// As [`Worker::recv`], but it is `attend` that waits, given a test for the end. If that fails
-    /// before a message has matched, so does this. A failed receive's outcome still has its tag.
+    /// As [`Worker::recv`], but it is `attend` that waits, given a test for the end. If that fails, the
+    /// receive is [cancelled](Request::cancel). Returns what each came to; a failed receive still has its tag.
     #[cfg(feature = "job")]
     pub(crate) fn recv_attended<E>(
         &self,
         which: TagMatch,
         into: Destination<'_>,
         attend: impl FnOnce(&dyn Fn() -> bool) -> Result<(), E>,
-    ) -> Result<Outcome, E> {
+    ) -> (Option<E>, Outcome) {
         self.attend_recv(which, into, |cell| {
-            // The helper must not match a message between the two looks.
-            if !cell.has_ended()
-                && let (Err(cause), guard) = (attend(&|| cell.has_ended()), self.core.lock())
-                && !cell.has_ended()
-            {
-                guard.cancel(cell);
-                if cell.has_ended() {
-                    return Err(cause);
-                }
+            let waited = (!cell.has_ended()).then(|| attend(&|| cell.has_ended()));
+            let failure = waited.and_then(Result::err);
+            if failure.is_some() {
+                self.core.lock().cancel(cell);
             }
             self.core.raw.await_end(cell, self.core.deadline());
-            Ok(cell.take())
+            (failure, cell.take())
         })
     }
 
@@ -202,11 +192,8 @@ impl<M: Mode> Worker<M> {
 
     /// The oldest message that fits and has no receive yet. It makes no progress.
     pub fn probe(&self, which: impl Into<TagMatch>) -> Option<TagInfo> {
-        let which = which.into();
-        let (_, label, len) = self
-            .core
-            .lock()
-            .labelled_probe(which.tag, which.mask, false)?;
+        let TagMatch { tag, mask } = which.into();
+        let (_, label, len) = self.core.lock().labelled_probe(tag, mask, false)?;
         Some(TagInfo::waiting(label, len))
     }
 
@@ -243,6 +230,8 @@ impl<M: Mode> Worker<M> {
 }
 
 /// A message that only its holder can receive. Dropping it throws the message away.
+#[derive(derive_more::Debug)]
+#[debug("Claimed({info:?})")]
 pub struct Claimed<M: Mode = Local> {
     core: Arc<Core>,
     id: Option<MessageId>,
@@ -272,10 +261,8 @@ impl<M: Mode> Claimed<M> {
     pub fn start_recv<B: OwnedDestination>(mut self, into: B) -> Request<TagInfo, B, M> {
         let core = self.core.clone();
         Request::receiving(&core, into, info, |guard, into| {
-            (
-                Role::Message(into, self.precedence),
-                self.begin(guard, into),
-            )
+            let role = Role::Message(into, self.precedence);
+            (role, self.begin(guard, into))
         })
     }
 }
@@ -285,11 +272,5 @@ impl<M: Mode> Drop for Claimed<M> {
         if let Some(id) = self.id.filter(|_| !self.core.raw.is_inherited()) {
             drop(self.core.lock().receive_claimed(id, Buffer::EMPTY));
         }
-    }
-}
-
-impl<M: Mode> std::fmt::Debug for Claimed<M> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Claimed").field(&self.info).finish()
     }
 }

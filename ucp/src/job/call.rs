@@ -95,17 +95,13 @@ impl<'a> Call<'a> {
         }
         notice.extend(cause.to_string().bytes());
         let (tag, notice) = (Topic::Broken(team.id).by(rank), Arc::<[u8]>::from(notice));
+        let both_ways = |it| [team.after(it), team.before(it)];
         let partners: Vec<_> = match self.collective {
             Collective::AllToAll => (1..team.ranks().len()).map(|it| team.after(it)).collect(),
-            _ => team
-                .distances()
-                .flat_map(|it| [team.after(it), team.before(it)])
-                .collect(),
+            _ => team.distances().flat_map(both_ways).collect(),
         };
         let endpoints = partners.into_iter().flat_map(|it| team.peers.endpoint(it));
-        let sends: Vec<_> = endpoints
-            .map(|it| it.start_send(tag, notice.clone()))
-            .collect();
+        let sends = Vec::from_iter(endpoints.map(|it| it.start_send(tag, notice.clone())));
         let deadline = Instant::now() + PARTING;
         for send in sends {
             // One that is late goes on with later progress.
@@ -126,13 +122,19 @@ impl<'a> Call<'a> {
     }
 
     #[cold]
-    pub fn mismatch(&self, rank: usize) -> Error {
+    fn mismatch(&self, rank: usize) -> Error {
         error!(
             InvalidInput,
             "rank {rank} called another collective than {:?}, or with other arguments; members must call the same \
              ones in the same order",
             self.collective
         )
+    }
+
+    /// Returns once every member has come this far.
+    pub fn meet(&mut self) -> Result<()> {
+        let mut distances = self.team.distances();
+        distances.try_for_each(|distance| self.round(distance, &[]).map(drop))
     }
 
     /// Sends to the member `distance` places on, and receives from the one as far back.
@@ -183,23 +185,20 @@ impl<'a> Call<'a> {
         };
         peers.watch(from);
         let len = into.len();
-        peers
-            .worker
-            .attend_recv(any_step(team.id, from), into.into(), |cell| {
-                self.while_sending(send, |this| {
-                    if !this.ends(cell, from)? {
-                        return Err(this.loss(from));
-                    }
-                    let step = cell
-                        .take()
-                        .into_result()
-                        .map_err(|cause| this.misfit(from, cause))?;
-                    match (step.value, step.length) == (this.tag(from), len) {
-                        true => Ok(()),
-                        false => Err(this.mismatch(from)),
-                    }
-                })
+        let (worker, step) = (&peers.worker, any_step(team.id, from));
+        worker.attend_recv(step, into.into(), |cell| {
+            self.while_sending(send, |this| {
+                if !this.ends(cell, from)? {
+                    return Err(this.loss(from));
+                }
+                let step = cell.take().into_result();
+                let step = step.map_err(|cause| this.misfit(from, cause))?;
+                match (step.value, step.length) == (this.tag(from), len) {
+                    true => Ok(()),
+                    false => Err(this.mismatch(from)),
+                }
             })
+        })
     }
 
     /// As in [`Call::send`], this member does not miss one that it cannot send to.

@@ -4,7 +4,7 @@ use super::Job;
 use super::peers::{Peers, blame};
 use super::tag::{self, Topic};
 use crate::{
-    Destination, ErrorKind, OwnedDestination, OwnedSource, Request, Result, Scope, Source, TagInfo,
+    Destination, Error, ErrorKind, OwnedDestination, OwnedSource, Request, Result, Source, TagInfo,
 };
 use std::rc::Rc;
 use ucs::error;
@@ -17,6 +17,13 @@ pub struct Received {
     pub rank: usize,
     /// Its length in bytes.
     pub len: usize,
+}
+
+/// Why a receive from `rank` has failed. The failure of the wait for it, such as the rank's loss, counts only
+/// if that has cancelled it: what a rank that has left was sending still arrives, or fails by itself.
+fn explain(rank: usize, waited: impl FnOnce() -> Option<Error>, cause: Error) -> Error {
+    let cancelled_by = (cause.kind() == ErrorKind::Canceled).then(waited).flatten();
+    cancelled_by.unwrap_or_else(|| blame(rank)(cause))
 }
 
 /// A [`Job::recv`] under way. Dropping it gives its message to the next receive, as for a [`Request`].
@@ -39,20 +46,15 @@ impl<B> Receiving<B> {
 
     /// Waits for the message, and gives its length in bytes, or what [`Job::recv`] would fail with, and the buffer.
     pub fn wait(mut self) -> (Result<usize>, B) {
-        let (peers, request) = (&self.peers, &mut self.request);
-        let waited = peers.wait_for(self.rank, peers.deadline(), || {
-            request.is_done().then_some(())
-        });
-        // What a rank that has left was sending still arrives.
-        if waited
-            .as_ref()
-            .is_err_and(|cause| cause.kind() == ErrorKind::TimedOut)
-        {
+        let (peers, rank, request) = (&self.peers, self.rank, &mut self.request);
+        let ended = || request.is_done().then_some(());
+        let waited = peers.wait_for(rank, peers.deadline(), ended).err();
+        if waited.as_ref().map(Error::kind) == Some(ErrorKind::TimedOut) {
             request.give_up();
         }
         let (info, buffer) = self.request.cancel();
-        let explained = |cause| waited.err().unwrap_or_else(|| blame(self.rank)(cause));
-        (info.map(|info| info.len).map_err(explained), buffer)
+        let info = info.map_err(|cause| explain(rank, || waited, cause));
+        (info.map(|info| info.len), buffer)
     }
 }
 
@@ -91,8 +93,9 @@ impl Job {
             peers.wait_for(rank, peers.deadline(), || ended().then_some(()))
         };
         let which = Topic::User(tag).by(rank).into();
-        let received = peers.worker.recv_attended(which, into.into(), attend)?;
-        Ok(received.into_result().map_err(blame(rank))?.length)
+        let (waited, received) = peers.worker.recv_attended(which, into.into(), attend);
+        let len = received.into_result().map(|done| done.length);
+        len.map_err(|cause| explain(rank, || waited, cause))
     }
 
     /// Begins a [`Job::recv`], whose data then comes while this rank computes.
@@ -131,18 +134,21 @@ impl Job {
             };
             let awaited = || "a message from any rank".into();
             let ready = || (ended() || news()).then_some(Ok(()));
-            Err(peers.wait(peers.deadline(), awaited, ready).err())
+            peers.wait(peers.deadline(), awaited, ready).map_err(Some)?;
+            ended().then_some(()).ok_or(None)
         };
         let loss = || match peers.unreported.borrow_mut().pop_front() {
             Some(rank) => error!(PeerFailed, "rank {rank} has died"),
             None => error!(PeerFailed, "no other rank is left to send"),
         };
         let which = Topic::User(tag).by_anyone();
-        let received = peers.worker.recv_attended(which, into.into(), attend);
-        let received = received.map_err(|cause| cause.unwrap_or_else(loss))?;
-        let rank = tag::sender(received.value);
-        let len = received.into_result().map_err(blame(rank))?.length;
-        Ok(Received { rank, len })
+        let (waited, received) = peers.worker.recv_attended(which, into.into(), attend);
+        let (rank, len) = (tag::sender(received.value), received.length);
+        let waited = || waited.map(|it| it.unwrap_or_else(loss));
+        match received.error {
+            None => Ok(Received { rank, len }),
+            Some(cause) => Err(explain(rank, waited, cause)),
+        }
     }
 
     /// Sends each rank its own message, with all of them in flight at once.
@@ -188,7 +194,7 @@ impl Job {
         let receiving = |(rank, into): (_, D)| peers.check_rank(rank).map(|()| (rank, into.into()));
         let receives: Vec<_> = receives.into_iter().map(receiving).collect::<Result<_>>()?;
         let deadline = peers.deadline();
-        self.scope(deadline, |scope| {
+        peers.worker.scope_with(deadline, |scope| {
             let mut tickets = Vec::new();
             for (rank, into) in receives {
                 peers.watch(rank);
@@ -216,16 +222,5 @@ impl Job {
             }
             Ok(lengths)
         })
-    }
-
-    fn scope<'env, R>(
-        &'env self,
-        deadline: Option<std::time::Instant>,
-        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
-    ) -> Result<R> {
-        match deadline {
-            Some(deadline) => self.worker().scope_until(deadline, body),
-            None => self.worker().scope(body),
-        }
     }
 }

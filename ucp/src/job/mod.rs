@@ -84,17 +84,18 @@ impl Job {
     ///
     /// Warnings go to standard error, unless the program has a `tracing` subscriber already.
     pub fn from_args(local: usize) -> Result<Self> {
-        JobBuilder::from_args(local)?.join()
-    }
-
-    fn new(peers: Rc<Peers>, children: start::Children) -> Self {
-        Self {
-            world: Team::new(&peers, (0..peers.size()).collect(), 0),
-            peers,
-            teams: RefCell::default(),
-            channels: flow::Channels::default(),
-            children,
-        }
+        let arguments: Vec<_> = std::env::args_os().skip(1).collect();
+        let usage = || error!(InvalidInput, "expected no arguments, or NETWORK.json RANK");
+        let mut builder = match &arguments[..] {
+            [] => Self::builder().or_local(local),
+            [path, rank] => {
+                let rank = rank.to_str().and_then(|rank| rank.trim().parse().ok());
+                Self::builder().network_file(path, rank.ok_or_else(usage)?)
+            }
+            _ => return Err(usage()),
+        };
+        builder.warns = true;
+        builder.join()
     }
 
     /// This process's rank, from 0.

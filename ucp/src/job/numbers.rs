@@ -99,21 +99,18 @@ impl Team {
                     into.len()
                 ));
             }
-            let block =
-                |place: usize| place % size * (len / size)..(place % size + 1) * (len / size);
+            let each = len / size;
+            let block = |place: usize| place % size * each..(place % size + 1) * each;
             // One that broke the team earlier has told only those a power of two away, who here tell all.
             if size > 4 {
-                self.distances()
-                    .try_for_each(|it| call.round(it, &[]).map(drop))?;
+                call.meet()?;
             }
             into[block(place)].copy_from_slice(&data[block(place)]);
             (1..size).try_for_each(|distance| {
-                let send = (
-                    self.after(distance),
-                    cast_slice(&data[block(place + distance)]),
-                );
+                let (to, from) = (self.after(distance), self.before(distance));
+                let data = cast_slice(&data[block(place + distance)]);
                 let into = cast_slice_mut(&mut into[block(place + size - distance)]);
-                call.exchange(Some(send), Some((self.before(distance), into)))
+                call.exchange(Some((to, data)), Some((from, into)))
             })
         })
     }
@@ -139,10 +136,7 @@ impl Reduction<'_, '_> {
         let (size, large) = (team.ranks().len(), size_of_val(data) >= LARGE);
         let form = u8::from(large) << 6 | (op as u8) << 4 | T::CODE;
         let collective = root.map_or(Collective::AllReduce(form), |_| Collective::Reduce(form));
-        let (place, width) = (
-            root.map_or(team.place, |root| (team.place + size - root) % size),
-            1 << size.ilog2(),
-        );
+        let place = root.map_or(team.place, |root| (team.place + size - root) % size);
         let mut words = team.peers.scratch.take();
         let piece = data.len().min(PIECE / size_of::<T>());
         let needed = (2 * piece * size_of::<T>()).div_ceil(8);
@@ -154,7 +148,7 @@ impl Reduction<'_, '_> {
                 op,
                 root,
                 place,
-                width,
+                width: 1 << size.ilog2(),
             };
             if large {
                 this.agree_on(data.len() as u64)?;
@@ -203,10 +197,9 @@ impl Reduction<'_, '_> {
         into: Option<&mut [T]>,
     ) -> Result<()> {
         let rank = self.rank(with);
-        (self.call).exchange(
-            send.map(|it| (rank, cast_slice(it))),
-            into.map(|it| (rank, cast_slice_mut(it))),
-        )
+        let send = send.map(|it| (rank, cast_slice(it)));
+        let into = into.map(|it| (rank, cast_slice_mut(it)));
+        self.call.exchange(send, into)
     }
 
     fn reduce<T: Number>(&mut self, data: &mut [T], scratch: &mut [T], large: bool) -> Result<()> {
@@ -214,11 +207,10 @@ impl Reduction<'_, '_> {
         let folds = folded < self.call.team.ranks().len();
         if self.place >= self.width {
             self.swap(folded, Some(data), None)?;
-            return if to_all {
-                self.swap(folded, None, Some(data))
-            } else {
-                Ok(())
-            };
+            if to_all {
+                self.swap(folded, None, Some(data))?;
+            }
+            return Ok(());
         } else if folds {
             self.swap(folded, None, Some(scratch))?;
             T::combine(self.op, data, scratch);
@@ -228,10 +220,9 @@ impl Reduction<'_, '_> {
             false => self.double(data, scratch)?,
         }
         if folds && to_all {
-            self.swap(folded, Some(data), None)
-        } else {
-            Ok(())
+            self.swap(folded, Some(data), None)?;
         }
+        Ok(())
     }
 
     fn double<T: Number>(&mut self, data: &mut [T], scratch: &mut [T]) -> Result<()> {

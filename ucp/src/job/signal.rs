@@ -66,12 +66,7 @@ impl<T: Pod + Word> Symmetric<T> {
             return result;
         }
         let (start, deadline) = (Instant::now(), peers.deadline());
-        let until = |span| {
-            Some(Instant::now() + span)
-                .into_iter()
-                .chain(deadline)
-                .min()
-        };
+        let until = |span| deadline.into_iter().chain([Instant::now() + span]).min();
         let awaited = || format!("element {index}");
         match peers.wait(until(AWAKE), awaited, &mut look) {
             Err(cause) if cause.kind() == ErrorKind::TimedOut => {}
@@ -83,21 +78,16 @@ impl<T: Pod + Word> Symmetric<T> {
                 ranks.iter().for_each(|&rank| peers.watch(rank));
             }
             peers.poll();
-            let late = || {
-                deadline
-                    .filter(|&it| it <= Instant::now())
-                    .map(|_| error!(TimedOut, "the deadline has passed"))
-            };
+            let is_late = deadline.is_some_and(|it| it <= Instant::now());
+            let late = || is_late.then(|| error!(TimedOut, "the deadline has passed"));
             let failure = peers.deserted_by(ranks).or_else(late);
-            match (look(), failure) {
-                (Some(result), _) => return result,
-                (None, Some(cause)) => {
-                    return Err(within(format_args!("waiting for {}", awaited()), &cause));
-                }
-                (None, None) => peers
-                    .worker
-                    .wait(until(LONGEST_NAP.min(start.elapsed() / 8))),
+            if let Some(result) = look() {
+                return result;
+            } else if let Some(cause) = failure {
+                return Err(within(format_args!("waiting for {}", awaited()), &cause));
             }
+            let nap = LONGEST_NAP.min(start.elapsed() / 8);
+            peers.worker.wait(until(nap));
         }
     }
 }

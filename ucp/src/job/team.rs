@@ -74,19 +74,12 @@ impl Team {
     /// Waits until every member has called it. It does not complete puts and atomics that were
     /// begun without waiting: call [`Job::wait_all`](super::Job::wait_all) first.
     pub fn barrier(&self) -> Result<()> {
-        self.barrier_with(self.peers.deadline())
+        Call::run(self, Collective::Barrier, self.peers.deadline(), Call::meet)
     }
 
     /// As [`Team::barrier`]; at the deadline it fails with `TimedOut`, and breaks the team.
     pub fn barrier_until(&self, deadline: Instant) -> Result<()> {
-        self.barrier_with(Some(deadline))
-    }
-
-    fn barrier_with(&self, deadline: Option<Instant>) -> Result<()> {
-        Call::run(self, Collective::Barrier, deadline, |call| {
-            self.distances()
-                .try_for_each(|distance| call.round(distance, &[]).map(drop))
-        })
+        Call::run(self, Collective::Barrier, Some(deadline), Call::meet)
     }
 
     /// Every member's value, in the order of [`Team::ranks`].

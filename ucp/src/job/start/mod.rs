@@ -14,10 +14,10 @@ pub use network::{Host, NetworkFile};
 #[cfg(fuzzing)]
 pub use {frame::fuzz_startup, network::fuzz_network_file, pmi::fuzz_pmi};
 
-use super::{Job, peers::Peers, peers::within, tag::MAX_SIZE};
+use super::{Job, Team, peers::Peers, peers::within, tag::MAX_SIZE};
 use crate::{Context, Result, Settings};
 use frame::Secret;
-use launcher::{expected, variable};
+use launcher::{detect, expected, variable};
 use std::net::{IpAddr, Ipv4Addr, TcpStream};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
@@ -30,6 +30,8 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 86_400);
 /// The least time for greeting the neighbours, when the last rank came just before the deadline.
 const GREETING: Duration = Duration::from_secs(10);
+/// The least time for getting the addresses from a launcher, once all ranks have come.
+const GETTING: Duration = Duration::from_secs(60);
 
 /// Where rank 0 awaits the others, and who this process is among them.
 #[derive(Clone, Debug)]
@@ -108,25 +110,10 @@ pub struct JobBuilder {
     context: Option<Context>,
     secret: Option<String>,
     timeout: Option<Duration>,
-    warns: bool,
+    pub(super) warns: bool,
 }
 
 impl JobBuilder {
-    pub(super) fn from_args(local: usize) -> Result<Self> {
-        let arguments: Vec<_> = std::env::args_os().skip(1).collect();
-        let mut builder = Job::builder();
-        builder.warns = true;
-        let usage = || error!(InvalidInput, "expected no arguments, or NETWORK.json RANK");
-        match &arguments[..] {
-            [] => Ok(builder.or_local(local)),
-            [path, rank] => {
-                let rank = rank.to_str().and_then(|rank| rank.trim().parse().ok());
-                Ok(builder.network_file(path, rank.ok_or_else(usage)?))
-            }
-            _ => Err(usage()),
-        }
-    }
-
     fn from(self, origin: Origin) -> Self {
         Self { origin, ..self }
     }
@@ -206,12 +193,18 @@ impl JobBuilder {
         };
         let deadline = deadline.max(Instant::now() + GREETING);
         let peers = Peers::join(worker, rank, addresses, deadline);
-        Ok(Job::new(peers.inspect_err(|_| children.kill())?, children))
+        let peers = peers.inspect_err(|_| children.kill())?;
+        Ok(Job {
+            world: Team::new(&peers, (0..peers.size()).collect(), 0),
+            peers,
+            teams: Default::default(),
+            channels: Default::default(),
+            children,
+        })
     }
 
     /// The way in, and the RDMA device that it names.
     fn way(&self) -> Result<(Way, Option<String>)> {
-        let detect = || launcher::detect(&variable, launcher::is_pmi_outer);
         let way = match &self.origin {
             Origin::Launcher => detect()?.ok_or_else(|| {
                 error!(

@@ -1,13 +1,13 @@
 //! A client of PMI-1, whose requests and replies are lines of `name=value` words. Each rank puts
 //! its address in the launcher's store, and after a barrier gets those of the others.
 
-use super::{check_place, dial::resolve, launcher::expected, readable_by, time_left};
+use super::{GETTING, check_place, dial::resolve, launcher::expected, readable_by, time_left};
 use crate::{Address, Error, Result};
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{FromRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use ucs::{error, event::failed};
 
 const MAX_LINE: usize = 8 << 10;
@@ -16,8 +16,6 @@ const MAX_VALUE: usize = 512;
 const MAX_ADDRESS: usize = 64 << 10;
 /// Ends the last piece of an address.
 const END: char = '.';
-/// The least time for getting the addresses, once all ranks have come.
-const GETTING: Duration = Duration::from_secs(60);
 
 /// Where the launcher is.
 #[derive(Clone, Debug)]

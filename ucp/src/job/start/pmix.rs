@@ -1,14 +1,14 @@
 //! A client of PMIx, through the system's library, which is loaded only under such a launcher. Each
 //! rank puts its address, and after a fence gets those of the others.
 
-use super::time_left;
+use super::{GETTING, time_left};
 use crate::{Address, Error, Result};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use ucs::error;
 
 const LIBRARY: &str = "libpmix.so.2";
@@ -17,8 +17,6 @@ const COLLECT_DATA: &[u8] = b"pmix.collect";
 const BOOL: u16 = 1;
 const BYTE_OBJECT: u16 = 27;
 const GLOBAL: u8 = 3;
-/// The least time for getting the addresses, once all ranks have come.
-const GETTING: Duration = Duration::from_secs(60);
 
 /// `pmix_proc_t`.
 #[repr(C)]
@@ -75,11 +73,8 @@ fn talk(rank: usize, size: usize, own: &Address, all_came: impl FnOnce()) -> Res
         namespace: [0; 256],
         rank: 0,
     };
-    let mut ours = value(
-        BYTE_OBJECT,
-        own.as_bytes().as_ptr().cast_mut(),
-        own.as_bytes().len(),
-    );
+    let own = own.as_bytes();
+    let mut ours = value(BYTE_OBJECT, own.as_ptr().cast_mut(), own.len());
     let yes = std::ptr::without_provenance_mut(usize::from_le(1));
     let mut collect = Info {
         key: [0; 512],
@@ -141,10 +136,8 @@ pub(super) fn exchange(
     // The library's calls have no time-out that every launcher honours.
     let ((sender, news), own) = (mpsc::channel(), own.clone());
     let run = move || drop(sender.send(Some(talk(rank, size, &own, || drop(sender.send(None))))));
-    let thread = std::thread::Builder::new()
-        .name("rucx-pmix".into())
-        .spawn(run);
-    thread.map_err(|cause| {
+    let thread = std::thread::Builder::new().name("rucx-pmix".into());
+    thread.spawn(run).map_err(|cause| {
         error!(
             Exhausted,
             "cannot start a thread for PMIx: {cause}; check `ulimit -u`"
