@@ -17,7 +17,8 @@ use uct::{Device, Driver};
 /// assert!(context.lanes().iter().any(|lane| lane.name == "shm" && lane.unavailable.is_none()));
 /// # Ok::<(), ucp::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Context {{ lanes: {:?}, .. }}", names(&_0.drivers))]
 pub struct Context(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
@@ -28,6 +29,10 @@ pub(crate) struct Shared {
     /// It is held so that the thread lasts as long as any context.
     pub helper: Result<Arc<Helper>>,
     pub usage: Usage,
+}
+
+fn names(drivers: &[Arc<dyn Driver>]) -> Vec<&'static str> {
+    drivers.iter().map(|driver| driver.name()).collect()
 }
 
 /// A lane as a context found it.
@@ -126,15 +131,6 @@ impl Context {
     }
 }
 
-impl std::fmt::Debug for Context {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let lanes: Vec<_> = self.0.drivers.iter().map(|driver| driver.name()).collect();
-        f.debug_struct("Context")
-            .field("lanes", &lanes)
-            .finish_non_exhaustive()
-    }
-}
-
 /// Chooses the settings of a [`Context`]. The first bad value is reported by [`build`](Self::build).
 #[must_use]
 pub struct ContextBuilder {
@@ -199,8 +195,7 @@ impl ContextBuilder {
                 "UCX_TLS={} leaves no usable lane{causes}", settings.lanes
             ));
         }
-        let names: Vec<_> = drivers.iter().map(|driver| driver.name()).collect();
-        let (version, names) = (crate::VERSION, names.join(", "));
+        let (version, names) = (crate::VERSION, names(&drivers).join(", "));
         ucs::log!(INFO, "rucx {version} is loaded, and has the lanes {names}");
         let domain = drivers.iter().find_map(|driver| driver.domain());
         let promise = Promise::take();

@@ -18,7 +18,10 @@ pub struct Count {
 
 /// The counts of one worker, by operation and protocol.
 #[derive(Clone, Debug, Default)]
-pub struct Counters([[Cell; 8]; 8], [Count; 8]);
+pub struct Counters {
+    sent: [[Cell; 8]; 8],
+    served: [Count; 8],
+}
 
 /// Keeps the fast path to two additions: it leaves `fragments` to be derived.
 #[derive(Clone, Copy, Debug, Default)]
@@ -30,7 +33,7 @@ struct Cell {
 impl Counters {
     #[inline(always)]
     fn cell(&mut self, operation: Operation, protocol: Protocol) -> &mut Cell {
-        &mut self.0[operation as usize][protocol as usize]
+        &mut self.sent[operation as usize][protocol as usize]
     }
 
     /// Counts an operation that went at once, in one piece.
@@ -68,7 +71,7 @@ impl Counters {
     /// Counts `bytes` that were moved for a peer, and whether its operation counts with them.
     #[inline(always)]
     pub(crate) fn serve(&mut self, operation: Operation, bytes: usize, counts: bool) {
-        let count = &mut self.1[operation as usize];
+        let count = &mut self.served[operation as usize];
         count.operations += u64::from(counts);
         count.bytes = count.bytes.wrapping_add(bytes as u64);
     }
@@ -76,12 +79,12 @@ impl Counters {
     /// The operations and bytes of the puts, gets or atomics that the worker has served for its peers.
     /// What a peer does by itself never reaches it: through a mapping, a single-copy read or a device.
     pub fn served(&self, operation: Operation) -> Count {
-        self.1[operation as usize]
+        self.served[operation as usize]
     }
 
     /// The count of one protocol of one operation.
     pub fn get(&self, operation: Operation, protocol: Protocol) -> Count {
-        let Cell { whole, rest } = self.0[operation as usize][protocol as usize];
+        let Cell { whole, rest } = self.sent[operation as usize][protocol as usize];
         Count {
             operations: rest.operations + whole,
             fragments: rest.fragments + whole,
@@ -92,9 +95,8 @@ impl Counters {
     /// Every count that is not zero.
     pub fn iter(&self) -> impl Iterator<Item = (Operation, Protocol, Count)> {
         let all = Operation::ALL.iter().flat_map(move |&operation| {
-            Protocol::ALL
-                .iter()
-                .map(move |&protocol| (operation, protocol, self.get(operation, protocol)))
+            let protocols = Protocol::ALL.iter();
+            protocols.map(move |&protocol| (operation, protocol, self.get(operation, protocol)))
         });
         all.filter(|(.., count)| *count != Count::default())
     }

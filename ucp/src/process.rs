@@ -1,4 +1,4 @@
-//! What belongs to a whole process: state that a forked child starts afresh, and rucx's own threads.
+//! What belongs to a whole process: state that a forked child starts afresh, warnings, and rucx's own threads.
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
@@ -31,6 +31,15 @@ impl<T: Default + Sync> PerProcess<T> {
         }
     }
 }
+
+/// Logs a warning the first time that the process comes to this place.
+macro_rules! warn_once {
+    ($($text:tt)+) => {{
+        static ONCE: std::sync::Once = std::sync::Once::new();
+        ONCE.call_once(|| ucs::log!(WARN, $($text)+));
+    }};
+}
+pub(crate) use warn_once;
 
 /// From Linux 6.12, a thread with the shorter time slice displaces a computing one as it wakes.
 fn shorten_time_slice() {

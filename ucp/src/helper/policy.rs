@@ -159,57 +159,59 @@ impl Policy {
 
 #[cfg(test)]
 mod tests {
-    use super::{Hearing::*, Turn::*, *};
+    use super::{Cause::Event, Hearing::*, Turn::*, *};
 
     const LONGEST: Option<Duration> = Some(Duration::from_micros(32_768));
     const ABSENT: Cause = Cause::Timer { polled: false };
 
-    /// A look in which `moves` come first, and then the lanes are quiet.
-    fn look(
-        policy: &mut Policy,
-        cause: Cause,
-        at: Instant,
-        moves: &[Turn],
-    ) -> (Hearing, Option<Duration>) {
-        let mut moves = moves.iter().copied();
-        policy.look(
-            cause,
-            || at,
-            |arm| moves.next().unwrap_or(if arm { Armed } else { Quiet }),
-        );
-        assert_eq!(moves.next(), None);
-        (policy.hearing, policy.pause)
+    /// A new policy, on a clock that stands still. Each step returns the hearing and the pause.
+    struct Trial(Policy, Instant);
+
+    impl Trial {
+        fn new() -> Self {
+            Self(Policy::new(), Instant::now())
+        }
+
+        /// A look in which `moves` come first, and then the lanes are quiet.
+        fn look(&mut self, cause: Cause, moves: &[Turn]) -> (Hearing, Option<Duration>) {
+            let mut moves = moves.iter().copied();
+            let turn = |arm| moves.next().unwrap_or(if arm { Armed } else { Quiet });
+            self.0.look(cause, || self.1, turn);
+            assert_eq!(moves.next(), None);
+            (self.0.hearing, self.0.pause)
+        }
+
+        fn ignores(&mut self, cause: Cause) -> (Hearing, Option<Duration>) {
+            self.0.look(cause, || self.1, |_| panic!("it took a turn"));
+            (self.0.hearing, self.0.pause)
+        }
+
+        fn back_after(&mut self, away: Duration) -> (Hearing, Option<Duration>) {
+            self.0.owner_returns(self.1 + away);
+            (self.0.hearing, self.0.pause)
+        }
     }
 
     #[test]
     fn a_polling_owner_is_left_alone_and_an_absent_one_needs_no_timer() {
-        let (mut policy, now) = (Policy::new(), Instant::now());
-        policy.look(
-            Cause::Timer { polled: true },
-            || now,
-            |_| panic!("it took a turn"),
-        );
-        assert_eq!((policy.hearing, policy.pause), (Nudges, LONGEST));
-        assert_eq!(look(&mut policy, ABSENT, now, &[]), (Everything, None));
+        let (mut trial, polling) = (Trial::new(), Cause::Timer { polled: true });
+        assert_eq!(trial.ignores(polling), (Nudges, LONGEST));
+        assert_eq!(trial.look(ABSENT, &[]), (Everything, None));
     }
 
     #[test]
     fn a_blocked_owner_needs_no_timer_until_it_wakes() {
-        let (mut policy, now) = (Policy::new(), Instant::now());
-        assert_eq!(look(&mut policy, ABSENT, now, &[Attended]), (Nudges, None));
-        policy.owner_returns(now + WORTHWHILE);
-        assert_eq!((policy.hearing, policy.pause), (Nudges, LONGEST));
+        let mut trial = Trial::new();
+        assert_eq!(trial.look(ABSENT, &[Attended]), (Nudges, None));
+        assert_eq!(trial.back_after(WORTHWHILE), (Nudges, LONGEST));
     }
 
     #[test]
     fn a_useless_nudge_is_the_last_until_the_timer() {
         for moves in [&[][..], &[Refused], &[Attended], &[Heard]] {
-            let (mut policy, now) = (Policy::new(), Instant::now());
-            assert_eq!(
-                look(&mut policy, Cause::Event, now, moves),
-                (Nothing, LONGEST)
-            );
-            policy.look(Cause::Event, || now, |_| panic!("it took a turn"));
+            let mut trial = Trial::new();
+            assert_eq!(trial.look(Event, moves), (Nothing, LONGEST));
+            trial.ignores(Event);
         }
     }
 
@@ -219,47 +221,33 @@ mod tests {
             (WORTHWHILE, (Nudges, Some(2 * SHORTEST_PAUSE))),
             (WORTHWHILE / 2, (Nothing, LONGEST)),
         ] {
-            let (mut policy, now) = (Policy::new(), Instant::now());
-            assert_eq!(
-                look(&mut policy, Cause::Event, now, &[Helped]),
-                (Everything, None)
-            );
-            policy.owner_returns(now + away);
-            assert_eq!((policy.hearing, policy.pause), expected);
+            let mut trial = Trial::new();
+            assert_eq!(trial.look(Event, &[Helped]), (Everything, None));
+            assert_eq!(trial.back_after(away), expected);
         }
     }
 
     #[test]
     fn an_owner_that_was_only_displaced_soon_gets_its_cpu_back() {
-        let (mut policy, clock) = (Policy::new(), std::cell::Cell::new(Instant::now()));
-        let (start, now) = (clock.get(), || clock.get());
+        let (mut trial, spent) = (Trial::new(), std::cell::Cell::new(Duration::ZERO));
         let endless = |_| {
-            clock.set(now() + FIRST_SLICE / 2);
+            spent.set(spent.get() + FIRST_SLICE / 2);
             Helped
         };
-        policy.look(Cause::Event, now, endless);
-        assert_eq!(
-            (policy.hearing, policy.pause),
-            (Nothing, Some(2 * FIRST_SLICE))
-        );
-        assert!(now() - start < 2 * FIRST_SLICE);
-        policy.owner_returns(now() + WORTHWHILE / 2);
-        assert_eq!((policy.hearing, policy.pause), (Nothing, LONGEST));
+        trial.0.look(Event, || trial.1 + spent.get(), endless);
+        assert_eq!(trial.ignores(Event), (Nothing, Some(2 * FIRST_SLICE)));
+        assert!(spent.get() < 2 * FIRST_SLICE);
+        let away = spent.get() + WORTHWHILE / 2;
+        assert_eq!(trial.back_after(away), (Nothing, LONGEST));
     }
 
     #[test]
     fn messages_that_could_wait_soon_stop_waking_it() {
-        let (mut policy, now) = (Policy::new(), Instant::now());
-        look(&mut policy, ABSENT, now, &[]);
+        let mut trial = Trial::new();
+        trial.look(ABSENT, &[]);
         for _ in 0..SPARE_WAKEUPS {
-            assert_eq!(
-                look(&mut policy, Cause::Event, now, &[Heard]),
-                (Everything, None)
-            );
+            assert_eq!(trial.look(Event, &[Heard]), (Everything, None));
         }
-        assert_eq!(
-            look(&mut policy, Cause::Event, now, &[Heard]),
-            (Nudges, LONGEST)
-        );
+        assert_eq!(trial.look(Event, &[Heard]), (Nudges, LONGEST));
     }
 }

@@ -71,11 +71,8 @@ struct Duty {
 impl Duty {
     /// Each set of descriptors, and the hearing that is for it.
     fn sets(&self) -> impl Iterator<Item = (&EventSet, Hearing)> {
-        let nudges = self
-            .signs
-            .board
-            .iter()
-            .map(|it| (&**it.nudges(), Hearing::Nudges));
+        let board = self.signs.board.iter();
+        let nudges = board.map(|it| (&**it.nudges(), Hearing::Nudges));
         nudges.chain([(&*self.events, Hearing::Everything)])
     }
 
@@ -113,9 +110,8 @@ impl Task for Duty {
         };
         // SAFETY: the worker is valid until it is dismissed, which waits for the state.
         let worker = unsafe { worker.as_ref() };
-        state
-            .policy
-            .look(cause, Instant::now, |arm| worker.turn(arm));
+        let turn = |arm| worker.turn(arm);
+        state.policy.look(cause, Instant::now, turn);
         self.obey(state, agenda);
     }
 }
@@ -159,14 +155,12 @@ impl Post {
 
     /// The owner has entered the worker after the helper.
     pub fn owner_returns(&self) {
-        let state = &mut *self.duty.state.lock();
+        let (state, agenda) = (&mut *self.duty.state.lock(), &self.helper.agenda);
         if state.worker.is_some() {
             state.policy.owner_returns(Instant::now());
             // A look that was planned for an absent owner is called off.
-            self.helper
-                .agenda
-                .reschedule(self.duty.id, state.due.take(), None);
-            self.duty.obey(state, &self.helper.agenda);
+            agenda.reschedule(self.duty.id, state.due.take(), None);
+            self.duty.obey(state, agenda);
         }
     }
 

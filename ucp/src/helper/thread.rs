@@ -52,13 +52,8 @@ impl Agenda {
 
     /// Gives a task a set of descriptors, which is not heard yet.
     pub fn add_set(&self, set: &EventSet, task: Handle) -> Result<()> {
-        epoll::add(
-            &self.events,
-            set,
-            EventData::new_u64(task.to_bits()),
-            EventFlags::ET,
-        )
-        .map_err(failed("watch a worker"))
+        let data = EventData::new_u64(task.to_bits());
+        epoll::add(&self.events, set, data, EventFlags::ET).map_err(failed("watch a worker"))
     }
 
     /// A set is heard by its edges, since a worker's stays readable for as long as its owner has
@@ -106,12 +101,8 @@ impl Agenda {
     }
 
     fn run_task(&self, id: u64, due: Option<Instant>) {
-        let task = self
-            .tasks
-            .lock()
-            .all
-            .get(Handle::from_bits(id))
-            .and_then(Weak::upgrade);
+        let task = self.tasks.lock().all.get(Handle::from_bits(id)).cloned();
+        let task = task.as_ref().and_then(Weak::upgrade);
         task.inspect(|task| task.run(self, due));
     }
 

@@ -58,13 +58,10 @@ impl Blocks {
             }
             let (local, remote) = (here.start, there.start);
             size += len;
+            let follows = |it: &Block| (it.local + it.len, it.remote + it.len) == (local, remote);
             match list.last_mut() {
                 _ if len == 0 => {}
-                Some(last)
-                    if (last.local + last.len, last.remote + last.len) == (local, remote) =>
-                {
-                    last.len += len
-                }
+                Some(last) if follows(last) => last.len += len,
                 _ => {
                     let full = |_| {
                         error!(

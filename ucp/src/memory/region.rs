@@ -4,6 +4,7 @@ use super::key::{Description, SharedPart};
 use super::registrar::Registrar;
 use super::table::{Entry, Facts, seal, within};
 use crate::plan::Memory;
+use crate::process::warn_once;
 use parking_lot::Mutex;
 use std::any::Any;
 use std::num::NonZeroU64;
@@ -115,9 +116,7 @@ fn pages(len: usize, address: Option<usize>) -> Result<(Mapping, Option<SharedFi
         made => Some(made?).filter(SharedFile::leaves_descriptors),
     };
     let Some(file) = file else {
-        static ONCE: std::sync::Once = std::sync::Once::new();
-        let why = "descriptors are short, so peers do not map further regions; raise `ulimit -n`";
-        ONCE.call_once(|| ucs::log!(WARN, "{why}"));
+        warn_once!("descriptors are short, so peers do not map further regions; raise `ulimit -n`");
         return Ok((Mapping::private(size, address)?, None));
     };
     Ok((file.map(page, size, address)?, Some(file)))
@@ -174,12 +173,8 @@ impl Registrar {
             }
             drop(in_the_way);
             data.move_over(address)?;
-            self.adopt(
-                data.as_ptr(),
-                len,
-                options,
-                Backing::allocated((data, file))?,
-            )
+            let start = data.as_ptr();
+            self.adopt(start, len, options, Backing::allocated((data, file))?)
         }
     }
 
@@ -232,13 +227,7 @@ impl Registrar {
             }
             Err(cause) if by_device => return Err(cause),
             Err(cause) => {
-                static ONCE: std::sync::Once = std::sync::Once::new();
-                ONCE.call_once(|| {
-                    ucs::log!(
-                        WARN,
-                        "a region is served by messages instead of RDMA: {cause}"
-                    )
-                });
+                warn_once!("a region is served by messages instead of RDMA: {cause}");
                 (None, false)
             }
             Ok(None) => (None, false),

@@ -5,7 +5,8 @@ use super::buffer::Buffer;
 use super::cache::{Cache, unmaps::Promise};
 use super::table::RegionTable;
 use crate::plan::LanePlan;
-use std::sync::{Arc, Once};
+use crate::process::warn_once;
+use std::sync::Arc;
 use ucs::Result;
 use ucs::memory::Rights;
 use ucs::settings::AtomicMode;
@@ -78,15 +79,13 @@ impl Registrar {
         writable: bool,
         remote: Rights,
     ) -> Option<Arc<dyn Registration>> {
-        let bytes = buffer
-            .as_flat()
-            .filter(|it| plan.native && !it.is_empty())?;
+        let bytes = buffer.as_flat()?;
+        if !plan.native || bytes.is_empty() {
+            return None;
+        }
         let is_large = bytes.len() >= plan.register_from;
-        let cache = self
-            .cache
-            .as_ref()
-            .ok()
-            .filter(|_| bytes.len() >= plan.device.zcopy_from);
+        let cache = self.cache.as_ref().ok();
+        let cache = cache.filter(|_| bytes.len() >= plan.device.zcopy_from);
         let found = self.regions.covering(bytes, writable, remote);
         found.or_else(|| cache?.get(bytes, !is_large)).or_else(|| {
             let domain = self.domain.as_ref().filter(|_| is_large)?;
@@ -94,13 +93,8 @@ impl Registrar {
             let done = lock_memory(|| unsafe {
                 domain.register(bytes.as_ptr(), bytes.len(), writable, remote)
             });
-            let warn = |cause: &ucs::Error| {
-                static ONCE: Once = Once::new();
-                ONCE.call_once(|| {
-                    ucs::log!(WARN, "a buffer is copied instead of registered: {cause}")
-                });
-            };
-            done.inspect_err(warn).ok().map(Arc::from)
+            let warn = |cause| warn_once!("a buffer is copied instead of registered: {cause}");
+            done.map_err(warn).ok().map(Arc::from)
         })
     }
 }

@@ -44,35 +44,24 @@ impl Net {
             self.endpoints.unclosed(endpoint)?;
             self.flush_unheard(endpoint, FlushKind::Plain)?;
             for id in self.requests_of(endpoint) {
-                if matches!(
-                    self.requests.active(id),
-                    Some(Request {
-                        op: Op::Watching,
-                        ..
-                    })
-                ) {
+                let request = self.requests.active(id);
+                if request.is_some_and(|it| matches!(it.op, Op::Watching)) {
                     self.abort(id, closed());
                 }
             }
             let has_work = |e: &Endpoint| !e.requests.is_empty() && e.failure().is_none();
             if self.endpoints.get_if(endpoint, has_work).is_some() {
-                let listener = Listener::Nobody;
-                let parting = Request::new(Op::Parting, Buffer::EMPTY);
-                self.submit(
-                    endpoint,
-                    || Request {
-                        listener,
-                        ..parting
-                    },
-                    |_| Ok(Step::Issued),
-                )?;
+                let parting = || Request {
+                    listener: Listener::Nobody,
+                    ..Request::new(Op::Parting, Buffer::EMPTY)
+                };
+                self.submit(endpoint, parting, |_| Ok(Step::Issued))?;
             }
         }
         let closing = self.endpoints.get_mut(endpoint).ok_or_else(closed)?;
         self.requests.reserve()?;
-        let id = self
-            .requests
-            .insert(|| Request::new(Op::Close { endpoint, forced }, Buffer::EMPTY));
+        let request = || Request::new(Op::Close { endpoint, forced }, Buffer::EMPTY);
+        let id = self.requests.insert(request);
         closing.close(id);
         match force {
             Some(cause) => self.fail_endpoint(endpoint, cause),
@@ -259,9 +248,9 @@ impl Net {
             let peer_id = working.map_or(PeerId::NONE, |endpoint| endpoint.peer());
             match self.peers.get_mut(peer_id) {
                 Some(peer) if !self.lanes[peer.out.lane].is_delivered(peer.out.link) => {
-                    self.closes
-                        .undelivered
-                        .extend(peer.closing.is_empty().then_some(peer_id));
+                    if peer.closing.is_empty() {
+                        self.closes.undelivered.push_back(peer_id);
+                    }
                     peer.closing.push(id);
                 }
                 _ => count += self.conclude(id),
@@ -295,11 +284,7 @@ impl Net {
     /// end of the link takes that back.
     pub fn check_draining(&mut self) {
         while let Some(&(id, deadline)) = self.closes.draining.front() {
-            match self
-                .requests
-                .unfinished(id)
-                .filter(|request| request.pinned > 0)
-            {
+            match self.requests.unfinished(id).filter(|it| it.pinned > 0) {
                 Some(_) if Instant::now() < deadline => return,
                 Some(request) => {
                     let why = "the peer has not taken a transfer for UCX_PEER_TIMEOUT since it was given up";

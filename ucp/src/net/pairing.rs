@@ -8,10 +8,12 @@ use super::release::Use;
 use super::{Endpoint, Net};
 use crate::address::Address;
 use crate::plan::LanePlan;
+use crate::process::warn_once;
 use crate::request::{EndpointId, PeerId};
 use crate::wire::{self, Frame};
 use foldhash::HashMap;
-use std::collections::{BTreeMap, VecDeque};
+use rangemap::RangeInclusiveSet;
+use std::collections::VecDeque;
 use ucs::{ErrorKind, Result, error};
 use uct::Features;
 
@@ -57,15 +59,6 @@ pub(super) struct Holders {
     pub maker: Option<PeerId>,
 }
 
-impl Holders {
-    fn owner() -> Self {
-        Self {
-            owned: true,
-            ..Self::default()
-        }
-    }
-}
-
 /// The endpoints of one peer.
 #[derive(Default)]
 pub(super) struct Pairing {
@@ -73,7 +66,7 @@ pub(super) struct Pairing {
     /// The number of the next endpoint that this side makes by address.
     next_number: u32,
     /// The endpoints that the peer closed before this side made theirs.
-    closed_early: Numbers,
+    closed_early: RangeInclusiveSet<u32>,
     /// Reply endpoints whose other end has closed, oldest first.
     retired: VecDeque<EndpointId>,
 }
@@ -86,14 +79,14 @@ impl Pairing {
 
     /// Whether either side has made one.
     pub fn has_begun(&self) -> bool {
-        self.next_number > 0 || !self.closed_early.0.is_empty()
+        self.next_number > 0 || !self.closed_early.is_empty()
     }
 
     /// Its numbering alone, from when this side had made at most so many.
     pub fn as_of(&self, made: u32) -> Self {
         Self {
             next_number: self.next_number.min(made),
-            closed_early: Numbers(self.closed_early.0.clone()),
+            closed_early: self.closed_early.clone(),
             ..Self::default()
         }
     }
@@ -106,28 +99,8 @@ impl Pairing {
     /// This side has no endpoint `number`, and the peer has closed its own.
     pub fn note_closed(&mut self, number: u32) {
         if self.is_claimable(number) {
-            self.closed_early.insert(number);
+            self.closed_early.insert(number..=number);
         }
-    }
-}
-
-/// A set of numbers, kept as ranges from their first to their last.
-#[derive(Default)]
-struct Numbers(BTreeMap<u32, u32>);
-
-impl Numbers {
-    fn insert(&mut self, number: u32) {
-        let next = number.checked_add(1).and_then(|next| self.0.remove(&next));
-        let last = next.unwrap_or(number);
-        match self.0.range_mut(..=number).next_back() {
-            Some((_, end)) if end.saturating_add(1) >= number => *end = last.max(*end),
-            _ => drop(self.0.insert(number, last)),
-        }
-    }
-
-    fn contains(&self, number: u32) -> bool {
-        let range = self.0.range(..=number).next_back();
-        range.is_some_and(|(_, &last)| number <= last)
     }
 }
 
@@ -180,13 +153,7 @@ impl Net {
             let cause = match self.lanes[lane].connect(peer, lane_address, channel) {
                 Ok(link) => {
                     if missed_rdma && !plan.native {
-                        static ONCE: std::sync::Once = std::sync::Once::new();
-                        ONCE.call_once(|| {
-                            ucs::log!(
-                                WARN,
-                                "RDMA does not reach a peer, so {name} is used{causes}"
-                            )
-                        });
+                        warn_once!("RDMA does not reach a peer, so {name} is used{causes}");
                     }
                     return Ok(self.peers.link_up((lane, link), peer.id, channel));
                 }
@@ -197,13 +164,7 @@ impl Net {
                 if cause.kind() == ErrorKind::Exhausted {
                     return Err(cause);
                 }
-                static ONCE: std::sync::Once = std::sync::Once::new();
-                ONCE.call_once(|| {
-                    ucs::log!(
-                        WARN,
-                        "a peer on this host is not reached through {name}: {cause}"
-                    )
-                });
+                warn_once!("a peer on this host is not reached through {name}: {cause}");
             }
             causes += &format!("; {name}: {cause}");
         }
@@ -234,11 +195,8 @@ impl Net {
         }
         endpoint.bind(peer_id, &peer.out, plan);
         (self.context.0.usage).note(peer.out.lane, plan, self.context.settings());
-        ucs::log!(
-            INFO,
-            "an endpoint to worker {worker} uses the lane {}",
-            plan.name
-        );
+        let name = plan.name;
+        ucs::log!(INFO, "an endpoint to worker {worker} uses the lane {name}");
         self.schedule(id);
     }
 
@@ -269,9 +227,8 @@ impl Net {
     }
 
     fn is_claimable(&self, peer: PeerId, number: u32) -> bool {
-        self.peers
-            .get(peer)
-            .is_some_and(|peer| peer.pairing.is_claimable(number))
+        let peer = self.peers.get(peer);
+        peer.is_some_and(|peer| peer.pairing.is_claimable(number))
     }
 
     /// The endpoint for a handler to answer on, held until [`Net::release_endpoint`].
@@ -315,7 +272,7 @@ impl Net {
             ));
         };
         let number = pairing.next_number;
-        let closed = pairing.closed_early.contains(number);
+        let closed = pairing.closed_early.contains(&number);
         pairing.next_number += 1;
         let id = self.find_or_make(peer, number);
         if let Some(endpoint) = self.endpoints.get_mut(id) {
@@ -330,7 +287,11 @@ impl Net {
 
     /// An endpoint of a listener's kind. Without a peer, its operations wait for [`Net::answered`].
     pub fn listened(&mut self, number: u32, peer: Option<PeerId>) -> EndpointId {
-        let id = self.endpoints.insert(number, Holders::owner());
+        let holders = Holders {
+            owned: true,
+            ..Holders::default()
+        };
+        let id = self.endpoints.insert(number, holders);
         match peer {
             Some(peer) => self.bind(id, peer),
             None => drop(self.endpoints.dialling.insert(number, id)),
@@ -386,7 +347,7 @@ impl Net {
         let pairing = &mut self.peers.get_mut(peer)?.pairing;
         let Some(id) = found else {
             pairing.note_closed(number);
-            if pairing.closed_early.0.len() > MOST_GAPS {
+            if pairing.closed_early.len() > MOST_GAPS {
                 let cause = wire::violation("word of a million open endpoints");
                 self.peers.expel(peer, cause);
             }
@@ -412,23 +373,5 @@ impl Net {
             self.review(oldest);
         }
         Some(id)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Numbers;
-
-    #[test]
-    fn neighbouring_numbers_share_a_range() {
-        let mut numbers = Numbers::default();
-        [3, 1, 2, 2, 4, 9, u32::MAX]
-            .into_iter()
-            .for_each(|n| numbers.insert(n));
-        assert_eq!(
-            (0..11).filter(|&n| numbers.contains(n)).collect::<Vec<_>>(),
-            [1, 2, 3, 4, 9]
-        );
-        assert_eq!(numbers.0.len(), 3);
     }
 }

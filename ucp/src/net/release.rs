@@ -9,12 +9,12 @@ use super::pairing::Pairing;
 use super::peer::Peer;
 use super::{LISTENED, Net, opposite};
 use crate::address::Address;
-use crate::request::{EndpointId, PeerId};
+use crate::request::PeerId;
 use crate::wire::Frame;
 use foldhash::HashMap;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
-use ucs::{Error, Result, error};
+use ucs::{Error, error};
 use uct::WorkerId;
 
 /// How long a link stays unused before it is offered.
@@ -59,10 +59,8 @@ impl Releases {
         let Use::Offered { made, .. } = peer.usage else {
             return;
         };
-        let (name, pairing) = (
-            (peer.worker, peer.channel),
-            std::mem::take(&mut peer.pairing),
-        );
+        let name = (peer.worker, peer.channel);
+        let pairing = std::mem::take(&mut peer.pairing);
         let numbering = pairing.as_of(made);
         if numbering.has_begun() {
             self.numberings.insert(name, numbering);
@@ -76,10 +74,8 @@ impl Releases {
     /// What a new peer of this name starts with.
     pub fn pairing(&mut self, name: Name) -> Pairing {
         let numbering = || Some(self.numberings.get(&name)?.as_of(u32::MAX));
-        self.held
-            .remove(&name)
-            .or_else(numbering)
-            .unwrap_or_default()
+        let held = self.held.remove(&name);
+        held.or_else(numbering).unwrap_or_default()
     }
 
     /// Whether nothing would be lost with the peer's link.
@@ -213,28 +209,19 @@ impl Net {
     #[cold]
     pub fn rejoin(&mut self) {
         for (name, address, cause) in std::mem::take(&mut self.peers.releases.rejoining) {
-            match self.reach_again(name, address, cause) {
+            let peer = match address {
+                Some(address) => self.reach(&address, name.1, |_| true),
+                None => self.peers.find(name.0, name.1).ok_or(cause),
+            };
+            match peer {
                 Ok(peer) => self.bind_held(peer),
                 Err(cause) => {
-                    let pairing = self.peers.releases.held.remove(&name);
-                    let held = pairing
-                        .into_iter()
-                        .flat_map(|it| it.endpoints.into_values());
-                    held.for_each(|id: EndpointId| self.fail_endpoint(id, &cause));
+                    let held = self.peers.releases.held.remove(&name).unwrap_or_default();
+                    for id in held.endpoints.into_values() {
+                        self.fail_endpoint(id, &cause);
+                    }
                 }
             }
-        }
-    }
-
-    fn reach_again(
-        &mut self,
-        name: Name,
-        address: Option<Address>,
-        cause: Error,
-    ) -> Result<PeerId> {
-        match address {
-            Some(address) => self.reach(&address, name.1, |_| true),
-            None => self.peers.find(name.0, name.1).ok_or(cause),
         }
     }
 }

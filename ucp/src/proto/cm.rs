@@ -149,8 +149,7 @@ impl ConnectionManager {
 
     fn insert(&mut self, token: u64, socket: Socket) {
         let deadline = socket.deadline();
-        self.deadlines
-            .extend(deadline.map(|deadline| (deadline, token)));
+        self.deadlines.extend(deadline.map(|at| (at, token)));
         self.sockets.insert(token, (socket, deadline));
     }
 
@@ -173,9 +172,8 @@ impl ConnectionManager {
 
     /// When one needs service even if nothing arrives.
     pub fn wake_in(&self) -> Option<Duration> {
-        self.deadlines
-            .first()
-            .map(|(deadline, _)| deadline.saturating_duration_since(Instant::now()))
+        let (deadline, _) = self.deadlines.first()?;
+        Some(deadline.saturating_duration_since(Instant::now()))
     }
 
     pub fn listen(&mut self, net: &Net, address: SocketAddr) -> Result<(ListenerId, SocketAddr)> {
@@ -207,12 +205,8 @@ impl ConnectionManager {
     ) -> Result<EndpointId> {
         net.check_open()?;
         let number = self.next_number()?;
-        let greeting = [
-            &number.to_le_bytes()[..],
-            &client_id.to_le_bytes(),
-            net.address().as_bytes(),
-        ]
-        .concat();
+        let (endpoint, client) = (number.to_le_bytes(), client_id.to_le_bytes());
+        let greeting = [&endpoint[..], &client, net.address().as_bytes()].concat();
         let dialler = Dialler::start(targets, source, greeting, net.context().settings())?;
         let token = self.watch(dialler.descriptor())?;
         let id = net.listened(number, None);
@@ -246,10 +240,7 @@ impl ConnectionManager {
     pub fn service(&mut self, net: &mut Net, mut ready: Vec<u64>) -> usize {
         let due = self.deadlines.range(..=(Instant::now(), u64::MAX));
         ready.extend(due.map(|(_, token)| token));
-        ready
-            .into_iter()
-            .filter_map(|token| self.serve(net, token))
-            .sum()
+        ready.into_iter().filter_map(|it| self.serve(net, it)).sum()
     }
 
     fn serve(&mut self, net: &mut Net, token: u64) -> Option<usize> {

@@ -73,23 +73,15 @@ pub struct CacheStatus {
 
 impl std::fmt::Display for CacheStatus {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self {
-            events,
-            entries,
-            bytes,
-            hits,
-            misses,
-            passed,
-            evictions,
-            invalidations,
-        } = self;
         write!(
             f,
-            "with {events}: {entries} entries of {bytes} bytes, {hits} hits, {misses} misses, "
+            "with {}: {} entries of {} bytes, {} hits, {} misses, ",
+            self.events, self.entries, self.bytes, self.hits, self.misses
         )?;
         write!(
             f,
-            "{passed} passed over, {evictions} evicted, {invalidations} unmapped"
+            "{} passed over, {} evicted, {} unmapped",
+            self.passed, self.evictions, self.invalidations
         )
     }
 }
@@ -276,10 +268,8 @@ impl Cache {
         // SAFETY: the domain holds pages, not addresses. Devices write only what an operation
         // names, and an entry is not used again once its memory has been unmapped.
         let register = || unsafe { self.domain.register(start, pages.len(), true, Rights::READ) };
-        let made = good
-            .then(|| uct::lock_memory(register).ok())
-            .flatten()
-            .map(Arc::from);
+        let made = good.then(|| uct::lock_memory(register));
+        let made = made.and_then(Result::ok).map(Arc::from);
         let state = &mut *self.current();
         state.areas.insert(area, good);
         match &made {

@@ -91,14 +91,9 @@ impl Watcher {
     /// # Safety
     /// `request` takes a `T`, and touches no other memory.
     unsafe fn ask<T>(&self, request: libc::Ioctl, argument: &mut T) -> Result<(), Errno> {
+        let argument = std::ptr::from_mut(argument);
         // SAFETY: the caller vouches for the argument's type.
-        match unsafe {
-            libc::ioctl(
-                self.events.as_raw_fd(),
-                request,
-                std::ptr::from_mut(argument),
-            )
-        } {
+        match unsafe { libc::ioctl(self.events.as_raw_fd(), request, argument) } {
             0 => Ok(()),
             _ => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)),
         }
@@ -118,11 +113,8 @@ impl Watcher {
     /// Whether one more mapping may be watched. Such a one merges with no new neighbour, so a growing
     /// heap could use up all that the process may have.
     pub fn has_room(&self) -> bool {
-        if self
-            .watches
-            .fetch_add(1, SeqCst)
-            .is_multiple_of(WATCHES_PER_COUNT)
-        {
+        let watches = self.watches.fetch_add(1, SeqCst);
+        if watches.is_multiple_of(WATCHES_PER_COUNT) {
             self.crowded.store(areas::exceed(MOST_MAPPINGS), SeqCst);
         }
         !self.crowded.load(SeqCst)
@@ -177,17 +169,14 @@ impl Watcher {
         let (ends, mut threads) = ([0, page].map(|at| pages.as_ptr().addr() + at), Vec::new());
         for end in ends {
             let told = go.clone();
-            threads.push(
-                process::spawn("rucx-check", move || {
-                    if *told.wait() {
-                        let (rights, flags) =
-                            (ProtFlags::empty(), MapFlags::PRIVATE | MapFlags::FIXED);
-                        // SAFETY: the page is ours until this thread has been joined.
-                        _ = unsafe { mmap_anonymous(end as *mut _, page, rights, flags) };
-                    }
-                })
-                .inspect_err(|_| _ = go.set(false))?,
-            );
+            let thread = process::spawn("rucx-check", move || {
+                if *told.wait() {
+                    let flags = MapFlags::PRIVATE | MapFlags::FIXED;
+                    // SAFETY: the page is ours until this thread has been joined.
+                    _ = unsafe { mmap_anonymous(end as *mut _, page, ProtFlags::empty(), flags) };
+                }
+            });
+            threads.push(thread.inspect_err(|_| _ = go.set(false))?);
         }
         let watched = ends.iter().all(|&end| self.watch(&(end..end + page)));
         _ = go.set(watched);

@@ -32,6 +32,21 @@ impl Segment {
     }
 }
 
+/// A receive that pulls from an envelope for nobody yet.
+struct Pull {
+    id: RequestId,
+    bytes: Vec<u8>,
+    /// How many segments belong before those bytes.
+    ahead: usize,
+}
+
+impl Pull {
+    fn new(id: RequestId, bytes: Vec<u8>) -> Self {
+        let ahead = 0;
+        Self { id, bytes, ahead }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Inbox {
     segments: VecDeque<Segment>,
@@ -39,13 +54,15 @@ pub(super) struct Inbox {
     unread: u128,
     /// Oldest first. Some may have ended meanwhile.
     receives: VecDeque<RequestId>,
-    /// The receive that pulls from an envelope for nobody yet, the bytes that it fills, and how many
-    /// segments belong before those.
-    pulling: Option<(RequestId, Vec<u8>, usize)>,
+    pulling: Option<Pull>,
     /// How many bytes have been handed to receives.
     position: u64,
     /// By position, bytes that were given back while a later receive still had its own.
     returned: BTreeMap<u64, Vec<u8>>,
+}
+
+pub(super) fn is_pulling(request: &Request) -> bool {
+    matches!(request.op, Op::StreamReceive { pulling: true, .. })
 }
 
 /// Completes a receive that is full or, if the stream is `dry`, has something and ends on its unit.
@@ -110,10 +127,7 @@ impl Inbox {
     fn next_receive(&mut self, net: &mut Net) -> Option<RequestId> {
         while let Some(&id) = self.receives.front() {
             match net.requests.active(id) {
-                Some(Request {
-                    op: Op::StreamReceive { pulling: true, .. },
-                    ..
-                }) => break,
+                Some(request) if is_pulling(request) => break,
                 Some(request) => {
                     request.until = request.buffer.len();
                     return Some(id);
@@ -154,7 +168,7 @@ impl Inbox {
             if !all {
                 self.position = self.position.wrapping_sub(bytes.len() as u64);
             }
-            self.pulling.iter_mut().for_each(|pull| pull.2 += 1);
+            self.pulling.iter_mut().for_each(|pull| pull.ahead += 1);
             self.put_back(net, Segment::Bytes { bytes, read: 0 });
         }
     }
@@ -176,10 +190,8 @@ impl Inbox {
         };
         // SAFETY: the inbox keeps the bytes until the receive has ended, and ends that before it goes.
         (request.buffer, request.until) = (unsafe { Buffer::flat(bytes.as_mut_ptr(), rest) }, rest);
-        (self.pulling, self.position) = (
-            Some((id, bytes, 0)),
-            self.position.wrapping_sub(rest as u64),
-        );
+        self.pulling = Some(Pull::new(id, bytes));
+        self.position = self.position.wrapping_sub(rest as u64);
         net.dismiss(id, outcome);
         self.rewind(net, false);
     }
@@ -219,7 +231,7 @@ impl Inbox {
         }
         let room = match self.segments.back() {
             // The bytes that are being pulled come between.
-            _ if (self.pulling.as_ref()).is_some_and(|pull| pull.2 >= self.segments.len()) => 0,
+            _ if (self.pulling.as_ref()).is_some_and(|pull| pull.ahead >= self.segments.len()) => 0,
             Some(Segment::Bytes { bytes, .. }) => bytes.capacity() - bytes.len(),
             _ => 0,
         };
@@ -242,10 +254,8 @@ impl Inbox {
     /// Moves segments into the receives.
     pub fn advance(&mut self, net: &mut Net) {
         // A pull for nobody has failed, and its endpoint with it. The stream ends at that gap.
-        if let Some((.., ahead)) = self
-            .pulling
-            .take_if(|pull| net.requests.active(pull.0).is_none())
-        {
+        let has_failed = |pull: &mut Pull| net.requests.active(pull.id).is_none();
+        if let Some(Pull { ahead, .. }) = self.pulling.take_if(has_failed) {
             let kept = Vec::from_iter((0..ahead).map_while(|_| self.pop(net)));
             self.discard(net);
             (kept.into_iter().rev()).for_each(|segment| self.put_back(net, segment));
@@ -293,15 +303,13 @@ impl Inbox {
 
     /// A receive has got all that it pulled.
     pub fn pulled(&mut self, net: &mut Net, id: RequestId) {
-        if let Some(Request {
-            op: Op::StreamReceive { pulling, .. },
-            ..
-        }) = net.requests.active(id)
+        if let Some(request) = net.requests.active(id)
+            && let Op::StreamReceive { pulling, .. } = &mut request.op
         {
             *pulling = false;
         }
         conclude(net, id, false);
-        if let Some((_, bytes, ahead)) = self.pulling.take_if(|(puller, ..)| *puller == id) {
+        if let Some(Pull { bytes, ahead, .. }) = self.pulling.take_if(|pull| pull.id == id) {
             let segment = self.count(net, Segment::Bytes { bytes, read: 0 });
             self.segments
                 .insert(ahead.min(self.segments.len()), segment);
@@ -320,7 +328,7 @@ impl Inbox {
                 // SAFETY: the inbox keeps the bytes until the receive has ended, and ends that before it goes.
                 let into = unsafe { Buffer::flat(bytes.as_mut_ptr(), len) };
                 let id = self.post(net, owner, into, len)?;
-                self.pulling = Some((id, bytes, 0));
+                self.pulling = Some(Pull::new(id, bytes));
                 self.advance(net);
                 net.requests.started(id).detached().map(|()| None)
             }

@@ -5,7 +5,7 @@ pub(crate) mod send;
 
 use crate::memory::buffer::Buffer;
 use crate::net::{Net, OVERHEAD, closed};
-use crate::request::{EndpointId, Op, Outcome, PeerId, Request, RequestId};
+use crate::request::{EndpointId, Outcome, PeerId, Request, RequestId};
 use crate::transfer::rendezvous::Envelope;
 use crate::wire;
 use foldhash::HashMap;
@@ -65,10 +65,8 @@ impl Streams {
     /// The next endpoint after `after`, in a fixed order, that has unread bytes.
     pub fn next_readable(&self, after: Option<EndpointId>) -> Option<EndpointId> {
         let from = after.map_or(0, |id| id.0.to_bits().saturating_add(1));
-        self.readable
-            .range(from..)
-            .next()
-            .map(|&bits| EndpointId(Handle::from_bits(bits)))
+        let &bits = self.readable.range(from..).next()?;
+        Some(EndpointId(Handle::from_bits(bits)))
     }
 
     /// Whether anything has come or been asked for on the endpoint's stream.
@@ -113,10 +111,8 @@ impl Streams {
     ) -> Result<()> {
         let before = body.remaining();
         // Nothing but bytes, which the cap bounds, makes an endpoint.
-        match (before > 0)
-            .then(|| net.stream_reader(peer, number))
-            .flatten()
-        {
+        let reader = (before > 0).then(|| net.stream_reader(peer, number));
+        match reader.flatten() {
             Some(id) => self.change(net, id, |inbox, net| inbox.store(net, body))?,
             None => body.discard(),
         }
@@ -126,10 +122,8 @@ impl Streams {
     }
 
     pub fn arrive_envelope(&mut self, net: &mut Net, number: u32, envelope: Envelope) {
-        match (envelope.len > 0)
-            .then(|| net.stream_reader(envelope.peer, number))
-            .flatten()
-        {
+        let reader = (envelope.len > 0).then(|| net.stream_reader(envelope.peer, number));
+        match reader.flatten() {
             Some(id) => self.change(net, id, |inbox, net| inbox.store_envelope(net, envelope)),
             None => inbox::refuse(net, &envelope),
         }
@@ -142,12 +136,8 @@ impl Streams {
 
     /// Ends a receive that is pulling with what it has. The rest comes to its inbox.
     pub fn leave_pull(&mut self, net: &mut Net, receive: RequestId) {
-        if let Some(&mut Request {
-            op: Op::StreamReceive { pulling: true, .. },
-            endpoint,
-            ..
-        }) = net.requests.active(receive)
-        {
+        let request = net.requests.active(receive);
+        if let Some(&mut Request { endpoint, .. }) = request.filter(|it| inbox::is_pulling(it)) {
             self.change(net, endpoint, |inbox, net| inbox.leave_pull(net, receive));
         }
     }

@@ -15,12 +15,8 @@ const LEAST_FRAGMENT: usize = 4 << 10;
 
 #[inline(always)]
 pub(crate) fn attempt(net: &mut Net, id: EndpointId, data: View<'_>) -> Attempt {
-    if data.is_empty()
-        || net
-            .endpoints
-            .get(id)
-            .is_none_or(Endpoint::is_closed_by_peer)
-    {
+    let writer = net.endpoints.get(id);
+    if data.is_empty() || writer.is_none_or(Endpoint::is_closed_by_peer) {
         return Attempt::Declined;
     }
     let frame = |writer: &Endpoint| Frame::Stream {
@@ -50,11 +46,8 @@ pub(crate) fn step(turn: &mut Turn<'_>) -> Result<Step> {
         request,
         id,
     } = turn;
-    let (len, left, endpoint) = (
-        request.until,
-        request.until - request.moved,
-        writer.opposite(),
-    );
+    let (len, left) = (request.until, request.until - request.moved);
+    let endpoint = writer.opposite();
     let (protocol, (credit, refused)) = (out.plan.message.pick(len), out.credit());
     request.tally.kind = Some((Operation::Stream, protocol));
     let wanted = out.plan.frame_size(protocol, len).min(left);
