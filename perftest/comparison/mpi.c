@@ -306,9 +306,10 @@ static double time_row(double milliseconds)
     if (pattern->begin)
         pattern->begin();
     double each = time_each(take_steps, agree, milliseconds);
-    /* So few steps of a busy peer fit the time that all of those count as the warm-up. */
+    /* Few steps of a busy peer fit the time. They get twice as long, after as long again to settle. */
     if (agree(waited_ns > 0)) {
-        take_steps(agree(2 * last_count));
+        take_steps(2 * last_count);
+        take_steps(last_count);
         each = waited_ns / last_count;
     }
     agree(0);
