@@ -43,7 +43,11 @@ fn a_device_atomic_waits_for_room_on_another_link_than_its_endpoints() {
 
 #[test]
 fn a_cancelled_send_that_waited_for_credit_holds_nothing_back() {
-    let context = context("shm");
+    // A helper would grant credit in the silent worker's place.
+    let builder = Context::builder()
+        .set("TLS", "shm")
+        .set("HELPER_THREAD", "n");
+    let context = builder.build().unwrap();
     let (sender, silent, region) = (
         worker(&context),
         worker(&context),
