@@ -11,6 +11,7 @@ use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 use ucp::raw::{Buffer, Span};
 use ucp::{Pack, Unpack};
+use ucs::{View, ViewMut};
 
 const CONTIGUOUS: u64 = UCP_DATATYPE_CONTIG as u64;
 const VECTOR: u64 = UCP_DATATYPE_IOV as u64;
@@ -146,10 +147,14 @@ impl Pack for Open {
     }
 
     fn pack(&mut self, offset: usize, out: &mut [u8]) -> ucs::Result<usize> {
+        Ok(self.pack_in_place(offset, out.into()))
+    }
+
+    fn pack_in_place(&mut self, offset: usize, out: ViewMut<'_>) -> usize {
         // SAFETY: the state is this function's, and it writes at most that much.
-        Ok(self.pack.map_or(0, |pack| unsafe {
-            pack(self.state, offset, out.as_mut_ptr().cast(), out.len())
-        }))
+        self.pack.map_or(0, |pack| unsafe {
+            pack(self.state, offset, out.as_ptr().cast(), out.len())
+        })
     }
 }
 
@@ -159,18 +164,20 @@ impl Unpack for Open {
     }
 
     fn unpack(&mut self, offset: usize, bytes: &[u8]) -> ucs::Result<()> {
+        self.unpack_in_place(offset, bytes.into()).unwrap_or(Ok(()))
+    }
+
+    fn unpack_in_place(&mut self, offset: usize, bytes: View<'_>) -> Option<ucs::Result<()>> {
         // SAFETY: the state is this function's, and it reads at most that much.
         let result = self.unpack.map(|unpack| unsafe {
             unpack(self.state, offset, bytes.as_ptr().cast(), bytes.len())
         });
         let Some(number) = result.map(status_number).filter(|&number| number < 0) else {
-            return Ok(());
+            return Some(Ok(()));
         };
         self.refusal = Some(known_status(number).unwrap_or(UCS_ERR_IO_ERROR));
-        Err(ucs::error!(
-            InvalidInput,
-            "the unpack callback returned {number}"
-        ))
+        let refused = ucs::error!(InvalidInput, "the unpack callback returned {number}");
+        Some(Err(refused))
     }
 }
 

@@ -75,11 +75,15 @@ unsafe fn receive_claimed(
     let message = MessageId::from_bits(!message.addr() as u64);
     // SAFETY: the caller's promise.
     unsafe {
-        options.run(object(worker)?, |start| {
-            Ok(start
-                .guard
-                .receive_claimed(message, start.buffer(buffer, count)?))
-        })
+        options.run(
+            object(worker)?,
+            #[inline(always)]
+            |start| {
+                Ok(start
+                    .guard
+                    .receive_claimed(message, start.buffer(buffer, count)?))
+            },
+        )
     }
 }
 

@@ -4,7 +4,7 @@ use crate::{Result, error};
 
 /// The version of every address, key, handshake and frame. Peers must have the same one.
 #[doc(hidden)]
-pub const WIRE_VERSION: u8 = 4;
+pub const WIRE_VERSION: u8 = 5;
 
 /// How many bytes [`sealed_len`] needs.
 #[doc(hidden)]

@@ -120,8 +120,9 @@ unsafe fn memmove(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-/// Whether a private copy of `len` bytes goes past the cache.
-pub(crate) fn outgrows_cache(len: usize) -> bool {
+/// Whether a transfer of `len` bytes goes past the cache.
+#[inline]
+pub fn outgrows_cache(len: usize) -> bool {
     len >= STREAM_FROM.load(Relaxed)
 }
 

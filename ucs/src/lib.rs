@@ -26,7 +26,7 @@ pub mod slab;
 mod view;
 
 #[doc(hidden)]
-pub use copy::{prefetch_for_write, tune_copies};
+pub use copy::{outgrows_cache, prefetch_for_write, tune_copies};
 #[doc(hidden)]
 pub use error::Detail;
 pub use error::{Error, ErrorKind, Result};

@@ -1,6 +1,6 @@
 //! Frames, the active messages of a lane: a small header for the layer above, and a body.
 
-use ucs::ViewMut;
+use ucs::{View, ViewMut};
 
 /// A kind and up to four words, which a lane carries without reading them.
 #[derive(Clone, Copy, Debug)]
@@ -59,6 +59,12 @@ pub trait Incoming {
             }
         }
         total
+    }
+
+    /// Passes over the next `len` bytes and shows them, if they have arrived in one piece.
+    #[doc(hidden)]
+    fn in_place(&mut self, _len: usize) -> Option<View<'_>> {
+        None
     }
 
     /// Throws the rest of the body away, now or as it comes.

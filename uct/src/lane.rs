@@ -167,6 +167,19 @@ pub unsafe trait Lane: Send {
         }
     }
 
+    /// [`Lane::send_bcopy`] for a body that `pack` writes to `len` bytes of the lane's own buffer, and whose length
+    /// it returns. So does this call. Zero says that nothing was sent, which the lane may also choose.
+    #[doc(hidden)]
+    fn send_packed(
+        &mut self,
+        _link: Link,
+        _header: &Header,
+        _len: usize,
+        _pack: &mut dyn FnMut(ViewMut<'_>) -> usize,
+    ) -> usize {
+        0
+    }
+
     /// As [`Lane::send_bcopy`], but the device reads the body in place. Never [`Sent::Done`].
     ///
     /// # Safety

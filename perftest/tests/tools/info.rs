@@ -53,7 +53,8 @@ fn the_tuning_in_force_is_spelled_out() {
     for (set, shown) in [
         ("none", "tuning none\n"),
         ("Stream=4m, Loop_Shared", "tuning loop_shared,stream=4M\n"),
-        ("skylake", "tuning loop_shared,claim_slots,"),
+        ("skylake", "tuning loop_shared,prefetch_slots,"),
+        ("claim_slots", "tuning prefetch_slots\n"),
     ] {
         let (text, _) = info("-d").env("UCX_TUNING", set).succeeds();
         assert!(text.starts_with(shown), "{text}");

@@ -9,6 +9,7 @@ mod callbacks;
 mod endpoints;
 mod futures;
 mod giving_up;
+mod in_place;
 mod large;
 mod listeners;
 mod model;

@@ -91,7 +91,7 @@ fn every_header_and_size_arrives_unchanged() {
         for len in (0..=130).chain([2047, 2048, 2049, CHUNK - 1, CHUNK]) {
             let (words, kind) = ([1, 2, 3, u64::MAX], len as u8);
             let (header, bytes) = (Header { words, kind, count }, pattern(9, len));
-            let fits = len + 8 * header.used().len().saturating_sub(1) <= 48;
+            let fits = len + 8 * header.used().len().saturating_sub(1) <= 112;
             let short = a.lane.send_short(link, &header, bytes[..].into());
             assert_eq!(short, if fits { Sent::Done } else { Sent::Invalid });
             let bcopy = a.lane.send_bcopy(link, &header, bytes[..].into());
@@ -113,7 +113,7 @@ fn every_header_and_size_arrives_unchanged() {
 fn mixed_sizes_keep_their_order_over_many_laps() {
     let (mut a, mut b, link) = Worker::dialled();
     for number in 0..5000 {
-        let len = [0, 8, 48, 49, 700, 2048, 2049, CHUNK][(number * number / 7 % 8) as usize];
+        let len = [0, 49, 112, 113, 700, 2048, 2049, CHUNK][(number * number / 7 % 8) as usize];
         while a.try_send(link, number, len) == Sent::NoRoom {
             let before = b.heard.frames.len();
             wait_until("the other side", || b.turn().frames.len() > before);

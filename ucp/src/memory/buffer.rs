@@ -5,6 +5,8 @@ use std::ptr::NonNull;
 use ucs::{Result, View, ViewMut, error};
 use uct::Incoming;
 
+const LARGEST_UNPACK: usize = 1 << 20;
+
 /// Produces the bytes of a message, for data that is not laid out as it travels.
 ///
 /// It runs inside the worker, so calls on that worker fail with `Busy` meanwhile.
@@ -15,6 +17,12 @@ pub trait Pack {
     /// Writes the bytes from `offset` to the start of `out`, and returns how many: at least one,
     /// but not necessarily all that fit. An offset may be asked for again.
     fn pack(&mut self, offset: usize, out: &mut [u8]) -> Result<usize>;
+
+    /// [`Pack::pack`] into memory that a peer can write, and that therefore can be no slice. Zero asks for that call instead.
+    #[doc(hidden)]
+    fn pack_in_place(&mut self, _offset: usize, _out: ViewMut<'_>) -> usize {
+        0
+    }
 }
 
 /// Takes the bytes of a message. It runs inside the worker, as [`Pack`] does.
@@ -24,6 +32,12 @@ pub trait Unpack {
 
     /// Takes the bytes at `offset`. Pieces come in order.
     fn unpack(&mut self, offset: usize, bytes: &[u8]) -> Result<()>;
+
+    /// [`Unpack::unpack`] from memory that a peer can write. `None` asks for that call instead.
+    #[doc(hidden)]
+    fn unpack_in_place(&mut self, _offset: usize, _bytes: View<'_>) -> Option<Result<()>> {
+        None
+    }
 }
 
 /// One range of a scatter-gather list, laid out as C's `struct iovec`.
@@ -216,6 +230,26 @@ impl Buffer {
         }
     }
 
+    /// What packs its bytes from `offset` on straight into a lane's buffer, unless `scratch` has them already.
+    #[inline]
+    pub(crate) fn packer(
+        &self,
+        offset: usize,
+        owner: u64,
+        scratch: &Scratch,
+    ) -> Option<impl FnMut(ViewMut<'_>) -> usize + use<>> {
+        let Shape::Packed(mut packer) = self.shape else {
+            return None;
+        };
+        let is_staged = scratch.holds.is_some_and(|it| it.0 == (owner, offset));
+        (!is_staged).then_some(move |to: ViewMut<'_>| {
+            // SAFETY: the maker of the buffer gave us sole use of the packer.
+            let packed = contained(|| Ok(unsafe { packer.as_mut() }.pack_in_place(offset, to)));
+            // The attempt in `stage` that follows a zero reports what is wrong.
+            packed.ok().filter(|&len| len <= to.len()).unwrap_or(0)
+        })
+    }
+
     fn stage<'a>(
         &mut self,
         offset: usize,
@@ -289,8 +323,11 @@ impl Buffer {
             return self.scatter(offset, most, body, scratch);
         };
         let to = to.skip(offset).take(most.min(body.remaining()));
-        if !to.is_empty() {
-            body.read(to);
+        let is_huge = ucs::outgrows_cache(offset.saturating_add(most));
+        match is_huge.then(|| body.in_place(to.len())).flatten() {
+            Some(bytes) => _ = to.copy_past_cache(bytes),
+            None if to.is_empty() => {}
+            None => _ = body.read(to),
         }
         Ok(())
     }
@@ -302,18 +339,15 @@ impl Buffer {
         body: &mut dyn Incoming,
         scratch: &mut Scratch,
     ) -> Result<()> {
-        const LARGEST_UNPACK: usize = 1 << 20;
         let most = most.min(body.remaining());
         let (mut at, end) = (offset, offset + most.min(self.len.saturating_sub(offset)));
         while at < end {
             let (wanted, got) = if let Shape::Unpacked(mut unpacker) = self.shape {
-                let room = scratch.room((end - at).min(LARGEST_UNPACK));
-                let got = body.read((&mut *room).into()).min(room.len());
-                if got > 0 {
-                    // SAFETY: the maker of the buffer gave us sole use of the unpacker.
-                    contained(|| unsafe { unpacker.as_mut() }.unpack(at, &room[..got]))?;
-                }
-                (room.len(), got)
+                let wanted = (end - at).min(LARGEST_UNPACK);
+                // SAFETY: the maker of the buffer gave us sole use of the unpacker.
+                let unpacker = unsafe { unpacker.as_mut() };
+                let got = contained(|| unpack(unpacker, (at, wanted), body, scratch))?;
+                (wanted, got)
             } else {
                 let run = self.run(at).take(end - at);
                 if run.is_empty() {
@@ -328,6 +362,27 @@ impl Buffer {
         }
         Ok(())
     }
+}
+
+/// Unpacks what has arrived of the next `len` bytes, and returns how much that was.
+fn unpack(
+    unpacker: &mut dyn Unpack,
+    (offset, len): (usize, usize),
+    body: &mut dyn Incoming,
+    scratch: &mut Scratch,
+) -> Result<usize> {
+    let room = scratch.room(len);
+    let got = match body.in_place(len) {
+        Some(bytes) => match unpacker.unpack_in_place(offset, bytes) {
+            Some(result) => return result.map(|()| len),
+            None => ViewMut::from(&mut *room).copy_from(bytes),
+        },
+        None => body.read((&mut *room).into()).min(len),
+    };
+    if got > 0 {
+        unpacker.unpack(offset, &room[..got])?;
+    }
+    Ok(got)
 }
 
 /// A callback's panic fails its request, instead of unwinding through the core.
@@ -375,6 +430,12 @@ impl Incoming for Arrived<'_> {
             self.read(range)
         };
         to.iter().enumerate().map(read).sum()
+    }
+
+    fn in_place(&mut self, len: usize) -> Option<View<'_>> {
+        let bytes = Some(self.rest.take(len)).filter(|it| it.len() == len)?;
+        self.rest = self.rest.skip(len);
+        Some(bytes)
     }
 
     #[inline(always)]

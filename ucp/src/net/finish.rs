@@ -122,7 +122,6 @@ impl Net {
         }
         if let (true, Some(board)) = (request.on_board, &self.tools.board) {
             board.revoke(id.token());
-            self.tools.offers -= 1;
         }
         let (owner, peer, listener) = (request.endpoint, request.peer, request.listener);
         request.registration = None;

@@ -99,7 +99,6 @@ impl Net {
                 pool: Default::default(),
                 scratch: Default::default(),
                 board: board.filter(|_| context.settings().single_copy),
-                offers: 0,
                 helping: false,
                 long_step: false,
                 staged: 0,

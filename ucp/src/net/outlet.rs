@@ -34,9 +34,8 @@ pub(crate) struct Tools {
     pub counters: Counters,
     pub pool: BytePool,
     pub scratch: Scratch,
-    /// The worker's board if single-copy reads are on, and how many sends it offers.
+    /// The worker's board if single-copy reads are on.
     pub board: Option<Arc<Board>>,
-    pub offers: usize,
     /// Set by a step that took as long as a whole burst, and has more to do.
     pub long_step: bool,
     /// Whether this is a turn in the owner's place, and how many bytes such turns have staged.
@@ -136,6 +135,23 @@ impl Outlet<'_> {
             .lane
             .send_zcopy(self.peer.out.link, &frame.header(), body);
         Ok(taken(self.peer.note(sent, self.gathering))?.then_some(len.min(body.len())))
+    }
+
+    /// Sends up to `most` of a request's next bytes if they can be packed straight into the lane's buffer, and returns how many.
+    #[inline(always)]
+    pub fn packed(
+        &mut self,
+        frame: Frame,
+        (request, id): (&Request, RequestId),
+        most: usize,
+        tools: &Tools,
+    ) -> Option<usize> {
+        let (buffer, link) = (&request.buffer, self.peer.out.link);
+        let mut pack = buffer.packer(request.moved, id.token(), &tools.scratch)?;
+        let len = most.min(buffer.len().saturating_sub(request.moved));
+        let sent = (self.lane).send_packed(link, &frame.header(), len, &mut pack);
+        (sent > 0).then(|| self.peer.out.spoken.set(true))?;
+        Some(sent.min(len))
     }
 
     /// [`Outlet::data`] for a body in pieces, by zcopy if the lane has that.

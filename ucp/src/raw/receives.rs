@@ -73,9 +73,12 @@ impl Guard<'_> {
     }
 
     /// Receives a claimed message.
-    #[inline]
+    #[inline(always)]
     pub fn receive_claimed(&self, message: MessageId, into: Buffer) -> Started {
-        self.begin(|core| core.receive_message(message, into))
+        self.begin(
+            #[inline(always)]
+            |core| core.receive_message(message, into),
+        )
     }
 
     /// Fetches the data of an active message's envelope, in its handler or later.

@@ -41,6 +41,13 @@ pub(crate) fn step(
     let (total, at) = (request.until, request.moved);
     let (most, own) = (out.plan.frame_size(protocol, total), total - tail.len());
     let fits = total <= most && protocol != Protocol::Zcopy;
+    let (part, cost) = match request.started {
+        true => (Some(frames.more), 0),
+        false => (out.fragmenting().is_none().then_some(frames.first), cost),
+    };
+    if let Some(sent) = part.and_then(|it| out.packed(it, (request, *id), most, tools)) {
+        return Ok(went(turn, sent, cost, false));
+    }
     let body = match request.buffer.as_flat() {
         _ if at >= own => View::from(&tail[at - own..]).take(most),
         Some(data) if fits && own < total => tools.scratch.join(data.view(), tail),
@@ -48,12 +55,9 @@ pub(crate) fn step(
             .buffer
             .read(at, most, id.token(), &mut tools.scratch)?,
     };
-    let whole = fits && body.len() == total;
-    let (frame, cost) = match request.started {
-        true => (frames.more, 0),
-        false if whole => (frames.whole, cost),
-        false if out.fragmenting().is_some() => return Ok(Step::Waits(Wait::Fragments)),
-        false => (frames.first, cost),
+    let whole = fits && body.len() == total && !request.started;
+    let Some(frame) = whole.then_some(frames.whole).or(part) else {
+        return Ok(Step::Waits(Wait::Fragments));
     };
     let sent = match key {
         // SAFETY: a buffer that has a key is flat, so the body lies in its registration. A request
@@ -67,13 +71,19 @@ pub(crate) fn step(
     if key.is_some() {
         endpoint.order.lend(request);
     }
-    out.spend(cost);
-    tools.moved(request, sent);
-    let more = request.moved < total;
+    Ok(went(turn, sent, cost, whole))
+}
+
+/// Books a frame that has taken `sent` bytes of the request.
+#[inline(always)]
+fn went(turn: &mut Turn<'_>, sent: usize, cost: usize, whole: bool) -> Step {
+    turn.out.spend(cost);
+    turn.tools.moved(turn.request, sent);
+    let more = turn.request.moved < turn.request.until;
     if !whole {
-        *out.fragmenting() = more.then_some(*id);
+        *turn.out.fragmenting() = more.then_some(turn.id);
     }
-    Ok(if more { Step::More } else { Step::Issued })
+    if more { Step::More } else { Step::Issued }
 }
 
 /// For each peer, the place of the message that it has under way, and how many bytes are to come.

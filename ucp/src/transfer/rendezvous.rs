@@ -314,16 +314,15 @@ pub(crate) fn serve(
         return Ok(Served::Deferred);
     }
     let (protocol, most) = out.plan.answer(reply.ask.zcopy, reply.ask.len);
-    let body = match request.buffer.read(
-        request.moved,
-        most.min(reply.left),
-        id.token(),
-        &mut tools.scratch,
-    ) {
-        Ok(body) => body,
-        Err(cause) => return Ok(Served::Fails(id, cause)),
-    };
-    let Some(sent) = out.data(protocol, Frame::Data { token: reply.token }, body)? else {
+    let (frame, most) = (Frame::Data { token: reply.token }, most.min(reply.left));
+    let mut sent = out.packed(frame, (request, id), most, tools);
+    if sent.is_none() {
+        sent = match (request.buffer).read(request.moved, most, id.token(), &mut tools.scratch) {
+            Ok(body) => out.data(protocol, frame, body)?,
+            Err(cause) => return Ok(Served::Fails(id, cause)),
+        };
+    }
+    let Some(sent) = sent else {
         return Ok(Served::Stays(Flow::NoRoom));
     };
     tools.moved(request, sent);

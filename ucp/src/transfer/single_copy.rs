@@ -1,7 +1,7 @@
 //! Single-copy reads: this side's kernel copies from the process of a peer on the same host.
 //!
-//! Two pipelined copies are faster while both CPUs have nothing else to do, so it is used when the
-//! peer is not polling, or when this side is sending too. A read counts only if its offer or region
+//! Two pipelined copies are as fast between CPUs that share a cache and twice as fast between others,
+//! so it is used only when the peer is not polling. A read counts only if its offer or region
 //! still stands afterwards. If not, or if the system forbids it, frames take over from the start and
 //! give the true outcome. Nothing is written this way, since a write could not be taken back.
 
@@ -16,6 +16,8 @@ use uct::Neighbour;
 
 /// The most that one step reads.
 const PIECE: usize = 1 << 20;
+/// Shown in place of a time while a worker decides on a read or makes it, after which it will poll.
+const INSIDE: u64 = u64::MAX;
 /// From this size a get looks at what the target is doing, even if that was polling when last seen.
 pub(crate) const LARGE_GET: usize = 32 << 10;
 
@@ -29,7 +31,7 @@ pub(super) fn offer(turn: &mut Turn<'_>) -> Option<u64> {
     let bytes = turn.request.buffer.as_flat()?;
     if !turn.request.on_board {
         board.offer(turn.id.token()).then_some(())?;
-        (turn.request.on_board, turn.tools.offers) = (true, turn.tools.offers + 1);
+        turn.request.on_board = true;
     }
     Some(bytes.as_ptr().expose_provenance() as u64)
 }
@@ -38,7 +40,7 @@ pub(super) fn offer(turn: &mut Turn<'_>) -> Option<u64> {
 fn is_polling(peer: &Neighbour) -> bool {
     let (start, before) = (cycles(), peer.idle_at());
     while cycles().wrapping_sub(start) < PATIENCE {
-        if peer.idle_at() != before {
+        if before == INSIDE || peer.idle_at() != before {
             return true;
         }
         std::hint::spin_loop();
@@ -84,8 +86,11 @@ pub(crate) fn receive(
     let Op::Reading { ref remote, offer } = request.op else {
         return Served::Done;
     };
-    let (address, sending) = (remote.address, tools.offers > 0);
-    let is_best = |peer: &Neighbour| sending || !(pipelined || is_polling(peer));
+    let address = remote.address;
+    // Two sides that receive from each other must not each take the other for absent.
+    let board = tools.board.clone().filter(|_| !tools.helping);
+    board.iter().for_each(|it| it.show_idle(INSIDE));
+    let is_best = |peer: &Neighbour| !(pipelined || is_polling(peer));
     let peer = out
         .readable()
         .filter(|peer| request.moved > 0 || (is_best(peer) && peer.claim(offer)));
@@ -93,6 +98,7 @@ pub(crate) fn receive(
         let read = |at, into: ViewMut<'_>| peer.read_offer(offer, address.wrapping_add(at), into);
         next_piece(tools, request, read)
     });
+    board.iter().for_each(|it| it.show_idle(cycles()));
     let len = request.until;
     match more {
         Some(true) => {}
@@ -135,9 +141,11 @@ pub(crate) fn get(turn: &mut Turn<'_>) -> Option<Step> {
     };
     let (address, witness) = (remote.address, (facts.get(), seal(remote.region)));
     if request.moved == 0 {
-        let away = out
-            .readable()
-            .is_some_and(|peer| is_older(peer.idle_at(), PATIENCE, cycles()));
+        // It may only just have finished some work for this side, which a large get can wait to see.
+        let is_small = request.until < LARGE_GET;
+        let away = out.readable().is_some_and(|peer| {
+            is_older(peer.idle_at(), PATIENCE, cycles()) && (is_small || !is_polling(peer))
+        });
         out.set_away(away);
         // It must not overtake what has gone in frames.
         (away

@@ -77,8 +77,17 @@ impl Core {
         })
     }
 
-    #[inline(never)]
+    #[inline(always)]
     pub(crate) fn receive_message(&mut self, message: MessageId, into: Buffer) -> Started {
+        let Some(outcome) = self.tags.take_whole(&mut self.net, message, into) else {
+            return self.receive_rest(message, into);
+        };
+        self.settle();
+        Started::Done(outcome)
+    }
+
+    #[inline(never)]
+    fn receive_rest(&mut self, message: MessageId, into: Buffer) -> Started {
         let request = match self.tags.take(&mut self.net, message, into) {
             Ok(Taken::Whole(outcome)) => {
                 self.settle();

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::LazyLock;
 
 bitflags::bitflags! {
-    /// The decisions of a [`Tuning`]. `docs/settings.md` says what each gains.
+    /// The decisions of a [`Tuning`]. `docs/performance.md` says what they gain.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Tricks: u16 {
         /// An AVX2 loop copies long runs of bytes that another CPU has just used.
@@ -14,9 +14,7 @@ bitflags::bitflags! {
         const LOOP_PRIVATE = 1 << 1;
         /// A link writes its chunks past the cache while it finds that faster.
         const BYPASS_CACHE = 1 << 2;
-        /// A stream takes its coming ring slots from the receiver's cache by early stores.
-        const CLAIM_SLOTS = 1 << 3;
-        /// It takes them by `prefetchw`.
+        /// A stream takes its coming ring slots from the receiver's cache by `prefetchw`.
         const PREFETCH_SLOTS = 1 << 4;
         /// The lines of a body of up to 4 KiB are fetched ahead, on both sides.
         const PREFETCH_SHORT = 1 << 5;
@@ -58,7 +56,7 @@ impl Tuning {
         ("none", ""),
         (
             "skylake",
-            "loop_shared,claim_slots,prefetch_long,prefetch_answer",
+            "loop_shared,prefetch_slots,prefetch_long,prefetch_answer",
         ),
         ("intel", "skylake,bypass_cache,stream"),
         ("zen3", "intel,loop_private"),
@@ -111,6 +109,7 @@ impl Tuning {
                 return items.split_terminator(',').try_fold(self, Self::add);
             }
             (.., Some(size)) => self.stream_from = usize::parse(size)?,
+            _ if item == "claim_slots" => self.tricks |= Tricks::PREFETCH_SLOTS,
             _ if item == "stream" => self.stream_from = half_the_cache(),
             _ => {
                 self.tricks = Tricks::all();

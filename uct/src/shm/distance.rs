@@ -11,6 +11,8 @@ const TIMED_FROM: usize = 8 << 10;
 /// Of so many chunks, the last few are timed, each way by turns.
 const PERIOD: u32 = 512;
 const TRIALS: u32 = 8;
+/// About how many nanoseconds more it takes the receiver to read 64 KiB from memory than from a shared cache.
+const FROM_MEMORY: u64 = 3000;
 
 /// What one link has learnt.
 #[derive(Default)]
@@ -27,12 +29,22 @@ impl Distance {
         self.far
     }
 
+    /// Whether the next chunk may be written by any code: it is neither to be timed nor to bypass the cache.
+    pub fn is_plain(&self) -> bool {
+        !self.far && self.chunks < PERIOD - TRIALS
+    }
+
+    /// Counts a chunk if it is long enough to be timed, and says whether it is.
+    #[inline]
+    pub fn count(&mut self, len: usize) -> bool {
+        self.chunks += u32::from(len >= TIMED_FROM);
+        len >= TIMED_FROM
+    }
+
     /// Copies `body` into a chunk.
     #[inline]
     pub fn copy(&mut self, to: ViewMut<'_>, body: View<'_>) {
-        let timed = body.len() >= TIMED_FROM;
-        self.chunks += u32::from(timed);
-        if !timed || self.chunks <= PERIOD - TRIALS {
+        if !self.count(body.len()) || self.chunks <= PERIOD - TRIALS {
             return copy(self.far, to, body);
         }
         let (bypass, start) = (self.chunks % 2 == 1, Instant::now());
@@ -45,10 +57,9 @@ impl Distance {
         let best = &mut self.best[usize::from(bypass)];
         *best = if *best == 0 { cost } else { cost.min(*best) };
         if self.chunks == PERIOD {
-            // The receiver pays for bypassing too, so that must win clearly.
             let [plain, bypassing] = self.best;
             *self = Self::default();
-            self.far = bypassing < plain - plain / 4;
+            self.far = bypassing + FROM_MEMORY < plain;
         }
     }
 }
@@ -71,6 +82,7 @@ mod tests {
             (12_000, 6000, true),
             (7000, 6000, false),
             (2500, 6000, false),
+            (2500, 1200, false),
         ] {
             for trial in 1..=TRIALS {
                 let (bypass, interrupted) = (trial % 2 == 1, if trial > 2 { 50_000 } else { 0 });

@@ -3,7 +3,7 @@
 use super::address::Address;
 use super::pool::CHUNK;
 use super::process::Descriptors;
-use super::ring::{self, LINE, SHORT, SPILL_UP_TO};
+use super::ring::{self, SHORT, SLOT, SPILL_UP_TO};
 use super::setup::Setup;
 use super::traffic::Traffic;
 use crate::{Armed, Caps, Features, Header, Identity, Lane, Limits, Link, Sent, Sink};
@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::Instant;
 use ucs::memory::SharedFile;
 use ucs::settings::Tricks;
-use ucs::{Result, Settings, View, error};
+use ucs::{Result, Settings, View, ViewMut, error};
 use zerocopy::{FromBytes, IntoBytes};
 
 pub struct Shm {
@@ -56,32 +56,16 @@ impl Shm {
     #[inline(always)]
     fn try_word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> Option<Sent> {
         let (outbound, links) = self.traffic.sending();
-        let ring = outbound.free_slot(links, link)?;
+        let ring = outbound.free_slot(links, link, body.len())?;
         ring.write_word(kind, word, body);
-        Some(outbound.wrote(ring.must_announce(), links, link))
+        let must_announce = ring.must_announce();
+        Some(links.announce_if(must_announce, link))
     }
 
     #[inline(never)]
     fn send_any_word(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> Sent {
-        if body.len() > 32 {
-            return self.send_long_word(link, kind, word, body);
-        }
-        self.try_word(link, kind, word, body)
-            .unwrap_or_else(|| self.resume(link, kind, word, body))
-    }
-
-    /// Sends a word on a ring that has paused.
-    #[inline(never)]
-    fn resume(&mut self, link: Link, kind: u8, word: u64, body: View<'_>) -> Sent {
-        let (outbound, links) = self.traffic.sending();
-        match links
-            .get_mut(link)
-            .and_then(|it| it.tx.as_mut())
-            .is_some_and(|ring| outbound.prepare(ring))
-        {
-            true => self.send_word(link, kind, word, body),
-            false => self.send_long_word(link, kind, word, body),
-        }
+        let sent = (body.len() <= 32).then(|| self.try_word(link, kind, word, body));
+        (sent.flatten()).unwrap_or_else(|| self.send_long_word(link, kind, word, body))
     }
 
     #[inline(never)]
@@ -133,11 +117,12 @@ unsafe impl Lane for Shm {
             return Sent::Invalid;
         }
         let (outbound, links) = self.traffic.sending();
-        let Some(ring) = outbound.free_slot(links, link) else {
+        let Some(ring) = outbound.free_slot(links, link, body.len()) else {
             return outbound.send(links, link, header, body);
         };
         ring.write_inline(header, body);
-        outbound.wrote(ring.must_announce(), links, link)
+        let must_announce = ring.must_announce();
+        links.announce_if(must_announce, link)
     }
 
     #[inline(never)]
@@ -147,17 +132,18 @@ unsafe impl Lane for Shm {
             return self.send_any_word(link, kind, word, body);
         }
         self.try_word(link, kind, word, body)
-            .unwrap_or_else(|| self.resume(link, kind, word, body))
+            .unwrap_or_else(|| self.send_long_word(link, kind, word, body))
     }
 
     fn send_bcopy(&mut self, link: Link, header: &Header, body: View<'_>) -> Sent {
         let (outbound, links) = self.traffic.sending();
-        if matches!(body.len(), LINE..=SPILL_UP_TO)
-            && let Some(ring) = outbound.free_slot(links, link)
+        if matches!(body.len(), SLOT..=SPILL_UP_TO)
+            && let Some(ring) = outbound.free_slot(links, link, body.len())
             && ring.write_spilled(header, body)
         {
-            (outbound.prefetch).on_body(link, ring, body.len(), outbound.tricks);
-            return outbound.wrote(ring.must_announce(), links, link);
+            (outbound.prefetch).on_body(link, ring, (body.len(), false), outbound.tricks);
+            let must_announce = ring.must_announce();
+            return links.announce_if(must_announce, link);
         }
         match body.len() {
             ..=CHUNK => outbound.send(links, link, header, body),
@@ -176,6 +162,17 @@ unsafe impl Lane for Shm {
             }
             _ => (Sent::Invalid, 0),
         }
+    }
+
+    fn send_packed(
+        &mut self,
+        link: Link,
+        header: &Header,
+        len: usize,
+        pack: &mut dyn FnMut(ViewMut<'_>) -> usize,
+    ) -> usize {
+        let (outbound, links) = self.traffic.sending();
+        (outbound.send_packed(links, link, header, len, pack)).unwrap_or(0)
     }
 
     fn send_file(&mut self, link: Link, name: u64, file: &SharedFile) -> Sent {

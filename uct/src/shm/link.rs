@@ -245,6 +245,16 @@ impl Links {
         self.update(link, |connection| connection.end(cause));
     }
 
+    /// The outcome of a frame that has been written, once it is announced if it `must` be.
+    #[inline(always)]
+    pub fn announce_if(&mut self, must: bool, link: Link) -> Sent {
+        if must {
+            self.announce(link)
+        } else {
+            Sent::Done
+        }
+    }
+
     /// Tells the peer of a frame that has been sent, or of room.
     #[cold]
     pub fn announce(&mut self, link: Link) -> Sent {

@@ -7,7 +7,7 @@
 use super::blocked::{Blocked, Lack};
 use super::link::{Connection, Links};
 use super::message::{Label, Message};
-use super::pool::{COLLECT_EVERY, ChunkPool, SHARE};
+use super::pool::{CHUNK, COLLECT_EVERY, ChunkPool, SHARE};
 use super::prefetch::Prefetch;
 use super::ring::{self, RING_SIZE, RingArea, SPILL_UP_TO, Sender};
 use super::socket::Passed;
@@ -15,7 +15,7 @@ use crate::{Header, Link, Sent};
 use std::sync::Once;
 use ucs::memory::SharedFile;
 use ucs::settings::Tricks;
-use ucs::{ErrorKind, Result, View};
+use ucs::{ErrorKind, Result, View, ViewMut};
 
 const POOL_BACKOFF: u32 = 32;
 /// How many small frames go by socket before a peer that has not answered is passed a ring.
@@ -41,38 +41,20 @@ impl Outbound {
         }
     }
 
-    /// The link's ring, if it is ready for a frame.
+    /// The link's ring, if it has a slot for a frame of `len` bytes.
     #[inline(always)]
-    pub fn free_slot<'a>(&self, links: &'a mut Links, link: Link) -> Option<&'a mut Sender> {
+    pub fn free_slot<'a>(
+        &mut self,
+        links: &'a mut Links,
+        link: Link,
+        len: usize,
+    ) -> Option<&'a mut Sender> {
         let Some(Connection { tx: Some(ring), .. }) = links.get_mut(link) else {
             return None;
         };
-        ring.is_ready().then(|| self.prefetch_slot(ring))?;
+        ring.has_slot()
+            .then(|| self.prefetch.on_frame(ring, len, self.tricks))?;
         Some(ring)
-    }
-
-    #[inline(always)]
-    fn prefetch_slot(&self, ring: &Sender) {
-        if self.tricks.contains(Tricks::PREFETCH_SLOTS) && self.prefetch.is_streaming() {
-            ring.prefetch_slot();
-        }
-    }
-
-    /// Readies a ring for a frame, and says whether it is known to have room.
-    #[inline(always)]
-    pub fn prepare(&self, ring: &mut Sender) -> bool {
-        let claims = self.tricks.contains(Tricks::CLAIM_SLOTS);
-        ring.prepare(claims, self.prefetch.is_streaming())
-    }
-
-    /// Notes a frame that has been written, and announces it if need be.
-    #[inline(always)]
-    pub fn wrote(&mut self, must_announce: bool, links: &mut Links, link: Link) -> Sent {
-        self.prefetch.on_frame(link);
-        match must_announce {
-            true => links.announce(link),
-            false => Sent::Done,
-        }
     }
 
     /// Sends a frame of any size that the lane takes.
@@ -105,10 +87,37 @@ impl Outbound {
             .get_mut(link)
             .map(|it| self.write(it, header, (body, more)))
         {
-            Some(Ok((must_announce, len))) => (self.wrote(must_announce, links, link), len),
+            Some(Ok((must_announce, len))) => (links.announce_if(must_announce, link), len),
             Some(Err(lack)) => (self.blocked.refuse(links, link, lack), 0),
             None => (Sent::Invalid, 0),
         }
+    }
+
+    /// Sends what `pack` writes to a chunk, if one is at hand and plain stores suit it.
+    pub fn send_packed(
+        &mut self,
+        links: &mut Links,
+        link: Link,
+        header: &Header,
+        len: usize,
+        pack: &mut dyn FnMut(ViewMut<'_>) -> usize,
+    ) -> Option<usize> {
+        let to = links.get_mut(link).filter(|it| it.is_open())?;
+        let suits = (SPILL_UP_TO + 1..=CHUNK).contains(&len) && to.distance.is_plain();
+        (suits && has_chunk(&mut self.pool, to).ok()?).then_some(())?;
+        let (pool, ring) = (self.pool.as_mut()?, to.tx.as_mut()?);
+        ring.has_slot().then_some(())?;
+        let len = Some(pack(pool.next()?.take(len)).min(len)).filter(|&len| len > 0)?;
+        let chunk = pool.lend(link)?;
+        self.prefetch.on_frame(ring, len, self.tricks);
+        to.loans.push_back((ring.sent(), chunk));
+        ring.write_pooled(header, len, to.our_pool, chunk);
+        if self.tricks.contains(Tricks::BYPASS_CACHE) {
+            to.distance.count(len);
+        }
+        let must_announce = ring.must_announce();
+        _ = links.announce_if(must_announce, link);
+        Some(len)
     }
 
     /// Sends a frame of a link that has no ring yet.
@@ -168,28 +177,18 @@ impl Outbound {
         (body, more): (View<'_>, &[View<'_>]),
     ) -> Result<(bool, usize), Lack> {
         let link = to.link();
+        let pooled = body.len() > SPILL_UP_TO && has_chunk(&mut self.pool, to)?;
         let ring = to.tx.as_mut().ok_or(Lack::Unannounced)?;
         if !ring.has_slot() {
             ring.refresh()?;
         }
-        if !ring.is_ready() && !self.prepare(ring) {
+        if !ring.has_slot() {
             return Err(Lack::Ring(ring.consumed()));
         }
-        self.prefetch_slot(ring);
-        let (mut chunk, mut len) = (None, body.len());
-        if let (true, Some(pool)) = (body.len() > SPILL_UP_TO, &mut self.pool)
-            && to.our_pool == pool.generation
-        {
-            let held = to.loans.len();
-            if held > 0 && (held.is_multiple_of(COLLECT_EVERY) || pool.available() == 0) {
-                ring.refresh()?;
-                pool.collect(&mut to.loans, ring);
-            }
-            if to.loans.len() < SHARE {
-                chunk = pool.lend(link, &mut to.distance, body, more);
-            }
-        }
-        if let Some(chunk) = chunk {
+        let first = !self.prefetch.is_streaming();
+        self.prefetch.on_frame(ring, body.len(), self.tricks);
+        let (mut len, pool) = (body.len(), self.pool.as_mut().filter(|_| pooled));
+        if let Some(chunk) = pool.and_then(|it| it.lend_copy(link, &mut to.distance, body, more)) {
             to.loans.push_back((ring.sent(), chunk));
             len += more.iter().map(|piece| piece.len()).sum::<usize>();
             ring.write_pooled(header, len, to.our_pool, chunk);
@@ -200,9 +199,7 @@ impl Outbound {
         {
             return Err(Lack::Ring(ring.consumed()));
         }
-        if len > ring::SHORT {
-            self.prefetch.on_body(link, ring, len, self.tricks);
-        }
+        self.prefetch.on_body(link, ring, (len, first), self.tricks);
         Ok((ring.must_announce(), len))
     }
 
@@ -235,11 +232,20 @@ impl Outbound {
         }
     }
 
+    /// Notes a frame that is about to be delivered, and says whether it is the first since one was sent.
+    #[inline(always)]
+    pub fn on_arrival(&mut self) -> bool {
+        self.prefetch.on_arrival(self.tricks)
+    }
+
     /// Uses a poll that found nothing.
     #[inline(always)]
     pub fn idle(&mut self, links: &mut Links) -> usize {
         if self.prefetch.has_work() {
-            self.prefetch.work(links, &mut self.pool, self.tricks);
+            self.prefetch.work(links, &mut self.pool);
+        } else {
+            // A loop that polls without a pause delays the very store that it waits for.
+            std::hint::spin_loop();
         }
         0
     }
@@ -254,6 +260,20 @@ impl Outbound {
         }
         self.blocked.forget(connection);
     }
+}
+
+/// Whether a link may borrow a chunk, once it has given back those that are due.
+#[inline(always)]
+fn has_chunk(pool: &mut Option<ChunkPool>, to: &mut Connection) -> Result<bool> {
+    let pool = pool.as_mut().filter(|it| it.generation == to.our_pool);
+    let (Some(pool), Some(ring), held) = (pool, &mut to.tx, to.loans.len()) else {
+        return Ok(false);
+    };
+    if held > 0 && (held.is_multiple_of(COLLECT_EVERY) || pool.available() == 0) {
+        ring.refresh()?;
+        pool.collect(&mut to.loans, ring);
+    }
+    Ok(to.loans.len() < SHARE)
 }
 
 /// The answer of a link that is not open.

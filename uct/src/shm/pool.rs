@@ -5,15 +5,16 @@
 
 use super::area::Area;
 use super::distance::Distance;
-use super::ring::{Sender, claim_lines};
+use super::ring::{LINE, Sender};
 use crate::Link;
 use static_assertions::const_assert;
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use ucs::memory::SharedFile;
 use ucs::settings::Tricks;
-use ucs::{Result, View};
+use ucs::{Result, View, ViewMut};
 
 /// The size of a chunk, and of the largest body.
 pub const CHUNK: usize = 32 << 10;
@@ -79,18 +80,28 @@ impl ChunkPool {
         old.count() >= CHUNKS / 2 + self.available()
     }
 
-    /// Copies `body` and `more` into a free chunk, which is lent to `link`.
-    pub fn lend(
+    /// The chunk that will be lent next.
+    pub fn next(&self) -> Option<ViewMut<'_>> {
+        let chunk = usize::from(*self.free.back()?);
+        Some(self.area.write(chunk * CHUNK, CHUNK))
+    }
+
+    pub fn lend(&mut self, link: Link) -> Option<u8> {
+        let chunk = self.free.pop_back()?;
+        self.loans_made += 1;
+        self.borrowers[usize::from(chunk)] = (link, self.loans_made);
+        Some(chunk)
+    }
+
+    /// Copies `body` and `more` into a free chunk, and lends that.
+    pub fn lend_copy(
         &mut self,
         link: Link,
         distance: &mut Distance,
         body: View<'_>,
         more: &[View<'_>],
     ) -> Option<u8> {
-        let chunk = self.free.pop_back()?;
-        self.loans_made += 1;
-        self.borrowers[usize::from(chunk)] = (link, self.loans_made);
-        let mut to = self.area.write(usize::from(chunk) * CHUNK, CHUNK);
+        let mut to = self.next()?;
         for (index, &piece) in [body].iter().chain(more).enumerate() {
             more.get(index).inspect(|next| next.prefetch());
             match self.tricks.contains(Tricks::BYPASS_CACHE) {
@@ -99,13 +110,15 @@ impl ChunkPool {
             }
             to = to.skip(piece.len());
         }
-        Some(chunk)
+        self.lend(link)
     }
 
-    /// Takes the lines of `range` in the chunk that will be lent after `skip` others.
+    /// Takes the lines of `range` in the chunk that will be lent after `skip` others, by writing to them.
     pub fn claim(&self, skip: usize, range: Range<usize>) {
         if let Some(&chunk) = self.free.iter().rev().nth(skip) {
-            claim_lines(&self.area, usize::from(chunk) * CHUNK, range);
+            for at in range.step_by(LINE) {
+                (self.area.word(usize::from(chunk) * CHUNK + at)).store(0, Relaxed);
+            }
         }
     }
 

@@ -7,7 +7,7 @@ use super::inbound::Inbound;
 use super::link::{Links, State};
 use super::message::Message;
 use super::outbound::Outbound;
-use super::ring::{self, CREDIT_EVERY, LINE, Receiver, SLOTS, Step};
+use super::ring::{self, CREDIT_EVERY, Receiver, SLOT, SLOTS, Step};
 use crate::{Armed, Link, Sink};
 use std::sync::Arc;
 use std::time::Instant;
@@ -40,37 +40,38 @@ impl Traffic {
         self.links.chores || self.inbound.bell.has_rung()
     }
 
-    /// Delivers the frames of the polled rings. With their number known, the same scan has no loop.
+    /// Delivers the frames of the polled rings.
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut dyn Sink) -> usize {
         match self.inbound.polled.len() {
-            1 => self.scan(sink),
-            _ => self.scan_any(sink),
+            1 => self.poll_ring(0, sink),
+            _ => self.scan(sink),
         }
     }
 
     #[inline(never)]
-    fn scan_any(&mut self, sink: &mut dyn Sink) -> usize {
-        self.scan(sink)
+    fn scan(&mut self, sink: &mut dyn Sink) -> usize {
+        let sources = self.inbound.polled.values().enumerate();
+        let mut ready = sources.filter(|(_, from)| from.ring.await_frame().is_some());
+        match (ready.next(), ready.next()) {
+            (Some((only, _)), None) => self.poll_ring(only, sink),
+            (None, _) => self.outbound.idle(&mut self.links),
+            _ => {
+                self.outbound.on_arrival();
+                self.drain(sink)
+            }
+        }
     }
 
     /// When one word is all that is delivered, nothing has to be remembered across the call of the sink.
     #[inline(always)]
-    fn scan(&mut self, sink: &mut dyn Sink) -> usize {
-        let mut first = None;
-        for from in self.inbound.polled.values_mut() {
-            if let Some(frame) = from.ring.peek()
-                && first.replace((from, frame)).is_some()
-            {
-                self.outbound.prefetch.on_arrival();
-                return self.drain(sink);
-            }
-        }
-        let Some((from, frame)) = first else {
+    fn poll_ring(&mut self, position: usize, sink: &mut dyn Sink) -> usize {
+        let from = &mut self.inbound.polled[position];
+        let Some(frame) = from.ring.await_frame() else {
             return self.outbound.idle(&mut self.links);
         };
         // In an exchange the peer has taken the next slot's line already, and a look would hold this frame up.
-        let is_answer = self.outbound.prefetch.on_arrival();
+        let is_answer = self.outbound.on_arrival();
         if (is_answer || !from.ring.has_frame_after(frame))
             && let Some((kind, word, body)) = from.ring.take_word(frame)
         {
@@ -87,6 +88,7 @@ impl Traffic {
         for (&link, from) in &mut self.inbound.polled {
             while let Some(frame) = from.ring.peek() {
                 reported += 1;
+                from.ring.prefetch_after(frame);
                 let more = match from.ring.take_word(frame) {
                     Some((kind, word, body)) => sink.word(link, kind, word, body),
                     None => {
@@ -198,7 +200,7 @@ fn deliver(
         (u64::from(*generation) == wanted).then_some(area)
     };
     let step = ring.step(pool, |header, body| {
-        if (LINE..=tricks.longest_prefetched()).contains(&body.len()) {
+        if (SLOT..=tricks.longest_prefetched()).contains(&body.len()) {
             body.prefetch();
         }
         if let &[word] = header.used() {

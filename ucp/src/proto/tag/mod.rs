@@ -197,9 +197,10 @@ impl Tags {
     }
 
     #[inline(always)]
-    fn keep(&mut self, net: &mut Net, label: Label, message: Message) -> Handle {
+    fn keep(&mut self, net: &mut Net, label: Label, make: impl FnOnce() -> Message) -> Handle {
+        let (id, message) = self.unexpected.push(label, make);
         net.budget.hold(message.footprint());
-        self.unexpected.push(label, message)
+        id
     }
 
     #[inline(always)]
@@ -212,31 +213,33 @@ impl Tags {
         Some((label, message))
     }
 
-    /// Receives a message that has arrived, or begun to.
+    /// Receives a message if it is all here.
     #[inline(always)]
-    pub fn take(&mut self, net: &mut Net, id: MessageId, into: Buffer) -> Result<Taken> {
-        let (label @ Label { tag, sender }, message) = self.remove(net, id.0).ok_or_else(gone)?;
-        let (peer, bytes, total, sync) = match message {
-            Message::Envelope(envelope) => return Ok(Taken::Envelope(envelope, tag)),
-            Message::Deposit(deposit) => return deposit::take(net, *deposit, into, label),
-            Message::Eager {
-                peer,
-                bytes,
-                total,
-                sync,
-            } => (peer, bytes, total, sync),
-        };
-        let taken = match bytes.len() == total {
-            true => Ok(Taken::Whole(
-                landing::store(into, bytes[..].into(), tag, &mut net.tools.scratch).sent_by(sender),
-            )),
-            false => self.take_over(net, peer, &bytes, into, (total, tag)),
-        };
+    pub fn take_whole(&mut self, net: &mut Net, id: MessageId, into: Buffer) -> Option<Outcome> {
+        let (Label { tag, sender }, bytes, sync) = self.unexpected.remove_whole(id.0)?;
+        net.budget.free(OVERHEAD + bytes.capacity());
+        let outcome = landing::store(into, bytes[..].into(), tag, &mut net.tools.scratch);
         net.tools.pool.give(bytes);
-        if let Some(token) = sync {
+        if let Some((peer, token)) = sync {
             net.peers.tell(peer, Frame::Ack { token });
         }
-        taken
+        Some(outcome.sent_by(sender))
+    }
+
+    /// Receives any other.
+    pub fn take(&mut self, net: &mut Net, id: MessageId, into: Buffer) -> Result<Taken> {
+        let (label, message) = self.remove(net, id.0).ok_or_else(gone)?;
+        match message {
+            Message::Envelope(envelope) => Ok(Taken::Envelope(envelope, label.tag)),
+            Message::Deposit(deposit) => deposit::take(net, *deposit, into, label),
+            Message::Eager {
+                peer, bytes, total, ..
+            } => {
+                let taken = self.take_over(net, peer, &bytes, into, (total, label.tag));
+                net.tools.pool.give(bytes);
+                taken
+            }
+        }
     }
 
     /// A message that is not whole is the one under way from its peer: any other was withdrawn.
@@ -322,18 +325,14 @@ impl Tags {
         sync: Option<u64>,
     ) -> Result<bool> {
         self.unexpected.reserve(sync.is_some())?;
-        let (mut bytes, total) = (net.tools.pool.take(body.len())?, body.len());
-        body.append_to(&mut bytes);
-        self.keep(
-            net,
-            label,
-            Message::Eager {
-                peer,
-                bytes,
-                total,
-                sync,
-            },
-        );
+        let (bytes, total) = (net.tools.pool.take(body.len())?, body.len());
+        let id = self.keep(net, label, || Message::Eager {
+            peer,
+            bytes,
+            total,
+            sync,
+        });
+        self.unexpected.bytes(id).map(|bytes| body.append_to(bytes));
         Ok(true)
     }
 
@@ -360,16 +359,12 @@ impl Tags {
             None => {
                 self.unexpected.reserve(false)?;
                 let (bytes, sync) = (net.tools.pool.take(total)?, None);
-                Place::Unexpected(self.keep(
-                    net,
-                    Label { tag, sender },
-                    Message::Eager {
-                        peer,
-                        bytes,
-                        total,
-                        sync,
-                    },
-                ))
+                Place::Unexpected(self.keep(net, Label { tag, sender }, || Message::Eager {
+                    peer,
+                    bytes,
+                    total,
+                    sync,
+                }))
             }
         };
         self.fragments.begin(peer, place, total);
@@ -406,7 +401,7 @@ impl Tags {
                 self.unexpected.reserve(true)?;
                 net.keep(envelope.peer, ENVELOPE);
                 let sender = net.peers.worker(envelope.peer);
-                self.keep(net, Label { tag, sender }, Message::Envelope(envelope));
+                self.keep(net, Label { tag, sender }, || Message::Envelope(envelope));
             }
         }
         Ok(())

@@ -40,7 +40,7 @@ impl Tags {
     }
 
     fn restore(&mut self, net: &mut Net, place: (Label, Precedence), message: Message) -> Handle {
-        let id = self.keep(net, place.0, message);
+        let id = self.keep(net, place.0, || message);
         self.unexpected.promote(id, place.1);
         id
     }

@@ -94,23 +94,24 @@ impl Unexpected {
         has_room.then_some(()).ok_or_else(out_of_memory)
     }
 
+    /// The message is made in its place, since a copy would wait for the stores that had just made it.
     #[inline(always)]
-    pub fn push(&mut self, label: Label, message: Message) -> Handle {
-        let (offer, claimed) = (message.offer(), false);
-        let id = self.entries.insert(Entry {
+    pub fn push(&mut self, label: Label, make: impl FnOnce() -> Message) -> (Handle, &mut Message) {
+        let id = self.entries.insert_with(|| Entry {
             label,
-            claimed,
+            claimed: false,
             precedence: None,
-            message,
+            message: make(),
         });
         self.links.push(&mut self.arrivals, id);
         for (mask, index) in &mut self.indexes {
             index.push(label.tag & *mask, id);
         }
-        if let Some(offer) = offer {
+        let entry = self.entries.get_mut(id).expect("it has just been inserted");
+        if let Some(offer) = entry.message.offer() {
             self.offers.insert(offer, id);
         }
-        id
+        (id, &mut entry.message)
     }
 
     /// The precedence for a receive that is about to take the message `id`, or else to wait for one.
@@ -246,6 +247,20 @@ impl Unexpected {
             Message::Deposit(deposit) => Some(&mut deposit.1),
             Message::Envelope(_) => None,
         }
+    }
+
+    /// Removes a message that is all here, without the cost of moving more than is returned: its label,
+    /// its bytes, and who awaits its receive.
+    #[inline(always)]
+    pub fn remove_whole(&mut self, id: Handle) -> Option<(Label, Vec<u8>, Option<(PeerId, u64)>)> {
+        let Entry { label, message, .. } = self.entries.get(id)?;
+        let (label, offer) = (*label, message.offer());
+        matches!(message, Message::Eager { bytes, total, .. } if bytes.len() == *total)
+            .then_some(())?;
+        self.claim(id);
+        let bytes = std::mem::take(self.bytes(id)?);
+        self.entries.forget(id);
+        Some((label, bytes, offer))
     }
 
     #[inline(always)]

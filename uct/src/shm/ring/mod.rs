@@ -1,4 +1,4 @@
-//! One direction of a link: a single-producer ring of 64-byte slots, and a spill area for bodies.
+//! One direction of a link: a single-producer ring of slots, and a spill area for bodies.
 //!
 //! A slot is a control word, which is written last and holds the frame's sequence number, then the
 //! header's words, then the body or where to find it. Neither end trusts the other: each shared
@@ -11,7 +11,7 @@ mod receiver;
 mod sender;
 
 pub use receiver::{Receiver, Step};
-pub use sender::{Sender, claim_lines};
+pub use sender::Sender;
 
 use super::FENCED;
 use super::area::{Area, fence};
@@ -25,17 +25,19 @@ use ucs::{Error, error};
 /// Whether loom runs it, with the smallest sizes.
 const MODEL: bool = cfg!(all(test, loom));
 pub const LINE: usize = 64;
+/// A short frame touches only the first line. With a second, a 64-byte body costs no further miss.
+pub const SLOT: usize = 2 * LINE;
 const PAGE: u32 = if MODEL { 64 } else { 4096 };
 pub const SLOTS: u32 = if MODEL { 2 } else { 256 };
 /// The receiver publishes its count at every multiple of this, and after each out-of-line body.
 pub const CREDIT_EVERY: u32 = if MODEL { 1 } else { 64 };
-/// It is all that a link has under way while stopped peers hold the pool. Small bodies keep to its
-/// first half if they can, so that the second is seldom resident.
-pub const SPILL: usize = if MODEL { 2 * LINE } else { 256 << 10 };
+/// It is all that a link has under way while stopped peers hold the pool. Small bodies keep to one
+/// half if they can, so that the other is seldom resident.
+pub const SPILL: usize = if MODEL { 2 * SLOT } else { 256 << 10 };
 /// Larger bodies go in a chunk, if there is one.
 pub const SPILL_UP_TO: usize = 2 << 10;
 /// The largest body beside a header of one word.
-pub const SHORT: usize = LINE - 16;
+pub const SHORT: usize = SLOT - 16;
 
 // Each word has a pair of lines to itself, since CPUs fetch lines in pairs.
 /// Written by the sender, once: [`SIGNATURE`].
@@ -48,7 +50,7 @@ const ANNOUNCE_AT: usize = 4 * LINE;
 /// Written by the receiver: the frames consumed, and above them the spill bytes consumed.
 pub const CONSUMED_AT: usize = 6 * LINE;
 const SLOTS_AT: usize = 8 * LINE;
-const SPILL_AT: usize = (SLOTS_AT + SLOTS as usize * LINE).next_multiple_of(PAGE as usize);
+const SPILL_AT: usize = (SLOTS_AT + SLOTS as usize * SLOT).next_multiple_of(PAGE as usize);
 pub const RING_SIZE: usize = SPILL_AT + SPILL;
 /// Within a slot: the position in the spill area, or the number of the chunk and above its
 /// byte the generation of the pool.
@@ -113,13 +115,19 @@ fn before_flag() {
 /// Where the frame that follows `count` others goes.
 #[inline(always)]
 pub fn slot_at(count: u32) -> usize {
-    SLOTS_AT + (count % SLOTS) as usize * LINE
+    SLOTS_AT + (count % SLOTS) as usize * SLOT
 }
 
 /// The largest body that shares a slot with `header`.
 #[inline(always)]
 pub fn inline_limit(header: &Header) -> usize {
     SHORT + 8 - 8 * header.used().len().max(1)
+}
+
+/// Whether a body beside one word reaches into its slot's second line.
+#[inline(always)]
+pub fn is_long(len: usize) -> bool {
+    (LINE - 15..=SHORT).contains(&len)
 }
 
 #[cold]
@@ -130,6 +138,13 @@ pub fn damaged(what: &str) -> Error {
 /// Bodies start on cache lines.
 fn spill_end(start: u32, len: usize) -> u32 {
     start.wrapping_add(len.next_multiple_of(LINE) as u32)
+}
+
+/// Where a spilled body lies. Each is below the last, since the receiver's CPU fetches the lines above
+/// what it reads, and would take those of the next body from the sender.
+#[inline(always)]
+fn spill_at(start: u32, len: usize) -> usize {
+    SPILL_AT + SPILL - start as usize % SPILL - len.next_multiple_of(LINE)
 }
 
 #[cfg(test)]
@@ -169,7 +184,7 @@ mod tests {
             let (header, body) = (Header::new(round, []), [round; 1500]);
             tx.write_inline(&header, body[..8].into());
             assert!(tx.write_spilled(&header, body[..].into()));
-            let chunk = pool.lend(
+            let chunk = pool.lend_copy(
                 crate::Link(0),
                 &mut Default::default(),
                 body[..].into(),

@@ -33,6 +33,8 @@ pub struct Receiver {
     pub(super) spill_consumed: u32,
     /// The sender's last nap that it was woken from.
     woken: u64,
+    /// The length of the last body that lay in a slot beside one word.
+    last_len: usize,
 }
 
 impl Receiver {
@@ -46,6 +48,7 @@ impl Receiver {
             consumed: 0,
             spill_consumed: 0,
             woken: 0,
+            last_len: 0,
         })
     }
 
@@ -65,6 +68,26 @@ impl Receiver {
     pub fn peek(&self) -> Option<Control> {
         let (control, is_new) = self.slot_after(self.consumed);
         is_new.then_some(control)
+    }
+
+    /// [`Receiver::peek`]. If the last frame had a second line, the next one's is fetched to come with its first.
+    #[inline(always)]
+    pub fn await_frame(&self) -> Option<Control> {
+        let frame = self.peek();
+        if frame.is_none() && is_long(self.last_len) {
+            (self.area.read(slot_at(self.consumed) + LINE, LINE)).prefetch();
+        }
+        frame
+    }
+
+    /// Fetches the slot after a frame's, which then comes while that is delivered.
+    #[inline(always)]
+    pub fn prefetch_after(&self, frame: Control) {
+        let slot = self.area.read(slot_at(self.consumed.wrapping_add(1)), SLOT);
+        slot.take(LINE).prefetch();
+        if is_long(frame.unpack().2) {
+            slot.skip(LINE).prefetch();
+        }
     }
 
     #[inline(always)]
@@ -98,7 +121,7 @@ impl Receiver {
         }
         let len = frame.word_len()?;
         let slot = frame.1;
-        self.consumed = frame.sequence();
+        (self.consumed, self.last_len) = (frame.sequence(), len);
         let (word, body) = (self.area.word(slot + 8), self.area.read(slot + 16, len));
         Some((frame.unpack().0, word.load(Relaxed), body))
     }
@@ -118,18 +141,14 @@ impl Receiver {
         let (form, count, start) = (form & 0xf0, form & 0xf, 8 + 8 * usize::from(form & 0xf));
         let body = match (form, word(PLACE_AT) as usize) {
             _ if usize::from(count) > Header::MAX_WORDS => return Step::Damaged,
-            (0, _) if start + len <= LINE => self.area.read(slot + start, len),
+            (0, _) if start + len <= SLOT => self.area.read(slot + start, len),
             _ if len > CHUNK => return Step::Damaged,
             (SPILLED, place) if place.is_multiple_of(LINE) && place % SPILL + len <= SPILL => {
                 self.spill_consumed = spill_end(place as u32, len);
-                self.area.read(SPILL_AT + place % SPILL, len)
+                self.area.read(spill_at(place as u32, len), len)
             }
             (POOLED, place) if usize::from(place as u8) < CHUNKS => match pool(place as u64 >> 8) {
-                Some(pool) => {
-                    // The next slot comes while this body is copied.
-                    self.area.read(slot_at(control.sequence()), LINE).prefetch();
-                    pool.read(usize::from(place as u8) * CHUNK, len)
-                }
+                Some(pool) => pool.read(usize::from(place as u8) * CHUNK, len),
                 None => return Step::NeedsPool,
             },
             _ => return Step::Damaged,

@@ -1,14 +1,8 @@
 //! Fills a ring's slots and spill area, and takes their lines from the receiver's cache in time.
 
 use super::*;
-use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use ucs::{Result, View};
-
-/// How many slots a stream takes from the receiver's cache at once.
-const CLAIM: u32 = 16;
-/// How many slots ahead it prefetches instead, where that is better.
-const AHEAD: usize = 3;
+use ucs::{Result, View, ViewMut};
 
 /// The writing end.
 pub struct Sender {
@@ -16,8 +10,6 @@ pub struct Sender {
     pub(super) sent: u32,
     /// The value of `sent` at which no slot is known to be free.
     pub(super) limit: u32,
-    /// The value of `sent`, no later than that, at which [`Sender::prepare`] is due.
-    pause: u32,
     pub(super) consumed: u32,
     pub(super) spill_used: u32,
     pub(super) spill_consumed: u32,
@@ -32,7 +24,6 @@ impl Sender {
             area,
             sent: 0,
             limit: SLOTS,
-            pause: 0,
             consumed: 0,
             spill_used: 0,
             spill_consumed: 0,
@@ -62,15 +53,9 @@ impl Sender {
         self.sent != self.limit
     }
 
-    /// Whether it has a slot, and needs no [`Sender::prepare`] for that one.
-    #[inline(always)]
-    pub fn is_ready(&self) -> bool {
-        self.sent != self.pause
-    }
-
     /// Makes [`Sender::has_slot`] false until the next refresh.
     pub fn forget_room(&mut self) {
-        (self.limit, self.pause) = (self.sent, self.sent);
+        self.limit = self.sent;
     }
 
     /// Learns how far the receiver has come.
@@ -91,13 +76,14 @@ impl Sender {
     /// Sends a body of at most [`inline_limit`] bytes.
     #[inline(always)]
     pub fn write_inline(&mut self, header: &Header, body: View<'_>) {
-        let start = self.write_words(header) + 8 + 8 * header.used().len();
-        let to = self.area.write(start, body.len());
-        // Copies of up to 32 bytes need no call.
-        to.copy_from(body.take(32));
-        if body.len() > 32 {
-            to.skip(32).copy_from(body.skip(32).take(16));
+        let (slot, start) = (slot_at(self.sent), 8 + 8 * header.used().len());
+        let (to, near) = (self.area.write(slot + start, body.len()), LINE - start);
+        // The line that the receiver polls is written last, so that it is not taken back half-way.
+        if body.len() > near {
+            copy_line(to.skip(near), body.skip(near));
         }
+        self.write_words(header);
+        copy_line(to, body.take(near));
         self.publish(header, body.len(), 0);
     }
 
@@ -125,8 +111,7 @@ impl Sender {
         if end.wrapping_sub(self.spill_consumed) as usize > SPILL {
             return false;
         }
-        let at = SPILL_AT + start as usize % SPILL;
-        self.area.write(at, body.len()).copy_from(body);
+        (self.area.write(spill_at(start, body.len()), body.len())).copy_from(body);
         self.spill_used = end;
         self.write_place(header, body.len(), SPILLED, start.into());
         true
@@ -141,11 +126,14 @@ impl Sender {
             && end.wrapping_sub(self.spill_consumed) as usize <= SPILL
     }
 
-    /// Fetches a coming line of the spill area. A stream of small bodies would wait for each in turn.
+    /// Fetches the lines that another spilled body of `len` bytes would fill.
     #[inline(always)]
-    pub fn prefetch_spill(&self) {
-        let at = SPILL_AT + (self.spill_used as usize + 4 * LINE) % SPILL;
-        ucs::prefetch_for_write(std::ptr::from_ref(self.area.word(at)).cast());
+    pub fn prefetch_spill(&self, len: usize) {
+        let len = len.min(SPILL - self.spill_used as usize % SPILL);
+        let to = self.area.write(spill_at(self.spill_used, len), len);
+        (0..len)
+            .step_by(LINE)
+            .for_each(|at| ucs::prefetch_for_write(to.as_ptr().wrapping_add(at)));
     }
 
     /// Sends a body that has been copied into a chunk of the pool.
@@ -177,60 +165,6 @@ impl Sender {
         let control = Control::pack(sequence, len, header.kind, form | header.used().len() as u8);
         self.area.word(slot).store(control, Release);
         self.sent = sequence;
-    }
-
-    /// Fetches a coming slot of a stream from the receiver's cache.
-    #[inline(always)]
-    pub fn prefetch_slot(&self) {
-        // Past the last slot this meets padding, which costs less than wrapping would.
-        ucs::prefetch_for_write(std::ptr::without_provenance(
-            self.next_slot() + AHEAD * LINE,
-        ));
-    }
-
-    /// Makes it ready for the next slots, and says whether any is known to be free. If it `claims`, it comes
-    /// here for each group of them, and when `streaming` takes those from the receiver's cache.
-    #[inline(always)]
-    pub fn prepare(&mut self, claims: bool, streaming: bool) -> bool {
-        let (room, group) = (
-            self.limit.wrapping_sub(self.sent),
-            CLAIM - self.sent % CLAIM,
-        );
-        self.pause = self
-            .sent
-            .wrapping_add(if claims { room.min(group) } else { room });
-        // Stores that follow each other wait for their lines together, while those of whole frames lie
-        // too far apart for that. `prefetchw` is no help on Zen 3, which ignores it for a shared line.
-        if claims && streaming && group == CLAIM && room >= CLAIM {
-            let first = slot_at(self.sent / CLAIM * CLAIM);
-            // The next group's first slot is claimed too, unless it is in use.
-            let next = if room > CLAIM {
-                slot_at(self.pause)
-            } else {
-                first
-            };
-            let slot = |ahead| {
-                if ahead < CLAIM as usize {
-                    first + ahead * LINE
-                } else {
-                    next
-                }
-            };
-            let words: [_; CLAIM as usize] =
-                std::array::from_fn(|i| self.area.word(slot(i + 1) + LINE - 8));
-            words.into_iter().for_each(|word| word.store(0, Relaxed));
-        }
-        room > 0
-    }
-
-    /// Takes the lines of `range` in the next spilled body, if they are known to be free. That body
-    /// will start a page, where the receiver's prefetcher does not reach from the last one.
-    pub fn claim_spill(&mut self, range: Range<usize>) {
-        let start = self.spill_used.wrapping_add(PAGE - 1) & !(PAGE - 1);
-        if start.wrapping_add(PAGE).wrapping_sub(self.spill_consumed) as usize <= SPILL {
-            self.spill_used = start;
-            claim_lines(&self.area, SPILL_AT + start as usize % SPILL, range);
-        }
     }
 
     /// The address of the next slot, for a prefetch.
@@ -269,9 +203,11 @@ impl Sender {
     }
 }
 
-/// Takes the lines of `range` past `start` from other caches, by writing to them.
-pub fn claim_lines<const SIZE: usize>(area: &Area<SIZE>, start: usize, range: Range<usize>) {
-    for at in range.step_by(LINE) {
-        area.word(start + at).store(0, Relaxed);
+/// Copies up to a line, with no call.
+#[inline(always)]
+fn copy_line(to: ViewMut<'_>, from: View<'_>) {
+    to.copy_from(from.take(32));
+    if from.len() > 32 {
+        to.skip(32).copy_from(from.skip(32).take(32));
     }
 }

@@ -1,9 +1,9 @@
-//! The ring and the bell under loom, with two slots and a spill area of two lines.
+//! The ring and the bell under loom, with two slots and a spill area of their size.
 //!
 //! It runs the code of CPUs other than x86, which has fences and no grace period.
 
 use super::super::bell::{Bell, BellArea, Button};
-use super::super::ring::{Receiver, RingArea, SLOTS, Sender, Step};
+use super::super::ring::{Receiver, RingArea, SHORT, SLOTS, Sender, Step};
 use super::body;
 use crate::Header;
 use loom::thread;
@@ -19,7 +19,7 @@ fn try_send(ring: &mut Sender, number: u64, len: usize) -> bool {
     if !ring.has_slot() {
         return false;
     }
-    if len > 48 {
+    if len > SHORT {
         return ring.write_spilled(&header, bytes[..].into());
     }
     ring.write_inline(&header, bytes[..].into());
@@ -40,7 +40,7 @@ fn receive(ring: &mut Receiver, number: u64, len: usize) -> Step {
 fn loom_frames_arrive_whole_while_slots_and_spill_are_reused() {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(3);
-    for lens in [[8, 48, 8], [64, 64, 64], [128, 8, 100]] {
+    for lens in [[8, SHORT, 8], [128, 128, 128], [256, 8, 200]] {
         // Each side goes on until it would have to wait, since loops that spin take loom minutes.
         model.check(move || {
             let (mut tx, mut rx) = ring();
