@@ -3,11 +3,10 @@
 
 use super::Helper;
 use super::policy::{Cause, Hearing, Policy, Turn};
-use super::thread::{Agenda, Task};
-use parking_lot::Mutex;
+use super::thread::{Agenda, Task, lock};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 use ucs::Result;
 use ucs::clock::{MICROSECOND, cycles, is_older};
@@ -94,7 +93,7 @@ impl Duty {
 
 impl Task for Duty {
     fn run(&self, agenda: &Agenda, due: Option<Instant>) {
-        let state = &mut *self.state.lock();
+        let state = &mut *lock(&self.state);
         let Some(Worker(worker)) = state.worker else {
             return;
         };
@@ -148,14 +147,14 @@ impl Post {
     /// # Safety
     /// The worker stays valid, and is only shared, until [`Post::dismiss`].
     pub unsafe fn fill(&self, worker: NonNull<dyn Absentee>) {
-        let state = &mut *self.duty.state.lock();
+        let state = &mut *lock(&self.duty.state);
         state.worker = Some(Worker(worker));
         self.duty.obey(state, &self.helper.agenda);
     }
 
     /// The owner has entered the worker after the helper.
     pub fn owner_returns(&self) {
-        let (state, agenda) = (&mut *self.duty.state.lock(), &self.helper.agenda);
+        let (state, agenda) = (&mut *lock(&self.duty.state), &self.helper.agenda);
         if state.worker.is_some() {
             state.policy.owner_returns(Instant::now());
             // A look that was planned for an absent owner is called off.
@@ -166,7 +165,7 @@ impl Post {
 
     /// Returns once the helper has let go of the worker for good. Doing it twice is harmless.
     pub fn dismiss(&self) {
-        let (state, agenda) = (&mut *self.duty.state.lock(), &self.helper.agenda);
+        let (state, agenda) = (&mut *lock(&self.duty.state), &self.helper.agenda);
         (state.worker, state.policy.hearing, state.policy.pause) = (None, Hearing::Nothing, None);
         self.duty.obey(state, agenda);
         agenda.remove(self.duty.id, self.duty.sets().map(|(set, _)| set));

@@ -1,17 +1,22 @@
 //! The helper's loop: it sleeps until a task's time has come or one of its descriptors has news.
 
-use parking_lot::Mutex;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::thread::{MembarrierCommand, membarrier};
 use std::collections::BTreeSet;
 use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 use ucs::Result;
 use ucs::event::{EventSet, Interest, Timer, failed};
 use ucs::slab::{Handle, Slab};
+
+/// The helper may have displaced the holder. This mutex then sleeps, whereas `parking_lot`'s would yield,
+/// and the helper would not run again before the scheduler's next tick.
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 pub(super) trait Task: Send + Sync {
     /// Its time, which was `due`, has come; or else one of its descriptors has news.
@@ -47,7 +52,7 @@ impl Agenda {
     }
 
     pub fn add(&self, task: Weak<dyn Task>) -> Handle {
-        self.tasks.lock().all.insert(task)
+        lock(&self.tasks).all.insert(task)
     }
 
     /// Gives a task a set of descriptors, which is not heard yet.
@@ -67,7 +72,7 @@ impl Agenda {
 
     pub fn remove<'a>(&self, task: Handle, sets: impl Iterator<Item = &'a EventSet>) {
         sets.for_each(|set| self.events.remove(set.as_fd()));
-        self.tasks.lock().all.remove(task);
+        lock(&self.tasks).all.remove(task);
     }
 
     /// A time about `pause` from now. Tasks with the same pause get the same, and so share a wake-up.
@@ -78,7 +83,7 @@ impl Agenda {
     }
 
     pub fn reschedule(&self, task: Handle, old: Option<Instant>, new: Option<Instant>) {
-        let tasks = &mut *self.tasks.lock();
+        let tasks = &mut *lock(&self.tasks);
         if old != new {
             old.map(|old| tasks.times.remove(&(old, task.to_bits())));
             tasks.times.extend(new.map(|new| (new, task.to_bits())));
@@ -95,19 +100,19 @@ impl Agenda {
     }
 
     pub fn stop(&self) {
-        let mut tasks = self.tasks.lock();
+        let mut tasks = lock(&self.tasks);
         tasks.stopped = true;
         self.timer.set(Some(Duration::ZERO));
     }
 
     fn run_task(&self, id: u64, due: Option<Instant>) {
-        let task = self.tasks.lock().all.get(Handle::from_bits(id)).cloned();
+        let task = lock(&self.tasks).all.get(Handle::from_bits(id)).cloned();
         let task = task.as_ref().and_then(Weak::upgrade);
         task.inspect(|task| task.run(self, due));
     }
 
     fn next_due(&self, now: Instant) -> Option<(Instant, u64)> {
-        let times = &mut self.tasks.lock().times;
+        let times = &mut lock(&self.tasks).times;
         times.first().filter(|first| first.0 <= now)?;
         times.pop_first()
     }
@@ -127,7 +132,7 @@ impl Agenda {
             while let Some((due, id)) = self.next_due(now) {
                 self.run_task(id, Some(due));
             }
-            let tasks = &mut *self.tasks.lock();
+            let tasks = &mut *lock(&self.tasks);
             if tasks.stopped {
                 return;
             }
