@@ -74,6 +74,7 @@ impl Board {
     }
 
     /// Shows that the owner has polled and found nothing at `now`, in [cycles](ucs::clock::cycles).
+    /// A time to come says that it is at work for a peer, and is likely to poll by then.
     #[inline(always)]
     pub fn show_idle(&self, now: u64) {
         self.words.all()[IDLE_AT].store(now, Relaxed);
@@ -140,7 +141,7 @@ impl Neighbour {
         Words::map(file).map(|words| Self { words, pid })
     }
 
-    /// When its owner last polled and found nothing, in [cycles](ucs::clock::cycles).
+    /// The time that its owner has last [shown](Board::show_idle).
     #[inline]
     pub fn idle_at(&self) -> u64 {
         self.words.all()[IDLE_AT].load(Relaxed)

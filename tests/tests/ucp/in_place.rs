@@ -1,8 +1,9 @@
 //! What works on a `shm` lane's own buffers: the callbacks of C's datatypes, and the copy past the cache.
 
+use crate::active::Inbox;
 use crate::peer::Subject;
 use rucx_tests::{Layout, assert_pattern, pattern};
-use ucp::{Destination, Pack, Result, Source, Unpack};
+use ucp::{Am, Delivery, Destination, Pack, Result, Source, Unpack};
 use ucs::{View, ViewMut};
 
 /// Bytes that count how many of them passed in place.
@@ -76,6 +77,37 @@ fn callbacks_work_in_place_or_decline_piece_by_piece() {
             peer.barrier();
         }
         assert!(in_place > LEN / 8, "{in_place} bytes passed in place");
+    });
+}
+
+#[test]
+fn an_active_message_that_is_packed_in_place_keeps_its_header_and_envelope() {
+    Subject::new("shm", Layout::Processes).pair(|peer| {
+        let (inbox, handler) = Inbox::of(|it| (it.header().to_vec(), it.data().to_vec()));
+        peer.worker.on_message(0, handler).unwrap();
+        let deliveries = [Delivery::Eager, Delivery::Rendezvous];
+        let sizes = [(20_000, 0), (5000, 3), (70_001, 9000), (3000, 9000)];
+        for ((len, header), delivery) in sizes
+            .into_iter()
+            .flat_map(|it| deliveries.map(|way| (it, way)))
+        {
+            let (bytes, header) = (pattern(1, len), pattern(2, header));
+            peer.barrier();
+            if peer.is_target() {
+                assert!(inbox.next(&peer.worker) == (header, bytes));
+                continue;
+            }
+            // Its first call fills the buffer.
+            let mut counted = Counted {
+                bytes,
+                in_place: 0,
+                calls: 4,
+            };
+            let am = Am::new(0).header(&header).delivery(delivery);
+            peer.endpoint
+                .send_am(am, Source::packed(&mut counted))
+                .unwrap();
+        }
     });
 }
 

@@ -165,13 +165,13 @@ fn a_hello_for_another_port_of_the_same_worker_is_not_taken() {
 fn both_sides_learn_of_another_wire_version() {
     let ([mut a, b], newer) = (Node::two(), Mock::new());
     let answer = last_words(&visit(a.port(), b"rucx\x09"), || a.turn());
-    assert!(answer.starts_with(b"rucx\x04"));
+    assert!(answer.starts_with(b"rucx\x05"));
     let link = a.link_via(&b.me, newer.address());
     assert_eq!(a.offer(link, b"x"), Sent::NoRoom);
     let (mut stream, _) = newer.answer(|| a.turn());
     stream.write_all(b"rucx\x09").unwrap();
     let text = a.failure(link, || ()).to_string();
-    let names_both = text.contains("version 9") && text.contains("version 4");
+    let names_both = text.contains("version 9") && text.contains("version 5");
     assert!(names_both, "{text}");
 }
 
@@ -201,9 +201,9 @@ fn text_silence_and_oversized_frames_end_only_their_connection() {
     friend.say(link, b"x", &mut node);
     for (said, answer) in [
         (&b"G"[..], vec![]),
-        (b"rucx\x04\x00\xff\xff", vec![]),
+        (b"rucx\x05\x00\xff\xff", vec![]),
         (b"", Kind::Again.with(&[])),
-        (b"rucx\x04", Kind::Again.with(&[])),
+        (b"rucx\x05", Kind::Again.with(&[])),
     ] {
         let stranger = visit(node.port(), said);
         assert_eq!(last_words(&stranger, || node.turn()), answer);

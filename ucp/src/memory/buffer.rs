@@ -311,11 +311,12 @@ impl Buffer {
     }
 
     /// Stores at `offset` up to `most` bytes of `body`, as far as they fit and have arrived.
+    /// They belong to a transfer that is known to have `total` bytes, or more.
     #[inline(always)]
     pub(crate) fn fill(
         &mut self,
-        offset: usize,
-        most: usize,
+        (offset, most): (usize, usize),
+        total: usize,
         body: &mut impl Incoming,
         scratch: &mut Scratch,
     ) -> Result<()> {
@@ -323,8 +324,10 @@ impl Buffer {
             return self.scatter(offset, most, body, scratch);
         };
         let to = to.skip(offset).take(most.min(body.remaining()));
-        let is_huge = ucs::outgrows_cache(offset.saturating_add(most));
-        match is_huge.then(|| body.in_place(to.len())).flatten() {
+        match ucs::outgrows_cache(total)
+            .then(|| body.in_place(to.len()))
+            .flatten()
+        {
             Some(bytes) => _ = to.copy_past_cache(bytes),
             None if to.is_empty() => {}
             None => _ = body.read(to),

@@ -103,8 +103,9 @@ impl Net {
             let idle_at = lane.neighbour(out.link).map(|it| it.idle_at());
             out.away
                 .set(idle_at.is_some_and(|at| is_older(at, PATIENCE, now)));
-            awaited.listed =
-                idle_at.is_some() && !(out.away.get() && lane.nudge(out.link)) && !last;
+            // One that is making a single-copy read may leave when nobody looks any more.
+            let wakes = out.away.get() || (last && idle_at.is_some_and(|at| at > now + PATIENCE));
+            awaited.listed = idle_at.is_some() && !(wakes && lane.nudge(out.link)) && !last;
         }
         self.nudges.peers.extend(awaited.listed.then_some(id));
         waits

@@ -45,7 +45,9 @@ pub(crate) fn step(
         true => (Some(frames.more), 0),
         false => (out.fragmenting().is_none().then_some(frames.first), cost),
     };
-    if let Some(sent) = part.and_then(|it| out.packed(it, (request, *id), most, tools)) {
+    // Of a rendezvous, only the tail travels now.
+    let packable = most.min(own.saturating_sub(at));
+    if let Some(sent) = part.and_then(|it| out.packed(it, (request, *id), packable, tools)) {
         return Ok(went(turn, sent, cost, false));
     }
     let body = match request.buffer.as_flat() {

@@ -2,7 +2,7 @@
 
 use crate::memory::buffer::{Arrived, Buffer, Scratch};
 use crate::net::{Net, Tools};
-use crate::request::{EndpointId, Listener, OperationId, Outcome, PeerId, Request, RequestId};
+use crate::request::{EndpointId, Listener, Op, OperationId, Outcome, PeerId, Request, RequestId};
 use crate::wire;
 use ucs::{Result, View};
 use uct::Incoming;
@@ -57,9 +57,12 @@ pub(crate) fn absorb(request: &mut Request, body: &mut impl Incoming, tools: &mu
         if request.staged.is_some() && !tools.helping {
             tools.unpack_staged(request);
         }
-        request
-            .buffer
-            .fill(request.moved, room, body, &mut tools.scratch)
+        // A stream's receive may get much less than it has room for.
+        let total = match request.op {
+            Op::StreamReceive { .. } => request.moved,
+            _ => request.until,
+        };
+        (request.buffer).fill((request.moved, room), total, body, &mut tools.scratch)
     };
     if let Err(cause) = stored {
         (request.outcome.error, request.buffer) = (Some(cause), Buffer::EMPTY);

@@ -11,13 +11,14 @@ use crate::plan::{Operation, Protocol};
 use crate::request::{Op, Request, RequestId, Requests};
 use crate::wire::{self, Ask, Frame};
 use ucs::ViewMut;
-use ucs::clock::{cycles, is_older};
+use ucs::clock::{MICROSECOND, cycles, is_older};
 use uct::Neighbour;
 
 /// The most that one step reads.
 const PIECE: usize = 1 << 20;
-/// Shown in place of a time while a worker decides on a read or makes it, after which it will poll.
-const INSIDE: u64 = u64::MAX;
+/// A worker that decides on a read or makes it shows a time this far ahead, since it will most likely poll
+/// afterwards. One that has been stopped meanwhile counts as away from then on.
+const INSIDE: u64 = 1000 * MICROSECOND;
 /// From this size a get looks at what the target is doing, even if that was polling when last seen.
 pub(crate) const LARGE_GET: usize = 32 << 10;
 
@@ -40,7 +41,7 @@ pub(super) fn offer(turn: &mut Turn<'_>) -> Option<u64> {
 fn is_polling(peer: &Neighbour) -> bool {
     let (start, before) = (cycles(), peer.idle_at());
     while cycles().wrapping_sub(start) < PATIENCE {
-        if before == INSIDE || peer.idle_at() != before {
+        if before > start || peer.idle_at() != before {
             return true;
         }
         std::hint::spin_loop();
@@ -89,7 +90,7 @@ pub(crate) fn receive(
     let address = remote.address;
     // Two sides that receive from each other must not each take the other for absent.
     let board = tools.board.clone().filter(|_| !tools.helping);
-    board.iter().for_each(|it| it.show_idle(INSIDE));
+    board.iter().for_each(|it| it.show_idle(cycles() + INSIDE));
     let is_best = |peer: &Neighbour| !(pipelined || is_polling(peer));
     let peer = out
         .readable()

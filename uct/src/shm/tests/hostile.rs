@@ -10,7 +10,7 @@ use super::*;
 use crate::accept::Listener;
 use std::sync::atomic::Ordering::Relaxed;
 
-const VERSIONS: &str = "wire version 9, but this library has wire version 4";
+const VERSIONS: &str = "wire version 9, but this library has wire version 5";
 const MAX_SILENT: usize = UnixListener::MAX_SILENT;
 
 pub fn hello(to: &Worker) -> Message {
