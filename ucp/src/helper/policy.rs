@@ -67,6 +67,8 @@ pub(super) struct Policy {
     since: Option<Instant>,
     /// Whether it has helped, in a way that has not been rewarded.
     helped: bool,
+    /// Whether help has earned it a second nudge after one that finds the owner inside, and perhaps about to leave.
+    retries: bool,
 }
 
 impl Policy {
@@ -78,6 +80,7 @@ impl Policy {
             spare: SPARE_WAKEUPS,
             since: None,
             helped: false,
+            retries: false,
         }
     }
 
@@ -127,8 +130,14 @@ impl Policy {
             }
             match turn {
                 Turn::Attended if !nudged => break (Hearing::Nudges, None),
+                Turn::Refused if nudged && std::mem::take(&mut self.retries) => {
+                    return self.back_off(Hearing::Nudges);
+                }
                 Turn::Refused | Turn::Quiet | Turn::Attended => return self.back_off(otherwise),
-                Turn::Helped => (helped, self.helped, self.spare) = (true, true, SPARE_WAKEUPS),
+                Turn::Helped => {
+                    (helped, self.helped, self.retries) = (true, true, true);
+                    self.spare = SPARE_WAKEUPS;
+                }
                 Turn::Heard => heard = true,
                 Turn::Unsettled => {}
                 Turn::Armed => break (Hearing::Everything, None),
@@ -213,6 +222,15 @@ mod tests {
             assert_eq!(trial.look(Event, moves), (Nothing, LONGEST));
             trial.ignores(Event);
         }
+    }
+
+    #[test]
+    fn help_earns_one_more_nudge_that_finds_the_owner_inside() {
+        let mut trial = Trial::new();
+        trial.look(Event, &[Helped]);
+        trial.back_after(WORTHWHILE);
+        assert_eq!(trial.look(Event, &[Refused]).0, Nudges);
+        assert_eq!(trial.look(Event, &[Refused]).0, Nothing);
     }
 
     #[test]
