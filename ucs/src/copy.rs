@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering::Relaxed};
 /// From here libc may use `rep movsb`, which on most CPUs is erratic on lines that another CPU wrote.
 const LOOP_FROM: usize = 2 << 10;
 
-/// How far ahead of a copy lines are fetched.
+/// How much of a range is fetched ahead of its copy. The CPU's own prefetcher does the rest better.
 pub(crate) const PREFETCH: usize = 1024;
 
 static TRICKS: AtomicU16 = AtomicU16::new(0);
@@ -239,7 +239,6 @@ unsafe fn long(from: *const u8, to: *mut u8, len: usize, usage: Use) {
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
-    use super::PREFETCH;
     use std::arch::{asm, x86_64::*};
 
     const STEP: usize = 128;
@@ -249,19 +248,10 @@ mod x86 {
     #[target_feature(enable = "avx2")]
     pub unsafe fn copy<const STREAM: bool>(from: *const u8, to: *mut u8, len: usize) {
         let mut at = to.addr().wrapping_neg() % 64;
-        // SAFETY: every access is below `len`, the vector stores are aligned by the choice of
-        // `at`, and a prefetch cannot fault.
+        // SAFETY: every access is below `len`, and the vector stores are aligned by the choice of `at`.
         unsafe {
             super::memmove(from, to, at);
             while at + STEP <= len {
-                if at + PREFETCH < len {
-                    _mm_prefetch::<_MM_HINT_T0>(from.add(at + PREFETCH).cast());
-                    _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(at + PREFETCH + 64).cast());
-                    if !STREAM {
-                        super::prefetch_for_write(to.add(at + PREFETCH));
-                        super::prefetch_for_write(to.wrapping_add(at + PREFETCH + 64));
-                    }
-                }
                 macro_rules! step {
                     ($store:literal) => {
                         asm!(
