@@ -332,7 +332,9 @@ impl Tags {
             total,
             sync,
         });
-        self.unexpected.bytes(id).map(|bytes| body.append_to(bytes));
+        if let Some(bytes) = self.unexpected.bytes(id) {
+            body.append_to(bytes);
+        }
         Ok(true)
     }
 

@@ -19,6 +19,9 @@ const NEAR: usize = 8;
 /// The most masks that have an index. The oldest makes way.
 const INDEXES: usize = 8;
 
+/// A sender, and its name for a message.
+type Offer = (PeerId, u64);
+
 pub(super) enum Message {
     /// `bytes` grows to `total`. `sync` is the sender's request, if it awaits the receive.
     Eager {
@@ -45,7 +48,7 @@ impl Message {
 
     /// The name under which its sender may revoke it.
     #[inline]
-    fn offer(&self) -> Option<(PeerId, u64)> {
+    fn offer(&self) -> Option<Offer> {
         match *self {
             Self::Eager { peer, sync, .. } => Some((peer, sync?)),
             Self::Envelope(envelope) => Some((envelope.peer, envelope.offer)),
@@ -76,7 +79,7 @@ pub(super) struct Unexpected {
     arrivals: List,
     links: Links,
     indexes: Vec<(u64, Chains<u64>)>,
-    offers: HashMap<(PeerId, u64), Handle>,
+    offers: HashMap<Offer, Handle>,
     /// A new index would cost as much as the largest backlog that there has ever been.
     spare: Vec<Chains<u64>>,
     /// Those that have been given back, which stand before all the others.
@@ -252,7 +255,7 @@ impl Unexpected {
     /// Removes a message that is all here, without the cost of moving more than is returned: its label,
     /// its bytes, and who awaits its receive.
     #[inline(always)]
-    pub fn remove_whole(&mut self, id: Handle) -> Option<(Label, Vec<u8>, Option<(PeerId, u64)>)> {
+    pub fn remove_whole(&mut self, id: Handle) -> Option<(Label, Vec<u8>, Option<Offer>)> {
         let Entry { label, message, .. } = self.entries.get(id)?;
         let (label, offer) = (*label, message.offer());
         matches!(message, Message::Eager { bytes, total, .. } if bytes.len() == *total)

@@ -59,8 +59,8 @@ fn an_impossible_frame_takes_the_link_down_after_the_good_ones() {
     let pool = SharedFile::create(c"test", CHUNKS * CHUNK).unwrap();
     for (form, len, place) in [
         (5, 0, 0),
-        (0, 57, 0),
-        (4, 25, 0),
+        (0, 121, 0),
+        (4, 89, 0),
         (0x40, 0, 0),
         (SPILLED | POOLED, 8, 0),
         (SPILLED | 5, 8, 0),
