@@ -374,12 +374,13 @@ fn unpack(
     body: &mut dyn Incoming,
     scratch: &mut Scratch,
 ) -> Result<usize> {
+    let arrived = body.in_place(len);
+    if let Some(result) = arrived.and_then(|bytes| unpacker.unpack_in_place(offset, bytes)) {
+        return result.map(|()| len);
+    }
     let room = scratch.room(len);
-    let got = match body.in_place(len) {
-        Some(bytes) => match unpacker.unpack_in_place(offset, bytes) {
-            Some(result) => return result.map(|()| len),
-            None => ViewMut::from(&mut *room).copy_from(bytes),
-        },
+    let got = match arrived {
+        Some(bytes) => ViewMut::from(&mut *room).copy_from(bytes),
         None => body.read((&mut *room).into()).min(len),
     };
     if got > 0 {
