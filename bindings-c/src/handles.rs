@@ -1,7 +1,7 @@
 //! Objects that C holds by pointer, and that go with their worker unless they are ended before.
 
 use std::collections::HashSet;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 /// Owns objects at fixed addresses.
 pub(crate) struct Handles<T>(Mutex<HashSet<*mut T>>);
@@ -14,7 +14,7 @@ impl<T> Default for Handles<T> {
 
 impl<T> Handles<T> {
     fn set(&self) -> MutexGuard<'_, HashSet<*mut T>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        ucs::sync::lock(&self.0)
     }
 
     pub(crate) fn add(&self, object: T) -> *mut T {

@@ -9,7 +9,7 @@ use crate::worker::Worker;
 use std::alloc::{Layout, alloc, dealloc};
 use std::cell::{Cell, RefCell};
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 /// What a context's requests look like.
 #[derive(Clone, Copy)]
@@ -144,10 +144,7 @@ impl Drop for Pool {
             };
             if request.holder.get() == Holder::Borrower {
                 request.holder.set(Holder::Context);
-                self.orphans
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .push(block);
+                ucs::sync::lock(&self.orphans).push(block);
             }
         }
     }

@@ -23,6 +23,8 @@ pub mod random;
 pub mod settings;
 #[doc(hidden)]
 pub mod slab;
+#[doc(hidden)]
+pub mod sync;
 mod view;
 
 #[doc(hidden)]

@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::io;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Mutex, MutexGuard, Once};
 
 type Marks = MutexGuard<'static, Vec<bool>>;
 
@@ -26,7 +26,7 @@ fn marks() -> Marks {
         // SAFETY: the handlers do not unwind, and libc forgets them if this library is unloaded.
         unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
     });
-    MARKS.lock().unwrap_or_else(PoisonError::into_inner)
+    ucs::sync::lock(&MARKS)
 }
 
 fn set(marks: &mut Marks, fd: RawFd, mark: bool) {

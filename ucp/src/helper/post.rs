@@ -3,7 +3,7 @@
 
 use super::Helper;
 use super::policy::{Cause, Hearing, Policy, Turn};
-use super::thread::{Agenda, Task, lock};
+use super::thread::{Agenda, Task};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
@@ -12,6 +12,7 @@ use ucs::Result;
 use ucs::clock::{MICROSECOND, cycles, is_older};
 use ucs::event::EventSet;
 use ucs::slab::Handle;
+use ucs::sync::lock;
 use uct::Board;
 
 /// An owner that has not polled for this long is away. One that the helper has only displaced from

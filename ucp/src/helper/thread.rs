@@ -1,22 +1,20 @@
 //! The helper's loop: it sleeps until a task's time has come or one of its descriptors has news.
+//!
+//! The helper may have displaced the holder of a mutex. std's then sleeps, whereas `parking_lot`'s would yield,
+//! and the helper would not run again before the scheduler's next tick.
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::thread::{MembarrierCommand, membarrier};
 use std::collections::BTreeSet;
 use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 use ucs::Result;
 use ucs::event::{EventSet, Interest, Timer, failed};
 use ucs::slab::{Handle, Slab};
-
-/// The helper may have displaced the holder. This mutex then sleeps, whereas `parking_lot`'s would yield,
-/// and the helper would not run again before the scheduler's next tick.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use ucs::sync::lock;
 
 pub(super) trait Task: Send + Sync {
     /// Its time, which was `due`, has come; or else one of its descriptors has news.

@@ -7,7 +7,7 @@ pub use output::{divert, print, start};
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::fmt::Arguments;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use tracing::{Level, level_filters::LevelFilter};
 
 /// The most lines that are held for one worker.
@@ -79,7 +79,7 @@ impl Held {
 /// Warns of a mistake in the settings, unless this process has done so: each of its contexts finds it.
 pub fn warn_once(text: &str) {
     static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    let said = || SAID.lock().unwrap_or_else(PoisonError::into_inner);
+    let said = || crate::sync::lock(&SAID);
     if said().insert(text.into()) {
         crate::log!(WARN, "{text}");
     }

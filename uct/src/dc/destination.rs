@@ -3,7 +3,7 @@
 use super::initiator::Recipe;
 use crate::verbs::mlx5::AddressVector;
 use crate::verbs::{Aim, Owned, PortAddress, resolve, sys};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use ucs::Result;
 
 /// The way from a port of ours to a remote one.
@@ -21,7 +21,7 @@ type Remote = (u16, [u8; 16], bool);
 
 fn find_path(recipe: &Recipe, to: &PortAddress) -> Result<Arc<Path>> {
     let Paths(paths) = &recipe.known;
-    let known = || paths.lock().unwrap_or_else(PoisonError::into_inner);
+    let known = || ucs::sync::lock(paths);
     let (remote, port) = ((to.lid.get(), to.gid, to.needs_gid), &recipe.port);
     if let Some(path) = known().get(&remote).and_then(Weak::upgrade) {
         return Ok(path);

@@ -5,9 +5,10 @@ use super::message::{End, Hello, Place};
 use super::process::{Descriptors, Processes};
 use crate::links::Key;
 use crate::{Identity, Secret};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use ucs::event::{EventSet, Signal};
 use ucs::memory::SharedFile;
+use ucs::sync::lock;
 use ucs::{ErrorKind, Result};
 
 pub struct Home {
@@ -19,10 +20,6 @@ pub struct Home {
     /// A descriptor to give up for a moment when the process has no other.
     reserve: Mutex<Option<Signal>>,
     processes: Mutex<Processes>,
-}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Home {

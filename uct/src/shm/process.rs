@@ -3,7 +3,6 @@
 //! A link may have no socket, or one that the peer's forked child holds too. Where the kernel has
 //! process descriptors (Linux 5.3; across PID namespaces, 6.5) those report a death.
 
-use super::home::lock;
 use super::socket::Socket;
 use super::wire::gone;
 use crate::{accept, inet::socket::read_option};
@@ -15,6 +14,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 use ucs::event::{Interest, Watched, failed, wait_readable};
+use ucs::sync::lock;
 use ucs::{Result, error};
 
 /// Checks that the other end of `socket` belongs to our user.

@@ -17,7 +17,7 @@ use fastrand::Rng;
 use std::any::Any;
 use std::collections::HashSet;
 use std::ffi::{CStr, CString, c_char, c_int};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 use ucs::memory::Rights;
 use ucs::slab::{Handle, Slab};
@@ -174,7 +174,7 @@ struct Bench {
 impl Bench {
     fn new() -> Self {
         static TURN: Mutex<()> = Mutex::new(());
-        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = ucs::sync::lock(&TURN);
         let mut settings = Settings::from_env().unwrap();
         (settings.rc_rx_queue_len, settings.rc_tx_cq_len) = (16, 16);
         let fabric = Fabric::open(&settings).unwrap().only(0);
