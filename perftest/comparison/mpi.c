@@ -288,6 +288,9 @@ static void take_steps(long count)
     waited_ns = 0;
     for (last_count = count; count > 0; count--, step++)
         pattern->take_step();
+    /* Unless it includes the busy rank's last step, one step looks short and four look long, for ever. */
+    if (waited_ns > 0)
+        MPI_Barrier(MPI_COMM_WORLD);
 }
 
 static double time_row(double milliseconds)
